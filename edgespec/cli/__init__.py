@@ -1,0 +1,1 @@
+"""What people touch: the commands, and all that is printed."""

@@ -1,0 +1,123 @@
+"""Timed replies to a file of prompts, with each engine in a process of its own."""
+
+import json
+import multiprocessing
+import signal
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from edgespec.chat_template import Message
+from edgespec.cli import files, options
+from edgespec.engine import Reply
+from edgespec.errors import EdgespecError
+from edgespec.settings import Loading, Sampling, Speculation
+
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+EXAMPLE = '{"id": "hello", "category": "chat", "messages": [{"role": "user", "content": "Hello"}]}'
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: str
+    category: str
+    messages: tuple[Message, ...]
+
+
+Runner = Callable[[Prompt], Reply]
+Results = dict[str, list[list[Reply]]]  # [setting][prompt][repeat]
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    prompts = []
+    for number, line in enumerate(files.read_text_file(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            fields = json.loads(line)
+            messages = tuple(Message(message["role"], message["content"]) for message in fields["messages"])
+            if not messages or not all(isinstance(m.role, str) and isinstance(m.content, str) for m in messages):
+                raise ValueError("it needs messages whose role and content are text")
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise EdgespecError(f"{path}, line {number}: {problem}. Each line must look like {EXAMPLE}") from error
+        prompts.append(Prompt(str(fields.get("id", f"line-{number}")), str(fields.get("category", "all")), messages))
+    if not prompts:
+        raise EdgespecError(f"{path} has no prompts. Each line must look like {EXAMPLE}")
+    return prompts
+
+
+def serve(pipe: Connection, target: Path, draft: Path | None, loading: Loading) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    try:
+        with options.open_engine(target, draft, loading) as engine:
+            pipe.send(None)
+            while True:
+                prompt, sampling, speculation = pipe.recv()
+                engine.forget()
+                reply, chunks = engine.stream(engine.encode(prompt.messages), sampling, speculation)
+                list(chunks)
+                pipe.send(reply)
+    except EOFError:
+        pass
+    except (EdgespecError, OSError) as error:
+        pipe.send(error)
+
+
+@contextmanager
+def engine_process(
+    target: Path, draft: Path | None, loading: Loading
+) -> Iterator[Callable[[Sampling, Speculation], Runner]]:
+    """Loads the models in a new process. Each reply starts from empty caches."""
+    spawn = multiprocessing.get_context("spawn")
+    pipe, theirs = spawn.Pipe()
+    process = spawn.Process(target=serve, args=(theirs, target, draft, loading), daemon=True)
+    process.start()
+    theirs.close()
+
+    def receive() -> Reply:
+        try:
+            answer: Reply | Exception = pipe.recv()
+        except EOFError:
+            raise EdgespecError("A benchmark process died. If memory is short, lower --ctx-size.") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def runner(sampling: Sampling, speculation: Speculation) -> Runner:
+        def run(prompt: Prompt) -> Reply:
+            pipe.send((prompt, sampling, speculation))
+            return receive()
+
+        return run
+
+    try:
+        receive()
+        yield runner
+    finally:
+        process.kill()
+        process.join()
+
+
+def alternate(
+    runners: Mapping[str, Runner], prompts: Sequence[Prompt], repeats: int, progress: Callable[[str, int, int], None]
+) -> Results:
+    """All settings answer a prompt before the next one, each time in another order, so that drift hits them alike."""
+    names = list(runners)
+    results: Results = {name: [[] for _ in prompts] for name in names}
+    for turn in range(repeats * len(prompts)):
+        index, first = turn % len(prompts), turn % len(names)
+        progress("Prompts", turn, repeats * len(prompts))
+        for name in names[first:] + names[:first]:
+            results[name][index].append(runners[name](prompts[index]))
+    progress("Prompts", repeats * len(prompts), repeats * len(prompts))
+    return results
+
+
+def speed(replies: Sequence[Sequence[Reply]]) -> float | None:
+    """The geometric mean, over prompts, of each prompt's median tokens a second. A one-token reply has no speed."""
+    medians = [statistics.median(reply.tokens_per_second for reply in repeats) for repeats in replies]
+    return statistics.geometric_mean(timed) if (timed := [median for median in medians if median]) else None

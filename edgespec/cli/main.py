@@ -1,0 +1,69 @@
+"""The edgespec command, and the one place where a failure becomes a message and an exit status."""
+
+import io
+import os
+import signal
+import sys
+
+import click
+
+from edgespec.cli import files, terminal
+from edgespec.cli.bench import bench
+from edgespec.cli.run import run
+from edgespec.errors import EdgespecError, SettingsError
+
+
+@click.group(commands=[run, bench], context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="edgespec", prog_name="edgespec")
+def cli() -> None:
+    """Run GGUF language models fast on a CPU, with speculation that does not change their output."""
+
+
+@cli.command()
+@click.argument("name")
+def pull(name: str) -> None:
+    """Fetch a catalog model, and print its file's path.
+
+    NAME is smollm2:135m, smollm2:360m or smollm2:1.7b. It is quantised to Q4_0 unless a type follows, as in
+    smollm2:1.7b-q4_k_m.
+    """
+    terminal.write(f"{files.catalog_model(name)}\n")
+
+
+def exit_status() -> int:
+    try:
+        with cli.make_context("edgespec", sys.argv[1:]) as context:
+            cli.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        return 0  # the reader has all that it wanted
+    except EdgespecError as error:
+        terminal.complain(str(error))
+        return 2 if isinstance(error, SettingsError) else 1
+    except OSError as error:
+        terminal.complain(f"Cannot use {error.filename or 'the output'}: {error.strerror or error}.")
+        return 1
+    except MemoryError:
+        terminal.complain("Out of memory. Lower --ctx-size, or use a smaller model.")
+        return 1
+    return 0
+
+
+def main() -> None:
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+    # numpy's matrix library would start threads of its own, and edgespec never calls it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    status = exit_status()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Output that could not be written must not be tried again, with a traceback, when Python exits.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""The round: plan a draft, score it, verify it, roll back."""

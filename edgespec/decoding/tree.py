@@ -1,0 +1,28 @@
+"""A round's draft: a tree of tokens under the last committed one. A chain is a tree without branches."""
+
+from dataclasses import dataclass, field
+
+from edgespec.drafters.base import Path
+from edgespec.sampling import Distribution
+
+
+@dataclass(eq=False)
+class Node:
+    path: Path = ()  # empty for the root, which stands for the last committed token
+    source: str = ""  # the drafter
+    draft_probs: Distribution | None = None  # what the token was drawn from; None if it was simply chosen
+    children: list["Node"] = field(default_factory=list)  # in the order proposed, which is the order of verification
+    row: int = 0  # of the target's logits after this node; set when the draft is scored
+
+    @property
+    def token(self) -> int:
+        return self.path[-1]
+
+    def add(self, token: int, source: str, draft_probs: Distribution | None = None) -> "Node":
+        child = Node((*self.path, token), source, draft_probs)
+        self.children.append(child)
+        return child
+
+    def walk(self) -> list["Node"]:
+        """This node and all below it, parents first. The line of first children leads."""
+        return [self, *(node for child in self.children for node in child.walk())]

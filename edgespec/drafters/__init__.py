@@ -1,0 +1,1 @@
+"""Ways to guess the next tokens, one file each. base.py holds their contract."""

@@ -1,0 +1,9 @@
+"""Failures that a user can mend. Each message names the problem, the value and the remedy."""
+
+
+class EdgespecError(Exception):
+    """Something asked of edgespec cannot be done."""
+
+
+class SettingsError(EdgespecError, ValueError):
+    """A setting is out of range, or contradicts another."""

@@ -1,0 +1,1 @@
+"""The native kernels (src/) and their loader."""

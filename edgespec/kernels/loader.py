@@ -1,0 +1,72 @@
+"""Loads the native kernels and hooks them into llama.cpp. src/api.cpp is the other side."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import distribution
+from pathlib import Path
+
+from edgespec.errors import EdgespecError
+
+LLAMA_CPP_VERSION = "0.3.38"
+
+
+class KernelsUnavailableError(EdgespecError):
+    """Only the stock kernels can run here."""
+
+
+class Attachment(ctypes.Structure):
+    """One model's use of the kernels; see src/plugin.h. It must outlive the model."""
+
+    _fields_ = (
+        ("isa", ctypes.c_void_p),
+        ("threads", ctypes.c_int),
+        ("packed_matrices", ctypes.c_int),
+        ("stock_operations", ctypes.c_int),
+    )
+
+
+class Kernels:
+    def __init__(self, llama_library: ctypes.CDLL, llama_cpp_version: str) -> None:
+        """Must first be called before any model loads: llama.cpp lists its buffer types only once."""
+        path = Path(str(distribution("edgespec").locate_file("edgespec/kernels/libedgespec_kernels.so")))
+        if not path.exists():
+            raise KernelsUnavailableError("edgespec has no kernels for this platform")
+        if llama_cpp_version != LLAMA_CPP_VERSION:
+            raise KernelsUnavailableError(
+                f"edgespec's kernels need llama-cpp-python {LLAMA_CPP_VERSION}, and {llama_cpp_version} is installed"
+            )
+        try:
+            self._library = library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise KernelsUnavailableError(f"edgespec's kernels do not load ({error})") from error
+        library.edgespec_install.restype = library.edgespec_isa_name.restype = ctypes.c_char_p
+        library.edgespec_isa.restype = ctypes.c_void_p
+
+        self.instruction_sets: dict[str, int] = {}  # fastest first
+        while isa := library.edgespec_isa(len(self.instruction_sets)):
+            self.instruction_sets[library.edgespec_isa_name(ctypes.c_void_p(isa)).decode()] = isa
+        if not self.instruction_sets:
+            raise KernelsUnavailableError("edgespec's kernels need a CPU with AVX2 or NEON")
+        if mismatch := library.edgespec_install(ctypes.c_void_p(llama_library._handle)):
+            raise KernelsUnavailableError(f"this llama.cpp is not the one edgespec was built for ({mismatch.decode()})")
+
+    def chosen_set(self) -> str:
+        """The fastest instruction set, unless EDGESPEC_ISA names another."""
+        name = os.environ.get("EDGESPEC_ISA") or next(iter(self.instruction_sets))
+        if name not in self.instruction_sets:
+            raise EdgespecError(f"EDGESPEC_ISA is {name!r}, but this CPU runs {', '.join(self.instruction_sets)}.")
+        return name
+
+    def attachment(self, threads: int) -> Attachment:
+        return Attachment(isa=self.instruction_sets[self.chosen_set()], threads=threads)
+
+    @contextmanager
+    def loading(self, attachment: Attachment) -> Iterator[None]:
+        """Models and contexts that this thread makes inside the block use the kernels."""
+        try:
+            self._library.edgespec_set_loading(ctypes.byref(attachment))
+            yield
+        finally:
+            self._library.edgespec_set_loading(None)

@@ -1,0 +1,50 @@
+// Primitives that both 64-bit ARM sets share. A tile is two vectors of 4 rows:
+//   | row 0: 4 weights | ... | row 3 |   | row 4 | ... | row 7 |
+#pragma once
+
+namespace edgespec {
+namespace {
+
+constexpr int kVectors = 2;
+constexpr int kTokensAtOnce = 1;
+constexpr bool kUnsignedWeights = false;
+
+using Table = int8x16_t;
+
+inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+inline Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
+inline float from_half(uint16_t half) { return load<__fp16>(&half); }
+inline Floats from_halves(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+inline Words look_up(Table table, Words indices) { return Words(vqtbl1q_s8(table, uint8x16_t(indices))); }
+
+inline Floats from_bytes(const void* from) {
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))));
+}
+
+// Lane i is the sum of vectors[i]. Every lane adds in the same order.
+inline Floats sum_each(const Floats (&vectors)[4]) {
+    return vpaddq_f32(vpaddq_f32(vectors[0], vectors[1]), vpaddq_f32(vectors[2], vectors[3]));
+}
+
+// Rounds 32 floats to int8, sums each half, and returns their scale.
+inline float quantize_block(const float* input, int8_t* values, int32_t (&sums)[2]) {
+    Floats floats[8], peaks = {};
+    unroll<8>([&](auto i) {
+        floats[i] = vld1q_f32(input + 4 * i);
+        peaks = max(peaks, vabsq_f32(floats[i]));
+    });
+    const float peak = vmaxvq_f32(peaks), inverse = peak > kSmallestPeak ? 127 / peak : 0;
+    const auto eight = [&](int i) {
+        const int16x4_t low = vmovn_s32(vcvtnq_s32_f32(floats[i] * inverse));
+        return vmovn_s16(vmovn_high_s32(low, vcvtnq_s32_f32(floats[i + 1] * inverse)));
+    };
+    unroll<2>([&](auto half) {
+        const int8x16_t bytes = vcombine_s8(eight(4 * half), eight(4 * half + 2));
+        vst1q_s8(values + 16 * half, bytes);
+        sums[half] = vaddlvq_s8(bytes);
+    });
+    return peak / 127;
+}
+
+}  // namespace
+}  // namespace edgespec

@@ -1,0 +1,151 @@
+// Matrix times tokens, for every format and instruction set. formats.h draws the packed layout.
+//
+//   for each block of the tile:      unpack it once, into registers
+//       for each token:              dot = integer dot product of 32 columns, one row a lane
+//                                    total[token] += (dot * scale + sum * min) * the token's scale
+//
+// The integer part is exact, and the float part runs block by block whatever the number of tokens.
+// So a token's result does not depend on what shares its pass.
+#pragma once
+
+namespace edgespec {
+namespace {
+
+constexpr int kTileRows = kLanes * kVectors;
+constexpr int kPrefetchBytes = 4096;
+
+// What is taken from a value, as the dot product sees it, to give the weight.
+constexpr int zero_of(const Format& format) { return format.signed_values() && kUnsignedWeights ? 128 : format.zero; }
+
+// One block of kLanes rows, ready to multiply.
+struct Unpacked {
+    Words groups[kGroups];
+    Floats scale[2];  // the second is for Factors::PerHalf
+    Floats min;
+};
+
+template <int F>
+inline void unpack_values(const uint8_t* planes, Words (&groups)[kGroups]) {
+    constexpr Format format = kFormats[F];
+    const auto plane = [&](int index) { return load<Words>(planes + 4 * kTileRows * index); };
+    // Moves bit `from` of each byte to bit 4.
+    const auto to_bit_4 = [](Words word, int from) { return from < 4 ? word << (4 - from) : word >> (from - 4); };
+    unroll<kGroups>([&](auto g) {
+        Words group = format.bits == 8 ? plane(g) : plane(g % 4) >> (g / 4 * 4) & 0x0f0f0f0f;
+        if constexpr (format.bits == 5) group |= to_bit_4(plane(4), g) & 0x10101010;
+        if constexpr (format.bits == 6) group |= to_bit_4(plane(4 + g / 4), 2 * (g % 4)) & 0x30303030;
+        if constexpr (format.has_table) group = look_up(load<Table>(kTable) ^ (kUnsignedWeights ? -128 : 0), group);
+        if constexpr (format.bits == 8 && kUnsignedWeights) group ^= 0x80808080;
+        groups[g] = group;
+    });
+}
+
+template <int F>
+inline Unpacked unpack(const uint8_t* unit, int block, int vector) {
+    constexpr Format format = kFormats[F];
+    const uint8_t* lanes = unit + 4 * kLanes * vector;
+    const auto factors = [&](int plane) { return load<Words>(lanes + (format.factors_at() + 4 * plane) * kTileRows); };
+    const auto signed_factor = [&](int i) { return to_floats(Ints(factors(i / 4) << (24 - 8 * (i % 4))) >> 24); };
+
+    Unpacked weights;
+    unpack_values<F>(lanes + format.block_at(block) * kTileRows, weights.groups);
+    weights.scale[0] = weights.scale[1] = from_halves(unit + 2 * kLanes * vector);
+    weights.min = format.has_min ? from_halves(unit + 2 * (kTileRows + kLanes * vector)) : Floats{};
+    if constexpr (format.factors == Factors::PerBlock) {
+        weights.scale[0] *= signed_factor(block);
+    } else if constexpr (format.factors == Factors::PerHalf) {
+        weights.scale[0] *= signed_factor(2 * block);
+        weights.scale[1] *= signed_factor(2 * block + 1);
+    } else if constexpr (format.factors == Factors::ScaleAndMin) {
+        const Words byte = factors(block / 4) >> 8 * (block % 4);
+        weights.scale[0] *= to_floats(Ints(byte & 63));
+        weights.min *= to_floats(Ints((byte >> 2 & 48) | (factors(2) >> 4 * block & 15)));
+    }
+    return weights;
+}
+
+// Adds one block's share to the totals of N tokens. Their dot products are interleaved to hide latency.
+template <int F, int N>
+inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* input, float* totals) {
+    constexpr Format format = kFormats[F];
+    constexpr int parts = format.factors == Factors::PerHalf ? 2 : 1, groups = kGroups / parts;
+    Floats shares[N][kVectors];
+    unroll<parts>([&](auto part) {
+        Dot<format.signed_values() ? 8 : format.bits> dots[N][kVectors];
+        unroll<N * kVectors>([&](auto i) {
+            dots[i / kVectors][i % kVectors].sum = zero_of(format) ? splat(input[i / kVectors].start[part]) : Ints{};
+        });
+        unroll<groups>([&](auto step) {
+            constexpr int g = decltype(part)::value * groups + decltype(step)::value;
+            unroll<N * kVectors>([&](auto i) {
+                const int t = i / kVectors, v = i % kVectors;
+                dots[t][v].template add<g>(weights[v].groups[g], input[t].values);
+            });
+        });
+        unroll<N * kVectors>([&](auto i) {
+            const int t = i / kVectors, v = i % kVectors;
+            const Floats dot = to_floats(dots[t][v].sum);
+            shares[t][v] = part == 0 ? dot * weights[v].scale[0] : fma(dot, weights[v].scale[1], shares[t][v]);
+        });
+    });
+    unroll<N * kVectors>([&](auto i) {
+        const int t = i / kVectors, v = i % kVectors;
+        if constexpr (format.has_min) shares[t][v] = fma(weights[v].min, splat(input[t].sum), shares[t][v]);
+        store(totals + kLanes * i, fma(shares[t][v], splat(input[t].scale), load<Floats>(totals + kLanes * i)));
+    });
+}
+
+template <int F>
+__attribute__((flatten)) void multiply(const uint8_t* __restrict unit, int64_t blocks,
+                                       const Activation* __restrict input, int tokens, float* __restrict totals) {
+    constexpr Format format = kFormats[F];
+    constexpr int unit_bytes = format.packed_bytes() * kTileRows, block_bytes = unit_bytes / format.blocks();
+    for (int i = 0; i < tokens * kVectors; i++) store(totals + kLanes * i, Floats{});
+    for (; blocks > 0; blocks -= format.blocks(), unit += unit_bytes) {
+        for (int block = 0; block < format.blocks(); block++, input += tokens) {
+            const uintptr_t ahead = uintptr_t(unit) + block * block_bytes + kPrefetchBytes;
+            unroll<(block_bytes + 63) / 64>([&](auto line) { __builtin_prefetch((const void*)(ahead + 64 * line)); });
+            Unpacked weights[kVectors];
+            unroll<kVectors>([&](auto v) { weights[v] = unpack<F>(unit, block, v); });
+            int t = 0;
+            for (; t + kTokensAtOnce <= tokens; t += kTokensAtOnce) {
+                accumulate<F, kTokensAtOnce>(weights, input + t, totals + kTileRows * t);
+            }
+            if constexpr (kTokensAtOnce > 1) {
+                for (; t < tokens; t++) accumulate<F, 1>(weights, input + t, totals + kTileRows * t);
+            }
+        }
+    }
+}
+
+template <int F>
+void quantize(const float* input, int64_t blocks, Activation* out, int stride) {
+    constexpr Format format = kFormats[F];
+    for (int64_t block = 0; block < blocks; block++) {
+        Activation& activation = out[block * stride];
+        int32_t sums[2];
+        activation.scale = quantize_block(input + kBlock * block, activation.values, sums);
+        activation.sum = float(sums[0] + sums[1]);
+        activation.start[0] = -zero_of(format) * (format.factors == Factors::PerHalf ? sums[0] : sums[0] + sums[1]);
+        activation.start[1] = -zero_of(format) * sums[1];
+    }
+}
+
+template <int F>
+void read_row(const uint8_t* tile, int64_t blocks, int row, float* out) {
+    constexpr Format format = kFormats[F];
+    const int lane = row % kLanes;
+    for (int64_t block = 0; block < blocks; block++) {
+        const uint8_t* unit = tile + block / format.blocks() * format.packed_bytes() * kTileRows;
+        const Unpacked weights = unpack<F>(unit, block % format.blocks(), row / kLanes);
+        for (int i = 0; i < kBlock; i++) {
+            const uint8_t byte = uint8_t(weights.groups[i / 4][lane] >> 8 * (i % 4));
+            const int value = (kUnsignedWeights ? int(byte) : int(int8_t(byte))) - zero_of(format);
+            const float scale = weights.scale[format.factors == Factors::PerHalf ? i / 16 : 0][lane];
+            out[kBlock * block + i] = scale * float(value) + weights.min[lane];
+        }
+    }
+}
+
+}  // namespace
+}  // namespace edgespec

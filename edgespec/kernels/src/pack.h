@@ -1,0 +1,24 @@
+// Rewrites a matrix from the file's rows into tiles. formats.h draws the layout.
+#pragma once
+
+#include "formats.h"
+
+namespace edgespec {
+
+struct PackedMatrix {
+    int format;  // index into kFormats
+    int64_t rows, columns;
+    int tile_rows;
+    uint8_t* data;
+
+    int64_t tiles() const { return (rows + tile_rows - 1) / tile_rows; }
+    int64_t units() const { return columns / kFormats[format].columns(); }
+    size_t tile_bytes() const { return size_t(units()) * kFormats[format].packed_bytes() * tile_rows; }
+    size_t bytes() const { return tiles() * tile_bytes(); }
+    uint8_t* tile(int64_t index) const { return data + index * tile_bytes(); }
+};
+
+// Fills matrix.data from `file`, on up to `threads` threads. Rows past the last are zero.
+void pack(const PackedMatrix& matrix, const uint8_t* file, int threads);
+
+}  // namespace edgespec

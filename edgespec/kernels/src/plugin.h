@@ -1,0 +1,29 @@
+// The two hooks into ggml: a buffer type that packs weights, and a CPU backend that runs our schedule.
+#pragma once
+
+#include <optional>
+
+#include "ggml_abi.h"
+#include "isa.h"
+#include "pack.h"
+
+namespace edgespec {
+
+// One model's use of the kernels. Python owns it, and mirrors it in loader.py.
+struct Attachment {
+    const Isa* isa;
+    int threads;
+    int packed_matrices;    // counted while the model loads
+    int stock_operations;   // in the last pass: those left to ggml whose rounding may depend on the pass's width
+};
+
+// The model that this thread is loading or making a context for; null for one on the stock kernels.
+extern thread_local Attachment* loading;
+
+void install_weights();
+void install_backend();
+
+// The matrix behind a tensor, if it is in our buffer.
+std::optional<PackedMatrix> packed_matrix(const abi::Tensor* tensor, const Isa& isa);
+
+}  // namespace edgespec

@@ -1,0 +1,125 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "operations.h"
+
+namespace edgespec {
+namespace {
+
+using namespace abi;
+
+constexpr size_t kMaxProducts = 3;  // that share an input: query, key and value
+constexpr size_t kLookAhead = 12;   // nodes, in search of them
+
+bool is_product(const Tensor* node, const Isa& isa) { return node->op == Op::MulMat && packed_matrix(node->src[0], isa); }
+
+size_t activations_of(const Tensor* input) { return rows_of<float>(input).size() * (input->ne[0] / kBlock); }
+
+// Removes nodes[first] from `nodes`, with the later products of the same input that can safely run this early.
+std::vector<Tensor*> take_products(std::vector<Tensor*>& nodes, size_t first, const Isa& isa) {
+    std::vector<Tensor*> products = {nodes[first]};
+    for (size_t later = first + 1; later < std::min(nodes.size(), first + kLookAhead) && products.size() < kMaxProducts; later++) {
+        Tensor* node = nodes[later];
+        if (!node || node->src[1] != products[0]->src[1] || !is_product(node, isa)) continue;
+        const Access access = access_of(node);
+        const auto conflicts = [&](const Tensor* other) { return other && access.conflicts(access_of(other)); };
+        if (std::any_of(&nodes[first], &nodes[later], conflicts) || std::any_of(products.begin(), products.end(), conflicts)) continue;
+        products.push_back(std::exchange(nodes[later], nullptr));
+    }
+    return products;
+}
+
+}  // namespace
+
+Program::Program(Attachment& attachment) : attachment_(attachment), team_(attachment.threads), scratch_(attachment.threads) {}
+
+Graph Program::translate(const Graph& graph) {
+    if (graph.uid == 0 || graph.uid != uid_) {
+        uid_ = 0;
+        rebuild(graph);
+        uid_ = graph.uid;
+    }
+    Graph translated = graph;
+    translated.nodes = nodes_.data();
+    translated.n_nodes = int(nodes_.size());
+    return translated;
+}
+
+void Program::rebuild(const Graph& graph) {
+    const Isa& isa = *attachment_.isa;
+    segments_.clear();
+    nodes_.clear();
+    attachment_.stock_operations = 0;
+
+    std::vector<Tensor*> nodes;
+    std::copy_if(graph.nodes, graph.nodes + graph.n_nodes, std::back_inserter(nodes), computes);
+    for (const Tensor* node : nodes) {
+        if (is_product(node, isa)) activations_.reserve(kMaxProducts * activations_of(node->src[1]));
+    }
+    for (size_t index = 0; index < nodes.size(); index++) {
+        Tensor* node = nodes[index];
+        if (!node) continue;
+        if (is_product(node, isa)) {
+            add_products(nodes, index);
+            continue;
+        }
+        auto jobs = jobs_for(node, isa, team_.capacity());
+        for (auto& job : jobs) add(std::move(job), access_of(node));
+        if (jobs.empty()) {
+            nodes_.push_back(node);
+            attachment_.stock_operations += depends_on_width(node);
+        }
+    }
+    for (const Segment& segment : segments_) {
+        for (Arena<float>& scratch : scratch_) scratch.reserve(segment.schedule.scratch_floats());
+    }
+}
+
+void Program::add(std::unique_ptr<Job> job, Access access) {
+    if (segments_.empty() || nodes_.back() != &segments_.back().node) {
+        Segment& segment = segments_.emplace_back(Segment{this, {}, {}});
+        const CustomParams params = {run_segment, kAllThreads, &segment};
+        segment.node.op = Op::Custom;
+        segment.node.flags = kComputeFlag;
+        std::fill_n(segment.node.ne, 4, 1);
+        std::memcpy(segment.node.op_params, &params, sizeof params);
+        nodes_.push_back(&segment.node);
+    }
+    segments_.back().schedule.add(std::move(job), std::move(access));
+}
+
+// The input is quantised once for each format among the products.
+void Program::add_products(std::vector<Tensor*>& nodes, size_t first) {
+    const Isa& isa = *attachment_.isa;
+    const Tensor* input = nodes[first]->src[1];
+    const size_t count = activations_of(input);
+    Activation* quantized[kFormatCount] = {};
+    Activation* free = activations_.data();
+    std::vector<Product> products;
+    Access access;
+    for (const Tensor* node : take_products(nodes, first, isa)) {
+        const PackedMatrix matrix = *packed_matrix(node->src[0], isa);
+        Activation*& activations = quantized[matrix.format];
+        if (!activations) {
+            activations = std::exchange(free, free + count);
+            access.reads.emplace_back(activations, count * sizeof(Activation));
+            add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], rows_of<const float>(input), matrix.columns, activations,
+                                              team_.capacity()),
+                {{bytes_of(input)}, {access.reads.back()}});
+        }
+        products.push_back({matrix, activations, static_cast<float*>(node->data)});
+        access.writes.push_back(bytes_of(node));
+    }
+    add(std::make_unique<MultiplyJob>(isa, std::move(products), rows_of<float>(input).size(), team_.capacity()), std::move(access));
+}
+
+void Program::run_segment(Tensor*, int thread, int threads, void* segment) {
+    const auto& [program, schedule, node] = *static_cast<Segment*>(segment);
+    threads = std::min(threads, program->team_.capacity());
+    if (thread < threads) schedule.run(program->team_, thread, threads, program->scratch_[thread].data());
+}
+
+}  // namespace edgespec

@@ -1,0 +1,59 @@
+// Primitives that all x86 sets share: quantising, and the 256-bit ones where kLanes is 8.
+#pragma once
+
+namespace edgespec {
+namespace {
+
+using Table = __v16qi;
+
+inline float from_half(uint16_t half) { return _cvtsh_ss(half); }
+
+// Rounds 32 floats to int8, sums each half, and returns their scale.
+inline float quantize_block(const float* input, int8_t* values, int32_t (&sums)[2]) {
+    __m256 floats[4], peaks = _mm256_setzero_ps();
+    unroll<4>([&](auto i) {
+        floats[i] = _mm256_loadu_ps(input + 8 * i);
+        peaks = _mm256_max_ps(peaks, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), floats[i]));
+    });
+    __m128 folded = _mm_max_ps(_mm256_castps256_ps128(peaks), _mm256_extractf128_ps(peaks, 1));
+    folded = _mm_max_ps(folded, _mm_movehl_ps(folded, folded));
+    const float peak = _mm_cvtss_f32(_mm_max_ss(folded, _mm_movehdup_ps(folded)));
+    const __m256 inverse = _mm256_set1_ps(peak > kSmallestPeak ? 127 / peak : 0);
+
+    __m256i ints[4];
+    unroll<4>([&](auto i) { ints[i] = _mm256_cvtps_epi32(floats[i] * inverse); });
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(ints[0], ints[1]), _mm256_packs_epi32(ints[2], ints[3]));
+    bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    store(values, bytes);
+    const __m256i eights = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
+    unroll<2>([&](auto half) { sums[half] = int32_t(eights[2 * half] + eights[2 * half + 1]) - 16 * 128; });
+    return peak / 127;
+}
+
+#if EDGESPEC_LANES == 8
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats from_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+inline Floats from_bytes(const void* from) { return to_floats(Ints(_mm256_cvtepi8_epi32(__m128i{load<long long>(from), 0}))); }
+
+inline Words look_up(Table table, Words indices) {
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(indices)));
+}
+
+// Lane i is the sum of vectors[i]. Every lane adds in the same order.
+inline Floats sum_each(const Floats (&vectors)[8]) {
+    Floats twos[4], fours[2];
+    unroll<4>([&](auto i) {
+        const Floats a = vectors[2 * i], b = vectors[2 * i + 1];
+        twos[i] = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+    });
+    unroll<2>([&](auto i) {
+        const Floats a = twos[2 * i], b = twos[2 * i + 1];
+        fours[i] = _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xee);
+    });
+    return _mm256_permute2f128_ps(fours[0], fours[1], 0x20) + _mm256_permute2f128_ps(fours[0], fours[1], 0x31);
+}
+#endif
+
+}  // namespace
+}  // namespace edgespec

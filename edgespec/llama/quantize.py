@@ -1,0 +1,61 @@
+"""Quantises a GGUF file with llama.cpp, in a process of its own: the call cannot be interrupted otherwise."""
+
+import logging
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import llama_cpp
+
+from edgespec.errors import EdgespecError
+from edgespec.llama import runtime
+
+# llama.cpp's usual types. Those left out need an importance matrix.
+TYPES = (
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0"),
+    *("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k"),
+    *("iq3_s", "iq3_m", "iq4_nl", "iq4_xs", "f16", "bf16"),
+)
+BUFFER_BYTES = 256 << 20
+
+
+def quantize(source: Path, target: Path, kind: str, progress: Callable[[int, int], None]) -> None:
+    """Calls progress(tensors done, tensors in all) as it goes."""
+    command = [sys.executable, "-m", __name__, str(source), str(target), kind]
+    last_line = "no reason given"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace") as child:
+        try:
+            for line in child.stdout or ():
+                if counts := re.match(r"\[ *(\d+)/ *(\d+)\]", line):
+                    progress(int(counts[1]), int(counts[2]))
+                last_line = line.strip() or last_line
+        except BaseException:
+            child.kill()
+            raise
+    if child.returncode != 0:
+        raise EdgespecError(
+            f"llama.cpp could not quantise to {kind}: {last_line}. Check that the disk with {target.parent} has room."
+        )
+
+
+def quantize_here(source: str, target: str, kind: str) -> None:
+    handler = logging.StreamHandler()
+    handler.terminator = ""
+    runtime.log.addHandler(handler)
+    runtime.log.setLevel(logging.DEBUG)
+    runtime.start()
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
+    params.allow_requantize = True
+    params.max_buf_size = BUFFER_BYTES
+    with runtime.native_call() as call:
+        status = llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), params)
+    if status != 0:
+        sys.exit(f"\n{call.reason}")
+
+
+if __name__ == "__main__":
+    quantize_here(*sys.argv[1:])

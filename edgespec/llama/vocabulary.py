@@ -1,0 +1,95 @@
+"""Between text and tokens, and whether two models' tokens mean the same."""
+
+import ctypes
+import functools
+
+import llama_cpp
+
+from edgespec.chat_template import Rendered
+
+CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+WHITESPACE = " \t\n\v\f\r"  # what llama.cpp strips beside a token that asks for it
+MAX_PADDING = 1024  # tokens that only one of two compatible vocabularies has
+MAX_DIFFERING_SHARE = 0.01  # related models rename a few reserved tokens
+
+
+class Vocabulary:
+    """Valid as long as the model that it came from."""
+
+    def __init__(self, vocab: int) -> None:
+        self._vocab = vocab
+        self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
+        self.bos: int = llama_cpp.llama_vocab_bos(vocab)  # -1 if there is none
+        self.eos: int = llama_cpp.llama_vocab_eos(vocab)
+
+    @functools.cached_property
+    def entries(self) -> list[bytes]:
+        """Each token as the file spells it."""
+        return [llama_cpp.llama_vocab_get_text(self._vocab, token) for token in range(self.size)]
+
+    @functools.cached_property
+    def controls(self) -> dict[str, int]:
+        tokens = (token for token in range(self.size) if self._attributes(token) & CONTROL)
+        return {text: token for token in tokens if (text := self.spelling(token))}
+
+    def spelling(self, token: int) -> str:
+        return self.entries[token].decode(errors="replace") if token >= 0 else ""
+
+    def is_end(self, token: int) -> bool:
+        return bool(llama_cpp.llama_vocab_is_eog(self._vocab, token))
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds to the text: nothing for a control token, and maybe only part of a character."""
+        size = -llama_cpp.llama_token_to_piece(self._vocab, token, None, 0, 0, False)
+        buffer = ctypes.create_string_buffer(size)
+        llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, False)
+        return buffer.raw
+
+    def encode(self, prompt: Rendered) -> list[int]:
+        """A whole prompt's tokens, with exactly one start token if the model or the prompt asks for one."""
+        if prompt.parts is None:
+            tokens = self._tokenize(prompt.text, parse_controls=True)
+        else:
+            tokens = self._encode_parts(prompt.parts)
+        if llama_cpp.llama_vocab_get_add_bos(self._vocab) and self.bos >= 0 and tokens[:1] != [self.bos]:
+            tokens.insert(0, self.bos)
+        return tokens
+
+    def first_difference(self, draft: "Vocabulary") -> str | None:
+        """Why `draft` cannot draft for this vocabulary, or None if it can."""
+        shared = min(self.size, draft.size)
+        differing = [token for token in range(shared) if self.entries[token] != draft.entries[token]]
+        padding = abs(self.size - draft.size)
+        if len(differing) <= MAX_DIFFERING_SHARE * shared and padding <= MAX_PADDING:
+            return None
+        if not differing:
+            return f"the target has {self.size:,} tokens and the draft has {draft.size:,}"
+        first = differing[0]
+        return (
+            f"token {first} is {self.spelling(first)!r} in the target and {draft.spelling(first)!r} in the draft "
+            f"({len(differing):,} of {shared:,} differ)"
+        )
+
+    def _encode_parts(self, parts: list[str]) -> list[int]:
+        controls = [self.controls[text] for text in parts[1::2]]
+        tokens = []
+        for index, text in enumerate(parts[::2]):
+            before, after = controls[index - 1 : index] if index else [], controls[index : index + 1]
+            if before and self._attributes(before[0]) & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP:
+                text = text.lstrip(WHITESPACE)
+            if after and self._attributes(after[0]) & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP:
+                text = text.rstrip(WHITESPACE)
+            tokens += self._tokenize(text, parse_controls=False) + after
+        return tokens
+
+    def _attributes(self, token: int) -> int:
+        return int(llama_cpp.llama_vocab_get_attr(self._vocab, token))
+
+    def _tokenize(self, text: str, parse_controls: bool) -> list[int]:
+        data = text.encode(errors="replace")
+        count = len(data) + 16  # a guess; llama.cpp answers with the size it needs if that is more
+        while True:
+            tokens = (llama_cpp.llama_token * abs(count))()
+            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), tokens, len(tokens), False, parse_controls)
+            if count >= 0:
+                return list(tokens[:count])

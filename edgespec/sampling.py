@@ -1,0 +1,139 @@
+"""From logits to probabilities and tokens, the same way for target and draft."""
+
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec.errors import EdgespecError
+from edgespec.model import Logits
+from edgespec.settings import Sampling
+
+PENALTY_WINDOW = 64  # the last tokens that penalties count, as in llama.cpp
+Ids = NDArray[np.intp]
+Probs = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Tokens with their probabilities, which add up to 1. Any other token has probability 0."""
+
+    ids: Ids
+    probs: Probs
+
+    @staticmethod
+    def certain(token: int) -> "Distribution":
+        return Distribution(np.array([token], np.intp), np.ones(1))
+
+    def prob(self, token: int) -> float:
+        return float(self.probs[self.ids == token].sum())
+
+    def draw(self, rng: np.random.Generator) -> int:
+        cumulative = self.probs.cumsum()
+        return int(self.ids[cumulative.searchsorted(rng.random() * cumulative[-1], side="right")])
+
+
+def top_ids(logits: Logits, count: int) -> Ids:
+    """The `count` tokens with the largest logits, best first; among equals, the lowest id first."""
+    columns = 1024
+    if count * 8 <= columns <= len(logits) // 4:
+        # Some `count` columns each hold a logit this large, so nothing smaller matters. Much faster than partitioning.
+        peaks = logits[: len(logits) // columns * columns].reshape(-1, columns).max(axis=0)
+    else:
+        peaks = logits
+    count = min(count, len(logits))
+    ids = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+
+
+def softmax(scores: NDArray[np.floating], temperature: float = 1.0) -> Probs:
+    gaps = scores.astype(np.float64) - scores.max()
+    weights: Probs = np.exp(gaps / max(temperature, 1e-30))
+    weights /= weights.sum()
+    return weights
+
+
+def penalize(logits: Logits, history: Sequence[int], settings: Sampling) -> Logits:
+    if (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) == (1, 0, 0):
+        return logits
+    counts = Counter(token for token in history[-PENALTY_WINDOW:] if token < len(logits))
+    ids, logits = list(counts), logits.copy()
+    seen = logits[ids]
+    seen = np.where(seen > 0, seen / settings.repeat_penalty, seen * settings.repeat_penalty)
+    logits[ids] = seen - np.array(list(counts.values())) * settings.frequency_penalty - settings.presence_penalty
+    return logits
+
+
+def to_distribution(logits: Logits, history: Sequence[int], settings: Sampling) -> Distribution:
+    """Penalties, top-k, top-p, min-p and temperature, in llama.cpp's order. The likeliest token comes first."""
+    logits = penalize(logits, history, settings)
+    best = int(logits.argmax())
+    if not np.isfinite(logits[best]):
+        raise EdgespecError("The model's logits are not finite numbers, so its file is damaged. Download it again.")
+    if settings.temperature == 0:
+        return Distribution.certain(best)
+
+    # min-p and top-p both keep a prefix of the sorted tokens, so only what min-p keeps needs sorting.
+    pool = top_ids(logits, settings.top_k) if settings.top_k else np.arange(len(logits))
+    probs = softmax(logits[pool])
+    kept = np.flatnonzero((probs >= settings.min_p * probs.max()) & (logits[pool] > -np.inf))
+    kept = kept[np.argsort(-probs[kept], kind="stable")]
+    if settings.top_p < 1:
+        kept = kept[: probs[kept].cumsum().searchsorted(settings.top_p) + 1]
+    ids = pool[kept]
+    return Distribution(ids, softmax(logits[ids], settings.temperature))
+
+
+def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> np.uint64(31)
+
+
+class Sampler:
+    """One reply's sampling settings and randomness.
+
+    Under the coupled rule, all randomness is Gumbel noise that depends only on the seed, the position and the token.
+    Under the rejection rule, drafts and verification each have a random stream of their own.
+    """
+
+    def __init__(self, settings: Sampling, coupled: bool) -> None:
+        self.settings = settings
+        self.coupled = coupled or settings.temperature == 0
+        seeds = np.random.SeedSequence(secrets.randbits(64) if settings.seed is None else settings.seed)
+        self._key = int(seeds.generate_state(1, np.uint64)[0])
+        self.draft_rng, self.verify_rng = (np.random.default_rng(seed) for seed in seeds.spawn(2))
+
+    def distribution(self, logits: Logits, history: Sequence[int]) -> Distribution:
+        return to_distribution(logits, history, self.settings)
+
+    def noise(self, position: int, ids: Ids) -> Probs:
+        counters = (ids.astype(np.uint64) + np.uint64(position << 32)) * np.uint64(0x9E3779B97F4A7C15)
+        uniform = ((scramble(counters + np.uint64(self._key)) >> np.uint64(12)) + 0.5) / 2**52
+        gumbel: Probs = -np.log(-np.log(uniform))
+        return gumbel
+
+    def choose(self, logits: Logits, history: Sequence[int]) -> int:
+        """The coupled rule's token after `history`."""
+        choices = self.distribution(logits, history)
+        return int(choices.ids[self._noisy_scores(choices, len(history)).argmax() if len(choices.ids) > 1 else 0])
+
+    def preferences(self, logits: Logits, history: Sequence[int]) -> Distribution:
+        """A draft's view of what `choose` will give for the target: its own choice first, then the runners-up."""
+        if self.settings.temperature == 0:
+            logits = penalize(logits, history, self.settings)
+            ids = top_ids(logits, 16)
+            return Distribution(ids, softmax(logits[ids]))
+        choices = self.distribution(logits, history)
+        scores = self._noisy_scores(choices, len(history))
+        order = np.argsort(-scores)
+        # Undoing the temperature puts the gaps back on the scale of logits, where the two models' errors are.
+        return Distribution(choices.ids[order], softmax(scores[order], 1 / self.settings.temperature))
+
+    def _noisy_scores(self, choices: Distribution, position: int) -> Probs:
+        scores: Probs = np.log(np.maximum(choices.probs, 1e-300)) + self.noise(position, choices.ids)
+        return scores

@@ -1,0 +1,91 @@
+"""What a user can set. Each class checks its values once, when it is made."""
+
+import math
+from dataclasses import dataclass
+
+from edgespec.errors import SettingsError
+
+MAX_DRAFT_LENGTH = 32
+MAX_THREADS = 512  # ggml's limit
+MAX_CONTEXT = 1 << 24
+METHODS = ("draft",)
+RULES = ("auto", "rejection", "coupled")
+KERNELS = ("auto", "stock")
+CACHE_TYPES = ("f16", "q8_0")
+
+
+def check_range(option: str, value: float | None, low: float, high: float = math.inf) -> None:
+    if value is not None and not (low <= value <= high and value != math.inf):
+        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise SettingsError(f"{option} must be {bounds}, not {value}.")
+
+
+def check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise SettingsError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What a reply says, and where it ends."""
+
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 40  # 0 keeps every token
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        check_range("--temp", self.temperature, 0, 100)
+        check_range("--top-k", self.top_k, 0)
+        check_range("--top-p", self.top_p, 0, 1)
+        check_range("--min-p", self.min_p, 0, 1)
+        check_range("--repeat-penalty", self.repeat_penalty, 0.01, 100)
+        check_range("--presence-penalty", self.presence_penalty, -100, 100)
+        check_range("--frequency-penalty", self.frequency_penalty, -100, 100)
+        check_range("--seed", self.seed, 0, 2**64 - 1)
+        check_range("--max-tokens", self.max_tokens, 1)
+        if "" in self.stop:
+            raise SettingsError("--stop must not be empty: it would end every reply before it starts.")
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """How a reply is sped up. None of this changes what it says."""
+
+    methods: tuple[str, ...] | None = None  # None is automatic; () is plain decoding
+    draft_length: int | None = None  # None is automatic
+    verify: str = "auto"
+
+    def __post_init__(self) -> None:
+        for method in self.methods or ():
+            check_choice("Each method of --spec", method, METHODS)
+        check_range("--draft-length", self.draft_length, 0, MAX_DRAFT_LENGTH)
+        check_choice("--verify", self.verify, RULES)
+        if self.methods == () and self.draft_length:
+            raise SettingsError(f"--draft-length {self.draft_length} contradicts --spec off. Leave one of them out.")
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How the models are loaded."""
+
+    context_size: int | None = None  # None is 4,096, or the model's own if smaller
+    threads: int | None = None  # None is one for each usable core
+    kernels: str = "auto"
+    cache_type: str = "f16"
+    gpu_layers: int = 0  # -1 is all
+    draft_gpu_layers: int = 0
+
+    def __post_init__(self) -> None:
+        check_range("--ctx-size", self.context_size, 2, MAX_CONTEXT)
+        check_range("--threads", self.threads, 1, MAX_THREADS)
+        check_choice("--kernels", self.kernels, KERNELS)
+        check_choice("--cache-type", self.cache_type, CACHE_TYPES)
+        check_range("--gpu-layers", self.gpu_layers, -1, 100_000)
+        check_range("--draft-gpu-layers", self.draft_gpu_layers, -1, 100_000)

@@ -1,0 +1,83 @@
+"""Makes a catalog model's GGUF file: download, convert, quantise."""
+
+import errno
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import huggingface_hub
+from filelock import FileLock
+from huggingface_hub.errors import HfHubHTTPError, HTTPError, LocalEntryNotFoundError
+
+from edgespec.errors import EdgespecError
+from edgespec.llama.quantize import quantize
+from edgespec.store.catalog import Entry
+from edgespec.store.convert import FILES, convert
+
+Progress = Callable[[str, int, int], None]  # the stage, how much of it is done, and its size
+
+
+def download(entry: Entry) -> dict[str, Path]:
+    """Into the Hugging Face cache, so that another quantisation of the same model needs no download."""
+    try:
+        return {name: Path(huggingface_hub.hf_hub_download(entry.repository, name)) for name in FILES}
+    except HfHubHTTPError as error:
+        raise EdgespecError(
+            f"The hub refused {entry.repository} (HTTP {error.response.status_code}). "
+            "Try again later, or give the path of a GGUF file."
+        ) from error
+    except (LocalEntryNotFoundError, HTTPError, ConnectionError) as error:
+        raise EdgespecError(
+            f"Cannot reach {huggingface_hub.constants.ENDPOINT} to download {entry.repository}. "
+            "Check the network and HF_HUB_OFFLINE, or give the path of a GGUF file."
+        ) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise EdgespecError(
+            f"The disk with {huggingface_hub.constants.HF_HUB_CACHE} is full. "
+            "Free some space, or set HF_HOME to a folder on another disk."
+        ) from error
+
+
+def check_room(entry: Entry, source_bytes: int) -> None:
+    # The converted file, and the quantised one beside it: at most 8.5 bits for each 16, unless it stays 16.
+    needed = source_bytes * (2 if entry.kind in ("f16", "bf16") else 1.55)
+    free = shutil.disk_usage(entry.path.parent).free
+    if free < needed:
+        raise EdgespecError(
+            f"Making {entry.name} needs {needed / 1e9:.1f} GB in {entry.path.parent}, and {free / 1e9:.1f} GB is free. "
+            "Free some space, or set EDGESPEC_HOME to a folder on another disk."
+        )
+
+
+def pull(entry: Entry, progress: Progress) -> Path:
+    """The file appears under its name only once it is whole."""
+    store = entry.path.parent
+    store.mkdir(parents=True, exist_ok=True)
+    with FileLock(store / ".lock"):
+        if entry.path.exists():
+            return entry.path
+        for abandoned in store.glob(".pull-*"):  # by a pull that was killed
+            shutil.rmtree(abandoned)
+        files = download(entry)
+        check_room(entry, files["model.safetensors"].stat().st_size)
+        with tempfile.TemporaryDirectory(prefix=".pull-", dir=store) as scratch:
+            converted, quantized = Path(scratch, "converted"), Path(scratch, "quantized")
+            try:
+                convert(entry, files, converted, functools.partial(progress, "Converting"))
+            except (ValueError, KeyError) as error:
+                raise EdgespecError(
+                    f"Cannot convert {entry.repository}: {error}. "
+                    f"Delete {files['config.json'].parents[2]} and pull it again."
+                ) from error
+            except OSError as error:
+                raise EdgespecError(f"Cannot write to {store}: {error}. Check that its disk has room.") from error
+            quantize(converted, quantized, entry.kind, functools.partial(progress, f"Quantising to {entry.kind}"))
+            with quantized.open("r+b") as file:
+                os.fsync(file.fileno())
+            quantized.replace(entry.path)
+    return entry.path

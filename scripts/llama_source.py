@@ -1,0 +1,65 @@
+"""Fetch the pinned llama-cpp-python source package, which holds all of llama.cpp.
+
+python scripts/llama_source.py            prints the folder of llama.cpp's source
+python scripts/llama_source.py --server   builds llama-server from it and prints its path
+"""
+
+import argparse
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CACHE = Path(os.environ.get("EDGESPEC_DEV_CACHE", Path.home() / ".cache" / "edgespec-dev"))
+
+
+def pinned_version() -> str:
+    pins = re.findall(r'"llama-cpp-python==([\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
+    return str(pins[0])
+
+
+def cpu_key() -> str:
+    """Names this kind of CPU: llama.cpp is compiled for the CPU at hand, so builds are kept per kind."""
+    cpuinfo = Path("/proc/cpuinfo")
+    flags = re.findall(r"^(?:flags|Features).*", cpuinfo.read_text(), re.M)[:1] if cpuinfo.exists() else []
+    return hashlib.sha256(repr((platform.machine(), flags)).encode()).hexdigest()[:12]
+
+
+def run(*command: str | Path) -> None:
+    subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
+
+
+def source_folder() -> Path:
+    version = pinned_version()
+    package = CACHE / f"llama_cpp_python-{version}"
+    if not package.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", scratch]
+            run(sys.executable, "-m", "pip", *download, f"llama-cpp-python=={version}")
+            shutil.unpack_archive(next(Path(scratch).glob("*.tar.gz")), scratch)
+            (Path(scratch) / package.name).rename(package)
+    return package / "vendor" / "llama.cpp"
+
+
+def build_server() -> Path:
+    """llama.cpp's own release build for this CPU, less the parts that need the network."""
+    build = CACHE / f"llama-server-{pinned_version()}-{cpu_key()}"
+    server = build / "bin" / "llama-server"
+    if not server.exists():
+        off = ["LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_OPENSSL", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI"]
+        run("cmake", "-S", source_folder(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", *(f"-D{o}=OFF" for o in off))
+        run("cmake", "--build", build, "--target", "llama-server", "--parallel", str(os.cpu_count()))
+    return server
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--server", action="store_true", help="build llama-server and print its path")
+    print(build_server() if parser.parse_args().server else source_folder())

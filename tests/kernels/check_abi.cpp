@@ -1,0 +1,79 @@
+// Compiles only if ggml_abi.h agrees with the real headers, and then checks the order of the virtual methods.
+#include "ggml_abi.h"
+
+#include <cstdio>
+
+#include "ggml-impl.h"
+#include "traits.h"
+
+namespace ours = edgespec::abi;
+
+#define SAME_VALUE(a, b) static_assert(int(a) == int(b))
+#define SAME_SIZE(Ours, Theirs) static_assert(sizeof(ours::Ours) == sizeof(Theirs))
+#define FIELD_AT(Ours, field, Theirs, their_field)                               \
+    static_assert(offsetof(ours::Ours, field) == offsetof(Theirs, their_field)); \
+    static_assert(sizeof(ours::Ours::field) == sizeof(static_cast<Theirs*>(nullptr)->their_field))
+#define FIELD(Ours, Theirs, field) FIELD_AT(Ours, field, Theirs, field)
+#define METHOD(Ours, Theirs, field) FIELD_AT(Ours, field, Theirs, iface.field)
+#define OP(Ours, THEIRS) SAME_VALUE(ours::Op::Ours, GGML_OP_##THEIRS)
+#define TYPE(name) SAME_VALUE(edgespec::Type::name, GGML_TYPE_##name)
+
+TYPE(F32); TYPE(F16); TYPE(Q4_0); TYPE(Q4_1); TYPE(Q5_0); TYPE(Q5_1); TYPE(Q8_0);
+TYPE(Q4_K); TYPE(Q5_K); TYPE(Q6_K); TYPE(IQ4_NL); TYPE(IQ4_XS);
+
+OP(None, NONE); OP(Add, ADD); OP(Mul, MUL); OP(Norm, NORM); OP(RmsNorm, RMS_NORM); OP(MulMat, MUL_MAT);
+OP(MulMatId, MUL_MAT_ID); OP(Scale, SCALE); OP(Reshape, RESHAPE); OP(View, VIEW); OP(Permute, PERMUTE);
+OP(Transpose, TRANSPOSE); OP(GetRows, GET_ROWS); OP(SetRows, SET_ROWS); OP(SoftMax, SOFT_MAX); OP(Rope, ROPE);
+OP(FlashAttention, FLASH_ATTN_EXT); OP(Unary, UNARY); OP(Custom, CUSTOM); OP(Glu, GLU);
+
+SAME_VALUE(ours::kComputeFlag, GGML_TENSOR_FLAG_COMPUTE);
+SAME_VALUE(ours::kHadamardHint, GGML_HINT_SRC0_IS_HADAMARD);
+SAME_VALUE(ours::kAllThreads, GGML_N_TASKS_MAX);
+SAME_VALUE(ours::kOutOfMemory, GGML_STATUS_ALLOC_FAILED);
+
+SAME_SIZE(Tensor, ggml_tensor);
+FIELD(Tensor, ggml_tensor, type); FIELD(Tensor, ggml_tensor, buffer); FIELD(Tensor, ggml_tensor, ne);
+FIELD(Tensor, ggml_tensor, nb); FIELD(Tensor, ggml_tensor, op); FIELD(Tensor, ggml_tensor, op_params);
+FIELD(Tensor, ggml_tensor, flags); FIELD(Tensor, ggml_tensor, src); FIELD(Tensor, ggml_tensor, view_src);
+FIELD(Tensor, ggml_tensor, data); FIELD(Tensor, ggml_tensor, name);
+
+SAME_SIZE(Graph, ggml_cgraph);
+FIELD(Graph, ggml_cgraph, n_nodes); FIELD(Graph, ggml_cgraph, nodes); FIELD(Graph, ggml_cgraph, uid);
+
+SAME_SIZE(CustomParams, ggml_custom_op_params);
+FIELD(CustomParams, ggml_custom_op_params, fun); FIELD(CustomParams, ggml_custom_op_params, n_tasks);
+FIELD(CustomParams, ggml_custom_op_params, userdata);
+
+SAME_SIZE(ComputeParams, ggml_compute_params);
+FIELD(ComputeParams, ggml_compute_params, ith); FIELD(ComputeParams, ggml_compute_params, nth);
+FIELD(ComputeParams, ggml_compute_params, wsize); FIELD(ComputeParams, ggml_compute_params, wdata);
+FIELD(ComputeParams, ggml_compute_params, use_ref);
+
+METHOD(Device, ggml_backend_device, init_backend);
+
+SAME_SIZE(Backend, ggml_backend);
+METHOD(Backend, ggml_backend, free); METHOD(Backend, ggml_backend, graph_compute);
+
+METHOD(Buffer, ggml_backend_buffer, get_base); METHOD(Buffer, ggml_backend_buffer, set_tensor);
+METHOD(Buffer, ggml_backend_buffer, get_tensor); METHOD(Buffer, ggml_backend_buffer, cpy_tensor);
+FIELD(Buffer, ggml_backend_buffer, buft);
+
+SAME_SIZE(BufferType, ggml_backend_buffer_type);
+METHOD(BufferType, ggml_backend_buffer_type, get_name); METHOD(BufferType, ggml_backend_buffer_type, alloc_buffer);
+METHOD(BufferType, ggml_backend_buffer_type, get_alignment); METHOD(BufferType, ggml_backend_buffer_type, get_alloc_size);
+FIELD(BufferType, ggml_backend_buffer_type, device); FIELD(BufferType, ggml_backend_buffer_type, context);
+
+struct Probe : ours::ExtraBufferType {
+    const char* called = "nothing";
+    bool supports_op(ours::Device*, const ours::Tensor*) override { return called = "supports_op"; }
+    void* get_tensor_traits(const ours::Tensor*) override { return called = "get_tensor_traits", nullptr; }
+};
+
+int main() {
+    Probe probe;
+    auto* theirs = reinterpret_cast<ggml::cpu::extra_buffer_type*>(&probe);
+    theirs->supports_op(nullptr, nullptr);
+    std::puts(probe.called);
+    theirs->get_tensor_traits(nullptr);
+    std::puts(probe.called);
+}
