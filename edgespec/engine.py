@@ -124,7 +124,9 @@ class Engine:
         reply = Reply(len(prompt), self.target.kernels)
         return reply, self._fill(reply, prompt, planner, Sampler(sampling, coupled))
 
-    def _fill(self, reply: Reply, prompt: list[int], planner: ChainPlanner, sampler: Sampler) -> Generator[str, None, None]:
+    def _fill(
+        self, reply: Reply, prompt: list[int], planner: ChainPlanner, sampler: Sampler
+    ) -> Generator[str, None, None]:
         started = time.perf_counter()
         reply.prompt_tokens_read = len(rewind(self.target, prompt))
         stream = TextStream(sampler.settings.stop)

@@ -13,22 +13,27 @@ from edgespec.errors import SettingsError
 from edgespec.settings import Loading, Sampling, Speculation
 
 
-# fmt: off
 @click.command()
 @click.argument("model")
 @click.option("--draft", metavar="MODEL", help="A small model with the same vocabulary.")
-@click.option("--prompts", type=click.Path(path_type=Path, readable=False),
-              help="JSON Lines, each with `messages` and maybe `id` and `category`.  [default: 14 built-in prompts]")
+@click.option(
+    "--prompts",
+    type=click.Path(path_type=Path, readable=False),
+    help="JSON Lines, each with `messages` and maybe `id` and `category`.  [default: 14 built-in prompts]",
+)
 @click.option("--repeats", default=1, help="Times to answer each prompt; the median counts.")
 @click.option("-n", "--max-tokens", default=128, help="End each reply after this many tokens.")
 @click.option("--temp", "temperature", default=0.0, help="Temperature; 0 is greedy.")
 @options.sampling
 @options.speculation
 @options.loading
-@click.option("--kernels", "only_kernels", type=click.Choice(settings.KERNELS),
-              help="Measure only these kernels.  [default: both]")
+@click.option(
+    "--kernels",
+    "only_kernels",
+    type=click.Choice(settings.KERNELS),
+    help="Measure only these kernels.  [default: both]",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
-# fmt: on
 def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     """Measure MODEL with and without speculation, on llama.cpp's kernels and on edgespec's."""
     sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)

@@ -35,7 +35,9 @@ def summarize(results: Results, prompts: Sequence[Prompt], baseline: str, plain:
                 "tokens_per_pass": sum(len(reply.tokens) for reply in every) / rounds if rounds else None,
                 "same_as_plain": sum(same),
                 "categories": {
-                    category: speed([r for r, prompt in zip(replies, prompts, strict=True) if prompt.category == category])
+                    category: speed(
+                        [r for r, prompt in zip(replies, prompts, strict=True) if prompt.category == category]
+                    )
                     for category in categories
                 },
             }

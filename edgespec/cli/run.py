@@ -39,7 +39,6 @@ def check_is_text(option: str, *values: str | None) -> None:
         raise SettingsError(f"{option} holds bytes that are not UTF-8. Set the terminal to UTF-8.")
 
 
-# fmt: off
 @click.command()
 @click.argument("model")
 @click.option("--draft", metavar="MODEL|none", help="A small model with the same vocabulary.")
@@ -50,14 +49,19 @@ def check_is_text(option: str, *values: str | None) -> None:
 @click.option("-n", "--max-tokens", type=int, help="End a reply after this many tokens.")
 @click.option("--temp", "temperature", default=Sampling.temperature, help="Temperature; 0 is greedy.")
 @options.sampling
-@click.option("--spec", "methods", default="auto", metavar="auto|off|METHOD,...", callback=options.parse_methods,
-              help=f"How to guess tokens: {', '.join(settings.METHODS)}.")
+@click.option(
+    "--spec",
+    "methods",
+    default="auto",
+    metavar="auto|off|METHOD,...",
+    callback=options.parse_methods,
+    help=f"How to guess tokens: {', '.join(settings.METHODS)}.",
+)
 @options.speculation
 @options.loading
 @click.option("--kernels", type=click.Choice(settings.KERNELS), default="auto", help="stock uses llama.cpp's own.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streamed text.")
 @click.option("-v", "--verbose", is_flag=True, help="Show llama.cpp's log.")
-# fmt: on
 def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     """Chat with MODEL, or answer one prompt from -p, -f or a pipe.
 

@@ -28,7 +28,9 @@ class ChainPlanner:
                 break
             guesses, source = max(offers, key=lambda offer: offer[0].chances[0])
             draft_probs = guesses.draft_probs
-            node = node.add(draft_probs.draw(sampler.draft_rng) if draft_probs else guesses.tokens[0], source, draft_probs)
+            node = node.add(
+                draft_probs.draw(sampler.draft_rng) if draft_probs else guesses.tokens[0], source, draft_probs
+            )
             chance *= guesses.chances[0]
             if self._is_end(node.token) or (self._length is None and chance < UNSURE):
                 break

@@ -38,7 +38,7 @@ class Kernels:
                 f"edgespec's kernels need llama-cpp-python {LLAMA_CPP_VERSION}, and {llama_cpp_version} is installed"
             )
         try:
-            self._library = library = ctypes.CDLL(str(path))
+            self.library = library = ctypes.CDLL(str(path))
         except OSError as error:
             raise KernelsUnavailableError(f"edgespec's kernels do not load ({error})") from error
         library.edgespec_install.restype = library.edgespec_isa_name.restype = ctypes.c_char_p
@@ -66,7 +66,7 @@ class Kernels:
     def loading(self, attachment: Attachment) -> Iterator[None]:
         """Models and contexts that this thread makes inside the block use the kernels."""
         try:
-            self._library.edgespec_set_loading(ctypes.byref(attachment))
+            self.library.edgespec_set_loading(ctypes.byref(attachment))
             yield
         finally:
-            self._library.edgespec_set_loading(None)
+            self.library.edgespec_set_loading(None)

@@ -13,7 +13,6 @@ from edgespec.llama import runtime
 from edgespec.llama.model_file import ModelFile, load_model
 from edgespec.model import Logits
 
-CHUNK = 128  # tokens in one pass over a prompt: enough for full speed, few enough to stay interruptible
 MAX_OUTPUTS = 48  # rows of logits in one pass; memory for them is reserved once
 CACHE_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
 
@@ -28,6 +27,7 @@ class Placement:
     cache_type: str = "f16"
     gpu_layers: int = 0
     fits_memory: bool = True
+    chunk: int = 128  # tokens in one pass over a prompt: enough for full speed, few enough to stay interruptible
 
 
 class LlamaModel:
@@ -36,6 +36,7 @@ class LlamaModel:
         self.vocab_size = file.vocabulary.size
         self.context_size = placement.context_size
         self.tokens: list[int] = []
+        self._chunk = min(placement.chunk, placement.context_size)  # llama.cpp takes no more
 
         kernels = placement.kernels
         self._attachment = kernels.attachment(placement.threads) if kernels else None
@@ -45,7 +46,7 @@ class LlamaModel:
                 resources.callback(llama_cpp.llama_model_free, self._model)
                 self._context = self._make_context(placement)
                 resources.callback(llama_cpp.llama_free, self._context)
-            self._batch = llama_cpp.llama_batch_init(CHUNK, 0, 1)
+            self._batch = llama_cpp.llama_batch_init(self._chunk, 0, 1)
             resources.callback(llama_cpp.llama_batch_free, self._batch)
             self._resources = resources.pop_all()
         self._memory = llama_cpp.llama_get_memory(self._context)
@@ -59,7 +60,9 @@ class LlamaModel:
     def batch_invariant(self) -> bool:
         """Whether the last pass ran wholly on kernels whose results do not depend on its width."""
         attachment = self._attachment
-        return bool(attachment and attachment.packed_matrices and not attachment.stock_operations and not self._offloads)
+        return bool(
+            attachment and attachment.packed_matrices and not attachment.stock_operations and not self._offloads
+        )
 
     def feed(self, tokens: Sequence[int], outputs: int) -> Logits:
         assert 0 <= outputs <= min(len(tokens), MAX_OUTPUTS)
@@ -69,8 +72,8 @@ class LlamaModel:
             self._cut(len(held))
             tokens = [*held[len(self.tokens) :], *tokens]
         # The first chunk is the short one, so that all outputs come from the last.
-        for end in reversed(range(len(tokens), 0, -CHUNK)):
-            self._decode(tokens[max(0, end - CHUNK) : end], outputs if end == len(tokens) else 0)
+        for end in reversed(range(len(tokens), 0, -self._chunk)):
+            self._decode(tokens[max(0, end - self._chunk) : end], outputs if end == len(tokens) else 0)
         if not outputs:
             return np.empty((0, self.vocab_size), np.float32)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (outputs, self.vocab_size))
@@ -112,7 +115,9 @@ class LlamaModel:
         params.n_gpu_layers = placement.gpu_layers
         self._offloads = placement.gpu_layers != 0
         if placement.kernels:
-            params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapped file would stay resident beside its packed copy
+            params.load_mode = (
+                llama_cpp.LLAMA_LOAD_MODE_NONE
+            )  # a mapped file would stay resident beside its packed copy
             params.no_host = True  # a GPU's pinned memory would otherwise be offered the weights before us
         # llama.cpp's own repacking stays on for the stock kernels, unless the copy that it makes cannot fit.
         params.use_extra_bufts = placement.fits_memory
@@ -121,8 +126,8 @@ class LlamaModel:
     def _make_context(self, placement: Placement) -> int:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = placement.context_size
-        params.n_batch = params.n_ubatch = CHUNK
-        params.n_outputs_max = params.n_outputs_max_per_seq = MAX_OUTPUTS
+        params.n_batch = params.n_ubatch = self._chunk
+        params.n_outputs_max = params.n_outputs_max_per_seq = min(MAX_OUTPUTS, self._chunk)
         params.n_threads = params.n_threads_batch = placement.threads
         params.type_k = params.type_v = CACHE_TYPES[placement.cache_type]
         # Without these two, one-token passes round differently from wider ones, and trees are refused.

@@ -47,7 +47,9 @@ def check_is_gguf(path: Path) -> None:
 def weight_bytes(path: Path) -> int:
     """The size of a model on disk, with all parts of a split one."""
     if split := re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", path.name):
-        parts = [part for part in path.parent.iterdir() if part.name.startswith(split[1]) and part.name.endswith(split[2])]
+        parts = [
+            part for part in path.parent.iterdir() if part.name.startswith(split[1]) and part.name.endswith(split[2])
+        ]
         return sum(part.stat().st_size for part in parts)
     return path.stat().st_size
 

@@ -26,7 +26,9 @@ def quantize(source: Path, target: Path, kind: str, progress: Callable[[int, int
     """Calls progress(tensors done, tensors in all) as it goes."""
     command = [sys.executable, "-m", __name__, str(source), str(target), kind]
     last_line = "no reason given"
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace") as child:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as child:
         try:
             for line in child.stdout or ():
                 if counts := re.match(r"\[ *(\d+)/ *(\d+)\]", line):

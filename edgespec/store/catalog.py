@@ -33,7 +33,7 @@ def home() -> Path:
 def read_catalog() -> dict[str, dict[str, str]]:
     """models/catalog.json, as the build installed it."""
     catalog: dict[str, dict[str, str]] = json.loads(
-        distribution("edgespec").locate_file("edgespec/store/catalog.json").read_text(encoding="utf-8")
+        distribution("edgespec").locate_file("edgespec/store/catalog.json").read_text()
     )
     return catalog
 

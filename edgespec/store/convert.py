@@ -45,7 +45,7 @@ def interleave_halves(weights: NDArray[np.uint16], heads: int) -> NDArray[np.uin
     """Transformers rotates row i of a head with row i + size/2; llama.cpp rotates neighbours."""
     size = len(weights) // heads
     order = np.arange(size).reshape(2, -1).T.ravel()
-    return weights[(np.arange(heads)[:, None] * size + order).ravel()]
+    return weights.take((np.arange(heads)[:, None] * size + order).ravel(), axis=0)
 
 
 def add_shape(writer: gguf.GGUFWriter, config: Json) -> None:

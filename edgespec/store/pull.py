@@ -10,7 +10,11 @@ from pathlib import Path
 
 import huggingface_hub
 from filelock import FileLock
-from huggingface_hub.errors import HfHubHTTPError, HTTPError, LocalEntryNotFoundError
+from huggingface_hub.errors import (  # type: ignore[attr-defined]
+    HfHubHTTPError,
+    HTTPError,  # of whichever HTTP client this release of the package uses
+    LocalEntryNotFoundError,
+)
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.quantize import quantize
@@ -23,6 +27,11 @@ Progress = Callable[[str, int, int], None]  # the stage, how much of it is done,
 def download(entry: Entry) -> dict[str, Path]:
     """Into the Hugging Face cache, so that another quantisation of the same model needs no download."""
     try:
+        cached = {name: huggingface_hub.try_to_load_from_cache(entry.repository, name) for name in FILES}
+        if all(isinstance(path, str) for path in cached.values()):
+            return {name: Path(str(path)) for name, path in cached.items()}
+        # This fails at once, and with the real cause, where a download would first retry for half a minute.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(entry.repository, FILES[-1]))
         return {name: Path(huggingface_hub.hf_hub_download(entry.repository, name)) for name in FILES}
     except HfHubHTTPError as error:
         raise EdgespecError(

@@ -66,10 +66,10 @@ inline void convert_span(const CacheView& cache, const int32_t* cells, int first
         const uint8_t* from = head_at(cache, cells, first + column, head);
         const uint8_t* ahead = head_at(cache, cells, next + column, head);
         if (cache.type == Type::F16) {
-            for (int i = 0; i < 2 * size; i += 64) __builtin_prefetch(ahead + i, 0, 2);
+            for (int i = 0; i < 2 * size; i += 64) prefetch<2>(ahead, i);
             for (int i = 0; i < size; i += kLanes) store(span + i, from_halves(from + 2 * i));
         } else {
-            for (int i = 0; i < size + size / 16; i += 64) __builtin_prefetch(ahead + i, 0, 2);
+            for (int i = 0; i < size + size / 16; i += 64) prefetch<2>(ahead, i);
             for (int block = 0; block < size; block += kBlock, from += 2 + kBlock) {
                 const Floats scale = splat(from_half(load<uint16_t>(from)));
                 for (int i = 0; i < kBlock; i += kLanes) store(span + block + i, from_bytes(from + 2 + i) * scale);

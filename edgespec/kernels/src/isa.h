@@ -64,6 +64,9 @@ struct Isa {
     MatrixKernels matrix[kFormatCount];
     // Rows that share a kv_head must be neighbours.
     void (*attend)(const Attention& attention, const AttentionRow* rows, int count, float* scratch);
+    // For measuring the machine: reads in one of 4 ways; returns the multiply-adds that it did.
+    void (*read_memory)(const uint8_t* data, size_t size, int way);
+    int64_t (*multiply_add)(int64_t rounds);
 };
 
 extern const Isa kAvx2, kAvxVnni, kAvx512, kNeon, kNeonDot;

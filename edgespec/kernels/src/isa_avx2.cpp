@@ -10,7 +10,7 @@ namespace edgespec {
 namespace {
 
 constexpr int kVectors = 1;
-constexpr int kTokensAtOnce = 1;
+constexpr int kTokensAtOnce = 4;
 constexpr bool kUnsignedWeights = false;
 
 template <int Bits>
@@ -26,6 +26,7 @@ struct Dot {
         const __m256i products = Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights))
                                            : _mm256_maddubs_epi16(weights, four);
         pairs = Group % kRun == 0 ? products : _mm256_add_epi16(pairs, products);
+        asm("" : "+x"(pairs));  // or the compiler puts off the additions, and runs out of registers
         if ((Group + 1) % kRun == 0) sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
     }
 };

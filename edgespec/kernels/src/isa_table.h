@@ -10,13 +10,14 @@
 
 #include "attention.h"
 #include "matmul.h"
+#include "probes.h"
 
 namespace edgespec {
 namespace {
 
 template <int... F>
 constexpr Isa make_isa(const char* name, std::integer_sequence<int, F...>) {
-    return {name, kTileRows, {{quantize<F>, multiply<F>, read_row<F>}...}, attend};
+    return {name, kTileRows, {{quantize<F>, multiply<F>, read_row<F>}...}, attend, read_memory, multiply_add};
 }
 
 constexpr Isa make_isa(const char* name) { return make_isa(name, std::make_integer_sequence<int, kFormatCount>()); }

@@ -12,7 +12,7 @@ namespace edgespec {
 namespace {
 
 constexpr int kTileRows = kLanes * kVectors;
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 8192;  // into the second-level cache, which has more misses in flight than the first
 
 // What is taken from a value, as the dot product sees it, to give the weight.
 constexpr int zero_of(const Format& format) { return format.signed_values() && kUnsignedWeights ? 128 : format.zero; }
@@ -103,17 +103,16 @@ __attribute__((flatten)) void multiply(const uint8_t* __restrict unit, int64_t b
     for (int i = 0; i < tokens * kVectors; i++) store(totals + kLanes * i, Floats{});
     for (; blocks > 0; blocks -= format.blocks(), unit += unit_bytes) {
         for (int block = 0; block < format.blocks(); block++, input += tokens) {
-            const uintptr_t ahead = uintptr_t(unit) + block * block_bytes + kPrefetchBytes;
-            unroll<(block_bytes + 63) / 64>([&](auto line) { __builtin_prefetch((const void*)(ahead + 64 * line)); });
+            unroll<(block_bytes + 63) / 64>([&](auto line) { prefetch<2>(unit, block * block_bytes + kPrefetchBytes + 64 * line); });
             Unpacked weights[kVectors];
             unroll<kVectors>([&](auto v) { weights[v] = unpack<F>(unit, block, v); });
             int t = 0;
             for (; t + kTokensAtOnce <= tokens; t += kTokensAtOnce) {
                 accumulate<F, kTokensAtOnce>(weights, input + t, totals + kTileRows * t);
             }
-            if constexpr (kTokensAtOnce > 1) {
-                for (; t < tokens; t++) accumulate<F, 1>(weights, input + t, totals + kTileRows * t);
-            }
+            unroll<kTokensAtOnce - 1>([&](auto fewer) {
+                if (tokens - t == fewer + 1) accumulate<F, fewer + 1>(weights, input + t, totals + kTileRows * t);
+            });
         }
     }
 }

@@ -36,6 +36,13 @@ inline Floats splat(float value) { return value - Floats{}; }
 inline Ints splat(int32_t value) { return value - Ints{}; }
 inline Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+// Locality is that of __builtin_prefetch. The address need not be valid.
+template <int Locality>
+inline void prefetch(const void* base, ptrdiff_t offset) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, Locality);
+    asm volatile("");  // GCC drops calls to a function that does nothing but prefetch
+}
+
 template <class Body, int... I>
 inline void unroll_each(Body& body, std::integer_sequence<int, I...>) {
     (body(std::integral_constant<int, I>()), ...);

@@ -1,0 +1,134 @@
+"""Measures edgespec beside llama-server, built from the pinned source, in alternating runs.
+
+Every setting has a process of its own, and answers each prompt from empty caches. Both programs count tokens a
+second from the first generated token to the last. Speed-ups are against llama-server's best setting.
+"""
+
+import argparse
+import json
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from llama_source import build_server
+
+from edgespec import machine
+from edgespec.cli import bench_report, bench_runs, files, terminal
+from edgespec.cli.bench_runs import Prompt, Runner
+from edgespec.decoding.rounds import Counts
+from edgespec.engine import DEFAULT_CONTEXT, Reply
+from edgespec.settings import Loading, Sampling, Speculation
+
+LOOKUP = ["--spec-type", "ngram-simple"]
+DRAFT = ["--spec-type", "draft-simple"]
+SERVER_SETTINGS = {
+    "plain": [],
+    "plain, no flash attention": ["--flash-attn", "off"],
+    "draft, 3 tokens": DRAFT,
+    "draft, up to 8 if sure": [*DRAFT, "--spec-draft-n-max", "8", "--spec-draft-p-min", "0.75"],
+    "lookup, 12-grams": LOOKUP,
+    "lookup, 3-grams": [*LOOKUP, "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"],
+}
+LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def post(url: str, body: dict[str, Any]) -> dict[str, Any]:
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with LOOPBACK.open(request, timeout=1800) as response:
+        return json.load(response)
+
+
+def wait_until_ready(url: str, server: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + 600
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), LOOPBACK.open(f"{url}/health", timeout=5):
+            return True
+        time.sleep(0.2)
+    return False
+
+
+@contextmanager
+def llama_server(command: list[str], sampling: Sampling) -> Iterator[Runner]:
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+
+    def run(prompt: Prompt) -> Reply:
+        text = post(f"{url}/apply-template", {"messages": [asdict(message) for message in prompt.messages]})["prompt"]
+        knobs = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
+        request = {"prompt": text, "n_predict": sampling.max_tokens, "cache_prompt": False, "return_tokens": True}
+        answer = post(f"{url}/completion", request | knobs)
+        timings = answer["timings"]
+        accepted = timings.get("draft_n_accepted", 0)
+        counts = Counts(timings["predicted_n"] - accepted, timings.get("draft_n", 0), accepted)
+        return Reply(
+            timings["prompt_n"], "stock", tokens=answer["tokens"], counts=counts, seconds=timings["predicted_ms"] / 1e3
+        )
+
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
+        try:
+            if not wait_until_ready(url, server):
+                log.seek(0)
+                raise SystemExit(f"llama-server did not start:\n{log.read().decode(errors='replace')[-2000:]}")
+            yield run
+        finally:
+            server.kill()
+            server.wait()
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a GGUF file or a catalog name")
+    parser.add_argument("--draft")
+    parser.add_argument("--prompts", type=Path, default=bench_runs.BUILT_IN)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--temp", type=float, default=0.0)
+    parser.add_argument("--threads", type=int, default=machine.usable_cores())
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--json", action="store_true")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    target, draft = files.find_models(args.model, args.draft)
+    prompts = bench_runs.read_prompts(args.prompts)
+    sampling = Sampling(temperature=args.temp, max_tokens=args.max_tokens, seed=0)
+    common = [str(build_server()), "--model", str(target), "--threads", str(args.threads), "--parallel", "1"]
+    common += ["--ctx-size", str(DEFAULT_CONTEXT), "--cache-ram", "0", "--load-mode", "none"]
+
+    runners, plain = {}, {}
+    with ExitStack() as processes, terminal.progress_bars() as progress:
+        for name, flags in SERVER_SETTINGS.items():
+            if name.startswith("draft"):
+                if not draft:
+                    continue
+                flags = [*flags, "--model-draft", str(draft)]
+                flags += ["--spec-draft-sampling", "probabilistic"] if args.temp else []
+            runners[f"llama-server, {name}"] = processes.enter_context(llama_server(common + flags, sampling))
+            plain[f"llama-server, {name}"] = "llama-server, plain"
+        theirs = list(runners)
+        runner = processes.enter_context(bench_runs.engine_process(target, draft, Loading(threads=args.threads)))
+        for name, speculation in {"--spec off": Speculation(methods=()), "default": Speculation()}.items():
+            runners[f"edgespec, {name}"] = runner(sampling, speculation)
+            plain[f"edgespec, {name}"] = "edgespec, --spec off"
+        results = bench_runs.alternate(runners, prompts, args.repeats, progress)
+
+    for name in theirs:
+        if "draft" in name and not any(reply.counts.drafted for repeats in results[name] for reply in repeats):
+            raise SystemExit(f"{name} drafted nothing, so the comparison would not be fair.")
+    best = max(theirs, key=lambda name: bench_runs.speed(results[name]) or 0)
+    bench_report.show(bench_report.summarize(results, prompts, best, plain), args.json)
+
+
+if __name__ == "__main__":
+    main()

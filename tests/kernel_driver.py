@@ -1,0 +1,94 @@
+"""Builds kernels/driver.cpp, and talks to it."""
+
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from llama_source import CACHE, ROOT
+
+IS_X86 = platform.machine() in ("x86_64", "AMD64")
+SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+CROSS_COMPILER = "aarch64-linux-gnu-g++"
+# An emulated CPU for each ARM set: a Raspberry Pi 5's, and a Pi 4's.
+EMULATED = {"neon-dot": "cortex-a76", "neon": "cortex-a72"}
+SETS = ["avx2", "avx-vnni", "avx512-vnni", *EMULATED]
+
+
+@functools.cache
+def build(*options):
+    sources = sorted(path for folder in ("edgespec", "tests") for path in (ROOT / folder / "kernels").rglob("*"))
+    content = b"".join(path.read_bytes() for path in sources if path.suffix in (".h", ".cpp", ".txt"))
+    folder = CACHE / "drivers" / hashlib.sha256(content + repr(options).encode()).hexdigest()[:16]
+    if not (folder / "driver").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        cmake = pytest.importorskip("cmake").CMAKE_BIN_DIR + "/cmake"
+        subprocess.run([cmake, "-S", ROOT / "tests/kernels", "-B", folder, *options], check=True)
+        subprocess.run([cmake, "--build", folder, "--parallel", str(os.cpu_count())], check=True)
+    return str(folder / "driver")
+
+
+def command_for(name):
+    """The command that runs an instruction set: natively with sanitizers, or else emulated."""
+    if name in EMULATED and IS_X86:
+        if not (shutil.which(CROSS_COMPILER) and shutil.which("qemu-aarch64")):
+            assert not os.environ.get("CI"), "CI must test the ARM kernels"
+            pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
+        cross = (
+            "-DCMAKE_SYSTEM_NAME=Linux",
+            f"-DCMAKE_CXX_COMPILER={CROSS_COMPILER}",
+            "-DCMAKE_EXE_LINKER_FLAGS=-static",
+        )
+        return [
+            "qemu-aarch64",
+            "-cpu",
+            EMULATED[name],
+            build("-DEDGESPEC_ARCH=arm", "-DCMAKE_BUILD_TYPE=Release", *cross),
+        ]
+    cpuinfo = Path("/proc/cpuinfo")
+    borrows = IS_X86 and cpuinfo.exists() and "avx_vnni" not in cpuinfo.read_text()
+    return [build(f"-DEDGESPEC_ARCH={'x86' if IS_X86 else 'arm'}", f"-DEDGESPEC_VNNI_AS_AVX512={borrows}", SANITIZE)]
+
+
+def sets_of(command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+
+
+class Driver:
+    def __init__(self, name):
+        command = command_for(name)
+        if name not in sets_of(command):
+            pytest.skip(f"this CPU cannot run {name}")
+        self.process = subprocess.Popen([*command, name], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def close(self):
+        self.process.communicate()
+        assert self.process.returncode == 0
+
+    def multiply(self, kind, blocks, inputs, threads=1):
+        """The product, and the matrix as the kernels read it back."""
+        (tokens, columns), rows = inputs.shape, len(blocks)
+        self._send([0, threads, kind, rows, columns, tokens], blocks, inputs)
+        return self._receive(tokens, rows), self._receive(rows, columns)
+
+    def attend(self, case, threads=1):
+        heads, queries, key_size = case.queries.shape
+        cell_count, kv_heads, value_size = case.decoded(case.values).shape
+        shape = [key_size, value_size, heads, kv_heads, queries, case.mask.shape[1], cell_count]
+        optional = [array for array in (case.cells, case.sinks) if array is not None]
+        numbers = [1, threads, case.kind, *shape, case.cells is not None, case.sinks is not None]
+        scalars = np.float32([case.scale, case.softcap])
+        self._send(numbers, scalars, case.queries, case.keys, case.values, case.mask, *optional)
+        return self._receive(queries, heads, value_size)
+
+    def _send(self, numbers, *arrays):
+        self.process.stdin.write(b"".join(array.tobytes() for array in (np.int32(numbers), *arrays)))
+        self.process.stdin.flush()
+
+    def _receive(self, *shape):
+        return np.frombuffer(self.process.stdout.read(4 * int(np.prod(shape))), np.float32).reshape(shape)

@@ -1,0 +1,162 @@
+"""The command as people run it: one answer, bad input, and pipes."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from conftest import EDGESPEC
+from helpers import check_refusal
+
+from edgespec.llama import runtime
+
+GREEDY = ("--temp", "0", "-n", "12")
+
+
+def test_text_goes_to_stdout_and_one_line_of_statistics_to_stderr(cli, real):
+    done = cli("run", real("360m"), "--draft", real("135m"), "--raw", "-p", "1, 2, 3,", *GREEDY, "--draft-length", 3)
+    assert done.returncode == 0
+    assert "4, 5, 6" in done.stdout
+    (line,) = done.stderr.splitlines()
+    assert all(words in line for words in ("tokens/s", "accepted", "tokens/pass", "kernels"))
+
+
+def test_json_has_the_promised_fields(cli, tiny, kernels):
+    model = tiny()
+    answer = json.loads(cli("run", model, "--draft", model, "--draft-length", 3, "-p", "hi", *GREEDY, "--json").stdout)
+    assert set(answer) == {"text", "tokens", "prompt_tokens", "finish_reason", "stats"}
+    stats = answer["stats"]
+    assert (len(answer["tokens"]), answer["finish_reason"], stats["kernels"]) == (12, "length", kernels.chosen_set())
+    assert stats["rounds"] + stats["accepted"] == 12 and stats["drafted"] == stats["accepted"] == 8
+    assert stats["tokens_per_second"] > 0 and stats["prompt_tokens_per_second"] > 0 and stats["batch_invariant"]
+
+
+def test_kernels_stock_and_verbose(cli, tiny):
+    done = cli("run", tiny(), "-p", "hi", *GREEDY, "--json", "--kernels", "stock", "-v")
+    assert json.loads(done.stdout)["stats"]["kernels"] == "stock"
+    assert "llama_model_loader" in done.stderr and "EDGESPEC model buffer" not in done.stderr
+
+
+def test_a_prompt_is_the_same_from_a_flag_a_pipe_and_a_file_as_people_save_it(cli, tiny, tmp_path):
+    model, file = tiny(), tmp_path / "ma requête.txt"
+    file.write_bytes("\ufeff\r\ncafé\r\n  au lait\r\n \r\n".encode())
+    ways = [(("-p", "café\n  au lait"), b""), ((), "café\n  au lait\n".encode()), (("-f", file), b"")]
+    answers = [json.loads(cli("run", model, *flags, *GREEDY, "--json", stdin=stdin).stdout) for flags, stdin in ways]
+    assert len({(answer["prompt_tokens"], answer["text"]) for answer in answers}) == 1
+
+
+def test_the_system_prompt_and_the_seed_reach_the_model(cli, tiny):
+    model = tiny()
+    flags = [("--seed", 1), ("--seed", 1), ("--seed", 2), ("--seed", 1, "--system", "be brief")]
+    first, again, other_seed, with_system = (cli("run", model, "-p", "hi", "-n", 20, *extra).stdout for extra in flags)
+    assert first == again and first != other_seed and first != with_system
+
+
+def test_a_model_without_a_template_says_so_and_works_raw(cli, tiny):
+    model = tiny(template=None)
+    check_refusal(cli("run", model, "-p", "hi"), 1, "no chat template", "--raw")
+    assert len(json.loads(cli("run", model, "-p", "hi", "--raw", *GREEDY, "--json").stdout)["tokens"]) == 12
+
+
+@pytest.mark.parametrize("as_draft", [False, True])
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: b"<html>Not found</html>", "not a GGUF file"),
+        (lambda data: data[:10], "truncated"),
+        (lambda data: data[:3000], "truncated"),
+        (lambda data: data[:-100], "truncated"),
+        (lambda data: data.replace(b"llama", b"lxama"), "does not know"),
+        (lambda data: data.replace(b"blk.1.attn_q", b"blk.1.attn_x"), "damaged"),
+    ],
+)
+def test_a_damaged_model_file(cli, tiny, tmp_path, damage, words, as_draft):
+    good, bad = tiny(), tmp_path / "bad.gguf"
+    bad.write_bytes(damage(good.read_bytes()))
+    check_refusal(cli("run", *((good, "--draft", bad) if as_draft else (bad,)), "-p", "hi"), 1, "bad.gguf", words)
+
+
+def test_models_that_are_missing_or_of_the_wrong_kind(cli, tiny, tmp_path):
+    check_refusal(cli("run", "[red]nowhere.gguf", "-p", "hi"), 1, "[red]nowhere.gguf does not exist")
+    check_refusal(cli("run", tmp_path, "-p", "hi"), 1, "is a folder")
+    check_refusal(cli("run", "smollm2:135m-q9", "-p", "hi"), 1, "'q9'", "q4_k_m")
+    check_refusal(cli("run", tiny(metadata={"pooling_type": 1}), "-p", "hi"), 1, "embedding model")
+    check_refusal(cli("run", tiny(metadata={"attention.causal": False}), "-p", "hi"), 1, "embedding model")
+
+
+def test_a_failed_assertion_in_llama_cpp_becomes_a_message(cli, tiny):
+    check_refusal(cli("run", tiny(metadata={"expert_used_count": 3}), "-p", "hi"), 1, "damaged")
+
+
+def test_bad_prompts(cli, tiny, tmp_path):
+    model = tiny()
+    check_refusal(cli("run", model, "-c", 64, "-p", "word " * 100), 1, "context of 64", "--ctx-size")
+    check_refusal(cli("run", model, stdin=b"word " * 1_000_000), 1, "characters", "--ctx-size")
+    check_refusal(cli("run", model, stdin=b"x" * (17 << 20)), 1, "16 MiB")
+    check_refusal(cli("run", model, stdin=b" \n"), 1, "empty")
+    check_refusal(cli("run", model, stdin="one\ncafé".encode("cp1252")), 1, "UTF-8", "line 2")
+    check_refusal(cli("run", model, stdin="café".encode("utf-16")), 1, "UTF-16")
+    check_refusal(cli("run", model, "-f", tmp_path / "absent.txt"), 1, "absent.txt")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--temp -1",
+        "--temp nan",
+        "--top-k -1",
+        "--top-p 1.5",
+        "--min-p 2",
+        "--repeat-penalty 0",
+        "--presence-penalty inf",
+        "--seed -1",
+        "--max-tokens 0",
+        "--ctx-size 0",
+        "--threads 0",
+        "--draft-length 1000",
+        "--draft-length some",
+        "--draft-length 4 --spec off",
+        "--spec magic",
+        "--spec draft",
+        "--draft-gpu-layers 3",
+        "--stop=",
+        "--system x --raw",
+        "--file x",
+    ],
+)
+def test_wrong_usage_names_the_option(cli, flags):
+    check_refusal(cli("run", "smollm2:135m", "-p", "hi", *flags.split()), 2, flags.split()[0].rstrip("="))
+
+
+@pytest.mark.skipif(runtime.has_gpu(), reason="this build has a GPU")
+@pytest.mark.parametrize("flag", ["--gpu-layers", "--draft-gpu-layers"])
+def test_gpu_layers_without_a_gpu(cli, tiny, flag):
+    check_refusal(cli("run", tiny(), "--draft", tiny(), "-p", "hi", flag, 4), 1, "GPU", "CMAKE_ARGS")
+
+
+@pytest.fixture
+def long_reply(real):
+    command = [*EDGESPEC, "run", real("135m"), "--raw", "-p", "1, 2, 3, 4, 5, 6,", "--temp", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(5)
+        yield process
+
+
+def test_a_closed_pipe_ends_quietly(long_reply):
+    long_reply.stdout.close()
+    assert (long_reply.wait(60), long_reply.stderr.read()) == (0, b"")
+
+
+def test_ctrl_c_exits_with_130(long_reply):
+    long_reply.send_signal(signal.SIGINT)
+    assert long_reply.communicate(timeout=60)[1] == b"" and long_reply.returncode == 130
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_to_a_full_disk(tiny):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*EDGESPEC, "run", tiny(), "-p", "hi", *GREEDY], stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 1
+    assert b"No space left" in done.stderr and done.stderr.count(b"\n") == 1

@@ -1,0 +1,110 @@
+"""The whole controller on a fake model: sampled sequences must have the frequencies that the target alone gives them."""
+
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from fakes import VOCAB, FakeModel, close_logits, opposite_logits, true_logits
+from scipy.stats import chisquare
+
+from edgespec.decoding import verify
+from edgespec.decoding.chain import ChainPlanner
+from edgespec.decoding.rounds import Counts, generate
+from edgespec.drafters.draft_model import DraftModel
+from edgespec.sampling import Sampler, to_distribution
+from edgespec.settings import Sampling
+
+LEVEL = 0.001  # a right sampler fails one seeded test in a thousand
+TRIALS = 3000
+PROMPT = [0, 1, 2, 0, 1]
+LENGTH = 4  # the first token is never drafted, and the last never is either
+OPEN = Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, max_tokens=LENGTH)
+SHAPED = Sampling(1.5, top_k=3, top_p=0.9, min_p=0.1, repeat_penalty=1.3, frequency_penalty=0.3, max_tokens=LENGTH)
+
+
+def chain(draft_logits, length):
+    return ChainPlanner([DraftModel(FakeModel(draft_logits), VOCAB)], length, lambda _: False)
+
+
+def run(planner, settings, coupled, counts=None, target=None, prompt=PROMPT):
+    return generate(target or FakeModel(), planner, prompt, Sampler(settings, coupled), counts or Counts())
+
+
+def sequence_probs(settings):
+    probs = {}
+    for sequence in itertools.product(range(VOCAB), repeat=LENGTH):
+        histories = [(*PROMPT, *sequence[:index]) for index in range(LENGTH)]
+        steps = [to_distribution(true_logits(h), h, settings).prob(t) for h, t in zip(histories, sequence, strict=True)]
+        probs[sequence] = np.prod(steps)
+    return probs
+
+
+def p_value(planner, settings, coupled):
+    """Of the chi-squared test. Sequences too rare for it share one cell."""
+    seen, totals, target = Counter(), Counts(), FakeModel()
+    for seed in range(TRIALS):
+        counts = Counts()
+        seen[tuple(run(planner, replace(settings, seed=seed), coupled, counts, target))] += 1
+        totals.drafted += counts.drafted
+        totals.accepted += counts.accepted
+    assert totals.accepted > TRIALS / 20
+    probs = sequence_probs(settings)
+    if any(probs[sequence] == 0 for sequence in seen):
+        return 0.0, totals
+    common = [sequence for sequence in probs if probs[sequence] * TRIALS >= 5]
+    cells = [[sequence] for sequence in common] + [[s for s in probs if probs[s] and s not in common]]
+    observed, expected = (np.array([sum(table[s] for s in cell) for cell in cells if cell]) for table in (seen, probs))
+    return chisquare(observed, expected * TRIALS).pvalue, totals
+
+
+@pytest.mark.parametrize("coupled", [False, True], ids=["rejection", "coupled"])
+@pytest.mark.parametrize(
+    ("draft_logits", "length", "settings"),
+    [(opposite_logits, 2, OPEN), (opposite_logits, None, OPEN), (close_logits, 2, SHAPED)],
+    ids=["opposite", "opposite-auto", "truncated-and-penalised"],
+)
+def test_sampled_sequences_follow_the_target(draft_logits, length, settings, coupled):
+    p, totals = p_value(chain(draft_logits, length), settings, coupled)
+    assert p > LEVEL and totals.drafted - totals.accepted > TRIALS / 20
+
+
+def test_the_test_catches_a_verifier_that_always_accepts(monkeypatch):
+    monkeypatch.setattr(verify, "accepts", lambda *_: True)
+    assert p_value(chain(opposite_logits, 2), OPEN, coupled=False)[0] < LEVEL
+
+
+def test_the_test_catches_a_verifier_that_recovers_from_the_target_instead_of_the_residual(monkeypatch):
+    monkeypatch.setattr(verify, "residual", lambda target_probs, _: target_probs)
+    assert p_value(chain(opposite_logits, 2), OPEN, coupled=False)[0] < LEVEL
+
+
+@pytest.mark.parametrize(
+    "settings", [Sampling(temperature=0, presence_penalty=0.5), Sampling(seed=3), replace(SHAPED, seed=4)]
+)
+@pytest.mark.parametrize("length", [1, 3, 8, None])
+def test_greedy_and_seeded_text_equal_plain_decoding(settings, length):
+    settings, counts = replace(settings, max_tokens=200), Counts()
+    drafted = list(run(chain(close_logits, length), settings, True, counts))
+    assert drafted == list(run(chain(close_logits, 0), settings, True))
+    assert 0 < counts.accepted < counts.drafted and counts.rounds + counts.accepted == 200
+
+
+@pytest.mark.parametrize("stop_after", range(1, 15))
+def test_stopping_in_the_middle_of_a_draft_and_going_on_equals_a_fresh_run(stop_after):
+    settings, planner, target = Sampling(seed=1, max_tokens=30), chain(close_logits, 6), FakeModel()
+    tokens = run(planner, settings, True, target=target)
+    start = list(itertools.islice(tokens, stop_after))
+    tokens.close()
+    assert target.tokens == (PROMPT + start)[:-1]
+    rest = run(planner, replace(settings, max_tokens=30 - stop_after), True, target=target, prompt=PROMPT + start)
+    assert start + list(rest) == list(run(chain(close_logits, 0), settings, True))
+
+
+def test_an_error_in_a_round_leaves_only_committed_tokens_in_the_cache():
+    target, seen = FakeModel(lambda history: true_logits(history) * (np.nan if len(history) > 12 else 1)), []
+    with pytest.raises(Exception, match="not finite"):
+        for token in run(chain(true_logits, 4), Sampling(temperature=0), True, target=target):
+            seen.append(token)
+    assert seen and target.tokens == (PROMPT + seen)[:-1]

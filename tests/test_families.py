@@ -1,0 +1,81 @@
+"""Tiny random models of other families: our kernels against the stock ones, inside llama.cpp."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+from helpers import PLAIN, ask
+from numpy.testing import assert_array_equal
+from tiny_models import FAMILIES, TOKENS
+
+from edgespec import machine
+from edgespec.llama.quantize import quantize
+
+TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 120).tolist()
+DENSE = ["llama", "qwen2", "qwen3", "gemma2", "gemma3", "phi3"]
+
+
+def logits_of(model, width):
+    """After each token of TEXT, fed `width` at a time."""
+    model.truncate(0)
+    parts = [TEXT[start : start + width] for start in range(0, len(TEXT), width)]
+    return np.concatenate([model.feed(part, len(part)).copy() for part in parts])
+
+
+def check_close(ours, stock):
+    # Both round activations to int8, in their own ways. A rare position may flip to another expert.
+    errors = np.linalg.norm(ours - stock, axis=1) / np.linalg.norm(stock, axis=1)
+    assert np.median(errors) < 0.05 and np.quantile(errors, 0.9) < 0.1
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families_agree_with_the_stock_kernels(tiny, load, kernels, family, cache_type):
+    path = tiny(family, kind=Kind.Q4_0)
+    ours, stock = (load(path, choice, cache_type=cache_type) for choice in (kernels, None))
+    assert (ours.kernels, stock.kernels) == (kernels.chosen_set(), "stock")
+    check_close(logits_of(ours, 7), logits_of(stock, 7))
+    assert not stock.batch_invariant
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("family", DENSE)
+def test_dense_families_are_batch_invariant(tiny, load, kernels, family, cache_type):
+    path = tiny(family)
+    expected = logits_of(load(path, kernels, threads=1, cache_type=cache_type), 1)
+    for threads, width in [(3, 5), (8, 40)]:
+        model = load(path, kernels, threads=threads, cache_type=cache_type)
+        assert_array_equal(logits_of(model, width), expected)
+        assert model.batch_invariant
+
+
+@pytest.mark.parametrize("kind", ["q4_k_m", "q5_k_m", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_0", "q5_1", "q3_k_m"])
+def test_types_as_llama_cpp_mixes_them_on_every_instruction_set(tiny, load, kernels, tmp_path, monkeypatch, kind):
+    path = tmp_path / "mixed.gguf"
+    quantize(tiny(kind=Kind.F16, layers=4), path, kind, lambda *_: None)
+    stock = logits_of(load(path, None), 7)
+    for name in kernels.instruction_sets:
+        monkeypatch.setenv("EDGESPEC_ISA", name)
+        model = load(path, kernels)
+        ours = logits_of(model, 7)
+        assert model.kernels == name
+        check_close(ours, stock)
+        # Q3_K tensors fall to the stock kernel, one by one.
+        assert model.batch_invariant == (kind != "q3_k_m")
+        if model.batch_invariant:
+            assert_array_equal(logits_of(model, 1), ours)
+
+
+def test_experts_are_outside_the_guarantee_and_the_statistics_say_so(tiny, engine, kernels):
+    reply = ask(engine(tiny("experts")), "hello", PLAIN, max_tokens=3)
+    assert (reply.kernels, reply.batch_invariant) == (kernels.chosen_set(), False)
+
+
+def test_a_file_with_no_type_of_ours_runs_on_the_stock_kernels(tiny, engine):
+    assert ask(engine(tiny(kind=Kind.F16)), "hello", max_tokens=3).kernels == "stock"
+
+
+def test_a_model_larger_than_memory_stays_mapped_on_the_stock_kernels(tiny, engine, notices, kernels, monkeypatch):
+    path = tiny(kind=Kind.Q4_0)
+    monkeypatch.setattr(machine, "available_memory", lambda: path.stat().st_size // 2)
+    assert ask(engine(path), "hello", max_tokens=3).kernels == "stock"
+    assert "larger than the free memory" in notices[0]

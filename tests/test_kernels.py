@@ -1,0 +1,171 @@
+"""Every instruction set against the reference: natively under AddressSanitizer and UBSan, and ARM under emulation."""
+
+import subprocess
+from dataclasses import replace
+
+import gguf
+import kernel_driver
+import kernel_reference as reference
+import llama_source
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+from numpy.testing import assert_allclose, assert_array_equal
+
+# Where the half-precision scale, and min, lie in each type's block.
+HALVES = {
+    Kind.Q4_0: [0],
+    Kind.Q4_1: [0, 2],
+    Kind.Q5_0: [0],
+    Kind.Q5_1: [0, 2],
+    Kind.Q8_0: [0],
+    Kind.Q4_K: [0, 2],
+    Kind.Q5_K: [0, 2],
+    Kind.Q6_K: [208],
+    Kind.IQ4_NL: [0],
+    Kind.IQ4_XS: [0],
+}
+each_kind = pytest.mark.parametrize("kind", HALVES, ids=lambda kind: kind.name)
+each_cache = pytest.mark.parametrize("kind", [Kind.F16, Kind.Q8_0], ids=lambda kind: kind.name)
+
+
+@pytest.fixture(scope="module", params=kernel_driver.SETS)
+def driver(request):
+    driver = kernel_driver.Driver(request.param)
+    yield driver
+    driver.close()
+
+
+def matrix(rng, kind, rows, columns, fill=None):
+    """Random bytes, or one byte repeated, under scales that are finite."""
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(256, size=(rows * columns // block_size, block_bytes), dtype=np.uint8)
+    if fill is not None:
+        blocks[:] = fill
+    for offset in HALVES[kind]:
+        blocks[:, offset : offset + 2] = rng.normal(0, 0.02, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
+def check_product(driver, kind, blocks, inputs, threads=1):
+    product, read_back = driver.multiply(kind, blocks, inputs, threads)
+    weights = gguf.dequantize(blocks, kind)
+    assert_allclose(read_back, weights, rtol=0, atol=1e-6 * np.abs(weights).max())
+    rounding = 2e-6 * np.abs(weights).max() * np.abs(inputs).sum(axis=1, keepdims=True, dtype=np.float64)
+    assert (np.abs(product - reference.multiply(kind, blocks, inputs)) <= rounding).all()
+
+
+@each_kind
+def test_products_of_random_shapes_match_the_reference(driver, kind):
+    rng = np.random.default_rng(kind)
+    for rows in [1, 7, 33, 64, *rng.integers(2, 150, 4)]:
+        columns = gguf.GGML_QUANT_SIZES[kind][0] * rng.integers(1, 6)
+        inputs = rng.standard_t(3, (rng.integers(1, 40), columns)).astype(np.float32)
+        check_product(driver, kind, matrix(rng, kind, rows, columns), inputs, threads=rng.choice([1, 3, 8]))
+
+
+@each_kind
+@pytest.mark.parametrize("fill", [0x00, 0xFF, 0x7F, 0x80])
+def test_weights_and_activations_at_their_limits_do_not_overflow(driver, kind, fill):
+    rng = np.random.default_rng(0)
+    ones = np.ones(512)
+    inputs = np.float32([ones, -ones, ones * 0, ones * 1e25, ones * 1e-20, rng.choice([-1, 1], 512)])
+    check_product(driver, kind, matrix(rng, kind, 35, 512, fill), inputs)
+
+
+def test_activations_too_small_to_scale_count_as_zero(driver):
+    blocks = matrix(np.random.default_rng(0), Kind.Q4_0, 8, 32)
+    assert_array_equal(driver.multiply(Kind.Q4_0, blocks, np.full((1, 32), 1e-39, np.float32))[0], 0)
+
+
+@each_kind
+def test_a_token_gives_the_same_bits_at_any_width_and_thread_count(driver, kind):
+    rng = np.random.default_rng(1)
+    blocks, inputs = matrix(rng, kind, 70, 512), rng.normal(size=(37, 512)).astype(np.float32)
+    whole = driver.multiply(kind, blocks, inputs)[0]
+    for width in range(1, 18):
+        part = driver.multiply(kind, blocks, inputs[-width:], threads=[1, 3, 8][width % 3])[0]
+        assert_array_equal(part, whole[-width:])
+
+
+def test_a_matrix_large_enough_to_be_packed_by_several_threads(driver):
+    rng = np.random.default_rng(2)
+    check_product(driver, Kind.Q8_0, matrix(rng, Kind.Q8_0, 3001, 1024), rng.normal(size=(2, 1024)).astype("f"), 3)
+
+
+def attention(rng, kind, heads=6, kv_heads=2, queries=5, length=70, key_size=64, value_size=64):
+    """The last `queries` of `length` positions attend causally. Columns are padded as llama.cpp pads them."""
+    columns = -(-length // 16) * 16 + 16
+    keys, values = (
+        gguf.quantize(rng.normal(size=(columns, kv_heads, size)).astype(np.float32), kind)
+        for size in (key_size, value_size)
+    )
+    visible = np.arange(columns) <= np.arange(length - queries, length)[:, None]
+    mask = np.where(visible, 0, -np.inf).astype(np.float16)
+    return reference.Attention(kind, rng.normal(size=(heads, queries, key_size)).astype(np.float32), keys, values, mask)
+
+
+@each_cache
+def test_attention_of_random_shapes_matches_the_reference(driver, kind):
+    rng = np.random.default_rng(3)
+    sizes = [(64, 64), (128, 128), (96, 96), (192, 128), (32, 32), (512, 512)] + [(80, 80), (16, 48)] * (
+        kind == Kind.F16
+    )
+    for index, (key_size, value_size) in enumerate(sizes * 2):
+        kv_heads, queries = rng.integers(1, 6), rng.choice([1, 2, 3, 8, 30])
+        heads, length = kv_heads * rng.integers(1, 5), queries + rng.integers(100)
+        case = attention(rng, kind, heads, kv_heads, queries, length, key_size, value_size)
+        if index % 2:
+            cells = rng.permutation(len(case.keys)).astype(np.int32)
+            cells[length:] = -1
+            case = replace(case, cells=cells)
+        if index % 3 == 0:
+            case = replace(case, sinks=rng.normal(size=heads).astype(np.float32), softcap=3.0)
+        if index % 4 == 0:
+            case.mask[:, : max(0, length - queries - 20)] = -np.inf  # a sliding window
+        assert_allclose(driver.attend(case, rng.choice([1, 3, 8])), reference.attend(case), atol=2e-5)
+
+
+@each_cache
+def test_attention_with_extreme_scores(driver, kind):
+    case = attention(np.random.default_rng(4), kind)
+    case.mask[0] = -np.inf  # sees nothing
+    for factor in (0, 1e6):
+        scaled = replace(case, queries=case.queries * np.float32(factor))
+        assert_allclose(driver.attend(scaled), reference.attend(scaled), atol=2e-5)
+
+
+@each_cache
+def test_a_query_gives_the_same_bits_at_any_width_and_thread_count(driver, kind):
+    case = attention(np.random.default_rng(5), kind, queries=40)
+    whole = driver.attend(case)
+    for width in range(1, 18):
+        part = replace(case, queries=case.queries[:, :width], mask=case.mask[:width])
+        assert_array_equal(driver.attend(part, threads=[1, 3, 8][width % 3]), whole[:width])
+
+
+@each_cache
+def test_hidden_cells_between_the_visible_ones_change_no_bit(driver, kind):
+    """So it is in a tree, where siblings lie between a node and its ancestors."""
+    rng = np.random.default_rng(6)
+    case = attention(rng, kind)
+    columns = case.mask.shape[1]
+    places = np.sort(rng.choice(2 * columns, columns, replace=False))
+    cells = rng.integers(columns, size=2 * columns, dtype=np.int32)
+    mask = np.full((len(case.mask), 2 * columns), -np.inf, np.float16)
+    cells[places], mask[:, places] = np.arange(columns), case.mask
+    assert_array_equal(driver.attend(replace(case, cells=cells, mask=mask)), driver.attend(case))
+
+
+@pytest.mark.skipif(not kernel_driver.IS_X86, reason="emulates ARM on x86")
+@pytest.mark.parametrize(("name", "sets"), [("neon-dot", ["neon-dot", "neon"]), ("neon", ["neon"])])
+def test_an_arm_cpu_is_offered_the_sets_that_it_has(name, sets):
+    assert kernel_driver.sets_of(kernel_driver.command_for(name)) == sets
+
+
+def test_our_declarations_match_llama_cpps_headers(tmp_path):
+    ggml, root = llama_source.source_folder() / "ggml", llama_source.ROOT
+    folders = [root / "edgespec/kernels/src", ggml / "include", ggml / "src", ggml / "src/ggml-cpu"]
+    command = ["c++", "-std=c++17", "-O1", "-fno-strict-aliasing", *(f"-I{folder}" for folder in folders)]
+    subprocess.run([*command, root / "tests/kernels/check_abi.cpp", "-o", tmp_path / "check"], check=True)
+    assert subprocess.check_output(tmp_path / "check").split() == [b"supports_op", b"get_tensor_traits"]

@@ -1,0 +1,176 @@
+"""`edgespec pull`, against a hub on loopback that serves a tiny model."""
+
+import hashlib
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import gguf
+import numpy as np
+import pytest
+from conftest import EDGESPEC
+from helpers import check_refusal
+from numpy.testing import assert_array_equal
+
+from edgespec.errors import EdgespecError
+from edgespec.store import catalog, pull
+
+SIZE = 64
+LAYER = {
+    **{f"self_attn.{name}_proj": (rows, SIZE) for name, rows in dict(q=SIZE, k=32, v=32, o=SIZE).items()},
+    **{f"mlp.{name}_proj": (SIZE, SIZE) for name in ("gate", "up", "down")},
+    **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (SIZE,)),
+}
+VOCAB = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *gguf.vocab.bytes_to_unicode().values(), "hi"]
+SHAPES = {"embed_tokens": (len(VOCAB), SIZE), "norm": (SIZE,)} | {f"layers.0.{n}": s for n, s in LAYER.items()}
+RNG = np.random.default_rng(0)
+WEIGHTS = {name: RNG.integers(-99, 99, shape).astype(np.float32) / 128 for name, shape in SHAPES.items()}
+
+
+def repository():
+    header, data = {}, b""
+    for name, values in WEIGHTS.items():
+        bits = (values.view(np.uint32) >> 16).astype("<u2").tobytes()
+        offsets = [len(data), len(data) + len(bits)]
+        header[f"model.{name}.weight"] = {"dtype": "BF16", "shape": values.shape, "data_offsets": offsets}
+        data += bits
+    encoded = json.dumps(header).encode()
+    documents = {
+        "config.json": dict(num_hidden_layers=1, max_position_embeddings=256, hidden_size=SIZE, intermediate_size=SIZE)
+        | dict(num_attention_heads=2, num_key_value_heads=1, rope_theta=1e4, rms_norm_eps=1e-5, vocab_size=len(VOCAB)),
+        "tokenizer.json": {
+            "added_tokens": [{"id": index, "content": VOCAB[index], "special": True} for index in range(3)],
+            "model": {"vocab": {token: index for index, token in enumerate(VOCAB)}, "merges": ["h i"]},
+        },
+        "tokenizer_config.json": dict(bos_token=VOCAB[1], eos_token=VOCAB[2], unk_token=VOCAB[0], pad_token=VOCAB[2])
+        | dict(chat_template="{{ messages[0].content }}"),
+    }
+    files = {name: json.dumps(document).encode() for name, document in documents.items()}
+    return files | {"model.safetensors": len(encoded).to_bytes(8, "little") + encoded + data}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.body = self.server.files.get(self.path.rsplit("/", 1)[-1], b"")
+        self.server.requests += 1
+        self.send_response(200 if self.body else 403)
+        self.send_header("Content-Length", str(len(self.body)))
+        self.send_header("ETag", hashlib.sha1(self.body).hexdigest())
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        if self.server.stalls and self.path.endswith("safetensors"):
+            self.wfile.write(self.body[:1000])
+            self.server.stalled.set()
+            self.rfile.read()  # until the client hangs up
+        else:
+            self.wfile.write(self.body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files, server.requests, server.stalls, server.stalled = repository(), 0, False, threading.Event()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for name in [name for name in os.environ if name.startswith("HF_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+        yield server
+        server.shutdown()
+
+
+def stored(home):
+    return sorted(path.name for path in (home / "models").iterdir() if path.name != ".lock")
+
+
+def test_run_pulls_once_and_pull_prints_the_path(cli, hub, home):
+    answer = json.loads(cli("run", "smollm2:135m", "-p", "hi", "-n", 1, "--json").stdout)
+    assert answer["prompt_tokens"] == 1  # by the one merge
+    requests = hub.requests
+    assert cli("pull", "SmolLM2:135M").stdout == f"{home / 'models' / 'smollm2-135m-q4_0.gguf'}\n"
+    assert hub.requests == requests and stored(home) == ["smollm2-135m-q4_0.gguf"]
+
+
+def test_conversion_keeps_every_value_and_pairs_the_rotated_rows(cli, hub):
+    reader = gguf.GGUFReader(cli("pull", "smollm2:135m-bf16").stdout.strip())
+    tensors = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    assert_array_equal(tensors["blk.0.attn_v.weight"], WEIGHTS["layers.0.self_attn.v_proj"])
+    assert_array_equal(tensors["output_norm.weight"], WEIGHTS["norm"])
+    assert_array_equal(tensors["blk.0.attn_q.weight"][32:36], WEIGHTS["layers.0.self_attn.q_proj"][[32, 48, 33, 49]])
+    assert_array_equal(tensors["blk.0.attn_k.weight"][:4], WEIGHTS["layers.0.self_attn.k_proj"][[0, 16, 1, 17]])
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_download_leaves_no_model_and_the_next_pull_works(cli, hub, home, how):
+    hub.stalls = True
+    with subprocess.Popen([*EDGESPEC, "pull", "smollm2:135m"], stderr=subprocess.PIPE) as process:
+        assert hub.stalled.wait(60)
+        process.send_signal(how)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert stored(home) == []
+    hub.stalls = False
+    assert cli("pull", "smollm2:135m").returncode == 0
+
+
+@pytest.fixture
+def downloaded(tmp_path, monkeypatch):
+    for name, content in repository().items():
+        (tmp_path / name).write_bytes(content)
+    monkeypatch.setattr(pull, "download", lambda _: {name: tmp_path / name for name in repository()})
+    return catalog.look_up("smollm2:135m")
+
+
+@pytest.mark.parametrize("stage", ["Converting", "Quantising"])
+def test_an_interrupted_conversion_leaves_nothing(downloaded, home, stage):
+    def interrupt(current, done, _total):
+        if current.startswith(stage) and done == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        pull.pull(downloaded, interrupt)
+    assert stored(home) == []
+
+
+def test_what_a_killed_pull_left_is_cleared_away(downloaded, home):
+    (home / "models" / ".pull-old").mkdir(parents=True)
+    pull.pull(downloaded, lambda *_: None)
+    assert stored(home) == ["smollm2-135m-q4_0.gguf"]
+
+
+def test_a_disk_without_room_is_refused_before_converting(downloaded, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(EdgespecError, match="EDGESPEC_HOME"):
+        pull.pull(downloaded, lambda *_: None)
+
+
+def test_a_write_that_fails_halfway(cli, hub, home):
+    cli("pull", "smollm2:135m-q8_0")
+    done = cli("pull", "smollm2:135m", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)))
+    check_refusal(done, 1, "disk has room")
+    assert stored(home) == ["smollm2-135m-q8_0.gguf"]
+
+
+def test_no_network(cli, hub):
+    hub.shutdown()
+    hub.server_close()
+    check_refusal(cli("pull", "smollm2:135m"), 1, "Cannot reach", "network")
+
+
+def test_a_refusal_by_the_hub_a_damaged_download_and_an_unknown_name(cli, hub):
+    del hub.files["model.safetensors"]
+    check_refusal(cli("pull", "smollm2:135m"), 1, "refused", "403")
+    hub.files["model.safetensors"] = repository()["model.safetensors"][:-500]
+    check_refusal(cli("pull", "smollm2:360m"), 1, "Cannot convert")
+    check_refusal(cli("pull", "gpt:9"), 1, "gpt:9", "smollm2:1.7b")
