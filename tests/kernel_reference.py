@@ -6,16 +6,17 @@ import gguf
 import numpy as np
 
 
-def round_activations(inputs):
-    """Each 32 activations become int8, with the largest at 127."""
+def round_activations(kind, inputs):
+    """Each 32 activations become int8, with the largest at 127. For the types with 256-wide units, just under it."""
     blocks = inputs.reshape(-1, 32)
-    peaks = np.abs(blocks).max(axis=1, keepdims=True)
-    inverse = np.float32(127) / np.where(peaks > 1e-30, peaks, np.float32(np.inf))
-    return (np.rint(blocks * inverse).astype(np.float64) * (peaks / np.float32(127))).reshape(inputs.shape)
+    scales = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-25)) / np.float32(127)
+    if gguf.GGML_QUANT_SIZES[kind][0] == 256:
+        scales = np.float32(2 ** np.ceil(np.log2(scales, dtype=np.float64)))
+    return (np.rint(blocks * (1 / scales)).astype(np.float64) * scales).reshape(inputs.shape)
 
 
 def multiply(kind, blocks, inputs):
-    return round_activations(inputs) @ gguf.dequantize(blocks, kind).astype(np.float64).T
+    return round_activations(kind, inputs) @ gguf.dequantize(blocks, kind).astype(np.float64).T
 
 
 @dataclass

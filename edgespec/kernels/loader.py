@@ -10,6 +10,7 @@ from pathlib import Path
 from edgespec.errors import EdgespecError
 
 LLAMA_CPP_VERSION = "0.3.38"
+SHORTLIST_GROUP = 32  # token ids; see src/jobs.h
 
 
 class KernelsUnavailableError(EdgespecError):
@@ -24,6 +25,8 @@ class Attachment(ctypes.Structure):
         ("threads", ctypes.c_int),
         ("packed_matrices", ctypes.c_int),
         ("stock_operations", ctypes.c_int),
+        ("common_groups", ctypes.c_int),
+        ("wanted_groups", ctypes.c_void_p),
     )
 
 

@@ -60,7 +60,7 @@ void multiply(const Isa& isa, int threads) {
     schedule.add(std::make_unique<QuantizeJob>(isa.matrix[format], rows_of<const float>(input, columns, tokens), columns,
                                                activations.data(), threads),
                  {{}, {shared}});
-    schedule.add(std::make_unique<MultiplyJob>(isa, std::vector<Product>{{matrix, activations.data(), product.data()}}, tokens, threads),
+    schedule.add(std::make_unique<MultiplyJob>(isa, std::vector<Product>{{matrix, activations.data(), product.data(), rows}}, tokens, threads),
                  {{shared}, {}});
     schedule.add(std::make_unique<EmbedJob>(isa, matrix, ids.data(), rows, read_back.data()), {});
     run(schedule, threads);

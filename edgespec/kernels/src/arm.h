@@ -26,24 +26,20 @@ inline Floats sum_each(const Floats (&vectors)[4]) {
     return vpaddq_f32(vpaddq_f32(vectors[0], vectors[1]), vpaddq_f32(vectors[2], vectors[3]));
 }
 
-// Rounds 32 floats to int8, sums each half, and returns their scale.
-inline float quantize_block(const float* input, int8_t* values, int32_t (&sums)[2]) {
-    Floats floats[8], peaks = {};
-    unroll<8>([&](auto i) {
-        floats[i] = vld1q_f32(input + 4 * i);
-        peaks = max(peaks, vabsq_f32(floats[i]));
-    });
-    const float peak = vmaxvq_f32(peaks), inverse = peak > kSmallestPeak ? 127 / peak : 0;
-    const auto eight = [&](int i) {
-        const int16x4_t low = vmovn_s32(vcvtnq_s32_f32(floats[i] * inverse));
-        return vmovn_s16(vmovn_high_s32(low, vcvtnq_s32_f32(floats[i + 1] * inverse)));
-    };
+inline float peak_of_block(const float* input) {
+    Floats peaks = {};
+    unroll<8>([&](auto i) { peaks = max(peaks, vabsq_f32(vld1q_f32(input + 4 * i))); });
+    return vmaxvq_f32(peaks);
+}
+
+inline void round_block(const float* input, float factor, int8_t* values, int32_t (&sums)[2]) {
+    const auto four = [&](int i) { return vcvtnq_s32_f32(vld1q_f32(input + 4 * i) * factor); };
+    const auto eight = [&](int i) { return vmovn_s16(vmovn_high_s32(vmovn_s32(four(i)), four(i + 1))); };
     unroll<2>([&](auto half) {
         const int8x16_t bytes = vcombine_s8(eight(4 * half), eight(4 * half + 2));
         vst1q_s8(values + 16 * half, bytes);
         sums[half] = vaddlvq_s8(bytes);
     });
-    return peak / 127;
 }
 
 }  // namespace

@@ -53,6 +53,9 @@ struct Format {
     constexpr int blocks() const { return factors == Factors::None ? 1 : 8; }
     constexpr int columns() const { return blocks() * kBlock; }
     constexpr bool signed_values() const { return bits == 8 || has_table; }
+    // Activation scales are powers of two, which saves a multiplication in each block and costs half a bit.
+    // llama.cpp rounds as coarsely for these types: it has one scale for 256 activations.
+    constexpr bool binary_scales() const { return factors != Factors::None; }
     constexpr int factor_planes() const {
         return factors == Factors::None ? 0 : factors == Factors::PerBlock ? 2 : factors == Factors::PerHalf ? 4 : 3;
     }

@@ -7,20 +7,30 @@
 namespace edgespec {
 
 // 32 activations of one token as int8. A pass's activations are stored [block][token].
+//
+// With binary scales, `scale` holds a bias instead: 1.5 * 2^23 times the scale, so that its last bit is worth the scale.
+// The integer dot product starts from the bias's bits. Read as a float, less the bias, it is then already scaled.
 struct alignas(16) Activation {
     int8_t values[kBlock];
     float scale;
-    float sum;         // of the values; a format's min multiplies it
-    int32_t start[2];  // -zero * sum, where the integer dot product starts; per 16 columns for Factors::PerHalf
+    float sum;         // of the activations, as rounded; a format's min multiplies it
+    int32_t start[2];  // of the integer dot product, less zero * the sum of the values; two for Factors::PerHalf
 };
 
-constexpr int kMaxTokens = 16;  // that one call to multiply takes
+constexpr int kMaxTokens = 32;  // that one call to multiply takes
+
+// Where a tile's results go: data[token * stride + row], for its first `rows` rows.
+struct Output {
+    float* data;
+    int64_t stride;
+    int rows;
+};
 
 struct MatrixKernels {
     // Quantises `blocks` blocks of one token into out[0], out[stride], ...
     void (*quantize)(const float* input, int64_t blocks, Activation* out, int stride);
-    // One tile times `tokens` tokens. Writes out[token][tile_rows], and prefetches the bytes that follow the tile.
-    void (*multiply)(const uint8_t* tile, int64_t blocks, const Activation* input, int tokens, float* out);
+    // One tile times `tokens` tokens. It also prefetches the bytes that follow the tile.
+    void (*multiply)(const uint8_t* tile, int64_t blocks, const Activation* input, int tokens, const Output& out);
     // Dequantises one row of a tile.
     void (*read_row)(const uint8_t* tile, int64_t blocks, int row, float* out);
 };

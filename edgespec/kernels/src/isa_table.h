@@ -5,7 +5,9 @@
 //   kUnsignedWeights   whether Dot needs 8-bit weights shifted by 128
 //   Dot<Bits>          `sum`, and add<Group>(weights, activations), which adds four products to each lane.
 //                      Groups come in order, and `sum` is complete after the eighth (for 6 bits, also the fourth).
-//   fma, max, from_half, from_halves, from_bytes, Table, look_up, sum_each, quantize_block
+//   peak_of_block      the largest magnitude among 32 floats
+//   round_block        32 floats times a factor, to the nearest int8, and the sum of each half
+//   fma, max, from_half, from_halves, from_bytes, Table, look_up, sum_each
 #pragma once
 
 #include "attention.h"

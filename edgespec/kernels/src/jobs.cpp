@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 namespace edgespec {
 namespace {
@@ -11,6 +10,21 @@ constexpr int64_t kItemBytes = 16 << 10;  // of weights, at least, so that takin
 constexpr int64_t kPromptItemRows = 128;  // rows that reuse a group's activations while those are in the cache
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+int64_t tiles_of(const Product& product) { return divide_up(product.rows, product.matrix.tile_rows); }
+
+void multiply_tiles(const Isa& isa, const Product& product, int64_t begin, int64_t end, int64_t tokens) {
+    const PackedMatrix& matrix = product.matrix;
+    const int64_t blocks = matrix.columns / kBlock, tile_rows = matrix.tile_rows;
+    for (int64_t first = 0; first < tokens; first += kMaxTokens) {
+        const int width = int(std::min<int64_t>(kMaxTokens, tokens - first));
+        for (int64_t tile = begin; tile < end; tile++) {
+            const int64_t row = tile * tile_rows;
+            const Output out = {product.out + first * matrix.rows + row, matrix.rows, int(std::min(tile_rows, matrix.rows - row))};
+            isa.matrix[matrix.format].multiply(matrix.tile(tile), blocks, product.input + first * blocks, width, out);
+        }
+    }
+}
 
 }  // namespace
 
@@ -32,12 +46,14 @@ void QuantizeJob::run(int item, float*) const {
 MultiplyJob::MultiplyJob(const Isa& isa, std::vector<Product> products, int64_t tokens, int threads)
     : isa_(isa), products_(std::move(products)), tokens_(tokens) {
     int64_t tiles = 0;
-    for (const Product& product : products_) tiles += product.matrix.tiles();
+    for (const Product& product : products_) tiles += tiles_of(product);
     const int64_t wanted = tokens > kMaxTokens ? kPromptItemRows / isa.tile_rows : divide_up(kItemBytes, products_[0].matrix.tile_bytes());
     tiles_per_item_ = std::clamp<int64_t>(tiles / (8 * threads), 1, wanted);
     items = 0;
     for (const Product& product : products_) items += items_of(product);
 }
+
+int MultiplyJob::items_of(const Product& product) const { return int(divide_up(tiles_of(product), tiles_per_item_)); }
 
 const Product& MultiplyJob::locate(int& item) const {
     const Product* product = products_.data();
@@ -45,21 +61,10 @@ const Product& MultiplyJob::locate(int& item) const {
     return *product;
 }
 
-void MultiplyJob::run(int item, float* totals) const {
+void MultiplyJob::run(int item, float*) const {
     const Product& product = locate(item);
-    const PackedMatrix& matrix = product.matrix;
-    const int64_t blocks = matrix.columns / kBlock, tile_rows = matrix.tile_rows;
-    const int64_t begin = item * tiles_per_item_, end = std::min(begin + tiles_per_item_, matrix.tiles());
-    for (int64_t first = 0; first < tokens_; first += kMaxTokens) {
-        const int width = int(std::min<int64_t>(kMaxTokens, tokens_ - first));
-        for (int64_t tile = begin; tile < end; tile++) {
-            isa_.matrix[matrix.format].multiply(matrix.tile(tile), blocks, product.input + first * blocks, width, totals);
-            const int64_t row = tile * tile_rows, rows = std::min(tile_rows, matrix.rows - row);
-            for (int token = 0; token < width; token++) {
-                std::memcpy(product.out + (first + token) * matrix.rows + row, totals + token * tile_rows, rows * sizeof(float));
-            }
-        }
-    }
+    const int64_t begin = item * tiles_per_item_;
+    multiply_tiles(isa_, product, begin, std::min(begin + tiles_per_item_, tiles_of(product)), tokens_);
 }
 
 Bytes MultiplyJob::weights_from(int item) const {
@@ -67,6 +72,24 @@ Bytes MultiplyJob::weights_from(int item) const {
     const PackedMatrix& matrix = locate(item).matrix;
     const int64_t tile = item * tiles_per_item_;
     return {matrix.tile(tile), (matrix.tiles() - tile) * matrix.tile_bytes()};
+}
+
+ShortlistJob::ShortlistJob(const Isa& isa, const Product& product, const uint8_t* wanted, int64_t tokens, int threads)
+    : isa_(isa), product_(product), wanted_(wanted), tokens_(tokens) {
+    items = 4 * threads;
+}
+
+void ShortlistJob::run(int item, float*) const {
+    const PackedMatrix& matrix = product_.matrix;
+    const int64_t first = tiles_of(product_), tiles = matrix.tiles() - first;
+    for (int64_t tile = first + tiles * item / items; tile < first + tiles * (item + 1) / items; tile++) {
+        const int64_t row = tile * matrix.tile_rows, rows = std::min<int64_t>(matrix.tile_rows, matrix.rows - row);
+        if (wanted_[row / kShortlistGroup]) {
+            multiply_tiles(isa_, product_, tile, tile + 1, tokens_);
+        } else {
+            for (int64_t token = 0; token < tokens_; token++) std::fill_n(product_.out + token * matrix.rows + row, rows, -INFINITY);
+        }
+    }
 }
 
 EmbedJob::EmbedJob(const Isa& isa, PackedMatrix matrix, const int32_t* ids, int count, float* out)

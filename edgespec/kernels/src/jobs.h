@@ -62,7 +62,8 @@ class QuantizeJob : public Job {
 struct Product {
     PackedMatrix matrix;
     const Activation* input;
-    float* out;  // [token][matrix.rows]
+    float* out;    // [token][matrix.rows]
+    int64_t rows;  // to compute: all of them, or a multiple of the tile
 };
 
 // Several matrices times the same tokens, as one run of tiles.
@@ -70,17 +71,31 @@ class MultiplyJob : public Job {
   public:
     MultiplyJob(const Isa& isa, std::vector<Product> products, int64_t tokens, int threads);
     void run(int item, float* scratch) const override;
-    size_t scratch_floats() const override { return size_t(kMaxTokens) * isa_.tile_rows; }
     Bytes weights_from(int item) const override;
 
   private:
-    int items_of(const Product& product) const { return int((product.matrix.tiles() + tiles_per_item_ - 1) / tiles_per_item_); }
+    int items_of(const Product& product) const;
     // The product that an item belongs to; `item` becomes its number within that product.
     const Product& locate(int& item) const;
 
     const Isa& isa_;
     std::vector<Product> products_;
     int64_t tokens_, tiles_per_item_;
+};
+
+constexpr int kShortlistGroup = 32;  // rows; a multiple of every instruction set's tile
+
+// The rows past product.rows of a draft's output matrix: those in a wanted group are computed, the rest are -infinity.
+class ShortlistJob : public Job {
+  public:
+    ShortlistJob(const Isa& isa, const Product& product, const uint8_t* wanted, int64_t tokens, int threads);
+    void run(int item, float* scratch) const override;
+
+  private:
+    const Isa& isa_;
+    Product product_;
+    const uint8_t* wanted_;  // a flag for each group of the whole matrix; may change between passes
+    int64_t tokens_;
 };
 
 // Looks tokens up in a packed embedding matrix.

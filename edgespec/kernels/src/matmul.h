@@ -2,7 +2,7 @@
 //
 //   for each block of the tile:      unpack it once, into registers
 //       for each token:              dot = integer dot product of 32 columns, one row a lane
-//                                    total[token] += (dot * scale + sum * min) * the token's scale
+//                                    total[token] += dot * the token's scale * scale + sum * min
 //
 // The integer part is exact, and the float part runs block by block whatever the number of tokens.
 // So a token's result does not depend on what shares its pass.
@@ -12,6 +12,7 @@ namespace edgespec {
 namespace {
 
 constexpr int kTileRows = kLanes * kVectors;
+constexpr float kSmallestPeak = 1e-25f;  // that a block of activations is scaled for; its inverse must stay finite
 constexpr int kPrefetchBytes = 8192;  // into the second-level cache, which has more misses in flight than the first
 
 // What is taken from a value, as the dot product sees it, to give the weight.
@@ -69,38 +70,42 @@ template <int F, int N>
 inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* input, float* totals) {
     constexpr Format format = kFormats[F];
     constexpr int parts = format.factors == Factors::PerHalf ? 2 : 1, groups = kGroups / parts;
-    Floats shares[N][kVectors];
+    constexpr bool has_start = zero_of(format) != 0 || format.binary_scales();
+    Floats sums[N][kVectors];
+    // Calls body(token, vector, its running total).
+    const auto each = [&](auto body) { unroll<N * kVectors>([&](auto i) { body(i / kVectors, i % kVectors, sums[i / kVectors][i % kVectors]); }); };
+
     unroll<parts>([&](auto part) {
         Dot<format.signed_values() ? 8 : format.bits> dots[N][kVectors];
-        unroll<N * kVectors>([&](auto i) {
-            dots[i / kVectors][i % kVectors].sum = zero_of(format) ? splat(input[i / kVectors].start[part]) : Ints{};
-        });
+        each([&](int t, int v, Floats&) { dots[t][v].sum = has_start ? splat(input[t].start[part]) : Ints{}; });
         unroll<groups>([&](auto step) {
             constexpr int g = decltype(part)::value * groups + decltype(step)::value;
-            unroll<N * kVectors>([&](auto i) {
-                const int t = i / kVectors, v = i % kVectors;
-                dots[t][v].template add<g>(weights[v].groups[g], input[t].values);
-            });
+            each([&](int t, int v, Floats&) { dots[t][v].template add<g>(weights[v].groups[g], input[t].values); });
         });
-        unroll<N * kVectors>([&](auto i) {
-            const int t = i / kVectors, v = i % kVectors;
-            const Floats dot = to_floats(dots[t][v].sum);
-            shares[t][v] = part == 0 ? dot * weights[v].scale[0] : fma(dot, weights[v].scale[1], shares[t][v]);
+        each([&](int t, int v, Floats& sum) {
+            if (part == 0) sum = load<Floats>(totals + kTileRows * t + kLanes * v);
+            const Floats scale = splat(input[t].scale);
+            const Floats dot = format.binary_scales() ? Floats(dots[t][v].sum) - scale : to_floats(dots[t][v].sum) * scale;
+            sum = fma(dot, weights[v].scale[part], sum);
         });
     });
-    unroll<N * kVectors>([&](auto i) {
-        const int t = i / kVectors, v = i % kVectors;
-        if constexpr (format.has_min) shares[t][v] = fma(weights[v].min, splat(input[t].sum), shares[t][v]);
-        store(totals + kLanes * i, fma(shares[t][v], splat(input[t].scale), load<Floats>(totals + kLanes * i)));
+    each([&](int t, int v, Floats& sum) {
+        store(totals + kTileRows * t + kLanes * v, format.has_min ? fma(weights[v].min, splat(input[t].sum), sum) : sum);
     });
 }
 
 template <int F>
 __attribute__((flatten)) void multiply(const uint8_t* __restrict unit, int64_t blocks,
-                                       const Activation* __restrict input, int tokens, float* __restrict totals) {
+                                       const Activation* __restrict input, int tokens, const Output& out) {
     constexpr Format format = kFormats[F];
     constexpr int unit_bytes = format.packed_bytes() * kTileRows, block_bytes = unit_bytes / format.blocks();
-    for (int i = 0; i < tokens * kVectors; i++) store(totals + kLanes * i, Floats{});
+    alignas(64) float totals[kMaxTokens * kTileRows];
+    for (int t = 0; t < tokens; t++) {
+        unroll<kVectors>([&](auto v) {
+            store(totals + kTileRows * t + kLanes * v, Floats{});
+            prefetch<3>(out.data + t * out.stride, 4 * kLanes * v);
+        });
+    }
     for (; blocks > 0; blocks -= format.blocks(), unit += unit_bytes) {
         for (int block = 0; block < format.blocks(); block++, input += tokens) {
             unroll<(block_bytes + 63) / 64>([&](auto line) { prefetch<2>(unit, block * block_bytes + kPrefetchBytes + 64 * line); });
@@ -115,18 +120,32 @@ __attribute__((flatten)) void multiply(const uint8_t* __restrict unit, int64_t b
             });
         }
     }
+    for (int t = 0; t < tokens; t++) {
+        if (out.rows == kTileRows) __builtin_memcpy(out.data + t * out.stride, totals + kTileRows * t, 4 * kTileRows);
+        else __builtin_memcpy(out.data + t * out.stride, totals + kTileRows * t, 4 * out.rows);
+    }
 }
 
 template <int F>
-void quantize(const float* input, int64_t blocks, Activation* out, int stride) {
+__attribute__((flatten)) void quantize(const float* input, int64_t blocks, Activation* out, int stride) {
     constexpr Format format = kFormats[F];
     for (int64_t block = 0; block < blocks; block++) {
         Activation& activation = out[block * stride];
+        const float peak = peak_of_block(input + kBlock * block);
+        float scale = (peak < kSmallestPeak ? kSmallestPeak : peak) / 127;
+        uint32_t bias = 0;
+        if constexpr (format.binary_scales()) {
+            const uint32_t rounded_up = (load<uint32_t>(&scale) + 0x007fffff) & 0x7f800000;
+            scale = load<float>(&rounded_up);
+            bias = rounded_up + (23 << 23 | 1 << 22);
+        }
         int32_t sums[2];
-        activation.scale = quantize_block(input + kBlock * block, activation.values, sums);
-        activation.sum = float(sums[0] + sums[1]);
-        activation.start[0] = -zero_of(format) * (format.factors == Factors::PerHalf ? sums[0] : sums[0] + sums[1]);
-        activation.start[1] = -zero_of(format) * sums[1];
+        round_block(input + kBlock * block, 1 / scale, activation.values, sums);
+        const int32_t sum = sums[0] + sums[1];
+        activation.scale = format.binary_scales() ? load<float>(&bias) : scale;
+        activation.sum = float(sum) * scale;
+        activation.start[0] = int32_t(bias - zero_of(format) * (format.factors == Factors::PerHalf ? sums[0] : sum));
+        activation.start[1] = int32_t(bias - zero_of(format) * sums[1]);
     }
 }
 

@@ -74,7 +74,7 @@ Bytes bytes_of(const Tensor* tensor) { return {tensor->data, ggml.nbytes(tensor)
 Access access_of(const Tensor* node) {
     Access access = {{}, {bytes_of(node)}};
     for (const Tensor* source : node->src) {
-        if (source) access.reads.push_back(bytes_of(source));
+        if (source) access.reads.add(bytes_of(source));
     }
     return access;
 }

@@ -13,8 +13,12 @@ namespace edgespec {
 struct Attachment {
     const Isa* isa;
     int threads;
-    int packed_matrices;    // counted while the model loads
-    int stock_operations;   // in the last pass: those left to ggml whose rounding may depend on the pass's width
+    int packed_matrices;   // counted while the model loads
+    int stock_operations;  // in the last pass: those left to ggml whose rounding may depend on the pass's width
+    // A draft may score only part of its vocabulary: the first groups of ids, and the later ones that are flagged.
+    // Both fields are set before the first pass.
+    int common_groups;
+    const uint8_t* wanted_groups;  // null to score everything
 };
 
 // The model that this thread is loading or making a context for; null for one on the stock kernels.

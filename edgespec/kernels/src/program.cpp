@@ -16,6 +16,10 @@ constexpr size_t kLookAhead = 12;   // nodes, in search of them
 
 bool is_product(const Tensor* node, const Isa& isa) { return node->op == Op::MulMat && packed_matrix(node->src[0], isa); }
 
+bool is_output_matrix(const Tensor* weight) {
+    return std::strcmp(weight->name, "output.weight") == 0 || std::strcmp(weight->name, "token_embd.weight") == 0;
+}
+
 size_t activations_of(const Tensor* input) { return rows_of<float>(input).size() * (input->ne[0] / kBlock); }
 
 // Removes nodes[first] from `nodes`, with the later products of the same input that can safely run this early.
@@ -78,7 +82,7 @@ void Program::rebuild(const Graph& graph) {
     }
 }
 
-void Program::add(std::unique_ptr<Job> job, Access access) {
+void Program::add(std::unique_ptr<Job> job, const Access& access) {
     if (segments_.empty() || nodes_.back() != &segments_.back().node) {
         Segment& segment = segments_.emplace_back(Segment{this, {}, {}});
         const CustomParams params = {run_segment, kAllThreads, &segment};
@@ -88,7 +92,7 @@ void Program::add(std::unique_ptr<Job> job, Access access) {
         std::memcpy(segment.node.op_params, &params, sizeof params);
         nodes_.push_back(&segment.node);
     }
-    segments_.back().schedule.add(std::move(job), std::move(access));
+    segments_.back().schedule.add(std::move(job), access);
 }
 
 // The input is quantised once for each format among the products.
@@ -96,6 +100,7 @@ void Program::add_products(std::vector<Tensor*>& nodes, size_t first) {
     const Isa& isa = *attachment_.isa;
     const Tensor* input = nodes[first]->src[1];
     const size_t count = activations_of(input);
+    const int64_t tokens = rows_of<float>(input).size();
     Activation* quantized[kFormatCount] = {};
     Activation* free = activations_.data();
     std::vector<Product> products;
@@ -105,15 +110,23 @@ void Program::add_products(std::vector<Tensor*>& nodes, size_t first) {
         Activation*& activations = quantized[matrix.format];
         if (!activations) {
             activations = std::exchange(free, free + count);
-            access.reads.emplace_back(activations, count * sizeof(Activation));
+            const Bytes memory(activations, count * sizeof(Activation));
+            access.reads.add(memory);
             add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], rows_of<const float>(input), matrix.columns, activations,
                                               team_.capacity()),
-                {{bytes_of(input)}, {access.reads.back()}});
+                {{bytes_of(input)}, {memory}});
         }
-        products.push_back({matrix, activations, static_cast<float*>(node->data)});
-        access.writes.push_back(bytes_of(node));
+        Product product = {matrix, activations, static_cast<float*>(node->data), matrix.rows};
+        const int64_t common_rows = int64_t(attachment_.common_groups) * kShortlistGroup;
+        if (attachment_.wanted_groups && common_rows < matrix.rows && is_output_matrix(node->src[0])) {
+            product.rows = common_rows;
+            add(std::make_unique<ShortlistJob>(isa, product, attachment_.wanted_groups, tokens, team_.capacity()),
+                {access.reads, {bytes_of(node)}});
+        }
+        products.push_back(product);
+        access.writes.add(bytes_of(node));
     }
-    add(std::make_unique<MultiplyJob>(isa, std::move(products), rows_of<float>(input).size(), team_.capacity()), std::move(access));
+    add(std::make_unique<MultiplyJob>(isa, std::move(products), tokens, team_.capacity()), access);
 }
 
 void Program::run_segment(Tensor*, int thread, int threads, void* segment) {

@@ -46,7 +46,7 @@ class Program {
     };
 
     void rebuild(const abi::Graph& graph);
-    void add(std::unique_ptr<Job> job, Access access);
+    void add(std::unique_ptr<Job> job, const Access& access);
     void add_products(std::vector<abi::Tensor*>& nodes, size_t first);
     static void run_segment(abi::Tensor* node, int thread, int threads, void* segment);
 

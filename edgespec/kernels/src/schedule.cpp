@@ -5,16 +5,7 @@
 namespace edgespec {
 namespace {
 
-constexpr ptrdiff_t kEarlyBytes = 192 << 10;  // fetched while waiting; leaves room in a 256 KB cache
-
-bool any_overlap(const std::vector<Bytes>& some, const std::vector<Bytes>& others) {
-    for (const Bytes& one : some) {
-        for (const Bytes& other : others) {
-            if (one.overlaps(other)) return true;
-        }
-    }
-    return false;
-}
+constexpr ptrdiff_t kEarlyBytes = 256 << 10;  // fetched while waiting; half of a small second-level cache
 
 // Keeps memory busy at a barrier, by fetching the weights that this thread will need next.
 class EarlyFetch {
@@ -39,23 +30,44 @@ class EarlyFetch {
 
 }  // namespace
 
-bool Access::conflicts(const Access& other) const {
-    return any_overlap(writes, other.writes) || any_overlap(writes, other.reads) || any_overlap(reads, other.writes);
+void Regions::add(const Bytes& region) {
+    if (count_ < kCapacity) {
+        regions_[count_++] = region;
+    } else {  // claiming too much costs a barrier at worst
+        Bytes& last = regions_[kCapacity - 1];
+        last.begin = std::min(last.begin, region.begin);
+        last.end = std::max(last.end, region.end);
+    }
 }
 
-void Schedule::add(std::unique_ptr<Job> job, Access access) {
-    bool needs_barrier = false;
-    for (auto step = steps_.rbegin(); step != steps_.rend() && !needs_barrier; ++step) {
-        const bool same_thread = job->items == 1 && step->job->items == 1;  // a single item goes to thread 0
-        needs_barrier = !same_thread && access.conflicts(step->access);
-        if (step->after_barrier) break;
+bool Regions::overlaps(const Regions& other) const {
+    for (int i = 0; i < count_; i++) {
+        for (int j = 0; j < other.count_; j++) {
+            if (regions_[i].overlaps(other.regions_[j])) return true;
+        }
     }
+    return false;
+}
+
+bool Access::conflicts(const Access& other) const {
+    return writes.overlaps(other.writes) || writes.overlaps(other.reads) || reads.overlaps(other.writes);
+}
+
+void Schedule::add(std::unique_ptr<Job> job, const Access& access) {
+    bool needs_barrier = false;
+    const Step* step = steps_.data() + (steps_.size() - since_barrier_.size());
+    for (const Access& earlier : since_barrier_) {
+        const bool same_thread = (step++)->job->items == 1 && job->items == 1;  // a single item goes to thread 0
+        needs_barrier |= !same_thread && access.conflicts(earlier);
+    }
+    if (needs_barrier) since_barrier_.clear();
+    since_barrier_.push_back(access);
     scratch_floats_ = std::max(scratch_floats_, job->scratch_floats());
-    steps_.push_back({std::move(job), std::move(access), needs_barrier});
+    steps_.push_back({std::move(job), needs_barrier});
 
     const Job* added = steps_.back().job.get();
     if (!added->weights_from(0).begin) return;
-    for (auto step = steps_.rbegin(); step != steps_.rend() && !step->next_with_weights; ++step) step->next_with_weights = added;
+    for (auto last = steps_.rbegin(); last != steps_.rend() && !last->next_with_weights; ++last) last->next_with_weights = added;
 }
 
 void Schedule::run(Team& team, int thread, int threads, float* scratch) const {

@@ -14,7 +14,6 @@ namespace edgespec {
 namespace {
 
 constexpr int kLanes = EDGESPEC_LANES;
-constexpr float kSmallestPeak = 1e-30f;  // a block of activations below this is zero: 127 / peak could overflow
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));

@@ -8,26 +8,22 @@ using Table = __v16qi;
 
 inline float from_half(uint16_t half) { return _cvtsh_ss(half); }
 
-// Rounds 32 floats to int8, sums each half, and returns their scale.
-inline float quantize_block(const float* input, int8_t* values, int32_t (&sums)[2]) {
-    __m256 floats[4], peaks = _mm256_setzero_ps();
-    unroll<4>([&](auto i) {
-        floats[i] = _mm256_loadu_ps(input + 8 * i);
-        peaks = _mm256_max_ps(peaks, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), floats[i]));
-    });
+inline float peak_of_block(const float* input) {
+    const auto size = [&](int i) { return _mm256_andnot_ps(_mm256_set1_ps(-0.0f), _mm256_loadu_ps(input + 8 * i)); };
+    const __m256 peaks = _mm256_max_ps(_mm256_max_ps(size(0), size(1)), _mm256_max_ps(size(2), size(3)));
     __m128 folded = _mm_max_ps(_mm256_castps256_ps128(peaks), _mm256_extractf128_ps(peaks, 1));
     folded = _mm_max_ps(folded, _mm_movehl_ps(folded, folded));
-    const float peak = _mm_cvtss_f32(_mm_max_ss(folded, _mm_movehdup_ps(folded)));
-    const __m256 inverse = _mm256_set1_ps(peak > kSmallestPeak ? 127 / peak : 0);
+    return _mm_cvtss_f32(_mm_max_ss(folded, _mm_movehdup_ps(folded)));
+}
 
+inline void round_block(const float* input, float factor, int8_t* values, int32_t (&sums)[2]) {
     __m256i ints[4];
-    unroll<4>([&](auto i) { ints[i] = _mm256_cvtps_epi32(floats[i] * inverse); });
+    unroll<4>([&](auto i) { ints[i] = _mm256_cvtps_epi32(_mm256_loadu_ps(input + 8 * i) * factor); });
     __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(ints[0], ints[1]), _mm256_packs_epi32(ints[2], ints[3]));
     bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     store(values, bytes);
     const __m256i eights = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
     unroll<2>([&](auto half) { sums[half] = int32_t(eights[2 * half] + eights[2 * half + 1]) - 16 * 128; });
-    return peak / 127;
 }
 
 #if EDGESPEC_LANES == 8
