@@ -53,6 +53,7 @@ METHOD(Device, ggml_backend_device, init_backend);
 
 SAME_SIZE(Backend, ggml_backend);
 METHOD(Backend, ggml_backend, free); METHOD(Backend, ggml_backend, graph_compute);
+METHOD(Backend, ggml_backend, graph_optimize);
 
 METHOD(Buffer, ggml_backend_buffer, get_base); METHOD(Buffer, ggml_backend_buffer, set_tensor);
 METHOD(Buffer, ggml_backend_buffer, get_tensor); METHOD(Buffer, ggml_backend_buffer, cpy_tensor);

@@ -75,7 +75,9 @@ struct Backend {
     void (*free)(Backend*);
     void* before[10];
     int (*graph_compute)(Backend*, Graph*);
-    void *after[3], *device, *context;
+    void* after[2];
+    void (*graph_optimize)(Backend*, Graph*, void* params);  // may reorder nodes, before they are given memory
+    void *device, *context;
 };
 
 struct Buffer {

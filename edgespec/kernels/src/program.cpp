@@ -12,7 +12,7 @@ namespace {
 using namespace abi;
 
 constexpr size_t kMaxProducts = 3;  // that share an input: query, key and value
-constexpr size_t kLookAhead = 12;   // nodes, in search of them
+constexpr int kLookAhead = 16;      // nodes, in search of them
 
 bool is_product(const Tensor* node, const Isa& isa) { return node->op == Op::MulMat && packed_matrix(node->src[0], isa); }
 
@@ -22,16 +22,15 @@ bool is_output_matrix(const Tensor* weight) {
 
 size_t activations_of(const Tensor* input) { return rows_of<float>(input).size() * (input->ne[0] / kBlock); }
 
-// Removes nodes[first] from `nodes`, with the later products of the same input that can safely run this early.
-std::vector<Tensor*> take_products(std::vector<Tensor*>& nodes, size_t first, const Isa& isa) {
+// nodes[first], and the products right after it that can run beside it.
+std::vector<Tensor*> products_at(const std::vector<Tensor*>& nodes, size_t first, const Isa& isa) {
     std::vector<Tensor*> products = {nodes[first]};
-    for (size_t later = first + 1; later < std::min(nodes.size(), first + kLookAhead) && products.size() < kMaxProducts; later++) {
-        Tensor* node = nodes[later];
-        if (!node || node->src[1] != products[0]->src[1] || !is_product(node, isa)) continue;
-        const Access access = access_of(node);
-        const auto conflicts = [&](const Tensor* other) { return other && access.conflicts(access_of(other)); };
-        if (std::any_of(&nodes[first], &nodes[later], conflicts) || std::any_of(products.begin(), products.end(), conflicts)) continue;
-        products.push_back(std::exchange(nodes[later], nullptr));
+    for (size_t next = first + 1; next < std::min(nodes.size(), first + kMaxProducts); next++) {
+        Tensor* node = nodes[next];
+        const auto shares_memory = [&](const Tensor* other) { return bytes_of(other).overlaps(bytes_of(node)); };
+        if (node->src[1] != products[0]->src[1] || !is_product(node, isa)) break;
+        if (std::any_of(products.begin(), products.end(), shares_memory)) break;
+        products.push_back(node);
     }
     return products;
 }
@@ -39,6 +38,19 @@ std::vector<Tensor*> take_products(std::vector<Tensor*>& nodes, size_t first, co
 }  // namespace
 
 Program::Program(Attachment& attachment) : attachment_(attachment), team_(attachment.threads), scratch_(attachment.threads) {}
+
+void Program::reorder(Graph& graph) const {
+    Tensor** const end = graph.nodes + graph.n_nodes;
+    for (Tensor** node = graph.nodes; node != end; node++) {
+        if (!is_product(*node, *attachment_.isa)) continue;
+        const Tensor* input = (*node)->src[1];
+        const Tensor* storage = input->view_src ? input->view_src : input;
+        for (Tensor** later = node + 1; later != end && later - node < kLookAhead; later++) {
+            if ((*later)->view_src == storage) break;  // it may change the input in place
+            if ((*later)->src[1] == input && is_product(*later, *attachment_.isa)) std::rotate(++node, later, later + 1);
+        }
+    }
+}
 
 Graph Program::translate(const Graph& graph) {
     if (graph.uid == 0 || graph.uid != uid_) {
@@ -65,9 +77,10 @@ void Program::rebuild(const Graph& graph) {
     }
     for (size_t index = 0; index < nodes.size(); index++) {
         Tensor* node = nodes[index];
-        if (!node) continue;
         if (is_product(node, isa)) {
-            add_products(nodes, index);
+            const std::vector<Tensor*> products = products_at(nodes, index, isa);
+            add_products(products);
+            index += products.size() - 1;
             continue;
         }
         auto jobs = jobs_for(node, isa, team_.capacity());
@@ -96,16 +109,16 @@ void Program::add(std::unique_ptr<Job> job, const Access& access) {
 }
 
 // The input is quantised once for each format among the products.
-void Program::add_products(std::vector<Tensor*>& nodes, size_t first) {
+void Program::add_products(const std::vector<Tensor*>& nodes) {
     const Isa& isa = *attachment_.isa;
-    const Tensor* input = nodes[first]->src[1];
+    const Tensor* input = nodes[0]->src[1];
     const size_t count = activations_of(input);
     const int64_t tokens = rows_of<float>(input).size();
     Activation* quantized[kFormatCount] = {};
     Activation* free = activations_.data();
     std::vector<Product> products;
     Access access;
-    for (const Tensor* node : take_products(nodes, first, isa)) {
+    for (const Tensor* node : nodes) {
         const PackedMatrix matrix = *packed_matrix(node->src[0], isa);
         Activation*& activations = quantized[matrix.format];
         if (!activations) {

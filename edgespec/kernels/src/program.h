@@ -35,6 +35,9 @@ class Program {
   public:
     explicit Program(Attachment& attachment);
 
+    // Makes neighbours of the products that share an input, so that they can run as one job.
+    void reorder(abi::Graph& graph) const;
+
     // The graph to give to ggml in place of `graph`. It is valid until the next call.
     abi::Graph translate(const abi::Graph& graph);
 
@@ -47,7 +50,7 @@ class Program {
 
     void rebuild(const abi::Graph& graph);
     void add(std::unique_ptr<Job> job, const Access& access);
-    void add_products(std::vector<abi::Tensor*>& nodes, size_t first);
+    void add_products(const std::vector<abi::Tensor*>& nodes);
     static void run_segment(abi::Tensor* node, int thread, int threads, void* segment);
 
     Attachment& attachment_;
