@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import gguf
 import numpy as np
@@ -75,7 +75,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    (path,) = files.find_models(args.model)
+    path, _ = files.find_models(args.model)
     if not isinstance(kernels := runtime.start(), Kernels):
         raise SystemExit(str(kernels))
     work, limits = Work(path, args.cache_type), Limits(kernels, args.threads)
@@ -84,10 +84,10 @@ def main() -> None:
     if args.prompt:
         passes[f"prompt of {args.prompt}"] = (args.prompt, 1, 1)
 
-    probes: dict[object, Callable[[], float]] = {
-        way: lambda way=way: limits.bandwidth(way) for way in range(WAYS_TO_READ)
-    }
+    way = max(range(WAYS_TO_READ), key=lambda way: mean(limits.bandwidth(way) for _ in range(10)))
+    probes: dict[object, Callable[[], float]] = {}
     probes["peak"] = limits.int8_peak
+    probes["bandwidth"] = lambda: median(limits.bandwidth(way) for _ in range(3))  # right before our one-token pass
     with closing(ModelFile(path)) as file:
         size = args.context + max(width for width, _, _ in passes.values())
         tokens = np.random.default_rng(0).integers(file.vocabulary.size, size=size).tolist()
@@ -104,7 +104,7 @@ def main() -> None:
     def ratio(over: object, under: object) -> str:
         return f"{median(np.divide(samples[over], samples[under])):.2f}" if samples[over] else "-"
 
-    bandwidths = max((samples[way] for way in range(WAYS_TO_READ)), key=median)
+    bandwidths = samples["bandwidth"]
     print(f"{path.name}, {kernels.chosen_set()}, {args.threads} threads, {args.context} tokens of context")
     print(f"bandwidth {median(bandwidths) / 1e9:.1f} GB/s, int8 peak {median(samples['peak']) / 1e9:.0f} G/s\n")
     rows = []

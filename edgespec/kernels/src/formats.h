@@ -8,7 +8,9 @@
 //   block   | plane | plane | ...           as many planes as a weight has bits
 //   plane   | row 0: 4 bytes | row 1: 4 bytes | ... | row R-1: 4 bytes |
 //
-// So a 32-bit lane of a vector belongs to one row, and no sum ever crosses lanes. A block's columns
+// Units take turns between the two halves of the matrix's memory, because a core reads two streams faster than one.
+//
+// A 32-bit lane of a vector belongs to one row, and no sum ever crosses lanes. A block's columns
 // form eight groups of four, and the four bytes of a lane serve the four columns of a group:
 //
 //   8 bits   plane g is group g
@@ -80,6 +82,13 @@ constexpr Format kFormats[] = {
 constexpr int kFormatCount = sizeof(kFormats) / sizeof(kFormats[0]);
 
 alignas(16) constexpr int8_t kTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+// Where the first two units of a tile lie. Each later one follows the one before the last.
+struct Tile {
+    const uint8_t *unit, *next;
+
+    constexpr Tile advanced(size_t unit_bytes) const { return {next, unit + unit_bytes}; }
+};
 
 // The index of a type in kFormats, or -1.
 constexpr int format_of(Type type) {

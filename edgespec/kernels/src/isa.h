@@ -30,9 +30,9 @@ struct MatrixKernels {
     // Quantises `blocks` blocks of one token into out[0], out[stride], ...
     void (*quantize)(const float* input, int64_t blocks, Activation* out, int stride);
     // One tile times `tokens` tokens. It also prefetches the bytes that follow the tile.
-    void (*multiply)(const uint8_t* tile, int64_t blocks, const Activation* input, int tokens, const Output& out);
+    void (*multiply)(Tile tile, int64_t blocks, const Activation* input, int tokens, const Output& out);
     // Dequantises one row of a tile.
-    void (*read_row)(const uint8_t* tile, int64_t blocks, int row, float* out);
+    void (*read_row)(Tile tile, int64_t blocks, int row, float* out);
 };
 
 // The keys or the values of a layer, F16 or Q8_0.

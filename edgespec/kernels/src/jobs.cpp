@@ -67,11 +67,11 @@ void MultiplyJob::run(int item, float*) const {
     multiply_tiles(isa_, product, begin, std::min(begin + tiles_per_item_, tiles_of(product)), tokens_);
 }
 
-Bytes MultiplyJob::weights_from(int item) const {
+Weights MultiplyJob::weights_from(int item) const {
     if (item >= items) return {};
     const PackedMatrix& matrix = locate(item).matrix;
     const int64_t tile = item * tiles_per_item_;
-    return {matrix.tile(tile), (matrix.tiles() - tile) * matrix.tile_bytes()};
+    return {matrix.tile(tile), (matrix.tiles() - tile) * matrix.tile_bytes() / 2};
 }
 
 ShortlistJob::ShortlistJob(const Isa& isa, const Product& product, const uint8_t* wanted, int64_t tokens, int threads)

@@ -35,13 +35,18 @@ struct Rows {
 // Floats below which a job stays on one thread: waking the others would cost more than it saves.
 constexpr int64_t kSoloFloats = 4096;
 
+struct Weights {
+    Tile start = {};
+    size_t bytes = 0;  // in each of the two streams
+};
+
 class Job {
   public:
     virtual ~Job() = default;
     virtual void run(int item, float* scratch) const = 0;
     virtual size_t scratch_floats() const { return 0; }
     // The weights from an item on, which an idle thread may fetch early.
-    virtual Bytes weights_from(int /*item*/) const { return {}; }
+    virtual Weights weights_from(int /*item*/) const { return {}; }
 
     int items = 1;
 };
@@ -71,7 +76,7 @@ class MultiplyJob : public Job {
   public:
     MultiplyJob(const Isa& isa, std::vector<Product> products, int64_t tokens, int threads);
     void run(int item, float* scratch) const override;
-    Bytes weights_from(int item) const override;
+    Weights weights_from(int item) const override;
 
   private:
     int items_of(const Product& product) const;

@@ -13,7 +13,8 @@ namespace {
 
 constexpr int kTileRows = kLanes * kVectors;
 constexpr float kSmallestPeak = 1e-25f;  // that a block of activations is scaled for; its inverse must stay finite
-constexpr int kPrefetchBytes = 8192;  // into the second-level cache, which has more misses in flight than the first
+// Weights are fetched in two steps: into the second-level cache, which has more misses in flight, and then the first.
+constexpr int kFarBytes = 6144, kNearBytes = 768;
 
 // What is taken from a value, as the dot product sees it, to give the weight.
 constexpr int zero_of(const Format& format) { return format.signed_values() && kUnsignedWeights ? 128 : format.zero; }
@@ -95,8 +96,7 @@ inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* in
 }
 
 template <int F>
-__attribute__((flatten)) void multiply(const uint8_t* __restrict unit, int64_t blocks,
-                                       const Activation* __restrict input, int tokens, const Output& out) {
+__attribute__((flatten)) void multiply(Tile tile, int64_t blocks, const Activation* __restrict input, int tokens, const Output& out) {
     constexpr Format format = kFormats[F];
     constexpr int unit_bytes = format.packed_bytes() * kTileRows, block_bytes = unit_bytes / format.blocks();
     alignas(64) float totals[kMaxTokens * kTileRows];
@@ -106,11 +106,14 @@ __attribute__((flatten)) void multiply(const uint8_t* __restrict unit, int64_t b
             prefetch<3>(out.data + t * out.stride, 4 * kLanes * v);
         });
     }
-    for (; blocks > 0; blocks -= format.blocks(), unit += unit_bytes) {
+    for (; blocks > 0; blocks -= format.blocks(), tile = tile.advanced(unit_bytes)) {
         for (int block = 0; block < format.blocks(); block++, input += tokens) {
-            unroll<(block_bytes + 63) / 64>([&](auto line) { prefetch<2>(unit, block * block_bytes + kPrefetchBytes + 64 * line); });
+            unroll<(block_bytes + 63) / 64>([&](auto line) {
+                prefetch<2>(tile.unit, block * block_bytes + 64 * line + kFarBytes);
+                prefetch<3>(tile.unit, block * block_bytes + 64 * line + kNearBytes);
+            });
             Unpacked weights[kVectors];
-            unroll<kVectors>([&](auto v) { weights[v] = unpack<F>(unit, block, v); });
+            unroll<kVectors>([&](auto v) { weights[v] = unpack<F>(tile.unit, block, v); });
             int t = 0;
             for (; t + kTokensAtOnce <= tokens; t += kTokensAtOnce) {
                 accumulate<F, kTokensAtOnce>(weights, input + t, totals + kTileRows * t);
@@ -150,12 +153,12 @@ __attribute__((flatten)) void quantize(const float* input, int64_t blocks, Activ
 }
 
 template <int F>
-void read_row(const uint8_t* tile, int64_t blocks, int row, float* out) {
+void read_row(Tile tile, int64_t blocks, int row, float* out) {
     constexpr Format format = kFormats[F];
     const int lane = row % kLanes;
     for (int64_t block = 0; block < blocks; block++) {
-        const uint8_t* unit = tile + block / format.blocks() * format.packed_bytes() * kTileRows;
-        const Unpacked weights = unpack<F>(unit, block % format.blocks(), row / kLanes);
+        if (block && block % format.blocks() == 0) tile = tile.advanced(format.packed_bytes() * kTileRows);
+        const Unpacked weights = unpack<F>(tile.unit, block % format.blocks(), row / kLanes);
         for (int i = 0; i < kBlock; i++) {
             const uint8_t byte = uint8_t(weights.groups[i / 4][lane] >> 8 * (i % 4));
             const int value = (kUnsignedWeights ? int(byte) : int(int8_t(byte))) - zero_of(format);

@@ -62,9 +62,9 @@ void pack_tile(const PackedMatrix& matrix, const uint8_t* file, int64_t tile) {
     constexpr Format format = kFormats[F];
     const int64_t units = matrix.units(), first = tile * matrix.tile_rows;
     const int tile_rows = matrix.tile_rows, rows = int(std::min<int64_t>(tile_rows, matrix.rows - first));
-    uint8_t* packed = matrix.tile(tile);
-    if (rows < tile_rows) std::memset(packed, 0, matrix.tile_bytes());
-    for (int64_t index = 0; index < units; index++, packed += format.packed_bytes() * tile_rows) {
+    for (int64_t index = 0; index < units; index++) {
+        uint8_t* packed = matrix.unit(tile * units + index);
+        if (rows < tile_rows) std::memset(packed, 0, matrix.unit_bytes());
         for (int row = 0; row < rows; row++) {
             Unit unit;
             read_unit<F>(file + ((first + row) * units + index) * format.file_bytes, unit);

@@ -5,7 +5,7 @@
 namespace edgespec {
 namespace {
 
-constexpr ptrdiff_t kEarlyBytes = 256 << 10;  // fetched while waiting; half of a small second-level cache
+constexpr size_t kEarlyBytes = 256 << 10;  // fetched while waiting; half of a small second-level cache
 
 // Keeps memory busy at a barrier, by fetching the weights that this thread will need next.
 class EarlyFetch {
@@ -13,19 +13,23 @@ class EarlyFetch {
     void aim(const Job* job, int thread, int threads) {
         if (job == job_) return;
         job_ = job;
-        left_ = job ? job->weights_from(Team::first_item(job->items, thread, threads)) : Bytes();
-        left_.end = left_.begin + std::min(left_.end - left_.begin, kEarlyBytes);
+        weights_ = job ? job->weights_from(Team::first_item(job->items, thread, threads)) : Weights();
+        fetched_ = 0;
     }
 
     bool fetch_some() {
-        if (left_.end - left_.begin < 512) return false;
-        for (int line = 0; line < 8; line++, left_.begin += 64) __builtin_prefetch(left_.begin, 0, 2);
+        if (fetched_ + 256 > std::min(weights_.bytes, kEarlyBytes / 2)) return false;
+        for (int line = 0; line < 4; line++, fetched_ += 64) {
+            __builtin_prefetch(weights_.start.unit + fetched_, 0, 2);
+            __builtin_prefetch(weights_.start.next + fetched_, 0, 2);
+        }
         return true;
     }
 
   private:
     const Job* job_ = nullptr;
-    Bytes left_;
+    Weights weights_;
+    size_t fetched_ = 0;
 };
 
 }  // namespace
@@ -66,7 +70,7 @@ void Schedule::add(std::unique_ptr<Job> job, const Access& access) {
     steps_.push_back({std::move(job), needs_barrier});
 
     const Job* added = steps_.back().job.get();
-    if (!added->weights_from(0).begin) return;
+    if (!added->weights_from(0).bytes) return;
     for (auto last = steps_.rbegin(); last != steps_.rend() && !last->next_with_weights; ++last) last->next_with_weights = added;
 }
 
