@@ -4,16 +4,13 @@ import functools
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from edgespec import machine
 from edgespec.chat_template import ChatTemplate, Message, Rendered
-from edgespec.decoding.chain import ChainPlanner
-from edgespec.decoding.rounds import Counts, generate
-from edgespec.drafters.base import Drafter
-from edgespec.drafters.draft_model import DraftModel
-from edgespec.errors import EdgespecError, SettingsError
+from edgespec.decoding.rounds import Counts, Planner, generate
+from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
 from edgespec.llama.context import LlamaModel, Placement
@@ -21,9 +18,13 @@ from edgespec.llama.model_file import ModelFile
 from edgespec.model import rewind
 from edgespec.sampling import Sampler
 from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.speculator import Speculator
 from edgespec.text import TextStream
 
 DEFAULT_CONTEXT = 4096
+ROLLBACK_STATES = 4  # of a recurrent target, and so its longest draft
+# Tokenizers number their tokens roughly by frequency, so a draft scores the first ids and those in its context.
+COMMON_SHARE, COMMON_AT_LEAST = 1 / 3, 16_384
 
 
 @dataclass
@@ -70,16 +71,13 @@ class Engine:
                 raise EdgespecError(
                     f"{draft} cannot draft for {target}: {difference}. Use a draft from the same family of models."
                 )
-            context_size = self._context_size()
-            self.target = resources.enter_context(closing(self._load(self.file, context_size, loading.gpu_layers)))
+            self.target = resources.enter_context(closing(self._load_target()))
             self.draft = None
             if draft_file:
-                context_size = min(context_size, draft_file.trained_context or context_size)
-                self.draft = resources.enter_context(
-                    closing(self._load(draft_file, context_size, loading.draft_gpu_layers))
-                )
+                self.draft = resources.enter_context(closing(self._load_draft(draft_file)))
                 draft_file.close()
-            self._drafters = self._make_drafters()
+            self.speculator = Speculator(self.target, self.draft, self.vocabulary.is_end, notify)
+            resources.callback(self.speculator.save_costs)
             self._resources = resources.pop_all()
 
     def close(self) -> None:
@@ -88,8 +86,7 @@ class Engine:
     def forget(self) -> None:
         """Empties the caches and the drafters' memories, as if no text had been seen."""
         self.target.truncate(0)
-        for drafter in self._drafters.values():
-            drafter.forget()
+        self.speculator.forget()
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
@@ -119,14 +116,11 @@ class Engine:
         self, prompt: list[int], sampling: Sampling, speculation: Speculation
     ) -> tuple[Reply, Generator[str, None, None]]:
         """The reply, and the generator that fills it in and yields its text. Close that to stop early."""
-        planner = ChainPlanner(self._drafters_for(speculation), speculation.draft_length, self.vocabulary.is_end)
-        coupled = speculation.verify == "coupled" or (speculation.verify == "auto" and sampling.seed is not None)
+        planner = self.speculator.planner(speculation)
         reply = Reply(len(prompt), self.target.kernels)
-        return reply, self._fill(reply, prompt, planner, Sampler(sampling, coupled))
+        return reply, self._fill(reply, prompt, planner, Sampler(sampling, speculation.is_coupled(sampling)))
 
-    def _fill(
-        self, reply: Reply, prompt: list[int], planner: ChainPlanner, sampler: Sampler
-    ) -> Generator[str, None, None]:
+    def _fill(self, reply: Reply, prompt: list[int], planner: Planner, sampler: Sampler) -> Generator[str, None, None]:
         started = time.perf_counter()
         reply.prompt_tokens_read = len(rewind(self.target, prompt))
         stream = TextStream(sampler.settings.stop)
@@ -151,13 +145,21 @@ class Engine:
         if rest:
             yield rest
 
-    def _context_size(self) -> int:
+    def _load_target(self) -> LlamaModel:
         trained, asked = self.file.trained_context, self._loading.context_size
         if asked and trained and asked > trained:
             self._notify(f"{self.file.path.name} was trained for {trained:,} tokens; its text may degrade past them.")
-        return asked or min(DEFAULT_CONTEXT, trained or DEFAULT_CONTEXT)
+        context_size = asked or min(DEFAULT_CONTEXT, trained or DEFAULT_CONTEXT)
+        placement = self._place(self.file, context_size, self._loading.gpu_layers)
+        return LlamaModel(self.file, replace(placement, rollback_states=ROLLBACK_STATES))
 
-    def _load(self, file: ModelFile, context_size: int, gpu_layers: int) -> LlamaModel:
+    def _load_draft(self, file: ModelFile) -> LlamaModel:
+        context_size = min(self.target.context_size, file.trained_context or self.target.context_size)
+        placement = self._place(file, context_size, self._loading.draft_gpu_layers)
+        common_tokens = max(COMMON_AT_LEAST, int(COMMON_SHARE * file.vocabulary.size))
+        return LlamaModel(file, replace(placement, common_tokens=common_tokens))
+
+    def _place(self, file: ModelFile, context_size: int, gpu_layers: int) -> Placement:
         loading = self._loading
         fits = gpu_layers != 0 or file.size < machine.available_memory()
         kernels = runtime.start() if loading.kernels == "auto" else None
@@ -165,7 +167,7 @@ class Engine:
             self._notify(f"{file.path.name} runs on the stock kernels: {kernels}.")
         elif not fits:
             self._notify(f"{file.path.name} is larger than the free memory: it stays on disk, on the stock kernels.")
-        placement = Placement(
+        return Placement(
             context_size,
             loading.threads or machine.usable_cores(),
             kernels if isinstance(kernels, Kernels) and fits else None,
@@ -173,17 +175,3 @@ class Engine:
             gpu_layers,
             fits,
         )
-        return LlamaModel(file, placement)
-
-    def _make_drafters(self) -> dict[str, Drafter]:
-        for model in (self.target, self.draft):
-            if self.draft and model and not model.can_roll_back:
-                self._notify(f"Speculation is off: {model.path.name} has a recurrent state that cannot be rolled back.")
-                return {}
-        return {"draft": DraftModel(self.draft, self.target.vocab_size)} if self.draft else {}
-
-    def _drafters_for(self, speculation: Speculation) -> list[Drafter]:
-        if not self.draft and (speculation.methods or speculation.draft_length):
-            raise SettingsError("--spec draft and --draft-length need a draft model. Give one with --draft.")
-        names = self._drafters if speculation.methods is None else speculation.methods
-        return [self._drafters[name] for name in names if name in self._drafters]

@@ -1,6 +1,7 @@
 """The cores and memory that this process may use."""
 
 import os
+import platform
 from pathlib import Path
 
 import psutil
@@ -20,3 +21,11 @@ def available_memory() -> int:
         if (CGROUP / name).exists() and (limit := (CGROUP / name).read_text().strip()).isdigit():
             available = min(available, int(limit) - psutil.Process().memory_info().rss)
     return available
+
+
+def identity() -> tuple[str, ...]:
+    """Tells machines apart, where they share a home folder."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = {line for line in lines if line.startswith(("model", "cpu family", "CPU part"))}
+    return (platform.node(), platform.machine(), *sorted(models))

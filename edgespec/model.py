@@ -1,7 +1,7 @@
 """What the round and the drafters need from a language model. llama/ implements it, and so does the tests' fake."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,19 +9,35 @@ from numpy.typing import NDArray
 Logits = NDArray[np.float32]
 
 
+class Branch(NamedTuple):
+    """A token that is scored beside a chain, and not kept."""
+
+    token: int
+    parent: int  # the row of logits of the token that it follows
+
+
 class Model(Protocol):
     vocab_size: int
     context_size: int
     tokens: list[int]  # what the cache holds
+    # None if the cache can be cut anywhere. A recurrent one takes no branches, and can take back only this many
+    # tokens of its last pass, or return to its checkpoint.
+    max_rollback: int | None
 
-    def feed(self, tokens: Sequence[int], outputs: int) -> Logits:
-        """Appends `tokens` to the cache, and returns the logits after each of the last `outputs` of them.
+    def feed(self, tokens: Sequence[int], outputs: int, branches: Sequence[Branch] = ()) -> Logits:
+        """Appends `tokens` to the cache. Returns the logits after the last `outputs` of them, then after each branch.
 
-        The result, of shape [outputs, vocab_size], is valid until the next call.
+        The result, one row for each, is valid until the next call.
         """
 
     def truncate(self, length: int) -> None:
-        """Cuts the cache to at most `length` tokens. A cache that cannot be cut there is emptied."""
+        """Cuts the cache to `length` tokens, or to fewer if it cannot be cut there."""
+
+    def checkpoint(self) -> None:
+        """Remembers a recurrent cache as it is now, in place of its last checkpoint."""
+
+    def expect(self, tokens: Sequence[int]) -> None:
+        """Has a model that scores only part of its vocabulary score these too, until its cache is emptied."""
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

@@ -31,6 +31,13 @@ class Distribution:
     def prob(self, token: int) -> float:
         return float(self.probs[self.ids == token].sum())
 
+    def without(self, tokens: Sequence[int]) -> "Distribution | None":
+        """The distribution given that the token is none of these; None if that cannot be."""
+        if not tokens:
+            return self
+        kept = ~np.isin(self.ids, tokens) & (self.probs > 0)
+        return Distribution(self.ids[kept], self.probs[kept] / self.probs[kept].sum()) if kept.any() else None
+
     def draw(self, rng: np.random.Generator) -> int:
         cumulative = self.probs.cumsum()
         return int(self.ids[cumulative.searchsorted(rng.random() * cumulative[-1], side="right")])
@@ -38,15 +45,15 @@ class Distribution:
 
 def top_ids(logits: Logits, count: int) -> Ids:
     """The `count` tokens with the largest logits, best first; among equals, the lowest id first."""
-    columns = 1024
+    columns, count = 1024, min(count, len(logits))
     if count * 8 <= columns <= len(logits) // 4:
         # Some `count` columns each hold a logit this large, so nothing smaller matters. Much faster than partitioning.
-        peaks = logits[: len(logits) // columns * columns].reshape(-1, columns).max(axis=0)
+        peaks = np.maximum.reduce(logits[: len(logits) // columns * columns].reshape(-1, columns))
     else:
-        peaks = logits
-    count = min(count, len(logits))
-    ids = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
-    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+        peaks = logits.copy()
+    peaks.partition(-count)
+    (ids,) = (logits >= peaks[-count]).nonzero()
+    return ids[(-logits[ids]).argsort(kind="stable")[:count]]
 
 
 def softmax(scores: NDArray[np.floating], temperature: float = 1.0) -> Probs:

@@ -8,10 +8,17 @@ from edgespec.errors import SettingsError
 MAX_DRAFT_LENGTH = 32
 MAX_THREADS = 512  # ggml's limit
 MAX_CONTEXT = 1 << 24
-METHODS = ("draft",)
+METHODS = ("draft", "lookup", "recycle", "lookahead")
+WITHOUT_DRAFT = ("lookup", "recycle")  # what `auto` adds to a draft model; lookahead costs a CPU more than it brings
 RULES = ("auto", "rejection", "coupled")
 KERNELS = ("auto", "stock")
 CACHE_TYPES = ("f16", "q8_0")
+# llama.cpp's usual types. Those left out need an importance matrix.
+WEIGHT_TYPES = (
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0"),
+    *("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k"),
+    *("iq3_s", "iq3_m", "iq4_nl", "iq4_xs", "f16", "bf16"),
+)
 
 
 def check_range(option: str, value: float | None, low: float, high: float = math.inf) -> None:
@@ -69,6 +76,16 @@ class Speculation:
         check_choice("--verify", self.verify, RULES)
         if self.methods == () and self.draft_length:
             raise SettingsError(f"--draft-length {self.draft_length} contradicts --spec off. Leave one of them out.")
+        if "lookahead" in (self.methods or ()) and self.draft_length is not None:
+            raise SettingsError(
+                "--spec lookahead needs a tree, and --draft-length makes a chain. Leave one of them out."
+            )
+
+    def is_coupled(self, sampling: Sampling) -> bool:
+        """The planner merges and prunes its trees, which only the coupled rule allows."""
+        return self.verify == "coupled" or (
+            self.verify == "auto" and (sampling.seed is not None or self.draft_length is None)
+        )
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def perplexity(model: LlamaModel, tokens: list[int]) -> float:
 
 
 def differing_widths(model: LlamaModel, tokens: list[int], context: int, widths: tuple[int, ...] = WIDTHS) -> list[int]:
-    """The widths at which a pass after `context` tokens differs from one-token passes. The model's chunk must hold them."""
+    """The widths at which a pass after `context` tokens differs from one-token passes."""
     model.truncate(0)
     model.feed(tokens[:context], 0)
     following = tokens[context : context + max(widths)]
@@ -58,7 +58,8 @@ def main() -> None:
 
     failed = False
     size = max(args.contexts, default=0) + max(WIDTHS)
-    for path in files.find_models(*args.models):
+    for name in args.models:
+        path, _ = files.find_models(name)
         with closing(ModelFile(path)) as file:
             tokens = file.vocabulary.encode(Rendered(files.read_text_file(args.text), None))
             if len(tokens) <= max(size, args.tokens):

@@ -24,17 +24,19 @@ from edgespec.cli import bench_report, bench_runs, files, terminal
 from edgespec.cli.bench_runs import Prompt, Runner
 from edgespec.decoding.rounds import Counts
 from edgespec.engine import DEFAULT_CONTEXT, Reply
-from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.settings import WITHOUT_DRAFT, Loading, Sampling, Speculation
 
-LOOKUP = ["--spec-type", "ngram-simple"]
-DRAFT = ["--spec-type", "draft-simple"]
+# Flash attention is llama-server's default, but on a CPU with a short context it is often faster without.
+NO_FLASH = ["--flash-attn", "off"]
+DRAFT = [*NO_FLASH, "--spec-type", "draft-simple"]
+LOOKUP = [*NO_FLASH, "--spec-type", "ngram-simple"]
 SERVER_SETTINGS = {
-    "plain": [],
-    "plain, no flash attention": ["--flash-attn", "off"],
-    "draft, 3 tokens": DRAFT,
-    "draft, up to 8 if sure": [*DRAFT, "--spec-draft-n-max", "8", "--spec-draft-p-min", "0.75"],
-    "lookup, 12-grams": LOOKUP,
-    "lookup, 3-grams": [*LOOKUP, "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"],
+    "plain": NO_FLASH,
+    "plain-flash": ["--flash-attn", "on"],
+    "draft": DRAFT,
+    "draft-if-sure": [*DRAFT, "--spec-draft-n-max", "8", "--spec-draft-p-min", "0.75"],
+    "lookup": LOOKUP,
+    "lookup-short": [*LOOKUP, "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"],
 }
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -94,13 +96,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--temp", type=float, default=0.0)
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--peers", nargs="+", choices=SERVER_SETTINGS, default=list(SERVER_SETTINGS))
     parser.add_argument("--json", action="store_true")
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_arguments()
-    target, draft = files.find_models(args.model, args.draft)
+    target, drafts = files.find_models(args.model, args.draft)
+    draft = drafts[0] if drafts else None
     prompts = bench_runs.read_prompts(args.prompts)
     sampling = Sampling(temperature=args.temp, max_tokens=args.max_tokens, seed=0)
     common = [str(build_server()), "--model", str(target), "--threads", str(args.threads), "--parallel", "1"]
@@ -108,7 +112,8 @@ def main() -> None:
 
     runners, plain = {}, {}
     with ExitStack() as processes, terminal.progress_bars() as progress:
-        for name, flags in SERVER_SETTINGS.items():
+        for name in dict.fromkeys(["plain", *args.peers]):
+            flags = SERVER_SETTINGS[name]
             if name.startswith("draft"):
                 if not draft:
                     continue
@@ -118,7 +123,8 @@ def main() -> None:
             plain[f"llama-server, {name}"] = "llama-server, plain"
         theirs = list(runners)
         runner = processes.enter_context(bench_runs.engine_process(target, draft, Loading(threads=args.threads)))
-        for name, speculation in {"--spec off": Speculation(methods=()), "default": Speculation()}.items():
+        ways = {"--spec off": Speculation(methods=()), "no draft model": Speculation(methods=WITHOUT_DRAFT)}
+        for name, speculation in (ways | {"with the draft": Speculation()} if draft else ways).items():
             runners[f"edgespec, {name}"] = runner(sampling, speculation)
             plain[f"edgespec, {name}"] = "edgespec, --spec off"
         results = bench_runs.alternate(runners, prompts, args.repeats, progress)

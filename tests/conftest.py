@@ -21,6 +21,14 @@ STORE = catalog.home()  # real models are pulled here once, and kept
 EDGESPEC = [sys.executable, "-m", "edgespec"]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_home(tmp_path_factory):
+    """For engines that serve several tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EDGESPEC_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """Nothing else that a test does reaches the user's store."""

@@ -22,17 +22,25 @@ def close_logits(history):
 
 class FakeModel:
     vocab_size = VOCAB
+    max_rollback = None
 
     def __init__(self, logits_after=true_logits, context_size=1000):
         self.logits_after = logits_after
         self.context_size = context_size
         self.tokens = []
+        self.branches_scored = 0
 
-    def feed(self, tokens, outputs):
+    def feed(self, tokens, outputs, branches=()):
         self.tokens += tokens
-        assert len(self.tokens) <= self.context_size and outputs <= len(tokens)
-        ends = range(len(self.tokens) - outputs + 1, len(self.tokens) + 1)
-        return np.array([self.logits_after(tuple(self.tokens[:end])) for end in ends])
+        self.branches_scored += len(branches)
+        assert len(self.tokens) + len(branches) <= self.context_size and outputs <= len(tokens)
+        histories = [tuple(self.tokens[:end]) for end in range(len(self.tokens) - outputs + 1, len(self.tokens) + 1)]
+        for branch in branches:
+            histories.append((*histories[branch.parent], branch.token))
+        return np.array([self.logits_after(history) for history in histories])
 
     def truncate(self, length):
         del self.tokens[length:]
+
+    def expect(self, tokens):
+        pass

@@ -1,4 +1,4 @@
-"""The whole controller on a fake model: sampled sequences must have the frequencies that the target alone gives them."""
+"""The whole controller on a fake model: sampled sequences must come as often as from the target alone."""
 
 import itertools
 from collections import Counter
@@ -11,21 +11,54 @@ from scipy.stats import chisquare
 
 from edgespec.decoding import verify
 from edgespec.decoding.chain import ChainPlanner
+from edgespec.decoding.costs import MAX_WIDTH, Curve
+from edgespec.decoding.experience import TARGET, Experience
+from edgespec.decoding.planner import AutoPlanner, Growth, Limits
 from edgespec.decoding.rounds import Counts, generate
+from edgespec.decoding.tree import Node
 from edgespec.drafters.draft_model import DraftModel
+from edgespec.drafters.lookahead import Lookahead
+from edgespec.drafters.lookup import Lookup
+from edgespec.drafters.recycle import Recycle
 from edgespec.sampling import Sampler, to_distribution
 from edgespec.settings import Sampling
 
 LEVEL = 0.001  # a right sampler fails one seeded test in a thousand
 TRIALS = 3000
 PROMPT = [0, 1, 2, 0, 1]
-LENGTH = 4  # the first token is never drafted, and the last never is either
-OPEN = Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, max_tokens=LENGTH)
-SHAPED = Sampling(1.5, top_k=3, top_p=0.9, min_p=0.1, repeat_penalty=1.3, frequency_penalty=0.3, max_tokens=LENGTH)
+LENGTH = 4  # tokens compared; the first is never drafted
+OPEN = Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, max_tokens=16)
+SHAPED = Sampling(1.5, top_k=3, top_p=0.9, min_p=0.1, repeat_penalty=1.3, frequency_penalty=0.3, max_tokens=16)
+
+
+def drafters(*names, draft_logits=opposite_logits):
+    known = [DraftModel(FakeModel(draft_logits), VOCAB, size=0.01), Lookup(), Recycle(), Lookahead()]
+    return [drafter for drafter in known if drafter.name in names]
 
 
 def chain(draft_logits, length):
-    return ChainPlanner([DraftModel(FakeModel(draft_logits), VOCAB)], length, lambda _: False)
+    return ChainPlanner(drafters("draft", draft_logits=draft_logits), length, lambda _: False)
+
+
+class Planned:
+    """The automatic planner, on a machine whose costs change with every round, so that its trees do too."""
+
+    def __init__(self, *names, draft_logits=opposite_logits):
+        self._rng, self._experience = np.random.default_rng(0), Experience()
+        chosen = drafters(*names, draft_logits=draft_logits)
+        self._planner = AutoPlanner(chosen, self._experience, Limits(lambda _: False), clock=lambda: 0.0)
+        self.review = self._planner.review
+
+    @property
+    def drafters(self):
+        return self._planner.drafters
+
+    def plan(self, *arguments):
+        slope = self._rng.choice([0, 0.03, 0.15])
+        shape = {width: 1 + slope * (width - 1) for width in range(1, MAX_WIDTH + 1)}
+        self._experience.costs[TARGET].curves[0] = Curve(1e9, shape)
+        self._experience.forget_acceptance()
+        return self._planner.plan(*arguments)
 
 
 def run(planner, settings, coupled, counts=None, target=None, prompt=PROMPT):
@@ -41,12 +74,12 @@ def sequence_probs(settings):
     return probs
 
 
-def p_value(planner, settings, coupled):
+def p_value(planner, settings, coupled, target=None):
     """Of the chi-squared test. Sequences too rare for it share one cell."""
-    seen, totals, target = Counter(), Counts(), FakeModel()
+    seen, totals, target = Counter(), Counts(), target or FakeModel()
     for seed in range(TRIALS):
         counts = Counts()
-        seen[tuple(run(planner, replace(settings, seed=seed), coupled, counts, target))] += 1
+        seen[tuple(itertools.islice(run(planner, replace(settings, seed=seed), coupled, counts, target), LENGTH))] += 1
         totals.drafted += counts.drafted
         totals.accepted += counts.accepted
     assert totals.accepted > TRIALS / 20
@@ -62,12 +95,43 @@ def p_value(planner, settings, coupled):
 @pytest.mark.parametrize("coupled", [False, True], ids=["rejection", "coupled"])
 @pytest.mark.parametrize(
     ("draft_logits", "length", "settings"),
-    [(opposite_logits, 2, OPEN), (opposite_logits, None, OPEN), (close_logits, 2, SHAPED)],
-    ids=["opposite", "opposite-auto", "truncated-and-penalised"],
+    [(opposite_logits, 2, OPEN), (close_logits, 2, SHAPED)],
+    ids=["opposite", "truncated-and-penalised"],
 )
 def test_sampled_sequences_follow_the_target(draft_logits, length, settings, coupled):
     p, totals = p_value(chain(draft_logits, length), settings, coupled)
     assert p > LEVEL and totals.drafted - totals.accepted > TRIALS / 20
+
+
+ALL = ("draft", "lookup", "recycle", "lookahead")
+
+
+@pytest.mark.parametrize("coupled", [False, True], ids=["rejection", "coupled"])
+@pytest.mark.parametrize("names", [*((name,) for name in ALL), ALL], ids=",".join)
+def test_planned_trees_of_every_drafter_follow_the_target(names, coupled):
+    target = FakeModel()
+    p, totals = p_value(Planned(*names), SHAPED if names == ALL else OPEN, coupled, target)
+    assert p > LEVEL and totals.drafted - totals.accepted > TRIALS / 20 and target.branches_scored > TRIALS / 20
+
+
+def test_the_test_catches_a_planner_that_keeps_only_the_likelier_of_the_tokens_it_drew(monkeypatch):
+    grow = Growth.grow
+
+    def grow_and_prune(growth):
+        root = grow(growth)
+        for node in root.walk():
+            node.children = [child for child in node.children if child.draft_probs.prob(child.token) > 0.4]
+        return root
+
+    monkeypatch.setattr(Growth, "grow", grow_and_prune)
+    assert p_value(Planned("draft", draft_logits=close_logits), OPEN, coupled=False)[0] < LEVEL
+
+
+def test_siblings_are_drawn_without_replacement():
+    node, rng = Node(), np.random.default_rng(0)
+    draft_probs = to_distribution(true_logits(()), (), OPEN)
+    assert sorted(node.draw(draft_probs, "draft", rng).token for _ in range(VOCAB)) == list(range(VOCAB))
+    assert node.draw(draft_probs, "draft", rng) is None
 
 
 def test_the_test_catches_a_verifier_that_always_accepts(monkeypatch):
@@ -83,21 +147,25 @@ def test_the_test_catches_a_verifier_that_recovers_from_the_target_instead_of_th
 @pytest.mark.parametrize(
     "settings", [Sampling(temperature=0, presence_penalty=0.5), Sampling(seed=3), replace(SHAPED, seed=4)]
 )
-@pytest.mark.parametrize("length", [1, 3, 8, None])
+@pytest.mark.parametrize("length", [1, 3, 8, "planned"])
 def test_greedy_and_seeded_text_equal_plain_decoding(settings, length):
     settings, counts = replace(settings, max_tokens=200), Counts()
-    drafted = list(run(chain(close_logits, length), settings, True, counts))
+    planner = Planned(*ALL, draft_logits=close_logits) if length == "planned" else chain(close_logits, length)
+    drafted = list(run(planner, settings, True, counts, FakeModel(context_size=len(PROMPT) + 200)))
     assert drafted == list(run(chain(close_logits, 0), settings, True))
     assert 0 < counts.accepted < counts.drafted and counts.rounds + counts.accepted == 200
 
 
 @pytest.mark.parametrize("stop_after", range(1, 15))
-def test_stopping_in_the_middle_of_a_draft_and_going_on_equals_a_fresh_run(stop_after):
-    settings, planner, target = Sampling(seed=1, max_tokens=30), chain(close_logits, 6), FakeModel()
+@pytest.mark.parametrize("planned", [False, True])
+def test_stopping_in_the_middle_of_a_draft_and_going_on_equals_a_fresh_run(stop_after, planned):
+    planner = Planned(*ALL, draft_logits=close_logits) if planned else chain(close_logits, 6)
+    settings, target = Sampling(seed=1, max_tokens=30), FakeModel()
     tokens = run(planner, settings, True, target=target)
     start = list(itertools.islice(tokens, stop_after))
     tokens.close()
-    assert target.tokens == (PROMPT + start)[:-1]
+    # An accepted branch is not in the cache until the next pass.
+    assert target.tokens == (PROMPT + start)[:-1][: len(target.tokens) if planned else None]
     rest = run(planner, replace(settings, max_tokens=30 - stop_after), True, target=target, prompt=PROMPT + start)
     assert start + list(rest) == list(run(chain(close_logits, 0), settings, True))
 

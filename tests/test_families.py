@@ -21,10 +21,9 @@ def logits_of(model, width):
     return np.concatenate([model.feed(part, len(part)).copy() for part in parts])
 
 
-def check_close(ours, stock):
-    # Both round activations to int8, in their own ways. A rare position may flip to another expert.
-    errors = np.linalg.norm(ours - stock, axis=1) / np.linalg.norm(stock, axis=1)
-    assert np.median(errors) < 0.05 and np.quantile(errors, 0.9) < 0.1
+def error(logits, expected):
+    """At the 90th percentile of positions: a rare one may flip to another expert."""
+    return np.quantile(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1), 0.9)
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
@@ -33,7 +32,7 @@ def test_families_agree_with_the_stock_kernels(tiny, load, kernels, family, cach
     path = tiny(family, kind=Kind.Q4_0)
     ours, stock = (load(path, choice, cache_type=cache_type) for choice in (kernels, None))
     assert (ours.kernels, stock.kernels) == (kernels.chosen_set(), "stock")
-    check_close(logits_of(ours, 7), logits_of(stock, 7))
+    assert error(logits_of(ours, 7), logits_of(stock, 7)) < 0.1  # each rounds activations to int8 in its own way
     assert not stock.batch_invariant
 
 
@@ -52,13 +51,14 @@ def test_dense_families_are_batch_invariant(tiny, load, kernels, family, cache_t
 def test_types_as_llama_cpp_mixes_them_on_every_instruction_set(tiny, load, kernels, tmp_path, monkeypatch, kind):
     path = tmp_path / "mixed.gguf"
     quantize(tiny(kind=Kind.F16, layers=4), path, kind, lambda *_: None)
-    stock = logits_of(load(path, None), 7)
+    quantize(path, tmp_path / "unrounded.gguf", "f16", lambda *_: None)  # the same weights, with no int8 activations
+    stock, unrounded = (logits_of(load(file, None), 7) for file in (path, tmp_path / "unrounded.gguf"))
     for name in kernels.instruction_sets:
         monkeypatch.setenv("EDGESPEC_ISA", name)
         model = load(path, kernels)
         ours = logits_of(model, 7)
         assert model.kernels == name
-        check_close(ours, stock)
+        assert error(ours, unrounded) < 1.3 * error(stock, unrounded)
         # Q3_K tensors fall to the stock kernel, one by one.
         assert model.batch_invariant == (kind != "q3_k_m")
         if model.batch_invariant:

@@ -1,9 +1,10 @@
-"""SmolLM2-360M with the 135M draft. A model that drafts for itself gives the long accepted runs that some cases need."""
+"""SmolLM2-360M with the 135M draft. As its own draft, a model gives the long accepted runs that some cases need."""
 
 from contextlib import closing
 
 import check_kernels
 import llama_source
+import numpy as np
 import psutil
 import pytest
 from helpers import AUTO, EIGHT, PLAIN, ask
@@ -13,7 +14,7 @@ from edgespec.cli.bench_runs import BUILT_IN, read_prompts
 from edgespec.engine import Engine
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
-from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.settings import METHODS, Loading, Sampling, Speculation
 
 COUNTING = "Count from 1 to 30, separated by commas."
 
@@ -42,13 +43,14 @@ def prose(real):
 def test_greedy_tokens_do_not_change_with_a_draft(pair, kernels, prompt):
     drafted = ask(pair, prompt.messages, Speculation(draft_length=4), max_tokens=48)
     assert 0 < drafted.counts.accepted <= drafted.counts.drafted
-    for way in (PLAIN, AUTO):
+    for way in (PLAIN, AUTO, Speculation(methods=METHODS[1:])):
         pair.forget()
         assert ask(pair, prompt.messages, way, max_tokens=48).tokens == drafted.tokens
 
 
 def test_seeded_text_depends_on_the_seed_alone(pair, kernels):
-    texts = [ask(pair, "Tell me a story.", way, 0.8, seed=7, max_tokens=48).text for way in (PLAIN, AUTO, EIGHT)]
+    ways = [PLAIN, AUTO, EIGHT, *(Speculation(methods=(method,)) for method in METHODS)]
+    texts = [ask(pair, "Tell me a story.", way, 0.8, seed=7, max_tokens=48).text for way in ways]
     assert len(set(texts)) == 1
     assert ask(pair, "Tell me a story.", AUTO, 0.8, seed=8, max_tokens=48).text != texts[0]
 
@@ -168,3 +170,13 @@ def test_greedy_text_of_q4_k_m_does_not_change_with_a_draft_after_1000_tokens(re
     models = engine(real("360m-q4_k_m"), real("135m"))
     plain, drafted = (ask(models, prose[:1000], way, max_tokens=64) for way in (PLAIN, EIGHT))
     assert drafted.tokens == plain.tokens and drafted.batch_invariant and drafted.counts.accepted > 0
+
+
+def test_a_draft_scores_common_tokens_and_those_it_expects_and_nothing_else(real, load, kernels, prose):
+    whole = load(real("135m"), kernels).feed(prose[:20], 2)
+    draft = load(real("135m"), kernels, common_tokens=1024)
+    draft.expect([40_000])
+    logits = draft.feed(prose[:20], 2)
+    scored = [*range(1024), *range(40_000, 40_032)]
+    assert np.flatnonzero(logits[0] > -np.inf).tolist() == scored
+    assert logits[:, scored].tobytes() == whole[:, scored].tobytes()

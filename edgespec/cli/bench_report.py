@@ -1,6 +1,7 @@
 """Sums up a benchmark, as JSON or as tables."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,3 +88,5 @@ def show(summary: dict[str, Any], as_json: bool) -> None:
         table_of(["setting", "tokens/s", "speed-up", "accepted", "tokens/pass", "same as plain"], totals),
         table_of(["tokens/s", *settings[0]["categories"]], by_category),
     )
+    if "recommended" in summary:
+        terminal.write(f"Fastest here: edgespec run MODEL {shlex.join(summary['recommended'])}\n")

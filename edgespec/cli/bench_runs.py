@@ -97,6 +97,8 @@ def engine_process(
     try:
         receive()
         yield runner
+        pipe.close()
+        process.join(10)  # it saves the costs that it measured
     finally:
         process.kill()
         process.join()

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 from pathlib import Path
 from typing import BinaryIO
 
@@ -51,14 +52,16 @@ def catalog_model(name: str) -> Path:
         return pull(entry, progress)
 
 
-def find_models(*names: str | None) -> list[Path | None]:
-    """A path or a catalog name becomes a path, and None or "none" becomes None. No pull starts if any name is wrong."""
+def find_models(target: str, *drafts: str | None) -> tuple[Path, list[Path]]:
+    """The files of paths and catalog names. No pull starts if any name is wrong. A draft may be None or "none"."""
     from edgespec.store import catalog
 
-    paths = [None if name is None or name == "none" else Path(name).expanduser() for name in names]
+    names = [target, *(draft for draft in drafts if draft is not None and draft != "none")]
+    paths = [Path(os.path.expanduser(name)) for name in names]
     for name, path in zip(names, paths, strict=True):
-        if path and not path.exists() and not catalog.look_up(str(name)):
+        if not path.exists() and not catalog.look_up(name):
             raise EdgespecError(
                 f"{name} does not exist. Give the path of a GGUF file, or one of {', '.join(catalog.read_catalog())}."
             )
-    return [catalog_model(str(path)) if path and not path.exists() else path for path in paths]
+    found = [path if path.exists() else catalog_model(str(path)) for path in paths]
+    return found[0], found[1:]

@@ -9,11 +9,14 @@ import click
 
 from edgespec.cli import files, terminal
 from edgespec.cli.bench import bench
+from edgespec.cli.make_draft import make_draft
 from edgespec.cli.run import run
 from edgespec.errors import EdgespecError, SettingsError
 
 
-@click.group(commands=[run, bench], context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(
+    commands=[run, bench, make_draft], context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(package_name="edgespec", prog_name="edgespec")
 def cli() -> None:
     """Run GGUF language models fast on a CPU, with speculation that does not change their output."""

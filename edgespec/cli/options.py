@@ -34,7 +34,7 @@ def settings_from(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
     return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind) if field.name in flags})
 
 
-def parse_methods(_context: click.Context, _option: click.Parameter, value: str) -> tuple[str, ...] | None:
+def parse_methods(value: str) -> tuple[str, ...] | None:
     named = {"auto": None, "off": ()}
     return named[value] if value in named else tuple(dict.fromkeys(name.strip() for name in value.split(",")))
 
@@ -46,6 +46,7 @@ def parse_length(context: click.Context, option: click.Parameter, value: str) ->
         raise click.BadParameter(f"{value!r} is neither auto nor a whole number.", context, option) from None
 
 
+threads = click.option("-t", "--threads", type=int, help="[default: one for each core]")
 # fmt: off
 sampling = group(
     click.option("--top-k", default=Sampling.top_k, help="Keep this many tokens; 0 keeps all."),
@@ -66,7 +67,7 @@ speculation = group(
 loading = group(
     click.option("-c", "--ctx-size", "context_size", type=int,
                  help="Tokens of context.  [default: 4096, or the model's own if smaller]"),
-    click.option("-t", "--threads", type=int, help="[default: one for each core]"),
+    threads,
     click.option("--cache-type", type=click.Choice(settings.CACHE_TYPES), default=Loading.cache_type,
                  help="How keys and values are kept; q8_0 takes about half the memory."),
     click.option("--gpu-layers", default=Loading.gpu_layers, help="Target layers on the GPU; -1 is all."),
@@ -80,10 +81,15 @@ def exit_on_abort(message: str) -> None:
     os._exit(1)
 
 
-def open_engine(target: Path, draft: Path | None, loading: Loading) -> "closing[Engine]":
-    # Imported here, so that --help and wrong usage do not wait for llama.cpp.
-    from edgespec.engine import Engine
+def report_aborts() -> None:
     from edgespec.llama import runtime
 
     runtime.on_abort(exit_on_abort)
+
+
+def open_engine(target: Path, draft: Path | None, loading: Loading) -> "closing[Engine]":
+    # Imported here, so that --help and wrong usage do not wait for llama.cpp.
+    from edgespec.engine import Engine
+
+    report_aborts()
     return closing(Engine(target, draft, loading, terminal.notify))

@@ -54,7 +54,7 @@ def check_is_text(option: str, *values: str | None) -> None:
     "methods",
     default="auto",
     metavar="auto|off|METHOD,...",
-    callback=options.parse_methods,
+    callback=lambda _context, _option, value: options.parse_methods(value),
     help=f"How to guess tokens: {', '.join(settings.METHODS)}.",
 )
 @options.speculation
@@ -79,11 +79,10 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     from edgespec.chat_template import Message
     from edgespec.cli import chat, replies
 
-    target, draft = files.find_models(flags["model"], flags["draft"])
-    if not target:
-        raise SettingsError("MODEL cannot be none. Give the path of a GGUF file, or a catalog name.")
+    uses_draft = speculation.methods is None or "draft" in speculation.methods
+    target, drafts = files.find_models(flags["model"], flags["draft"] if uses_draft else None)
     opening = [] if flags["system"] is None else [Message("system", flags["system"])]
-    with options.open_engine(target, draft if speculation.methods != () else None, loading) as engine:
+    with options.open_engine(target, drafts[0] if drafts else None, loading) as engine:
         if prompt is None:
             chat.chat(engine, opening, flags["raw"], sampling, speculation)
             return

@@ -1,13 +1,17 @@
 """The one loop: draft, score, verify, commit, roll back. Plain decoding is the empty draft."""
 
-from collections.abc import Generator
+import time
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from edgespec.decoding.chain import ChainPlanner
 from edgespec.decoding.tree import Node
 from edgespec.decoding.verify import verify
-from edgespec.model import Logits, Model, rewind
+from edgespec.drafters.base import Drafter
+from edgespec.model import Branch, Logits, Model, rewind
 from edgespec.sampling import Sampler
+
+Clock = Callable[[], float]
 
 
 @dataclass
@@ -17,15 +21,48 @@ class Counts:
     accepted: int = 0
 
 
-def score(target: Model, text: list[int], root: Node) -> Logits:
-    nodes = root.walk()
+@dataclass(frozen=True)
+class Outcome:
+    """A round, once it is verified."""
+
+    root: Node
+    accepted: list[Node]
+    last: int  # the recovered or bonus token
+    context: int  # committed tokens before the round
+    width: int  # tokens in the target's pass
+    seconds: float  # that the pass took
+
+
+class Planner(Protocol):
+    @property
+    def drafters(self) -> Sequence[Drafter]: ...
+
+    def plan(self, text: list[int], sampler: Sampler, room: int, unread: int) -> Node:
+        """A draft of at most `room` tokens. The pass must also read the last `unread` tokens of the text."""
+
+    def review(self, outcome: Outcome) -> None: ...
+
+
+def score(target: Model, unread: list[int], nodes: list[Node]) -> Logits:
+    """One pass over a walk of the tree. The trunk stays in the cache.
+
+    Branches do not, because their cells are out of order: an accepted one is read again with the next pass.
+    """
     for row, node in enumerate(nodes):
         node.row = row
-    return target.feed([*rewind(target, text), *(node.token for node in nodes[1:])], outputs=len(nodes))
+    trunk = [node.token for node in nodes[1:] if len(node.path) == node.row]
+    parents = {child: node.row for node in nodes for child in node.children}
+    branches = [Branch(node.token, parents[node]) for node in nodes[1 + len(trunk) :]]
+    return target.feed(unread + trunk, outputs=1 + len(trunk), branches=branches)
 
 
 def generate(
-    target: Model, planner: ChainPlanner, prompt: list[int], sampler: Sampler, counts: Counts
+    target: Model,
+    planner: Planner,
+    prompt: list[int],
+    sampler: Sampler,
+    counts: Counts,
+    clock: Clock = time.perf_counter,
 ) -> Generator[int, None, None]:
     """Yields tokens until the limit or the end of the context, or until it is closed.
 
@@ -36,12 +73,19 @@ def generate(
     end = min(target.context_size, len(prompt) + (sampler.settings.max_tokens or target.context_size))
     try:
         while len(text) < end:
+            unread = rewind(target, text)
             # The first token does not wait for a drafter to read the prompt.
-            root = planner.plan(text, sampler, room=end - len(text) - 1) if counts.rounds else Node()
-            logits = score(target, text, root)
+            root = planner.plan(text, sampler, end - len(text) - 1, len(unread)) if counts.rounds else Node()
+            nodes, started = root.walk(), clock()
+            logits = score(target, unread, nodes)
+            seconds = clock() - started
             accepted, last = verify(root, logits, text, sampler)
+
+            for drafter in planner.drafters:
+                drafter.observe(text, [node.path for node in nodes], logits)
+            planner.review(Outcome(root, accepted, last, len(text), len(unread) + len(nodes) - 1, seconds))
             counts.rounds += 1
-            counts.drafted += len(logits) - 1
+            counts.drafted += len(nodes) - 1
             for node in accepted:
                 text.append(node.token)
                 counts.accepted += 1

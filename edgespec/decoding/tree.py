@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from edgespec.drafters.base import Path
 from edgespec.sampling import Distribution
 
@@ -18,11 +20,22 @@ class Node:
     def token(self) -> int:
         return self.path[-1]
 
+    def child(self, token: int) -> "Node | None":
+        return next((child for child in self.children if child.token == token), None)
+
     def add(self, token: int, source: str, draft_probs: Distribution | None = None) -> "Node":
         child = Node((*self.path, token), source, draft_probs)
         self.children.append(child)
         return child
 
+    def draw(self, draft_probs: Distribution, source: str, rng: np.random.Generator) -> "Node | None":
+        """Adds a child drawn from among the tokens that are not children yet, if there are any.
+
+        It must then stay in the draft: dropping tokens after seeing them would bias the rejection rule.
+        """
+        left = draft_probs.without([child.token for child in self.children])
+        return self.add(left.draw(rng), source, left) if left else None
+
     def walk(self) -> list["Node"]:
-        """This node and all below it, parents first. The line of first children leads."""
+        """This node and all below it, parents first. The trunk, which is the line of first children, leads."""
         return [self, *(node for child in self.children for node in child.walk())]

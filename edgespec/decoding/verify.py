@@ -27,7 +27,7 @@ def verify(root: Node, logits: Logits, text: list[int], sampler: Sampler) -> tup
 def coupled_rule(node: Node, logits: Logits, history: list[int], sampler: Sampler) -> Node | int:
     """The target chooses as it would with no draft (Daliri et al., 2024). Greedy decoding is the case without noise."""
     token = sampler.choose(logits, history)
-    return next((child for child in node.children if child.token == token), token)
+    return node.child(token) or token
 
 
 def rejection_rule(node: Node, logits: Logits, history: list[int], sampler: Sampler) -> Node | int:

@@ -1,8 +1,10 @@
 """The contract between the planner and a way of guessing tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from edgespec.model import Logits
 from edgespec.sampling import Distribution, Sampler
 
 Path = tuple[int, ...]  # drafted tokens that follow the committed text
@@ -20,7 +22,14 @@ class Guesses:
 
 
 class Drafter(ABC):
+    """The planner grows a tree one node at a time, and asks each drafter what may follow the node."""
+
     name: str
+    # The work of one guess, as a share of a pass of the target. It stands in until guesses have been timed.
+    # A drafter of size 0 is asked at every node; any other only where its guess is likely to pay.
+    size = 0.0
+    # An understudy knows little that a costly drafter does not, and is left out while one of those is at work.
+    is_understudy = False
 
     @abstractmethod
     def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
@@ -29,3 +38,14 @@ class Drafter(ABC):
     @abstractmethod
     def forget(self) -> None:
         """Drops all that it remembers of any text."""
+
+    def unread(self, text: list[int], path: Path) -> int | None:
+        """How many tokens `guess` would have to read first; None if it cannot guess there."""
+        return 1
+
+    def riders(self, text: list[int]) -> Sequence[Path]:
+        """Paths whose logits it would learn from, if the pass has room for them. Each comes after its parent."""
+        return ()
+
+    def observe(self, text: list[int], paths: Sequence[Path], logits: Logits) -> None:  # noqa: B027 - optional
+        """Is shown each pass: logits[i] is the target's after `text` and paths[i], whether that was accepted or not."""

@@ -13,12 +13,6 @@ import llama_cpp
 from edgespec.errors import EdgespecError
 from edgespec.llama import runtime
 
-# llama.cpp's usual types. Those left out need an importance matrix.
-TYPES = (
-    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0"),
-    *("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k"),
-    *("iq3_s", "iq3_m", "iq4_nl", "iq4_xs", "f16", "bf16"),
-)
 BUFFER_BYTES = 256 << 20
 
 

@@ -46,11 +46,16 @@ def on_log(level: int, text: bytes, _: object) -> None:
 
 
 @contextmanager
-def native_call() -> Iterator[NativeCall]:
-    """Collects llama.cpp's errors, and puts off Ctrl-C: raised inside a callback, it would be lost."""
+def native_call(chatty: bool = True) -> Iterator[NativeCall]:
+    """Collects llama.cpp's errors. If the call logs even when all is well, Ctrl-C waits for its end.
+
+    That is because an exception raised inside a callback is lost.
+    """
     current.call = call = NativeCall()
-    defers = threading.current_thread() is threading.main_thread() and (
-        signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    defers = (
+        chatty
+        and threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     )
     if defers:
         signal.signal(signal.SIGINT, lambda *_: setattr(call, "interrupted", True))

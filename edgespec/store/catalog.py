@@ -9,7 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.quantize import TYPES
+from edgespec.settings import WEIGHT_TYPES
 
 DEFAULT_TYPE = "q4_0"
 
@@ -17,7 +17,7 @@ DEFAULT_TYPE = "q4_0"
 @dataclass(frozen=True)
 class Entry:
     name: str
-    kind: str  # one of llama.quantize.TYPES
+    kind: str  # one of WEIGHT_TYPES
     repository: str  # on the Hugging Face hub, with safetensors weights
     pre_tokenizer: str  # llama.cpp's name for the way its tokenizer splits text
 
@@ -44,7 +44,7 @@ def look_up(name: str) -> Entry | None:
     for known, fields in read_catalog().items():
         if wanted == known or wanted.startswith(f"{known}-"):
             kind = wanted[len(known) + 1 :] or DEFAULT_TYPE
-            if kind not in TYPES:
-                raise EdgespecError(f"{name} asks for the type {kind!r}. Choose one of {', '.join(TYPES)}.")
+            if kind not in WEIGHT_TYPES:
+                raise EdgespecError(f"{name} asks for the type {kind!r}. Choose one of {', '.join(WEIGHT_TYPES)}.")
             return Entry(known, kind, fields["repository"], fields["pre_tokenizer"])
     return None

@@ -1,0 +1,109 @@
+"""What a pass costs on this machine, learned from the passes themselves."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+
+MAX_WIDTH = 16  # tokens in a planned pass
+WIDE = 128  # stands for all wider passes, which cost in proportion to their width
+SHORT_CONTEXT = 1024  # costs are kept apart for each doubling of the context from here
+TRUSTED = 5  # samples, after which a width's cost is believed
+HEARSAY = 3  # samples that a cost counts for when it comes from another run, or another length of context
+STALE = 100  # passes without a sample, after which it is doubted again
+MEMORY = 30  # samples that a width's cost is averaged over
+UNTRIED_SLOPE = 0.03  # of one token's cost, for each further token, until a wider pass has been seen
+OPTIMISM = 0.7  # of the slope seen so far, beyond the widest pass seen; without it no wider one would be tried
+
+
+@dataclass
+class Curve:
+    """A pass takes level * shape[width] seconds.
+
+    The level follows the machine's mood and the growing context within a few passes. The shape moves slowly, so a
+    width measured in a bad minute is still comparable with the others.
+    """
+
+    level: float
+    shape: dict[int, float] = field(default_factory=dict)
+    samples: dict[int, int] = field(default_factory=dict)
+    _passes: int = 0
+    _last_seen: dict[int, int] = field(default_factory=dict)
+    _table: list[float] | None = None
+
+    def record(self, width: int, seconds: float) -> None:
+        self._table = None
+        seen, known = seconds / self.level, self.shape.get(width, math.inf)
+        samples = self.samples[width] = min(self.samples.get(width, 0) + 1, MEMORY if self.trusts(width) else TRUSTED)
+        self._passes = self._last_seen[width] = self._passes + 1
+        if samples <= 2:  # noise only ever adds time, and a width's first pass is slow
+            self.shape[width] = min(seen, known)
+        else:
+            surprise = min(max(seen / known, 0.7), 1.3)
+            self.shape[width] *= surprise ** (1 / samples)
+            self.level *= surprise**0.3
+
+    def trusts(self, width: int) -> bool:
+        return self.samples.get(width, 0) >= TRUSTED and self._passes - self._last_seen.get(width, 0) < STALE
+
+    @property
+    def widest(self) -> int:
+        """Of the narrow passes seen; 0 if there was none."""
+        return max((width for width in self.shape if width <= MAX_WIDTH), default=0)
+
+    def table(self) -> list[float]:
+        """Seconds by width, up to MAX_WIDTH. A narrow pass must have been seen."""
+        self._table = self._table or self._make_table()
+        return self._table
+
+    def _make_table(self) -> list[float]:
+        widths = sorted(width for width in self.shape if width <= MAX_WIDTH)
+        # No pass costs more than a wider one.
+        shape = list(itertools.accumulate((self.shape[width] for width in reversed(widths)), min))[::-1]
+        if widths[0] > 1:
+            widths, shape = [1, *widths], [shape[0] / (1 + UNTRIED_SLOPE * (widths[0] - 1)), *shape]
+        table = [shape[0]] * 2
+        for (narrow, wide), (low, high) in zip(itertools.pairwise(widths), itertools.pairwise(shape), strict=True):
+            table += [low + (high - low) * step / (wide - narrow) for step in range(1, wide - narrow + 1)]
+        slope = max(OPTIMISM * (shape[-1] - shape[0]) / max(widths[-1] - 1, 1), UNTRIED_SLOPE * shape[0])
+        # Tokens are never cheaper than in a prompt, which tells much about widths that have not been tried.
+        per_token = self.shape.get(WIDE, 0) / WIDE
+        table += [max(shape[-1] + slope * (w - widths[-1]), per_token * w) for w in range(len(table), MAX_WIDTH + 1)]
+        return [self.level * cost for cost in table]
+
+    def seconds(self, width: int) -> float:
+        if width <= MAX_WIDTH:
+            return self.table()[width]
+        return width * (self.level * self.shape[WIDE] / WIDE if WIDE in self.shape else self.table()[-1] / MAX_WIDTH)
+
+
+class Costs:
+    """Of one model's passes, by width and length of context."""
+
+    def __init__(self) -> None:
+        self.curves: dict[int, Curve] = {}
+
+    def record(self, width: int, context: int, seconds: float) -> None:
+        if seconds <= 0:
+            return
+        if width > MAX_WIDTH:
+            width, seconds = WIDE, seconds * WIDE / width
+        band = self._band(context)
+        if band not in self.curves:
+            # A new band starts from its neighbour's shape, which its own first samples soon replace.
+            near = self.curve(context)
+            curve = Curve(seconds)
+            if near:
+                curve.shape, curve.samples = near.shape.copy(), dict.fromkeys(near.shape, HEARSAY)
+                curve.level = near.level * seconds / near.seconds(width)
+            self.curves[band] = curve
+        self.curves[band].record(width, seconds)
+
+    def curve(self, context: int) -> Curve | None:
+        """The nearest to this context; None before the first narrow pass."""
+        band = self._band(context)
+        known = [other for other, curve in self.curves.items() if curve.widest]
+        return self.curves[min(known, key=lambda other: abs(other - band))] if known else None
+
+    @staticmethod
+    def _band(context: int) -> int:
+        return (context // SHORT_CONTEXT).bit_length()

@@ -1,0 +1,81 @@
+"""Holds one target's drafters and what has been learned about them, and picks a planner for each reply."""
+
+import time
+from collections.abc import Callable
+
+from edgespec import machine
+from edgespec.decoding.chain import ChainPlanner
+from edgespec.decoding.cost_cache import CostCache
+from edgespec.decoding.costs import MAX_WIDTH
+from edgespec.decoding.experience import TARGET, Experience
+from edgespec.decoding.planner import AutoPlanner, Limits
+from edgespec.decoding.rounds import Planner
+from edgespec.drafters.base import Drafter
+from edgespec.drafters.draft_model import DraftModel
+from edgespec.drafters.lookahead import Lookahead
+from edgespec.drafters.lookup import Lookup
+from edgespec.drafters.recycle import Recycle
+from edgespec.errors import SettingsError
+from edgespec.llama.context import LlamaModel
+from edgespec.llama.model_file import weight_bytes
+from edgespec.settings import WITHOUT_DRAFT, Speculation
+from edgespec.store.catalog import home
+
+
+def cost_cache_of(model: LlamaModel) -> CostCache:
+    file, placement = model.path.stat(), model.placement
+    settings = model.kernels, placement.threads, placement.cache_type, placement.gpu_layers, placement.common_tokens
+    identity = machine.identity(), str(model.path.resolve()), file.st_size, file.st_mtime_ns, settings
+    return CostCache(home() / "costs", identity)
+
+
+class Speculator:
+    def __init__(
+        self, target: LlamaModel, draft: LlamaModel | None, is_end: Callable[[int], bool], notify: Callable[[str], None]
+    ) -> None:
+        self._target, self._is_end, self._notify = target, is_end, notify
+        self._told_off = False
+        drafters: list[Drafter] = [Lookup(), Recycle(), Lookahead()]  # the most reliable first
+        self._caches = {TARGET: cost_cache_of(target)}
+        if draft:
+            drafters.insert(
+                0, DraftModel(draft, target.vocab_size, weight_bytes(draft.path) / weight_bytes(target.path))
+            )
+            self._caches[DraftModel.name] = cost_cache_of(draft)
+        self.drafters = {drafter.name: drafter for drafter in drafters}
+        self.experience = Experience()
+        self.experience.costs.update({name: cache.load() for name, cache in self._caches.items()})
+
+    def planner(self, speculation: Speculation) -> Planner:
+        drafters, length, rollback = self._chosen(speculation), speculation.draft_length, self._target.max_rollback
+        if rollback == 0 and drafters and length != 0:
+            if not self._told_off:
+                self._notify(
+                    f"Speculation is off: the recurrent state of {self._target.path.name} cannot be rolled back."
+                )
+            drafters, self._told_off = [], True
+        elif rollback and length and length > rollback:
+            raise SettingsError(f"--draft-length can be at most {rollback} for the recurrent {self._target.path.name}.")
+        if not drafters or length is not None:
+            return ChainPlanner(drafters, length or 0, self._is_end)
+        limits = Limits(self._is_end, trees=rollback is None, max_draft=rollback or MAX_WIDTH)
+        return AutoPlanner(drafters, self.experience, limits, time.perf_counter)
+
+    def forget(self) -> None:
+        """All that it learned from text. Costs stay."""
+        self.experience.forget_acceptance()
+        for drafter in self.drafters.values():
+            drafter.forget()
+
+    def save_costs(self) -> None:
+        for name, cache in self._caches.items():
+            cache.save(self.experience.costs[name])
+
+    def _chosen(self, speculation: Speculation) -> list[Drafter]:
+        names = speculation.methods
+        if names is None:
+            # A fixed length with a draft model means the textbook method.
+            names = ("draft",) if speculation.draft_length and "draft" in self.drafters else ("draft", *WITHOUT_DRAFT)
+        elif "draft" in names and "draft" not in self.drafters:
+            raise SettingsError("--spec draft needs a draft model. Give one with --draft.")
+        return [drafter for name, drafter in self.drafters.items() if name in names]

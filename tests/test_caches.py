@@ -1,0 +1,96 @@
+"""Trees and rollback inside llama.cpp: ordinary caches, sliding windows, and recurrent states."""
+
+import llama_cpp
+import numpy as np
+import pytest
+from helpers import AUTO, PLAIN, ask
+from numpy.testing import assert_allclose, assert_array_equal
+from tiny_models import TOKENS
+
+from edgespec.errors import SettingsError
+from edgespec.model import Branch, rewind
+from edgespec.settings import Speculation
+
+TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 300).tolist()
+THREE = Speculation(draft_length=3)
+
+
+def logits_after(model, text):
+    return model.feed(rewind(model, text), 1)[0].copy()
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3"])
+def test_every_node_of_a_tree_gets_the_bits_of_plain_decoding(tiny, load, kernels, family, cache_type):
+    path, rng = tiny(family), np.random.default_rng(1)
+    model, plain = (load(path, kernels, cache_type=cache_type) for _ in range(2))
+    text = TEXT[:200]
+    for _ in range(25):  # past a multiple of 256 cells, and far past the sliding window
+        trunk, branches = rng.choice(TEXT, rng.integers(4)).tolist(), []
+        texts = [text + trunk[:length] for length in range(len(trunk) + 1)]
+        for _ in range(rng.integers(13)):
+            branches.append(Branch(int(rng.choice(TEXT)), int(rng.integers(len(texts)))))
+            texts.append([*texts[branches[-1].parent], branches[-1].token])
+        logits = model.feed(rewind(model, text) + trunk, len(trunk) + 1, branches)
+        assert_array_equal(logits, [logits_after(plain, node) for node in texts])
+        text = [*texts[rng.integers(len(texts))], 7]
+
+
+def test_a_tree_on_the_stock_kernels(tiny, load):
+    path = tiny()
+    model, plain = load(path, None), load(path, None)
+    logits = model.feed([*TEXT[:30], 10], 2, [Branch(11, 0), Branch(12, 2), Branch(13, 1)])
+    paths = [[], [10], [11], [11, 12], [10, 13]]
+    assert_allclose(logits, [logits_after(plain, TEXT[:30] + path) for path in paths], atol=0.15)
+
+
+def test_ctrl_c_right_after_a_pass_leaves_a_usable_cache(tiny, load, kernels, monkeypatch):
+    path, decode = tiny(), llama_cpp.llama_decode
+    model = load(path, kernels)
+    model.feed(TEXT[:20], 0)
+
+    def interrupted(*arguments):
+        decode(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llama_cpp, "llama_decode", interrupted)
+        model.feed([9, 9], 2, [Branch(11, 0)])
+    assert_array_equal(logits_after(model, TEXT[:25]), logits_after(load(path, kernels), TEXT[:25]))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "hybrid"])
+def test_a_sliding_window_or_hybrid_target_speculates_with_the_right_text(tiny, engine, notices, kernels, family):
+    models = engine(tiny(family), tiny(family, layers=4))
+    expected = ask(models, TEXT[:60], PLAIN, 0.8, seed=1, max_tokens=80).tokens
+    for way in (THREE, AUTO):
+        reply = ask(models, TEXT[:60], way, 0.8, seed=1, max_tokens=80)
+        assert reply.tokens == expected and notices == []
+        assert way is AUTO or 0 < reply.counts.accepted < reply.counts.drafted
+
+
+def test_a_hybrid_target_refuses_a_draft_longer_than_it_can_take_back(tiny, engine):
+    with pytest.raises(SettingsError, match="at most 4"):
+        ask(engine(tiny("hybrid")), "hi", Speculation(draft_length=8))
+
+
+def test_a_recurrent_target_that_cannot_roll_back_says_once_that_speculation_is_off(tiny, engine, notices):
+    models = engine(tiny("recurrent"), tiny())
+    plain, drafted, again = (ask(models, TEXT[:30], way, max_tokens=20) for way in (PLAIN, THREE, AUTO))
+    assert plain.tokens == drafted.tokens == again.tokens and drafted.counts.drafted == 0
+    assert len(notices) == 1 and "Speculation is off" in notices[0]
+
+
+@pytest.mark.parametrize("family", ["recurrent", "hybrid", "gemma3"])
+def test_a_draft_of_any_kind_rolls_back_without_reading_the_text_again(
+    tiny, engine, load, kernels, monkeypatch, family
+):
+    draft = tiny(family)
+    models, read = engine(tiny(), draft), []
+    feed = models.draft.feed
+    monkeypatch.setattr(models.draft, "feed", lambda tokens, outputs: read.append(len(tokens)) or feed(tokens, outputs))
+    reply = ask(models, TEXT[:100], THREE, max_tokens=30)
+    assert reply.tokens == ask(models, TEXT[:100], PLAIN, max_tokens=30).tokens
+    assert reply.counts.drafted > 60 and max(read[1:]) <= 4
+    text = TEXT[:100] + reply.tokens
+    assert_allclose(logits_after(models.draft, text), logits_after(load(draft, kernels), text), atol=0.02)
