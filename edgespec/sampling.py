@@ -53,7 +53,8 @@ def top_ids(logits: Logits, count: int) -> Ids:
         peaks = logits.copy()
     peaks.partition(-count)
     (ids,) = (logits >= peaks[-count]).nonzero()
-    return ids[(-logits[ids]).argsort(kind="stable")[:count]]
+    best: Ids = ids[(-logits[ids]).argsort(kind="stable")[:count]]
+    return best
 
 
 def softmax(scores: NDArray[np.floating], temperature: float = 1.0) -> Probs:

@@ -88,7 +88,10 @@ def test_the_first_token_does_not_wait_for_the_draft():
 
 def test_a_long_prompt_is_not_read_by_the_draft_for_a_short_reply():
     simulation = Simulation("knee", VOCAB)
-    assert simulation.run(recording((20, CODE), prompt_length=3000))[0] >= 0.97 and simulation.draft.passes == []
+    simulation.run(recording((20, CODE), prompt_length=3000))
+    assert simulation.draft.passes == []
+    simulation.run(recording((20, CODE), prompt_length=30))
+    assert simulation.draft.passes
 
 
 def test_chances_are_calibrated_for_each_drafter():

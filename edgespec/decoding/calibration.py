@@ -13,7 +13,8 @@ LEAST_DOUBT = 0.003  # no drafter is believed to be surer than this allows
 # the first one, a new token counts for less and a seconded token gains little.
 LEADING, ADDING, SECONDING = (1.0, 0.0), (0.7, -0.8), (0.1, 0.5)
 
-Voice = tuple[str, bool, bool]  # a drafter, whether it speaks first at this position, and whether it seconds the token
+# A drafter, whether it speaks first at this position, whether it seconds the token, and whether that is its favourite.
+Voice = tuple[str, bool, bool, bool]
 
 
 @dataclass
@@ -41,7 +42,10 @@ class Calibration:
         for name, guesses in offers.items():
             leads, doubt = not candidates, max(1 - sum(guesses.chances), LEAST_DOUBT)
             for token, chance in zip(guesses.tokens, guesses.chances, strict=True):
-                evidence = (name, leads, token in candidates), math.log(max(chance, 1e-4) / doubt)
+                evidence = (
+                    (name, leads, token in candidates, token == guesses.tokens[0]),
+                    math.log(max(chance, 1e-4) / doubt),
+                )
                 candidates.setdefault(token, Candidate(token, name, guesses.draft_probs, [])).evidence.append(evidence)
         for candidate in candidates.values():
             score = 0.0
@@ -63,7 +67,7 @@ class Calibration:
                 self.weights[voice] = min(max(weight + 0.25 * step * log_odds, 0), 3), max(constant + 2 * step, -6)
 
     def _weights_of(self, voice: Voice) -> tuple[float, float]:
-        _, leads, seconds = voice
+        _, leads, seconds, _ = voice
         return self.weights.get(voice) or (LEADING if leads else SECONDING if seconds else ADDING)
 
 
@@ -74,8 +78,8 @@ class Yield:
     up is tried again, soon if it used to pay and ever more rarely if it never did.
     """
 
-    FADE, SLOW_FADE = 0.97, 0.998  # for each token
-    DOUBT = 3.0  # tries that the estimate behind an estimate counts for
+    FADE, SLOW_FADE = 0.975, 0.998  # for each token
+    DOUBT, SLOW_DOUBT = 2.5, 5.0  # tries that the long-run estimate counts for, and that the hope does
 
     def __init__(self, hope: float) -> None:
         self._hope = hope
@@ -83,7 +87,7 @@ class Yield:
 
     @property
     def value(self) -> float:
-        long_run = (self._slow_gains + self.DOUBT * self._hope) / (self._slow_tries + self.DOUBT)
+        long_run = (self._slow_gains + self.SLOW_DOUBT * self._hope) / (self._slow_tries + self.SLOW_DOUBT)
         return max(0.0, (self._gains + self.DOUBT * long_run) / (self._tries + self.DOUBT))
 
     def add(self, gain: float, tries: float) -> None:

@@ -6,7 +6,7 @@ from edgespec.decoding.calibration import Calibration, Yield
 from edgespec.decoding.costs import Costs
 
 TARGET = "target"
-HOPED_CATCH = 0.6
+HOPED_CATCH = 0.62
 HOPED_RIDE = 0.4
 
 

@@ -20,10 +20,12 @@ from edgespec.drafters.base import Drafter, Guesses
 from edgespec.sampling import Sampler
 
 LEAST_PRICE = 0.04  # of a node: for the Python that handles it, and because the cheapest-looking width is often luck
-WORTH_A_PROBE = 0.5  # of its price: such a node may try a width whose cost is not trusted
+FALLING = 0.5  # what each node is expected to be worth, as a share of the one before
+WORTH_A_PROBE = 0.65  # of its price: such a node may try a width whose cost is not trusted
 UNDERSTUDIES_AFTER = 4  # rounds in which no costly drafter was asked
-EXPECTED_REPLY = 64  # tokens still to come, at least, over which a drafter's catching up is spread
-SPREAD = 0.5  # of a guess's chance around its mean, as a share of the widest that is possible
+USUAL_BACKLOG = 2  # tokens
+EXPECTED_REPLY = 128  # tokens still to come, at least, over which a drafter's catching up is spread
+SPREAD = 0.65  # of a guess's chance around its mean, as a share of the widest that is possible
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class AutoPlanner:
                 gained = sum(node.source == drafter.name for node in outcome.accepted)
                 experience.rides[drafter.name].add(gained, drafter.name in growth.carried)
         self._unassisted = 0 if growth.drafting else self._unassisted + 1
-        experience.record_round(len(tokens), (growth.drafting + outcome.seconds) / growth.table[1])
+        experience.record_round(len(tokens), (growth.drafting + growth.table[outcome.width]) / growth.table[1])
 
     def _learn(self, forecast: Forecast, token: int) -> None:
         self.experience.calibration.learn(forecast.candidates, token)
@@ -115,6 +117,7 @@ class Growth:
         self._root = self._trunk_end = Node()
         self._added: list[tuple[Node, Node, float]] = []  # each node with its parent and its worth, in order
         self._frontier: list[tuple[float, int, Node, Candidate]] = []
+        self._prices: dict[int, float] = {}
         self._order = itertools.count()
         self.forecasts: dict[Node, Forecast] = {}
         self.carried: list[str] = []  # drafters whose riders are in the tree
@@ -145,10 +148,13 @@ class Growth:
         return self._root
 
     def _price(self) -> float:
-        """Of one more token in the pass. Cost is a staircase, so a step is shared with the free places after it."""
+        """Of one more token in the pass. Cost is a staircase, so a step is shared with the nodes that will follow."""
         width, table = self._width, self.table
-        slopes = ((table[wider] - table[width]) / (wider - width) for wider in range(width + 1, self._max_planned + 1))
-        return LEAST_PRICE + self._rate * min(slopes, default=math.inf)
+        if width not in self._prices:
+            steps = (table[wider] - table[width] for wider in range(width + 1, self._max_planned + 1))
+            shares = (step * (1 - FALLING) / (1 - FALLING**nodes) for nodes, step in enumerate(steps, 1))
+            self._prices[width] = LEAST_PRICE + self._rate * min(shares, default=math.inf)
+        return self._prices[width]
 
     def _add(self, parent: Node, candidate: Candidate, worth: float) -> Node | None:
         if candidate.draft_probs:
@@ -189,11 +195,15 @@ class Growth:
         # Until it has been timed, a drafter costs what the target would at its size.
         curve, scale = (curve, 1.0) if curve else (self._curve, drafter.size)
         step = scale * curve.seconds(1)
-        gain = self._gain(chance, known[0].chance if known else 0, self._experience.catches[drafter.name].value, step)
+        catch = self._experience.catches[drafter.name].value
+        gain = self._gain(chance, known[0].chance if known else 0, catch, step)
         if gain <= self._rate * step or (unread := drafter.unread(self._text, node.path)) is None:
             return None
-        catching_up = scale * curve.seconds(unread) - step
-        if gain <= self._rate * (step + catching_up / min(self._room, EXPECTED_REPLY + self._planner.generated)):
+        # Falling a few tokens behind happens again and again. A longer backlog is read once, for the rest of the reply.
+        usual = scale * curve.seconds(min(unread, USUAL_BACKLOG))
+        backlog = scale * curve.seconds(unread) - usual
+        good_guesses_to_come = catch * min(self._room, EXPECTED_REPLY + self._planner.generated)
+        if gain <= self._rate * (usual + backlog / max(1, good_guesses_to_come)):
             return None
 
         started = self._planner.clock()
