@@ -23,8 +23,7 @@ from edgespec.text import TextStream
 
 DEFAULT_CONTEXT = 4096
 ROLLBACK_STATES = 4  # of a recurrent target, and so its longest draft
-# Tokenizers number their tokens roughly by frequency, so a draft scores the first ids and those in its context.
-COMMON_SHARE, COMMON_AT_LEAST = 1 / 3, 16_384
+COMMON_SHARE, COMMON_AT_LEAST = 1 / 3, 16_384  # of a draft's vocabulary; see kernels/shortlist.py
 
 
 @dataclass

@@ -8,7 +8,8 @@ from edgespec.decoding.chain import ChainPlanner
 from edgespec.decoding.cost_cache import CostCache
 from edgespec.decoding.costs import MAX_WIDTH
 from edgespec.decoding.experience import TARGET, Experience
-from edgespec.decoding.planner import AutoPlanner, Limits
+from edgespec.decoding.growth import Limits
+from edgespec.decoding.planner import AutoPlanner
 from edgespec.decoding.rounds import Planner
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.draft_model import DraftModel

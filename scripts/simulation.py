@@ -7,7 +7,8 @@ import numpy as np
 
 from edgespec.decoding.chain import ChainPlanner
 from edgespec.decoding.experience import Experience
-from edgespec.decoding.planner import AutoPlanner, Limits
+from edgespec.decoding.growth import Limits
+from edgespec.decoding.planner import AutoPlanner
 from edgespec.decoding.rounds import Counts, generate
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.lookup import Lookup

@@ -8,6 +8,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import cmake
+import ninja
 import numpy as np
 import pytest
 from llama_source import CACHE, ROOT
@@ -27,9 +29,11 @@ def build(*options):
     folder = CACHE / "drivers" / hashlib.sha256(content + repr(options).encode()).hexdigest()[:16]
     if not (folder / "driver").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        cmake = pytest.importorskip("cmake").CMAKE_BIN_DIR + "/cmake"
-        subprocess.run([cmake, "-S", ROOT / "tests/kernels", "-B", folder, *options], check=True)
-        subprocess.run([cmake, "--build", folder, "--parallel", str(os.cpu_count())], check=True)
+        program, generator = Path(cmake.CMAKE_BIN_DIR, "cmake"), f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR, 'ninja')}"
+        subprocess.run(
+            [program, "-S", ROOT / "tests/kernels", "-B", folder, "-GNinja", generator, *options], check=True
+        )
+        subprocess.run([program, "--build", folder, "--parallel", str(os.cpu_count())], check=True)
     return str(folder / "driver")
 
 

@@ -13,7 +13,8 @@ from edgespec.decoding import verify
 from edgespec.decoding.chain import ChainPlanner
 from edgespec.decoding.costs import MAX_WIDTH, Curve
 from edgespec.decoding.experience import TARGET, Experience
-from edgespec.decoding.planner import AutoPlanner, Growth, Limits
+from edgespec.decoding.growth import Growth, Limits
+from edgespec.decoding.planner import AutoPlanner
 from edgespec.decoding.rounds import Counts, generate
 from edgespec.decoding.tree import Node
 from edgespec.drafters.draft_model import DraftModel

@@ -57,7 +57,7 @@ def test_seeded_text_depends_on_the_seed_alone(pair, kernels):
 
 def test_the_rejection_rule_repeats_with_a_seed_and_a_fixed_length(pair):
     way = Speculation(methods=("draft",), draft_length=3, verify="rejection")
-    first, second = (ask(pair, "Tell me a story.", way, 0.8, seed=7, max_tokens=48) for _ in range(2))
+    first, second = (pair.forget() or ask(pair, "Tell me a story.", way, 0.8, seed=7, max_tokens=48) for _ in range(2))
     assert first.tokens == second.tokens and 0 < first.counts.accepted < first.counts.drafted
 
 
@@ -180,3 +180,6 @@ def test_a_draft_scores_common_tokens_and_those_it_expects_and_nothing_else(real
     scored = [*range(1024), *range(40_000, 40_032)]
     assert np.flatnonzero(logits[0] > -np.inf).tolist() == scored
     assert logits[:, scored].tobytes() == whole[:, scored].tobytes()
+
+    draft.expect(range(20_000, 30_000, 100))  # as a text in another language would
+    assert np.isfinite(draft.feed(prose[20:21], 1)).all()

@@ -51,7 +51,8 @@ def exit_status() -> int:
         terminal.complain(str(error))
         return 2 if isinstance(error, SettingsError) else 1
     except OSError as error:
-        terminal.complain(f"Cannot use {error.filename or 'the output'}: {error.strerror or error}.")
+        problem = f"Cannot use {error.filename or 'the output'}: {error.strerror or error}"
+        terminal.complain(f"{problem}. Check the path, its permissions and the free space.")
         return 1
     except MemoryError:
         terminal.complain("Out of memory. Lower --ctx-size, or use a smaller model.")
@@ -60,9 +61,9 @@ def exit_status() -> int:
 
 
 def main() -> None:
-    for stream in (sys.stdin, sys.stdout):
+    for stream, errors in ((sys.stdin, "replace"), (sys.stdout, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+            stream.reconfigure(encoding="utf-8", errors=errors)
     # numpy's matrix library would start threads of its own, and edgespec never calls it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     status = exit_status()

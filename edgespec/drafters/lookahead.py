@@ -1,4 +1,4 @@
-"""Jacobi iteration with a pool of n-grams, as in Lookahead Decoding (Fu et al., 2024).
+"""Jacobi iteration with a pool of n-grams, as in Lookahead Decoding.
 
 A window of guesses at future positions rides along in the target's passes. Lane i sees the window's first level
 up to i, and then its own later levels:

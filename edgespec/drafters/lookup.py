@@ -1,4 +1,4 @@
-"""Guesses what followed the longest earlier match of the text's end, as SAM-Decoding does (Hu et al., 2024)."""
+"""Guesses what followed the longest earlier match of the text's end, as SAM-Decoding does."""
 
 import itertools
 

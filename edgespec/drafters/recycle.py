@@ -1,4 +1,4 @@
-"""Guesses the target's own earlier top choices after the same tokens, as in Token Recycling (Luo et al., 2024).
+"""Guesses the target's own earlier top choices after the same tokens, as in Token Recycling.
 
 Every row of every pass teaches it something, also the rows of rejected tokens.
 """

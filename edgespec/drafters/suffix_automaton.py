@@ -1,4 +1,4 @@
-"""An index of every substring of a growing sequence, built in constant amortised time a token (Blumer et al., 1985).
+"""An index of every substring of a growing sequence, built in constant amortised time a token.
 
 A state stands for substrings that end at the same places. Its link leads to the state of their shorter suffixes.
 """

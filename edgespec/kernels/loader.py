@@ -10,7 +10,6 @@ from pathlib import Path
 from edgespec.errors import EdgespecError
 
 LLAMA_CPP_VERSION = "0.3.38"
-SHORTLIST_GROUP = 32  # token ids; see src/jobs.h
 
 
 class KernelsUnavailableError(EdgespecError):

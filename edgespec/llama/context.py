@@ -9,7 +9,8 @@ import llama_cpp
 import numpy as np
 
 from edgespec.errors import EdgespecError
-from edgespec.kernels.loader import SHORTLIST_GROUP, Kernels
+from edgespec.kernels.loader import Kernels
+from edgespec.kernels.shortlist import Shortlist
 from edgespec.llama import runtime
 from edgespec.llama.model_file import ModelFile, load_model
 from edgespec.llama.sequences import MAX_SEQUENCES, Sequences, Slot, lay_out
@@ -49,10 +50,10 @@ class LlamaModel:
 
         kernels = placement.kernels
         self._attachment = kernels.attachment(placement.threads) if kernels else None
-        self._wanted = np.zeros(-(-self.vocab_size // SHORTLIST_GROUP), np.uint8)
+        self._shortlist = Shortlist(self.vocab_size, placement.common_tokens or self.vocab_size)
         if self._attachment and placement.common_tokens:
-            self._attachment.common_groups = -(-placement.common_tokens // SHORTLIST_GROUP)
-            self._attachment.wanted_groups = self._wanted.ctypes.data
+            self._attachment.common_groups = self._shortlist.common_groups
+            self._attachment.wanted_groups = self._shortlist.flags.ctypes.data
         with ExitStack() as resources:
             with kernels.loading(self._attachment) if kernels and self._attachment else nullcontext():
                 self._model = self._load_weights()
@@ -107,8 +108,7 @@ class LlamaModel:
         self._checkpoint = (len(self.tokens), state) if saved and not self._unsettled else None
 
     def expect(self, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            self._wanted[token // SHORTLIST_GROUP] = 1
+        self._shortlist.add(tokens)
 
     def close(self) -> None:
         with runtime.native_call():
@@ -124,7 +124,7 @@ class LlamaModel:
             self._checkpoint = None
             self._sequences.clear()
         if not self.tokens:
-            self._wanted[:] = 0
+            self._shortlist.clear()
         self._unsettled = False
 
     def _return_to_checkpoint(self) -> bool:

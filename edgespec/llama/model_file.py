@@ -68,7 +68,8 @@ class ModelFile:
         except BaseException:
             self.close()
             raise
-        self.trained_context = int(self.setting("context_length") or 0)
+        context = self.setting("context_length") or ""
+        self.trained_context = int(context) if context.isdecimal() else 0  # llama.cpp refuses the weights if it is bad
         template: bytes | None = llama_cpp.llama_model_chat_template(self._model, None)
         self.chat_template = template.decode(errors="replace") if template else None
 

@@ -1,1 +1,1 @@
-"""Cuts a draft from the target itself, by dropping layers (Draft & Verify; Zhang et al., 2023)."""
+"""Cuts a draft from the target itself, by dropping layers as Draft & Verify does."""

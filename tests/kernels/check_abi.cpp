@@ -1,4 +1,5 @@
 // Compiles only if ggml_abi.h agrees with the real headers, and then checks the order of the virtual methods.
+// clang-format off
 #include "ggml_abi.h"
 
 #include <cstdio>

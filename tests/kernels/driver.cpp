@@ -1,4 +1,5 @@
-// Runs the kernels without ggml or Python, so that they can be sanitised and emulated. kernel_driver.py is the other side.
+// Runs the kernels without ggml or Python, so that they can be sanitised and emulated. kernel_driver.py is the other
+// side.
 //
 //   driver         lists the instruction sets that this CPU runs
 //   driver NAME    answers requests from stdin: a list of int32, then arrays, each in memory of exactly its size
@@ -26,7 +27,8 @@ void send(const std::vector<float>& values) {
 
 template <class T, class U>
 Rows<T> rows_of(std::vector<U>& values, int64_t size, int64_t count, int64_t groups = 1) {
-    return {reinterpret_cast<uint8_t*>(values.data()), {count, groups, 1}, {size * sizeof(U), count * size * sizeof(U), 0}};
+    return {
+        reinterpret_cast<uint8_t*>(values.data()), {count, groups, 1}, {size * sizeof(U), count * size * sizeof(U), 0}};
 }
 
 void run(const Schedule& schedule, int threads) {
@@ -57,10 +59,11 @@ void multiply(const Isa& isa, int threads) {
     for (int row = 0; row < rows; row++) ids[row] = row;
     const Bytes shared(activations.data(), activations.size() * sizeof(Activation));
     Schedule schedule;
-    schedule.add(std::make_unique<QuantizeJob>(isa.matrix[format], rows_of<const float>(input, columns, tokens), columns,
-                                               activations.data(), threads),
+    schedule.add(std::make_unique<QuantizeJob>(isa.matrix[format], rows_of<const float>(input, columns, tokens),
+                                               columns, activations.data(), threads),
                  {{}, {shared}});
-    schedule.add(std::make_unique<MultiplyJob>(isa, std::vector<Product>{{matrix, activations.data(), product.data(), rows}}, tokens, threads),
+    schedule.add(std::make_unique<MultiplyJob>(
+                     isa, std::vector<Product>{{matrix, activations.data(), product.data(), rows}}, tokens, threads),
                  {{shared}, {}});
     schedule.add(std::make_unique<EmbedJob>(isa, matrix, ids.data(), rows, read_back.data()), {});
     run(schedule, threads);
@@ -86,7 +89,8 @@ void attend(const Isa& isa, int threads) {
         return CacheView{type, size, cache.data(), kv_heads * bytes(size), bytes(size)};
     };
     const AttentionLayer layer = {
-        {view(keys, key_size), view(values, value_size), has_cells ? cells.data() : nullptr, columns, scalars[0], scalars[1]},
+        {view(keys, key_size), view(values, value_size), has_cells ? cells.data() : nullptr, columns, scalars[0],
+         scalars[1]},
         rows_of<const float>(query, key_size, queries, heads),
         rows_of<const uint16_t>(mask, columns, queries),
         rows_of<float>(out, value_size, heads, queries),

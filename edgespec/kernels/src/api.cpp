@@ -27,6 +27,8 @@ EXPORT const char* edgespec_isa_name(const Isa* isa) { return isa->name; }
 // Models and contexts that this thread makes from now on use the kernels; null for the stock ones.
 EXPORT void edgespec_set_loading(Attachment* attachment) { loading = attachment; }
 
-EXPORT void edgespec_read_memory(const Isa* isa, const uint8_t* data, size_t size, int way) { isa->read_memory(data, size, way); }
+EXPORT void edgespec_read_memory(const Isa* isa, const uint8_t* data, size_t size, int way) {
+    isa->read_memory(data, size, way);
+}
 
 EXPORT int64_t edgespec_multiply_add(const Isa* isa, int64_t rounds) { return isa->multiply_add(rounds); }

@@ -43,7 +43,8 @@ struct Columns {
 inline Columns visible_columns(const uint16_t* mask, int columns) {
     const auto hidden = [&](int first) {
         uint64_t differs = 0;
-        for (int i = 0; i < kSpan; i += 4) differs |= load<uint64_t>(mask + first + i) ^ kHiddenHalf * 0x0001000100010001u;
+        for (int i = 0; i < kSpan; i += 4)
+            differs |= load<uint64_t>(mask + first + i) ^ kHiddenHalf * 0x0001000100010001u;
         return differs == 0;
     };
     Columns visible = {0, columns};
@@ -79,7 +80,8 @@ inline void convert_span(const CacheView& cache, const int32_t* cells, int first
 }
 
 template <int Size>
-inline void score_span(const Attention& attention, const AttentionRow& row, const float* keys, int first, float* scores) {
+inline void score_span(const Attention& attention, const AttentionRow& row, const float* keys, int first,
+                       float* scores) {
     const int size = Size ? Size : attention.keys.size;
     for (int column = 0; column < kSpan; column += kLanes, keys += kLanes * size) {
         Floats products[kLanes];
@@ -101,7 +103,8 @@ inline float softmax(float* scores, Columns visible, float sink) {
     for (int i = visible.begin; i < visible.end; i += kLanes) peaks = max(peaks, load<Floats>(scores + i));
     float peak = -__FLT_MAX__;
     for (int lane = 0; lane < kLanes; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
-    for (int i = visible.begin; i < visible.end; i += kLanes) store(scores + i, exp_negative(load<Floats>(scores + i) - peak));
+    for (int i = visible.begin; i < visible.end; i += kLanes)
+        store(scores + i, exp_negative(load<Floats>(scores + i) - peak));
     return exp_negative(splat(sink - peak))[0];
 }
 
@@ -110,7 +113,8 @@ template <int Rows, int Width, bool Totals>
 inline void weigh_part(const float* values, int size, const float* weights, size_t stride, float* sums, float* totals) {
     Floats parts[Rows][Width];
     float total[Rows];
-    unroll<Rows * Width>([&](auto i) { parts[i / Width][i % Width] = load<Floats>(sums + i / Width * size + i % Width * kLanes); });
+    unroll<Rows * Width>(
+        [&](auto i) { parts[i / Width][i % Width] = load<Floats>(sums + i / Width * size + i % Width * kLanes); });
     unroll<Rows>([&](auto r) { total[r] = totals[r]; });
     for (int column = 0; column < kSpan; column++, values += size) {
         unroll<Rows>([&](auto r) {
@@ -119,7 +123,8 @@ inline void weigh_part(const float* values, int size, const float* weights, size
             unroll<Width>([&](auto w) { parts[r][w] = fma(weight, load<Floats>(values + w * kLanes), parts[r][w]); });
         });
     }
-    unroll<Rows * Width>([&](auto i) { store(sums + i / Width * size + i % Width * kLanes, parts[i / Width][i % Width]); });
+    unroll<Rows * Width>(
+        [&](auto i) { store(sums + i / Width * size + i % Width * kLanes, parts[i / Width][i % Width]); });
     if constexpr (Totals) unroll<Rows>([&](auto r) { totals[r] = total[r]; });
 }
 
@@ -134,7 +139,8 @@ inline void weigh_span(const float* values, int size, const float* weights, size
 
 // Size is the size of a key and of a value, or 0 where that is only known at run time.
 template <int Size>
-__attribute__((flatten)) void attend_sized(const Attention& attention, const AttentionRow* rows, int count, float* scratch) {
+__attribute__((flatten)) void attend_sized(const Attention& attention, const AttentionRow* rows, int count,
+                                           float* scratch) {
     const int size = Size ? Size : attention.values.size;
     Columns all = {attention.columns, 0};
     for (int r = 0; r < count; r++) {
@@ -165,7 +171,8 @@ __attribute__((flatten)) void attend_sized(const Attention& attention, const Att
     for (int r = 0; r < count; r++) totals[r] = softmax(scores + r * stride, all, rows[r].sink);
     for (int i = 0; i < count * size; i += kLanes) store(sums + i, Floats{});
     sweep(attention.values, [&](int r, int end, int first) {
-        for (; r + 1 < end; r += 2) weigh_span<Size, 2>(span, size, scores + r * stride + first, stride, sums + r * size, totals + r);
+        for (; r + 1 < end; r += 2)
+            weigh_span<Size, 2>(span, size, scores + r * stride + first, stride, sums + r * size, totals + r);
         if (r < end) weigh_span<Size, 1>(span, size, scores + r * stride + first, stride, sums + r * size, totals + r);
     });
     for (int r = 0; r < count; r++) {
@@ -176,7 +183,9 @@ __attribute__((flatten)) void attend_sized(const Attention& attention, const Att
 
 void attend(const Attention& attention, const AttentionRow* rows, int count, float* scratch) {
     const int size = attention.keys.size == attention.values.size ? attention.keys.size : 0;
-    (size == 64 ? attend_sized<64> : size == 128 ? attend_sized<128> : attend_sized<0>)(attention, rows, count, scratch);
+    (size == 64    ? attend_sized<64>
+     : size == 128 ? attend_sized<128>
+                   : attend_sized<0>)(attention, rows, count, scratch);
 }
 
 }  // namespace

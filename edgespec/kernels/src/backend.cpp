@@ -39,7 +39,9 @@ Backend* init(Device* device, const char* params) {
     if (!stock || !loading || loading->packed_matrices == 0) return stock;
     Wrapper* wrapper = new Wrapper(stock, *loading);
     wrapper->graph_compute = compute;
-    wrapper->graph_optimize = [](Backend* self, Graph* graph, void*) { static_cast<Wrapper*>(self)->program.reorder(*graph); };
+    wrapper->graph_optimize = [](Backend* self, Graph* graph, void*) {
+        static_cast<Wrapper*>(self)->program.reorder(*graph);
+    };
     wrapper->free = release;
     return wrapper;
 }

@@ -14,9 +14,26 @@ namespace edgespec::abi {
 constexpr const char* kVersion = "1.0.0";
 
 enum class Op : int {
-    None = 0, Add = 2, Mul = 6, Norm = 23, RmsNorm = 24, MulMat = 28, MulMatId = 29, Scale = 31, Reshape = 35, View = 36,
-    Permute = 37, Transpose = 38, GetRows = 39, SetRows = 41, SoftMax = 43, Rope = 45, FlashAttention = 71, Unary = 89,
-    Custom = 93, Glu = 98,
+    None = 0,
+    Add = 2,
+    Mul = 6,
+    Norm = 23,
+    RmsNorm = 24,
+    MulMat = 28,
+    MulMatId = 29,
+    Scale = 31,
+    Reshape = 35,
+    View = 36,
+    Permute = 37,
+    Transpose = 38,
+    GetRows = 39,
+    SetRows = 41,
+    SoftMax = 43,
+    Rope = 45,
+    FlashAttention = 71,
+    Unary = 89,
+    Custom = 93,
+    Glu = 98,
 };
 constexpr int kComputeFlag = 16;
 constexpr int kHadamardHint = 1;  // op_params[1] of a MulMat that only rotates each row
@@ -85,7 +102,8 @@ struct Buffer {
     void* (*get_base)(Buffer*);
     void *init_tensor, *memset_tensor;
     void (*set_tensor)(Buffer*, Tensor*, const void* data, size_t offset, size_t size);
-    void *get_tensor, *set_tensor_2d, *get_tensor_2d, *cpy_tensor, *clear, *reset, *set_tensor_n, *get_tensor_n, *cpy_tensor_n;
+    void *get_tensor, *set_tensor_2d, *get_tensor_2d, *cpy_tensor, *clear, *reset, *set_tensor_n, *get_tensor_n,
+        *cpy_tensor_n;
     BufferType* buft;
 };
 

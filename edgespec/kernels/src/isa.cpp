@@ -19,7 +19,8 @@ std::vector<const Isa*> detect() {
 #if defined(__x86_64__)
     // These built-ins also check that the system saves the registers. Every CPU with AVX2 has F16C.
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl")) {
         sets.push_back(&kAvx512);
     }
 #ifdef EDGESPEC_AVX_VNNI

@@ -8,8 +8,9 @@ namespace edgespec {
 
 // 32 activations of one token as int8. A pass's activations are stored [block][token].
 //
-// With binary scales, `scale` holds a bias instead: 1.5 * 2^23 times the scale, so that its last bit is worth the scale.
-// The integer dot product starts from the bias's bits. Read as a float, less the bias, it is then already scaled.
+// With binary scales, `scale` holds a bias instead: 1.5 * 2^23 times the scale, so that its last bit is worth the
+// scale. The integer dot product starts from the bias's bits. Read as a float, less the bias, it is then already
+// scaled.
 struct alignas(16) Activation {
     int8_t values[kBlock];
     float scale;
@@ -29,7 +30,7 @@ struct Output {
 struct MatrixKernels {
     // Quantises `blocks` blocks of one token into out[0], out[stride], ...
     void (*quantize)(const float* input, int64_t blocks, Activation* out, int stride);
-    // One tile times `tokens` tokens. It also prefetches the bytes that follow the tile.
+    // One tile times `tokens` tokens. It also prefetches the units that follow the tile.
     void (*multiply)(Tile tile, int64_t blocks, const Activation* input, int tokens, const Output& out);
     // Dequantises one row of a tile.
     void (*read_row)(Tile tile, int64_t blocks, int row, float* out);

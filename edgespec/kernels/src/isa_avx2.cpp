@@ -23,8 +23,9 @@ struct Dot {
     template <int Group>
     void add(Words words, const int8_t* activations) {
         const __m256i weights = __m256i(words), four = _mm256_set1_epi32(load<int32_t>(activations + 4 * Group));
-        const __m256i products = Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights))
-                                           : _mm256_maddubs_epi16(weights, four);
+        const __m256i products = Bits == 8
+                                     ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights))
+                                     : _mm256_maddubs_epi16(weights, four);
         pairs = Group % kRun == 0 ? products : _mm256_add_epi16(pairs, products);
         asm("" : "+x"(pairs));  // or the compiler puts off the additions, and runs out of registers
         if ((Group + 1) % kRun == 0) sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));

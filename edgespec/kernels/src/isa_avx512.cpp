@@ -36,7 +36,9 @@ inline Words look_up(Table table, Words indices) {
 
 // Lane i is the sum of vectors[i]. Every lane adds in the same order.
 inline Floats sum_each(const Floats (&vectors)[16]) {
-    const auto fold_quarters = [](Floats a, Floats b) { return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd); };
+    const auto fold_quarters = [](Floats a, Floats b) {
+        return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd);
+    };
     Floats twos[8], fours[4];
     unroll<8>([&](auto i) {
         const Floats a = vectors[2 * i], b = vectors[2 * i + 1];

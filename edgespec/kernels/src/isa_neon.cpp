@@ -28,7 +28,8 @@ struct Dot {
         }
         if ((Group + 1) % kRun != 0) return;
         // With 4 bits, neighbours can still be added in int16.
-        sum = Bits == 4 ? vpadalq_s16(sum, vpaddq_s16(low, high)) : sum + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
+        sum =
+            Bits == 4 ? vpadalq_s16(sum, vpaddq_s16(low, high)) : sum + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
     }
 };
 

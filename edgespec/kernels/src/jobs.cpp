@@ -20,7 +20,8 @@ void multiply_tiles(const Isa& isa, const Product& product, int64_t begin, int64
         const int width = int(std::min<int64_t>(kMaxTokens, tokens - first));
         for (int64_t tile = begin; tile < end; tile++) {
             const int64_t row = tile * tile_rows;
-            const Output out = {product.out + first * matrix.rows + row, matrix.rows, int(std::min(tile_rows, matrix.rows - row))};
+            const Output out = {product.out + first * matrix.rows + row, matrix.rows,
+                                int(std::min(tile_rows, matrix.rows - row))};
             isa.matrix[matrix.format].multiply(matrix.tile(tile), blocks, product.input + first * blocks, width, out);
         }
     }
@@ -28,7 +29,8 @@ void multiply_tiles(const Isa& isa, const Product& product, int64_t begin, int64
 
 }  // namespace
 
-QuantizeJob::QuantizeJob(const MatrixKernels& kernels, Rows<const float> input, int64_t columns, Activation* out, int threads)
+QuantizeJob::QuantizeJob(const MatrixKernels& kernels, Rows<const float> input, int64_t columns, Activation* out,
+                         int threads)
     : kernels_(kernels), input_(input), blocks_(columns / kBlock), out_(out) {
     items = input.size() == 1 || input.size() * columns <= kSoloFloats ? 1 : threads;
 }
@@ -47,7 +49,8 @@ MultiplyJob::MultiplyJob(const Isa& isa, std::vector<Product> products, int64_t 
     : isa_(isa), products_(std::move(products)), tokens_(tokens) {
     int64_t tiles = 0;
     for (const Product& product : products_) tiles += tiles_of(product);
-    const int64_t wanted = tokens > kMaxTokens ? kPromptItemRows / isa.tile_rows : divide_up(kItemBytes, products_[0].matrix.tile_bytes());
+    const int64_t wanted =
+        tokens > kMaxTokens ? kPromptItemRows / isa.tile_rows : divide_up(kItemBytes, products_[0].matrix.tile_bytes());
     tiles_per_item_ = std::clamp<int64_t>(tiles / (8 * threads), 1, wanted);
     items = 0;
     for (const Product& product : products_) items += items_of(product);
@@ -87,7 +90,8 @@ void ShortlistJob::run(int item, float*) const {
         if (wanted_[row / kShortlistGroup]) {
             multiply_tiles(isa_, product_, tile, tile + 1, tokens_);
         } else {
-            for (int64_t token = 0; token < tokens_; token++) std::fill_n(product_.out + token * matrix.rows + row, rows, -INFINITY);
+            for (int64_t token = 0; token < tokens_; token++)
+                std::fill_n(product_.out + token * matrix.rows + row, rows, -INFINITY);
         }
     }
 }
@@ -109,7 +113,8 @@ AttentionJob::AttentionJob(const Isa& isa, const AttentionLayer& layer, int thre
     const int64_t to_fill_threads = std::min<int64_t>(divide_up(threads, layer.kv_heads), rows_per_head_);
     parts_ = int(std::max(divide_up(rows_per_head_, kMaxAttentionRows), to_fill_threads));
     // Neighbouring heads are neighbours in the cache; two items a thread leave room to balance.
-    heads_per_item_ = parts_ > 1 ? 1 : std::clamp(layer.kv_heads / (2 * threads), 1, kMaxAttentionRows / rows_per_head_);
+    heads_per_item_ =
+        parts_ > 1 ? 1 : std::clamp(layer.kv_heads / (2 * threads), 1, kMaxAttentionRows / rows_per_head_);
     items = int(divide_up(layer.kv_heads, heads_per_item_)) * parts_;
 }
 
@@ -120,8 +125,8 @@ void AttentionJob::run(int item, float* scratch) const {
     for (int kv_head = first_head; kv_head < std::min(first_head + heads_per_item_, layer_.kv_heads); kv_head++) {
         for (int row = rows_per_head_ * part / parts_; row < rows_per_head_ * (part + 1) / parts_; row++) {
             const int query = row / group_, head = kv_head * group_ + row % group_;
-            rows[count++] = {layer_.queries.at(query, head, 0), layer_.mask.at(query, 0, 0), layer_.out.at(head, query, 0),
-                             layer_.sinks ? layer_.sinks[head] : -INFINITY, kv_head};
+            rows[count++] = {layer_.queries.at(query, head, 0), layer_.mask.at(query, 0, 0),
+                             layer_.out.at(head, query, 0), layer_.sinks ? layer_.sinks[head] : -INFINITY, kv_head};
         }
     }
     isa_.attend(layer_.attention, rows, count, scratch);

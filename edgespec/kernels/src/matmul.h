@@ -74,7 +74,9 @@ inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* in
     constexpr bool has_start = zero_of(format) != 0 || format.binary_scales();
     Floats sums[N][kVectors];
     // Calls body(token, vector, its running total).
-    const auto each = [&](auto body) { unroll<N * kVectors>([&](auto i) { body(i / kVectors, i % kVectors, sums[i / kVectors][i % kVectors]); }); };
+    const auto each = [&](auto body) {
+        unroll<N * kVectors>([&](auto i) { body(i / kVectors, i % kVectors, sums[i / kVectors][i % kVectors]); });
+    };
 
     unroll<parts>([&](auto part) {
         Dot<format.signed_values() ? 8 : format.bits> dots[N][kVectors];
@@ -86,17 +88,20 @@ inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* in
         each([&](int t, int v, Floats& sum) {
             if (part == 0) sum = load<Floats>(totals + kTileRows * t + kLanes * v);
             const Floats scale = splat(input[t].scale);
-            const Floats dot = format.binary_scales() ? Floats(dots[t][v].sum) - scale : to_floats(dots[t][v].sum) * scale;
+            const Floats dot =
+                format.binary_scales() ? Floats(dots[t][v].sum) - scale : to_floats(dots[t][v].sum) * scale;
             sum = fma(dot, weights[v].scale[part], sum);
         });
     });
     each([&](int t, int v, Floats& sum) {
-        store(totals + kTileRows * t + kLanes * v, format.has_min ? fma(weights[v].min, splat(input[t].sum), sum) : sum);
+        store(totals + kTileRows * t + kLanes * v,
+              format.has_min ? fma(weights[v].min, splat(input[t].sum), sum) : sum);
     });
 }
 
 template <int F>
-__attribute__((flatten)) void multiply(Tile tile, int64_t blocks, const Activation* __restrict input, int tokens, const Output& out) {
+__attribute__((flatten)) void multiply(Tile tile, int64_t blocks, const Activation* __restrict input, int tokens,
+                                       const Output& out) {
     constexpr Format format = kFormats[F];
     constexpr int unit_bytes = format.packed_bytes() * kTileRows, block_bytes = unit_bytes / format.blocks();
     alignas(64) float totals[kMaxTokens * kTileRows];
@@ -124,8 +129,10 @@ __attribute__((flatten)) void multiply(Tile tile, int64_t blocks, const Activati
         }
     }
     for (int t = 0; t < tokens; t++) {
-        if (out.rows == kTileRows) __builtin_memcpy(out.data + t * out.stride, totals + kTileRows * t, 4 * kTileRows);
-        else __builtin_memcpy(out.data + t * out.stride, totals + kTileRows * t, 4 * out.rows);
+        if (out.rows == kTileRows)
+            __builtin_memcpy(out.data + t * out.stride, totals + kTileRows * t, 4 * kTileRows);
+        else
+            __builtin_memcpy(out.data + t * out.stride, totals + kTileRows * t, 4 * out.rows);
     }
 }
 

@@ -36,25 +36,28 @@ class BorrowedJob : public Job {
 };
 
 bool covers_cache(const Tensor* cache) {
-    return (cache->type == Type::F16 || cache->type == Type::Q8_0) && cache->ne[0] % 16 == 0 && cache->ne[0] <= kMaxHeadSize;
+    return (cache->type == Type::F16 || cache->type == Type::Q8_0) && cache->ne[0] % 16 == 0 &&
+           cache->ne[0] <= kMaxHeadSize;
 }
 
 bool covers_attention(const Tensor* node) {
     const Tensor *query = node->src[0], *keys = node->src[1], *values = node->src[2], *mask = node->src[3];
     const bool alibi = float_param(node, 1) != 0;
-    return !alibi && query->type == Type::F32 && covers_cache(keys) && covers_cache(values) && keys->ne[2] == values->ne[2] &&
-           keys->ne[3] == 1 && mask && mask->type == Type::F16 && mask->ne[2] == 1 && mask->ne[0] % kAttentionSpan == 0;
+    return !alibi && query->type == Type::F32 && covers_cache(keys) && covers_cache(values) &&
+           keys->ne[2] == values->ne[2] && keys->ne[3] == 1 && mask && mask->type == Type::F16 && mask->ne[2] == 1 &&
+           mask->ne[0] % kAttentionSpan == 0;
 }
 
 // A slice is a run of queries with a list of cells and a mask of its own.
 AttentionLayer attention_layer(const Tensor* node, int64_t slice) {
     const Tensor *keys = node->src[1], *mask = node->src[3], *sinks = node->src[4], *cells = node->src[5];
     const auto view = [](const Tensor* cache) {
-        return CacheView{cache->type, int(cache->ne[0]), static_cast<const uint8_t*>(cache->data), cache->nb[1], cache->nb[2]};
+        return CacheView{cache->type, int(cache->ne[0]), static_cast<const uint8_t*>(cache->data), cache->nb[1],
+                         cache->nb[2]};
     };
     AttentionLayer layer = {
-        {view(keys), view(node->src[2]), cells ? rows_of<const int32_t>(cells).at(slice, 0, 0) : nullptr, int(mask->ne[0]),
-         float_param(node, 0), float_param(node, 2)},
+        {view(keys), view(node->src[2]), cells ? rows_of<const int32_t>(cells).at(slice, 0, 0) : nullptr,
+         int(mask->ne[0]), float_param(node, 0), float_param(node, 2)},
         rows_of<const float>(node->src[0]),
         rows_of<const uint16_t>(mask),
         rows_of<float>(node),
@@ -81,7 +84,8 @@ Access access_of(const Tensor* node) {
 
 bool computes(const Tensor* node) {
     const Op op = node->op;
-    const bool is_view = op == Op::None || op == Op::Reshape || op == Op::View || op == Op::Permute || op == Op::Transpose;
+    const bool is_view =
+        op == Op::None || op == Op::Reshape || op == Op::View || op == Op::Permute || op == Op::Transpose;
     return !is_view && node->flags & kComputeFlag && elements(node) > 0;
 }
 

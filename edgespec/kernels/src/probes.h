@@ -36,7 +36,8 @@ __attribute__((flatten)) int64_t multiply_add(int64_t rounds) {
     Dot<4> dots[chains] = {};
     for (int64_t round = 0; round < rounds; round++) {
         asm volatile("" : "+m"(weights), "+m"(input));
-        unroll<kGroups>([&](auto g) { unroll<chains>([&](auto i) { dots[i].template add<g>(weights[i], input.values); }); });
+        unroll<kGroups>(
+            [&](auto g) { unroll<chains>([&](auto i) { dots[i].template add<g>(weights[i], input.values); }); });
     }
     Ints total = {};
     unroll<chains>([&](auto i) { total += dots[i].sum; });

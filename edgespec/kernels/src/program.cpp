@@ -14,7 +14,9 @@ using namespace abi;
 constexpr size_t kMaxProducts = 3;  // that share an input: query, key and value
 constexpr int kLookAhead = 16;      // nodes, in search of them
 
-bool is_product(const Tensor* node, const Isa& isa) { return node->op == Op::MulMat && packed_matrix(node->src[0], isa); }
+bool is_product(const Tensor* node, const Isa& isa) {
+    return node->op == Op::MulMat && packed_matrix(node->src[0], isa);
+}
 
 bool is_output_matrix(const Tensor* weight) {
     return std::strcmp(weight->name, "output.weight") == 0 || std::strcmp(weight->name, "token_embd.weight") == 0;
@@ -37,7 +39,8 @@ std::vector<Tensor*> products_at(const std::vector<Tensor*>& nodes, size_t first
 
 }  // namespace
 
-Program::Program(Attachment& attachment) : attachment_(attachment), team_(attachment.threads), scratch_(attachment.threads) {}
+Program::Program(Attachment& attachment)
+    : attachment_(attachment), team_(attachment.threads), scratch_(attachment.threads) {}
 
 void Program::reorder(Graph& graph) const {
     Tensor** const end = graph.nodes + graph.n_nodes;
@@ -47,7 +50,8 @@ void Program::reorder(Graph& graph) const {
         const Tensor* storage = input->view_src ? input->view_src : input;
         for (Tensor** later = node + 1; later != end && later - node < kLookAhead; later++) {
             if ((*later)->view_src == storage) break;  // it may change the input in place
-            if ((*later)->src[1] == input && is_product(*later, *attachment_.isa)) std::rotate(++node, later, later + 1);
+            if ((*later)->src[1] == input && is_product(*later, *attachment_.isa))
+                std::rotate(++node, later, later + 1);
         }
     }
 }
@@ -125,8 +129,8 @@ void Program::add_products(const std::vector<Tensor*>& nodes) {
             activations = std::exchange(free, free + count);
             const Bytes memory(activations, count * sizeof(Activation));
             access.reads.add(memory);
-            add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], rows_of<const float>(input), matrix.columns, activations,
-                                              team_.capacity()),
+            add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], rows_of<const float>(input), matrix.columns,
+                                              activations, team_.capacity()),
                 {{bytes_of(input)}, {memory}});
         }
         Product product = {matrix, activations, static_cast<float*>(node->data), matrix.rows};

@@ -71,7 +71,8 @@ void Schedule::add(std::unique_ptr<Job> job, const Access& access) {
 
     const Job* added = steps_.back().job.get();
     if (!added->weights_from(0).bytes) return;
-    for (auto last = steps_.rbegin(); last != steps_.rend() && !last->next_with_weights; ++last) last->next_with_weights = added;
+    for (auto last = steps_.rbegin(); last != steps_.rend() && !last->next_with_weights; ++last)
+        last->next_with_weights = added;
 }
 
 void Schedule::run(Team& team, int thread, int threads, float* scratch) const {

@@ -15,9 +15,12 @@ class Team {
     int capacity() const { return int(shares_.size()); }
 
     // The items that a thread starts with: a contiguous run, so that it streams through memory.
-    static int first_item(int items, int thread, int threads) { return int((int64_t(items) * thread + threads - 1) / threads); }
+    static int first_item(int items, int thread, int threads) {
+        return int((int64_t(items) * thread + threads - 1) / threads);
+    }
 
-    // Returns once all threads have called it. Calls idle() while it waits; that returns false when it has nothing to do.
+    // Returns once all threads have called it. Calls idle() while it waits; that returns false when it has nothing to
+    // do.
     template <class Idle>
     void barrier(int threads, Idle idle) {
         const unsigned generation = generation_.load(std::memory_order_relaxed);
@@ -29,8 +32,10 @@ class Team {
         for (int spins = 0; generation_.load(std::memory_order_acquire) == generation;) {
             if (idle()) continue;
             // The thread that we wait for may need this core.
-            if (++spins > kSpinsBeforeYield) std::this_thread::yield();
-            else pause();
+            if (++spins > kSpinsBeforeYield)
+                std::this_thread::yield();
+            else
+                pause();
         }
     }
 

@@ -25,7 +25,8 @@ Buffer* alloc_in_huge_pages(BufferType* type, size_t size) {
 #ifdef MADV_HUGEPAGE
     constexpr uintptr_t page = 2 << 20;
     if (loading && buffer && size >= 2 * page) {
-        const uintptr_t base = uintptr_t(buffer->get_base(buffer)), begin = (base + page - 1) & -page, end = (base + size) & -page;
+        const uintptr_t base = uintptr_t(buffer->get_base(buffer)), begin = (base + page - 1) & -page,
+                        end = (base + size) & -page;
         madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: a refusal costs speed
     }
 #endif
@@ -53,7 +54,8 @@ struct Offer : ExtraBufferType {
         if (!is_packed(weight) || (!weight->data && !loading) || weight->view_src) return false;
         if (format_of(weight->type) < 0 || weight->ne[2] * weight->ne[3] != 1) return false;
         // Packing the embeddings lets a model with a tied output matrix keep one copy.
-        if (op->op == Op::GetRows) return std::strcmp(weight->name, "token_embd.weight") == 0 && input->ne[1] * input->ne[2] == 1;
+        if (op->op == Op::GetRows)
+            return std::strcmp(weight->name, "token_embd.weight") == 0 && input->ne[1] * input->ne[2] == 1;
         return op->op == Op::MulMat && input->type == Type::F32 && input->nb[0] == sizeof(float);
     }
 

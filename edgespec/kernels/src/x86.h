@@ -30,7 +30,9 @@ inline void round_block(const float* input, float factor, int8_t* values, int32_
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats from_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-inline Floats from_bytes(const void* from) { return to_floats(Ints(_mm256_cvtepi8_epi32(__m128i{load<long long>(from), 0}))); }
+inline Floats from_bytes(const void* from) {
+    return to_floats(Ints(_mm256_cvtepi8_epi32(__m128i{load<long long>(from), 0})));
+}
 
 inline Words look_up(Table table, Words indices) {
     return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(indices)));
