@@ -1,6 +1,7 @@
 import functools
 import itertools
 import os
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack, closing
@@ -19,6 +20,8 @@ from edgespec.store.pull import pull
 
 STORE = catalog.home()  # real models are pulled here once, and kept
 EDGESPEC = [sys.executable, "-m", "edgespec"]
+# A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
