@@ -37,7 +37,7 @@ def main() -> None:
     error = np.linalg.norm(logits - expected) / np.linalg.norm(expected)
     same_choice = (logits.argmax(axis=1) == expected.argmax(axis=1)).sum()
     print(f"{name}: same tokens: {same_tokens}; logits differ by {error:.2%}; same top token at {same_choice} of 32")
-    raise SystemExit(not same_tokens or error > 0.02)
+    raise SystemExit(int(not same_tokens or error > 0.02))
 
 
 if __name__ == "__main__":
