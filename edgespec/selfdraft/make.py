@@ -2,11 +2,10 @@
 
 import itertools
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Collection
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -96,15 +95,17 @@ def find_layers(
     return search.choose_layers(candidates, drops, agreement)
 
 
-def pass_seconds(model: LlamaModel, text: list[int], width: int) -> float:
-    model.feed(rewind(model, text), 0)
-    times = []
-    for _ in range(7):
-        started = time.perf_counter()
-        model.feed(text[:1] * width, width)
-        times.append(time.perf_counter() - started)
-        model.truncate(len(text))
-    return statistics.median(times)
+def relative_costs(passes: list[tuple[LlamaModel, int]], text: list[int]) -> list[float]:
+    """Of each model's pass of each width, against the first. They take turns, because a machine's speed drifts."""
+    times = np.zeros((9, len(passes)))
+    for turn in times:
+        for index, (model, width) in enumerate(passes):
+            model.feed(rewind(model, text), 0)
+            started = time.perf_counter()
+            model.feed(text[:1] * width, width)
+            turn[index] = time.perf_counter() - started
+    costs: list[float] = np.median(times / times[:, :1], axis=0).tolist()
+    return costs
 
 
 def predict_gain(acceptance: float, step_cost: float, pass_costs: list[float]) -> float:
@@ -141,7 +142,6 @@ def make_draft(
         examples, held_out = write_examples(engine, SEARCH_PROMPTS), write_examples(engine, HELD_OUT_PROMPTS)
         progress("Writing examples", 1, 1)
         placement, text = engine.target.placement, held_out[0].prompt + held_out[0].reply
-        passes = [pass_seconds(engine.target, text, width) for width in range(1, LONGEST_DRAFT + 2)]
         engine.target.close()
         skipper = Skipper()
         with closing(LlamaModel(engine.file, replace(placement, watcher=skipper.callback))) as target:
@@ -153,8 +153,10 @@ def make_draft(
             quantize(made, made := Path(scratch, "quantized"), kind, lambda *counts: progress("Quantising", *counts))
         made.replace(output)
 
-    with closing(ModelFile(output)) as file, closing(LlamaModel(file, placement)) as draft:
+    with ExitStack() as stack:
+        files = [stack.enter_context(closing(ModelFile(path))) for path in (source, output)]
+        target, draft = (stack.enter_context(closing(LlamaModel(file, placement))) for file in files)
         acceptance = float(np.concatenate([e.logits(draft).argmax(axis=1) == e.reply for e in held_out]).mean())
-        step_cost = pass_seconds(draft, text, 1) / passes[0]
-    gain = predict_gain(acceptance, step_cost, [seconds / passes[0] for seconds in passes])
-    return Report(layers, dropped, acceptance, step_cost, gain)
+        passes = [(target, width) for width in range(1, LONGEST_DRAFT + 2)]
+        *pass_costs, step_cost = relative_costs([*passes, (draft, 1)], text)
+    return Report(layers, dropped, acceptance, step_cost, predict_gain(acceptance, step_cost, pass_costs))
