@@ -4,77 +4,68 @@ import functools
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
-from edgespec import machine
-from edgespec.chat_template import ChatTemplate, Message, Rendered
-from edgespec.decoding.rounds import Counts, Planner, generate
-from edgespec.errors import EdgespecError
+from edgespec.chat_template import ChatTemplate, Rendered
+from edgespec.decoding.rounds import PLAIN, Planner, Token, generate
+from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError
+from edgespec.fitting import Fitting
 from edgespec.kernels.loader import Kernels
-from edgespec.llama import runtime
-from edgespec.llama.context import LlamaModel, Placement
+from edgespec.llama import rpc, runtime
+from edgespec.llama.context import LlamaModel, PassCancelledError, Watch
 from edgespec.llama.model_file import ModelFile
+from edgespec.llama.placement import Placement
+from edgespec.messages import Message
 from edgespec.model import rewind
+from edgespec.progress import Progress, no_progress
+from edgespec.replies import Chunk, Reply
 from edgespec.sampling import Sampler
 from edgespec.settings import Loading, Sampling, Speculation
 from edgespec.speculator import Speculator
+from edgespec.store import drafts
 from edgespec.text import TextStream
 
-DEFAULT_CONTEXT = 4096
-ROLLBACK_STATES = 4  # of a recurrent target, and so its longest draft
-COMMON_SHARE, COMMON_AT_LEAST = 1 / 3, 16_384  # of a draft's vocabulary; see kernels/shortlist.py
-
-
-@dataclass
-class Reply:
-    """Filled in while it is generated."""
-
-    prompt_tokens: int
-    kernels: str
-    text: str = ""
-    tokens: list[int] = field(default_factory=list)  # without the end token
-    finish_reason: str | None = None  # "stop" or "length"; None if it was cut short
-    counts: Counts = field(default_factory=Counts)
-    batch_invariant: bool = False
-    prompt_tokens_read: int = 0  # the rest were in the cache
-    prompt_seconds: float = 0.0  # until the first token
-    seconds: float = 0.0  # from the first token to the last
-
-    @property
-    def tokens_per_second(self) -> float:
-        return (len(self.tokens) - 1) / self.seconds if self.seconds else 0.0
-
-    @property
-    def prompt_tokens_per_second(self) -> float:
-        return self.prompt_tokens_read / self.prompt_seconds if self.prompt_seconds else 0.0
+# Is told how many tokens a reply has when the context is full, and may return a shorter prompt to go on from.
+MakeRoom = Callable[[int], list[int] | None]
 
 
 class Engine:
     """A loaded target, with an optional draft. It generates one reply at a time."""
 
-    def __init__(self, target: Path, draft: Path | None, loading: Loading, notify: Callable[[str], None]) -> None:
-        """`notify` is told whatever runs differently from what was asked for."""
-        self._notify = notify
-        self._loading = loading
-        if (loading.gpu_layers or loading.draft_gpu_layers) and not runtime.has_gpu():
-            raise EdgespecError(
-                "Layers were asked for on the GPU, but this build of llama.cpp finds none. Leave out --gpu-layers and "
-                "--draft-gpu-layers, or reinstall llama-cpp-python with CMAKE_ARGS=-DGGML_CUDA=ON or -DGGML_METAL=ON."
-            )
-        with ExitStack() as resources:
+    def __init__(
+        self,
+        target: Path,
+        draft: Path | Literal["auto"] | None,
+        loading: Loading,
+        notify: Callable[[str], None],
+        progress: Progress = no_progress,
+    ) -> None:
+        """`notify` is told what was chosen for the user, and whatever runs differently from what was asked for."""
+        self._notify, self._progress, self._loading = notify, progress, loading
+        with ExitStack() as resources, ExitStack() as while_loading:
             self.file = resources.enter_context(closing(ModelFile(target)))
             self.vocabulary = self.file.vocabulary
-            draft_file = draft and resources.enter_context(closing(ModelFile(draft)))
-            if draft_file and (difference := self.vocabulary.first_difference(draft_file.vocabulary)):
+            if loading.chat_template is not None and not self.template.shows_messages:
+                self.template.render([Message("user", "Hello")])  # it may have a reason to give
                 raise EdgespecError(
-                    f"{draft} cannot draft for {target}: {difference}. Use a draft from the same family of models."
+                    "--chat-template-file leaves the messages out. Give a Jinja template that has them."
                 )
-            self.target = resources.enter_context(closing(self._load_target()))
+            if draft_file := self._open_draft(draft):
+                while_loading.callback(draft_file.close)
+            elif loading.draft_gpu_layers:
+                raise SettingsError("--draft-gpu-layers needs a draft model. Give one with --draft.")
+            self.workers = rpc.connect(loading.rpc)
+            fitting = Fitting(self.file, loading, [device for worker in self.workers for device in worker.devices])
+            plan = fitting.plan(draft_file, bool(draft_file) and draft == "auto", notify)
+            self._warn(plan.target)
+
+            self.target = resources.enter_context(closing(self._load(self.file, plan.target)))
             self.draft = None
-            if draft_file:
-                self.draft = resources.enter_context(closing(self._load_draft(draft_file)))
-                draft_file.close()
+            if draft_file and plan.draft:
+                self.draft = resources.enter_context(closing(self._load(draft_file, plan.draft)))
+            for worker in self.workers:
+                worker.notice_silence()
             self.speculator = Speculator(self.target, self.draft, self.vocabulary.is_end, notify)
             resources.callback(self.speculator.save_costs)
             self._resources = resources.pop_all()
@@ -89,16 +80,18 @@ class Engine:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        if not self.file.chat_template:
-            raise EdgespecError(f"{self.file.path} has no chat template. Use --raw to have it continue plain text.")
+        if not (source := self._loading.chat_template or self.file.chat_template):
+            raise EdgespecError(
+                f"{self.file.path} has no chat template. Give one with --chat-template-file, or use --raw."
+            )
         bos, eos = (self.vocabulary.spelling(token) for token in (self.vocabulary.bos, self.vocabulary.eos))
-        return ChatTemplate(self.file.chat_template, bos, eos, self.vocabulary.controls)
+        return ChatTemplate(source, bos, eos, self.vocabulary.controls)
 
     def encode(self, prompt: str | Sequence[Message]) -> list[int]:
         """A conversation goes through the chat template. A string is taken as it is, control tokens included."""
         rendered = Rendered(prompt, None) if isinstance(prompt, str) else self.template.render(prompt)
         limit = self.target.context_size
-        if len(rendered.text) > limit * max(map(len, self.vocabulary.entries)):
+        if len(rendered.text) > limit * self.vocabulary.longest_entry:
             size = f"{len(rendered.text):,} characters"  # too long whatever its tokens, so spare the tokenizer
         elif len(tokens := self.vocabulary.encode(rendered)) >= limit:
             size = f"{len(tokens):,} tokens"
@@ -106,71 +99,86 @@ class Engine:
             raise EdgespecError("The prompt is empty. Give some text.")
         else:
             return tokens
-        raise EdgespecError(
+        raise PromptTooLongError(
             f"The prompt has {size}, which leaves no room for a reply in a context of {limit:,} tokens. "
             "Shorten it, or raise --ctx-size."
         )
 
     def stream(
-        self, prompt: list[int], sampling: Sampling, speculation: Speculation
-    ) -> tuple[Reply, Generator[str, None, None]]:
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        speculation: Speculation,
+        watch: Watch = Watch(),  # noqa: B008 - frozen
+        make_room: MakeRoom = lambda _: None,
+    ) -> tuple[Reply, Generator[Chunk, None, None]]:
         """The reply, and the generator that fills it in and yields its text. Close that to stop early."""
-        planner = self.speculator.planner(speculation)
+        planner, sampler = self.speculator.planner(speculation), Sampler(sampling, speculation.is_coupled(sampling))
         reply = Reply(len(prompt), self.target.kernels)
-        return reply, self._fill(reply, prompt, planner, Sampler(sampling, speculation.is_coupled(sampling)))
+        return reply, self._fill(reply, self._tokens(reply, prompt, planner, sampler, watch, make_room), sampling)
 
-    def _fill(self, reply: Reply, prompt: list[int], planner: Planner, sampler: Sampler) -> Generator[str, None, None]:
-        started = time.perf_counter()
+    def _tokens(
+        self, reply: Reply, prompt: list[int], planner: Planner, sampler: Sampler, watch: Watch, make_room: MakeRoom
+    ) -> Generator[Token, None, None]:
+        self.target.watch = watch
+        if self.draft:
+            self.draft.watch = Watch(cancelled=watch.cancelled)
         reply.prompt_tokens_read = len(rewind(self.target, prompt))
-        stream = TextStream(sampler.settings.stop)
-        ended = False
-        with closing(generate(self.target, planner, prompt, sampler, reply.counts)) as tokens:
+        text: list[int] | None = prompt
+        while text:
+            with closing(generate(self.target, planner, text + reply.tokens, sampler, reply.counts)) as tokens:
+                for token in tokens:
+                    yield token
+                    if len(reply.tokens) == sampler.settings.max_tokens:
+                        return
+                    if watch.cancelled():
+                        raise PassCancelledError
+            text = make_room(len(reply.tokens))
+
+    def _fill(
+        self, reply: Reply, tokens: Generator[Token, None, None], sampling: Sampling
+    ) -> Generator[Chunk, None, None]:
+        started, stream, ended = time.perf_counter(), TextStream(sampling.stop), False
+        try:
             for token in tokens:
                 elapsed = time.perf_counter() - started
                 reply.prompt_seconds = reply.prompt_seconds or elapsed
                 reply.batch_invariant = self.target.batch_invariant
-                if ended := self.vocabulary.is_end(token):
+                if ended := self.vocabulary.is_end(token.id):
                     break
-                reply.tokens.append(token)
+                reply.tokens.append(token.id)
+                reply.sources[token.source] += 1
                 reply.seconds = elapsed - reply.prompt_seconds
-                if text := stream.push(self.vocabulary.piece(token)):
-                    reply.text += text
-                    yield text
+                text = stream.push(self.vocabulary.piece(token.id))
+                reply.text += text
+                yield Chunk(text, token.source)
                 if stream.stopped:
                     break
+        except PassCancelledError:
+            return
+        finally:
+            tokens.close()
         rest = stream.push(b"", final=True)
         reply.text += rest
         reply.finish_reason = "stop" if ended or stream.stopped else "length"
         if rest:
-            yield rest
+            yield Chunk(rest, PLAIN)
 
-    def _load_target(self) -> LlamaModel:
-        trained, asked = self.file.trained_context, self._loading.context_size
-        if asked and trained and asked > trained:
-            self._notify(f"{self.file.path.name} was trained for {trained:,} tokens; its text may degrade past them.")
-        context_size = asked or min(DEFAULT_CONTEXT, trained or DEFAULT_CONTEXT)
-        placement = self._place(self.file, context_size, self._loading.gpu_layers)
-        return LlamaModel(self.file, replace(placement, rollback_states=ROLLBACK_STATES))
+    def _open_draft(self, draft: Path | Literal["auto"] | None) -> ModelFile | None:
+        if draft == "auto":
+            return drafts.open_best(self.file, self._notify)
+        return drafts.open_checked(self.file, draft) if draft else None
 
-    def _load_draft(self, file: ModelFile) -> LlamaModel:
-        context_size = min(self.target.context_size, file.trained_context or self.target.context_size)
-        placement = self._place(file, context_size, self._loading.draft_gpu_layers)
-        common_tokens = max(COMMON_AT_LEAST, int(COMMON_SHARE * file.vocabulary.size))
-        return LlamaModel(file, replace(placement, common_tokens=common_tokens))
+    def _load(self, file: ModelFile, placement: Placement) -> LlamaModel:
+        stage = f"Loading {file.path.name}"
+        return LlamaModel(file, placement, lambda share: self._progress(stage, int(share * file.size), file.size))
 
-    def _place(self, file: ModelFile, context_size: int, gpu_layers: int) -> Placement:
-        loading = self._loading
-        fits = gpu_layers != 0 or file.size < machine.available_memory()
-        kernels = runtime.start() if loading.kernels == "auto" else None
-        if kernels and not isinstance(kernels, Kernels):
-            self._notify(f"{file.path.name} runs on the stock kernels: {kernels}.")
-        elif not fits:
-            self._notify(f"{file.path.name} is larger than the free memory: it stays on disk, on the stock kernels.")
-        return Placement(
-            context_size,
-            loading.threads or machine.usable_cores(),
-            kernels if isinstance(kernels, Kernels) and fits else None,
-            loading.cache_type,
-            gpu_layers,
-            fits,
-        )
+    def _warn(self, placement: Placement) -> None:
+        name, trained, kernels = self.file.path.name, self.file.trained_context, runtime.start()
+        if trained and placement.context_size > trained:
+            self._notify(f"{name} was trained for {trained:,} tokens; its text may degrade past them.")
+        if self._loading.kernels == "auto" and not isinstance(kernels, Kernels):
+            self._notify(f"{name} runs on the stock kernels: {kernels}.")
+        if placement.offloaded_layers:
+            places = ", ".join(device.description for device in placement.devices)
+            self._notify(f"{placement.offloaded_layers} of {self.file.layers} layers of {name} run on {places}.")

@@ -7,3 +7,7 @@ class EdgespecError(Exception):
 
 class SettingsError(EdgespecError, ValueError):
     """A setting is out of range, or contradicts another."""
+
+
+class PromptTooLongError(EdgespecError):
+    """A prompt leaves no room for a reply in the context."""

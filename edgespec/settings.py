@@ -1,12 +1,14 @@
 """What a user can set. Each class checks its values once, when it is made."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from edgespec.errors import SettingsError
 
 MAX_DRAFT_LENGTH = 32
 MAX_THREADS = 512  # ggml's limit
+MAX_WORKERS = 16  # ggml's limit
 MAX_CONTEXT = 1 << 24
 METHODS = ("draft", "lookup", "recycle", "lookahead")
 WITHOUT_DRAFT = ("lookup", "recycle")  # what `auto` adds to a draft model; lookahead costs a CPU more than it brings
@@ -81,6 +83,14 @@ class Speculation:
                 "--spec lookahead needs a tree, and --draft-length makes a chain. Leave one of them out."
             )
 
+    @property
+    def may_use_draft(self) -> bool:
+        return self.methods is None or "draft" in self.methods
+
+    def check_draft(self, present: bool) -> None:
+        if "draft" in (self.methods or ()) and not present:
+            raise SettingsError("--spec draft needs a draft model. Give one with --draft.")
+
     def is_coupled(self, sampling: Sampling) -> bool:
         """The planner merges and prunes its trees, which only the coupled rule allows."""
         return self.verify == "coupled" or (
@@ -90,19 +100,29 @@ class Speculation:
 
 @dataclass(frozen=True)
 class Loading:
-    """How the models are loaded."""
+    """How the models are loaded. What is None is chosen to suit the machine; what is set is never changed."""
 
-    context_size: int | None = None  # None is 4,096, or the model's own if smaller
-    threads: int | None = None  # None is one for each usable core
+    context_size: int | None = None  # 4,096, or the model's own if smaller; less if memory is short
+    threads: int | None = None  # one for each fast core that may be used
     kernels: str = "auto"
-    cache_type: str = "f16"
-    gpu_layers: int = 0  # -1 is all
-    draft_gpu_layers: int = 0
+    cache_type: str | None = None  # f16; q8_0 if memory is short
+    gpu_layers: int | None = None  # as many as fit on the GPUs and workers; -1 is all
+    draft_gpu_layers: int | None = None
+    rpc: tuple[str, ...] = ()  # HOST:PORT of each worker
+    mmap: bool = False  # leave the target's weights in their file
+    chat_template: str | None = None  # Jinja source, in place of the model's own
 
     def __post_init__(self) -> None:
         check_range("--ctx-size", self.context_size, 2, MAX_CONTEXT)
         check_range("--threads", self.threads, 1, MAX_THREADS)
         check_choice("--kernels", self.kernels, KERNELS)
-        check_choice("--cache-type", self.cache_type, CACHE_TYPES)
+        if self.cache_type is not None:
+            check_choice("--cache-type", self.cache_type, CACHE_TYPES)
         check_range("--gpu-layers", self.gpu_layers, -1, 100_000)
         check_range("--draft-gpu-layers", self.draft_gpu_layers, -1, 100_000)
+        check_range("The number of workers in --rpc", len(self.rpc), 0, MAX_WORKERS)
+        for worker in self.rpc:
+            if not (match := re.fullmatch(r"[\w.-]+:(\d{1,5})", worker)) or not 0 < int(match[1]) < 65536:
+                raise SettingsError(f"Each worker of --rpc must be HOST:PORT, with a name or IPv4, not {worker!r}.")
+        if self.rpc and self.gpu_layers == 0:
+            raise SettingsError("--gpu-layers 0 leaves no layers for the workers of --rpc. Leave one of them out.")

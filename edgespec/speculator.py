@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 
-from edgespec import machine
 from edgespec.decoding.chain import ChainPlanner
 from edgespec.decoding.cost_cache import CostCache
 from edgespec.decoding.costs import MAX_WIDTH
@@ -18,15 +17,16 @@ from edgespec.drafters.lookup import Lookup
 from edgespec.drafters.recycle import Recycle
 from edgespec.errors import SettingsError
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.model_file import weight_bytes
+from edgespec.machine import cpu
 from edgespec.settings import WITHOUT_DRAFT, Speculation
 from edgespec.store.catalog import home
 
 
 def cost_cache_of(model: LlamaModel) -> CostCache:
     file, placement = model.path.stat(), model.placement
-    settings = model.kernels, placement.threads, placement.cache_type, placement.gpu_layers, placement.common_tokens
-    identity = machine.identity(), str(model.path.resolve()), file.st_size, file.st_mtime_ns, settings
+    offload = placement.offloaded_layers, [device.description for device in placement.devices]
+    settings = model.kernels, placement.threads, placement.cache_type, offload, placement.common_tokens
+    identity = cpu.identity(), str(model.path.resolve()), file.st_size, file.st_mtime_ns, settings
     return CostCache(home() / "costs", identity)
 
 
@@ -39,9 +39,7 @@ class Speculator:
         drafters: list[Drafter] = [Lookup(), Recycle(), Lookahead()]  # the most reliable first
         self._caches = {TARGET: cost_cache_of(target)}
         if draft:
-            drafters.insert(
-                0, DraftModel(draft, target.vocab_size, weight_bytes(draft.path) / weight_bytes(target.path))
-            )
+            drafters.insert(0, DraftModel(draft, target.vocab_size, draft.size / target.size))
             self._caches[DraftModel.name] = cost_cache_of(draft)
         self.drafters = {drafter.name: drafter for drafter in drafters}
         self.experience = Experience()
@@ -73,10 +71,9 @@ class Speculator:
             cache.save(self.experience.costs[name])
 
     def _chosen(self, speculation: Speculation) -> list[Drafter]:
+        speculation.check_draft("draft" in self.drafters)
         names = speculation.methods
         if names is None:
             # A fixed length with a draft model means the textbook method.
             names = ("draft",) if speculation.draft_length and "draft" in self.drafters else ("draft", *WITHOUT_DRAFT)
-        elif "draft" in names and "draft" not in self.drafters:
-            raise SettingsError("--spec draft needs a draft model. Give one with --draft.")
         return [drafter for name, drafter in self.drafters.items() if name in names]

@@ -15,14 +15,16 @@ from statistics import mean, median
 import gguf
 import numpy as np
 
-from edgespec import machine, settings
+from edgespec import settings
 from edgespec.cli import files
 from edgespec.cli.bench_report import show_tables, table_of
 from edgespec.kernels.limits import WAYS_TO_READ, Limits
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
-from edgespec.llama.context import LlamaModel, Placement
+from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
+from edgespec.llama.placement import Placement
+from edgespec.machine import cpu
 
 BYTES_PER_VALUE = {"f16": 2, "q8_0": 34 / 32}
 
@@ -67,7 +69,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--widths", type=int, nargs="+", default=[2, 4, 8, 16], help="tokens in a pass, beside 1")
     parser.add_argument("--prompt", type=int, default=256, help="tokens in the timed prompt; 0 for none")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--threads", type=int, default=machine.usable_cores())
+    parser.add_argument("--threads", type=int, default=cpu.usable_cores())
     parser.add_argument("--cache-type", choices=settings.CACHE_TYPES, default="f16")
     parser.add_argument("--no-stock", action="store_true", help="leave the stock kernels out")
     return parser.parse_args()

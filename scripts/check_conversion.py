@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from edgespec.chat_template import Message
 from edgespec.cli import files
 from edgespec.engine import Engine
+from edgespec.messages import Message
 from edgespec.settings import Loading
 from edgespec.store import catalog
 
@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", help="a catalog name without a type, such as smollm2:135m")
     name = f"{parser.parse_args().name}-bf16"
-    path, repository = files.catalog_model(name), catalog.look_up(name).repository
+    path, repository = files.pull(name), catalog.look_up(name).repository
 
     conversation = [{"role": "user", "content": QUESTION}]
     tokenizer = AutoTokenizer.from_pretrained(repository)

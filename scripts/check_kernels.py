@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec import machine
 from edgespec.chat_template import Rendered
 from edgespec.cli import files
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
-from edgespec.llama.context import LlamaModel, Placement
+from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
+from edgespec.llama.placement import Placement
+from edgespec.machine import cpu
 
 WIDTHS = (*range(2, 17), 64, 512)
 COMPARED = 16  # rows of logits, at most, from each pass
@@ -66,11 +67,9 @@ def main() -> None:
                 raise SystemExit(
                     f"{args.text} has {len(tokens)} tokens, and more than {max(size, args.tokens)} are needed."
                 )
-            with closing(LlamaModel(file, Placement(WINDOW, machine.usable_cores(), None))) as model:
+            with closing(LlamaModel(file, Placement(WINDOW, cpu.usable_cores(), None))) as model:
                 stock = perplexity(model, tokens[: args.tokens + 1])
-            with closing(
-                LlamaModel(file, Placement(size, machine.usable_cores(), kernels, chunk=max(WIDTHS)))
-            ) as model:
+            with closing(LlamaModel(file, Placement(size, cpu.usable_cores(), kernels, chunk=max(WIDTHS)))) as model:
                 ours = perplexity(model, tokens[: args.tokens + 1])
                 differing = {context: differing_widths(model, tokens, context) for context in args.contexts}
         verdicts = [f"at {context}: {widths or 'identical'}" for context, widths in differing.items()]

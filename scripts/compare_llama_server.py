@@ -5,25 +5,20 @@ second from the first generated token to the last. Speed-ups are against llama-s
 """
 
 import argparse
-import json
-import socket
-import subprocess
-import tempfile
-import time
-import urllib.request
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+from llama_server import post, serving
 from llama_source import build_server
 
-from edgespec import machine
 from edgespec.cli import bench_report, bench_runs, files, terminal
 from edgespec.cli.bench_runs import Prompt, Runner
 from edgespec.decoding.rounds import Counts
-from edgespec.engine import DEFAULT_CONTEXT, Reply
+from edgespec.fitting import DEFAULT_CONTEXT
+from edgespec.machine import cpu
+from edgespec.replies import Reply
 from edgespec.settings import WITHOUT_DRAFT, Loading, Sampling, Speculation
 
 # Flash attention is llama-server's default, but on a CPU with a short context it is often faster without.
@@ -38,31 +33,10 @@ SERVER_SETTINGS = {
     "lookup": LOOKUP,
     "lookup-short": [*LOOKUP, "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"],
 }
-LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def post(url: str, body: dict[str, Any]) -> dict[str, Any]:
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with LOOPBACK.open(request, timeout=1800) as response:
-        return json.load(response)
-
-
-def wait_until_ready(url: str, server: subprocess.Popen[bytes]) -> bool:
-    deadline = time.monotonic() + 600
-    while server.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), LOOPBACK.open(f"{url}/health", timeout=5):
-            return True
-        time.sleep(0.2)
-    return False
 
 
 @contextmanager
 def llama_server(command: list[str], sampling: Sampling) -> Iterator[Runner]:
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-
     def run(prompt: Prompt) -> Reply:
         text = post(f"{url}/apply-template", {"messages": [asdict(message) for message in prompt.messages]})["prompt"]
         knobs = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
@@ -75,16 +49,8 @@ def llama_server(command: list[str], sampling: Sampling) -> Iterator[Runner]:
             timings["prompt_n"], "stock", tokens=answer["tokens"], counts=counts, seconds=timings["predicted_ms"] / 1e3
         )
 
-    with tempfile.TemporaryFile() as log:
-        server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
-        try:
-            if not wait_until_ready(url, server):
-                log.seek(0)
-                raise SystemExit(f"llama-server did not start:\n{log.read().decode(errors='replace')[-2000:]}")
-            yield run
-        finally:
-            server.kill()
-            server.wait()
+    with serving(command) as url:
+        yield run
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -94,7 +60,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompts", type=Path, default=bench_runs.BUILT_IN)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--temp", type=float, default=0.0)
-    parser.add_argument("--threads", type=int, default=machine.usable_cores())
+    parser.add_argument("--threads", type=int, default=cpu.usable_cores())
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--peers", nargs="+", choices=SERVER_SETTINGS, default=list(SERVER_SETTINGS))
     parser.add_argument("--json", action="store_true")

@@ -119,7 +119,7 @@ class Simulation:
         sampler, counts = Sampler(Sampling(temperature=0, max_tokens=len(recording.target)), True), Counts()
         tokens, self.times = [], []
         for token in generate(self.target, planner, recording.prompt, sampler, counts, self.clock):
-            tokens.append(token)
+            tokens.append(token.id)
             self.times.append(self.clock.exact)
         if recording.prompt + tokens != recording.text:
             raise AssertionError("speculation changed the text")

@@ -2,21 +2,26 @@ import functools
 import itertools
 import os
 import signal
+import site
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, closing
 
 import pytest
+from mock_hub import MockHub
+from screens import Terminal
 from tiny_models import write_model
 
 from edgespec.engine import Engine
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
-from edgespec.llama.context import LlamaModel, Placement
+from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
+from edgespec.llama.placement import Placement
 from edgespec.settings import Loading
 from edgespec.store import catalog
-from edgespec.store.pull import pull
+from edgespec.store.conversions import pull
 
 STORE = catalog.home()  # real models are pulled here once, and kept
 EDGESPEC = [sys.executable, "-m", "edgespec"]
@@ -106,3 +111,40 @@ def cli():
         return done
 
     return run
+
+
+@pytest.fixture
+def user_home(tmp_path, monkeypatch):
+    """Commands find no other program's models, and no token."""
+    for name in [name for name in os.environ if name.startswith(("HF_", "XDG_", "OLLAMA_", "LMSTUDIO_", "LLAMA_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PYTHONUSERBASE", site.getuserbase())
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "user/.ollama/models"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    return tmp_path / "user"
+
+
+@pytest.fixture
+def hub(user_home, monkeypatch):
+    with MockHub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def chat(tmp_path):
+    """Starts a greedy chat on a pseudo-terminal, and waits for its prompt."""
+    with ExitStack() as stack:
+
+        def start(*arguments, **environment):
+            command = [*EDGESPEC, "run", *map(str, arguments)]
+            command += [] if "--temp" in command else ["--temp", "0"]
+            terminal = stack.enter_context(closing(Terminal(command, tmp_path, environment)))
+            terminal.opening = terminal.wait()
+            return terminal
+
+        yield start

@@ -1,4 +1,4 @@
-from edgespec.chat_template import Message
+from edgespec.messages import Message
 from edgespec.settings import Sampling, Speculation
 
 PLAIN = Speculation(methods=())
@@ -12,7 +12,7 @@ def ask(engine, prompt, speculation=AUTO, temperature=0.0, **sampling):
         prompt = [Message("user", prompt)]
     tokens = engine.encode(prompt) if isinstance(prompt[0], Message) else prompt
     reply, chunks = engine.stream(tokens, Sampling(temperature=temperature, **sampling), speculation)
-    assert "".join(chunks) == reply.text
+    assert "".join(chunk.text for chunk in chunks) == reply.text
     return reply
 
 

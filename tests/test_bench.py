@@ -4,7 +4,7 @@ import pytest
 from helpers import check_refusal
 
 from edgespec.cli import bench_runs
-from edgespec.engine import Reply
+from edgespec.replies import Reply
 
 LINES = [
     {"id": "a", "category": "[bold]café", "messages": [{"role": "user", "content": "hello there"}]},

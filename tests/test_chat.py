@@ -1,70 +1,220 @@
 """The chat, through a pseudo-terminal."""
 
-import pexpect
+import json
+import re
+import stat
+
+import psutil
 import pytest
-from conftest import EDGESPEC
 
-from edgespec.cli import terminal
-
-PROMPT = ">>> "
+STORY = "Tell me a long story about a lighthouse."
 
 
-@pytest.fixture
-def chat():
-    children = []
-
-    def start(*arguments):
-        command = [*EDGESPEC[1:], "run", *map(str, arguments), "--temp", "0"]
-        children.append(child := pexpect.spawn(EDGESPEC[0], command, encoding="utf-8", timeout=120))
-        child.expect_exact(PROMPT)
-        return child
-
-    yield start
-    for child in children:
-        child.close(force=True)
+def messages(terminal, folder):
+    path = re.search("messages? to (.+)", terminal.say("/save"))[1]
+    assert path.startswith(str(folder))
+    with open(path, encoding="utf-8") as file:
+        return [(message["role"], message["content"]) for message in json.load(file)["messages"]]
 
 
-def say(child, line):
-    child.sendline(line)
-    child.expect_exact(PROMPT)
-    return child.before.split("\n", 1)[1]
+def questions(terminal, folder):
+    return [content for role, content in messages(terminal, folder) if role == "user"]
 
 
-def leave(child):
-    child.expect(pexpect.EOF)
-    child.close()
-    assert child.exitstatus == 0
+def test_a_chat_remembers_earlier_turns_until_they_are_undone_or_cleared(chat, real):
+    terminal = chat(real("360m"), "--draft", real("135m"), "-n", 30)
+    for forget in ("/undo", "/clear"):
+        assert "tokens/s" in terminal.say("My dog is called Biscuit.")
+        assert "Biscuit" in terminal.say("What is my dog called?")
+        terminal.say("/undo")
+        terminal.say(forget)
+        assert "Biscuit" not in terminal.say("What is my dog called?")
+        terminal.say("/undo")
+    terminal.leave()
 
 
-def test_a_chat_remembers_earlier_turns_until_it_is_cleared(chat, real):
-    child = chat(real("360m"), "--draft", real("135m"), "-n", 30)
-    assert "tokens/s" in say(child, "My dog is called Biscuit.")
-    assert "Biscuit" in say(child, "What is my dog called?")
-    say(child, "/clear")
-    assert "Biscuit" not in say(child, "What is my dog called?")
-    child.sendeof()
-    leave(child)
+def test_several_lines_paste_history_and_completion(chat, tiny, home):
+    model = tiny()
+    terminal = chat(model, "-n", 2)
+    typed = ["one\\\rtwo", "three\x1b\rfour", '"""five\r\r/six"""', "\x1b[200~seven\r\n  /exit\x1b[201~", "ac\x1b[Db"]
+    for keys in [*typed, "/etc/hosts is what?"]:
+        terminal.say(keys)
+    expected = ["one\ntwo", "three\nfour", "five\n\n/six", "seven\n  /exit", "abc", "/etc/hosts is what?"]
+    assert questions(terminal, home) == expected
+    terminal.child.send("/st\t")
+    terminal.child.expect("ats")
+    assert "context" in terminal.say("")
+    terminal.leave("/bye\r")
+
+    assert stat.S_IMODE((home / "history").stat().st_mode) == 0o600
+    terminal = chat(model, "-n", 2)
+    terminal.child.expect(">>>")
+    terminal.child.send("\x12hosts")
+    terminal.child.expect("what")
+    terminal.say("\r")
+    assert questions(terminal, home) == expected[-1:]
 
 
-def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(chat, real):
-    child = chat(real("135m"), "--raw")
-    child.sendline("1, 2, 3, 4, 5, 6,")
-    child.expect("9,")
-    child.sendintr()
-    child.expect("interrupted")
-    child.expect_exact(PROMPT)
-    child.sendline("/exit")
-    leave(child)
+def test_no_history_is_kept_on_request(chat, tiny, home):
+    terminal = chat(tiny(), "-n", 2, EDGESPEC_NO_HISTORY="1")
+    terminal.say("a secret")
+    terminal.leave()
+    assert not (home / "history").exists()
+
+
+def test_wrong_commands_get_a_remedy_and_change_nothing(chat, tiny, tmp_path, home):
+    terminal = chat(tiny(), "-n", 2, "-c", 256)
+    terminal.say("hello")
+    (tmp_path / "long.txt").write_text("word " * 500)
+    (tmp_path / "new.json").write_text('{"version": 2, "messages": []}')
+    (tmp_path / "tool.json").write_text('[{"role": "user", "content": "a"}, {"role": "tool", "content": "b"}]')
+    wrong = {
+        "/sav": "Did you mean /save?",
+        "/clear now": "takes nothing",
+        "/set heat 1": "top-k",
+        "/set temp hot": "a number",
+        "/set temp -1": "from 0 to 100",
+        "/spec magic": "lookup",
+        "/spec draft": "needs a draft model",
+        "/spec length 99": "from 0 to 32",
+        "/file": "path",
+        "/file absent.txt": "Cannot read absent.txt",
+        "/file long.txt": "does not fit",
+        "/load long.txt": "not JSON",
+        "/load new.json": "version 2",
+        "/load tool.json": "Message 2 has the role 'tool'",
+        "/save long.txt": "exists",
+        "/save nowhere/chat.json": "Cannot write",
+        "/save .": "not a file",
+    }
+    for line, words in wrong.items():
+        shown = terminal.say(line)
+        assert shown.startswith("Error:") and words in shown, line
+    assert questions(terminal, home) == ["hello"] and (tmp_path / "long.txt").read_text() == "word " * 500
+    help_text = terminal.say("/help")
+    assert all(
+        f"/{name} " in help_text
+        for name in ["clear", "retry", "undo", "system", "set", "file", "save", "load", "stats", "spec", "exit"]
+    )
+
+
+def test_settings_and_the_system_prompt_reach_the_model(chat, tiny, cli, home):
+    model = tiny()
+    terminal = chat(model)
+    for line in ("/set temp 1.5", "/set parameter top_k 5", "/set seed=7", "/set max-tokens 9", "/system be brief"):
+        terminal.say(line)
+    assert "9 tokens" in terminal.say("hi")
+    flags = "--temp", 1.5, "--top-k", 5, "--seed", 7, "-n", 9, "--system", "be brief"
+    expected = json.loads(cli("run", model, "-p", "hi", *flags, "--json").stdout)["text"]
+    assert messages(terminal, home) == [("system", "be brief"), ("user", "hi"), ("assistant", expected)]
+    terminal.say("/set seed 8")
+    terminal.say("/retry")
+    (*before, (_, again)) = messages(terminal, home)
+    assert len(before) == 2 and again != expected
+    terminal.say("/clear")
+    assert messages(terminal, home) == [("system", "be brief")]
+
+
+def test_a_file_goes_with_the_next_message_and_its_escapes_are_not_obeyed(chat, tiny, tmp_path, home):
+    (tmp_path / "mes [red]notes.txt").write_bytes("\ufeff\r\ncafé \x1b[2J\r\n```\r\n".encode())
+    terminal = chat(tiny(), "-n", 2)
+    assert "mes [red]notes.txt (2 lines)" in terminal.say("/file 'mes [red]notes.txt'")
+    terminal.say("Explain.")
+    assert questions(terminal, home) == ["mes [red]notes.txt:\n````\ncafé \x1b[2J\n```\n````\n\nExplain."]
+    assert "café \\x1b[2J" in terminal.say("/load") and "\x1b[2J" not in terminal.raw
+
+
+def test_a_saved_chat_and_a_plain_list_of_messages_load_and_go_on_alike(chat, real, tmp_path):
+    terminal = chat(real("135m"), "-n", 12, "--system", "Be brief.")
+    terminal.say("My name is Zoë.")
+    terminal.say("/save ma conversation.json")
+    expected = terminal.say("What is my name?").splitlines()[0]
+    saved = json.loads((tmp_path / "ma conversation.json").read_text("utf-8"))
+    assert saved["version"] == 1 and [message["role"] for message in saved["messages"]] == [
+        "system",
+        "user",
+        "assistant",
+    ]
+    saved["messages"][1]["content"] = [{"type": "text", "text": "My name is Zoë."}]
+    (tmp_path / "list.json").write_text(json.dumps(saved["messages"], indent=1), "utf-8-sig", newline="\r\n")
+    terminal = chat(real("135m"), "-n", 12)
+    for name in ("ma conversation.json", "list.json"):
+        assert "Loaded 3 messages" in terminal.say(f"/load {name}")
+        assert terminal.say("What is my name?").splitlines()[0] == expected
+
+
+def test_spec_switches_methods_in_mid_chat_and_colours_tokens_by_source(chat, real):
+    terminal = chat(real("360m"), "--draft", real("135m"), "--spec", "off", "-n", 40)
+    *plain, statistics = terminal.say("Name three rivers, and say where they are.").splitlines()
+    assert "drafted" not in statistics
+    for line in ("/spec draft", "/spec length 2", "/spec colour"):
+        terminal.say(line)
+    _, *text, legend, statistics = terminal.say("/retry").splitlines()
+    assert text == plain and "drafted" in statistics
+    counts = {source: int(count) for count, source in re.findall(r"(\d+) (\w+)", legend)}
+    assert {"draft", "recovered", "bonus"} <= set(counts) and sum(counts.values()) == int(statistics[1:3])
+    assert terminal.raw.count("\x1b[0;32m") == counts["draft"] + 1
+
+
+@pytest.mark.parametrize(("environment", "styled"), [({}, True), ({"NO_COLOR": "1"}, False), ({"TERM": "dumb"}, False)])
+def test_markdown_is_highlighted_only_where_it_is_wanted(chat, real, environment, styled):
+    terminal = chat(real("135m"), "-n", 60, **environment)
+    assert "def " in terminal.say("Write a Python function that adds two numbers.")
+    assert bool(re.search("\x1b\\[[\\d;]*[1-9]\\d*m", terminal.raw)) == styled
+
+
+def test_ctrl_c_while_reading_and_while_replying_and_the_next_turn_equals_a_fresh_run(chat, real, cli, tmp_path, home):
+    flags = real("360m"), "--draft", real("135m")
+    terminal = chat(*flags)
+    (tmp_path / "long.txt").write_text(" ".join(f"Line {n} is here." for n in range(450)))
+    terminal.say("/file long.txt")
+    assert "interrupted while reading" in terminal.interrupt("Summarise.", after="Reading")
+    assert "interrupted]" in terminal.interrupt(STORY, after="left out.*\n.*[a-z]{3} ")
+    (question, partial) = messages(terminal, home)
+    assert question == ("user", STORY) and partial[1]
+    terminal.say("/undo")
+    terminal.child.sendintr()
+    terminal.wait()
+    terminal.say("/set max-tokens 30")
+    terminal.say("Name three rivers.")
+    fresh = cli("run", *flags, "-p", "Name three rivers.", "--temp", 0, "-n", 30, "--json")
+    assert messages(terminal, home)[1:] == [("assistant", json.loads(fresh.stdout)["text"])]
+    terminal.leave()
 
 
 def test_a_message_too_long_for_the_context_is_refused_and_the_chat_goes_on(chat, real):
-    child = chat(real("135m"), "-c", 80, "-n", 5)
-    assert "no room" in say(child, "word " * 100)
-    assert "tokens/s" in say(child, "Hello")
+    terminal = chat(real("135m"), "-c", 80, "-n", 5)
+    assert "no room" in terminal.say("word " * 100)
+    assert "tokens/s" in terminal.say("Hello")
 
 
-@pytest.mark.parametrize(("is_terminal", "shown"), [(True, "\\x1b[2J\t[red]\n"), (False, "\x1b[2J\t[red]\n")])
-def test_a_terminal_is_shown_escape_sequences_and_a_pipe_gets_the_text(capsys, monkeypatch, is_terminal, shown):
-    monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
-    terminal.write("\x1b[2J\t[red]\n")
-    assert capsys.readouterr().out == shown
+def test_a_reply_goes_on_when_the_context_fills_in_the_middle_of_it(chat, real):
+    terminal = chat(real("135m"), "-c", 256, "-n", 130)
+    assert "context is full" not in terminal.say(STORY)
+    shown = terminal.say("Tell me a long story about a fox.")
+    assert shown.index("no longer sees the oldest 1 turn") > 100 and "[130 tokens" in shown
+
+
+def test_thirty_turns_with_overflows_interrupts_retries_and_a_save_and_load(chat, real, home):
+    terminal = chat(real("360m"), "--draft", real("135m"), "-c", 512, "-n", 24, "--system", "Your name is Juniper.")
+    process, shown, memory, asked = psutil.Process(terminal.child.pid), "", [], []
+    for turn in range(30):
+        if turn % 10 == 4:
+            terminal.say("/set max-tokens none")
+            assert "interrupted" in terminal.interrupt(STORY)
+            terminal.say("/set max-tokens 24")
+            asked.append(STORY)
+        else:
+            asked.append(f"Tell me one fact about the number {turn}.")
+            shown += terminal.say(asked[-1])
+        if turn % 7 == 4:
+            assert "tokens/s" in terminal.say("/retry")
+        if turn == 15:
+            for line in ("/save chat.json", "/clear", "/load chat.json"):
+                assert "Error" not in terminal.say(line)
+        memory.append(process.memory_info().rss)
+    assert shown.count("context is full") >= 2 and "Error" not in shown
+    assert questions(terminal, home) == asked
+    assert "Juniper" in terminal.say("What is your name?")
+    assert max(memory[20:]) - max(memory[:12]) < 8 << 20
+    terminal.leave("/exit\r")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -9,7 +10,8 @@ import pytest
 from conftest import EDGESPEC
 from helpers import check_refusal
 
-from edgespec.llama import runtime
+from edgespec.cli import main
+from edgespec.llama import devices
 
 GREEDY = ("--temp", "0", "-n", "12")
 
@@ -40,7 +42,7 @@ def test_kernels_stock_and_verbose(cli, tiny):
 
 def test_a_prompt_is_the_same_from_a_flag_a_pipe_and_a_file_as_people_save_it(cli, tiny, tmp_path):
     model, file = tiny(), tmp_path / "ma requête.txt"
-    file.write_bytes("\ufeff\r\ncafé\r\n  au lait\r\n \r\n".encode())
+    file.write_bytes("\ufeff\r\ncafe\u0301\r\n  au lait\r\n \r\n".encode())
     ways = [(("-p", "café\n  au lait"), b""), ((), "café\n  au lait\n".encode()), (("-f", file), b"")]
     answers = [json.loads(cli("run", model, *flags, *GREEDY, "--json", stdin=stdin).stdout) for flags, stdin in ways]
     assert len({(answer["prompt_tokens"], answer["text"]) for answer in answers}) == 1
@@ -119,8 +121,10 @@ def test_bad_prompts(cli, tiny, tmp_path):
         "--draft-length some",
         "--draft-length 4 --spec off",
         "--spec magic",
-        "--spec draft",
-        "--draft-gpu-layers 3",
+        "--spec draft --draft none",
+        "--rpc somewhere",
+        "--rpc a:1,b:70000",
+        "--rpc a:1 --gpu-layers 0",
         "--stop=",
         "--system x --raw",
         "--file x",
@@ -130,7 +134,7 @@ def test_wrong_usage_names_the_option(cli, flags):
     check_refusal(cli("run", "smollm2:135m", "-p", "hi", *flags.split()), 2, flags.split()[0].rstrip("="))
 
 
-@pytest.mark.skipif(runtime.has_gpu(), reason="this build has a GPU")
+@pytest.mark.skipif(bool(devices.gpus()), reason="this build has a GPU")
 @pytest.mark.parametrize("flag", ["--gpu-layers", "--draft-gpu-layers"])
 def test_gpu_layers_without_a_gpu(cli, tiny, flag):
     check_refusal(cli("run", tiny(), "--draft", tiny(), "-p", "hi", flag, 4), 1, "GPU", "CMAKE_ARGS")
@@ -138,7 +142,7 @@ def test_gpu_layers_without_a_gpu(cli, tiny, flag):
 
 @pytest.fixture
 def long_reply(real):
-    command = [*EDGESPEC, "run", real("135m"), "--raw", "-p", "1, 2, 3, 4, 5, 6,", "--temp", "0"]
+    command = [*EDGESPEC, "run", real("135m"), "--draft", "none", "--raw", "-p", "1, 2, 3, 4, 5, 6,", "--temp", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.read(5)
         yield process
@@ -160,3 +164,60 @@ def test_output_to_a_full_disk(tiny):
         done = subprocess.run([*EDGESPEC, "run", tiny(), "-p", "hi", *GREEDY], stdout=full, stderr=subprocess.PIPE)
     assert done.returncode == 1
     assert b"No space left" in done.stderr and done.stderr.count(b"\n") == 1
+
+
+def test_a_chat_template_file_replaces_the_models_own(cli, tiny, tmp_path):
+    model, file = tiny(template=None), tmp_path / "modèle de chat.jinja"
+    file.write_bytes("\ufeff{% for m in messages %}\r\nsay {{ m.content }}{% endfor %}\r\n".encode())
+    ways = ("-p", "hi", "--chat-template-file", file), ("-p", "say hi", "--raw")
+    templated, raw = (json.loads(cli("run", model, *way, *GREEDY, "--json").stdout) for way in ways)
+    assert (templated["prompt_tokens"], templated["tokens"]) == (raw["prompt_tokens"], raw["tokens"])
+    check_refusal(cli("run", model, *ways[0], "--raw"), 2, "--chat-template-file")
+    for source, words in (("{% if %}", "not valid"), ("chatml", "leaves the messages out"), ("\n", "is empty")):
+        file.write_text(source)
+        check_refusal(cli("run", model, *ways[0]), 1, words)
+
+
+def test_options_for_a_draft_are_refused_where_none_is_found(cli, tiny):
+    model = tiny()
+    check_refusal(cli("run", model, "-p", "hi", "--spec", "draft"), 2, "--spec draft")
+    check_refusal(cli("run", model, "-p", "hi", "--draft-gpu-layers", 3), 2, "--draft-gpu-layers")
+
+
+def test_help_has_examples_and_imports_nothing_heavy():
+    for command in ([], *([name] for name in main.cli.commands)):
+        python = [EDGESPEC[0], "-X", "importtime", *EDGESPEC[1:]]
+        done = subprocess.run([*python, *command, "--help"], capture_output=True, text=True, check=True)
+        assert "Examples:" in done.stdout
+        imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+        assert "click" in imported and not imported & {
+            "numpy",
+            "llama_cpp",
+            "rich",
+            "huggingface_hub",
+            "prompt_toolkit",
+        }
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [
+        ("in", ["plain,inspect"]),
+        ("run --dra", ["plain,--draft", "plain,--draft-length", "plain,--draft-gpu-layers"]),
+        ("run m --draft smollm2:1", ["plain,smollm2:135m", "plain,smollm2:1.7b"]),
+        ("run ./m", ["file,./m"]),
+    ],
+)
+def test_shell_completion(cli, words, offered):
+    request = {"_EDGESPEC_COMPLETE": "bash_complete", "COMP_WORDS": f"edgespec {words}"}
+    done = cli(env=os.environ | request | {"COMP_CWORD": str(len(words.split()))})
+    assert done.stdout.split() == offered
+
+
+def test_doctor_reports_the_machine_and_says_what_to_mend(cli, kernels, tmp_path):
+    report = cli("doctor").stdout
+    assert all(f"\n{topic} " in report for topic in ("CPU", "threads", "memory", "GPU", "store"))
+    assert kernels.chosen_set() in report and float(re.search(r"([\d.]+) GB/s", report)[1]) > 0
+    (tmp_path / "file").touch()
+    broken = cli("doctor", env=os.environ | {"EDGESPEC_ISA": "z80", "EDGESPEC_HOME": str(tmp_path / "file")}).stdout
+    assert "Unset EDGESPEC_ISA" in broken and "Set EDGESPEC_HOME" in broken

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -63,7 +64,10 @@ class Planned:
 
 
 def run(planner, settings, coupled, counts=None, target=None, prompt=PROMPT):
-    return generate(target or FakeModel(), planner, prompt, Sampler(settings, coupled), counts or Counts())
+    with closing(
+        generate(target or FakeModel(), planner, prompt, Sampler(settings, coupled), counts or Counts())
+    ) as tokens:
+        yield from (token.id for token in tokens)
 
 
 def sequence_probs(settings):

@@ -7,7 +7,6 @@ from helpers import PLAIN, ask
 from numpy.testing import assert_array_equal
 from tiny_models import FAMILIES, TOKENS
 
-from edgespec import machine
 from edgespec.llama.quantize import quantize
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 120).tolist()
@@ -72,10 +71,3 @@ def test_experts_are_outside_the_guarantee_and_the_statistics_say_so(tiny, engin
 
 def test_a_file_with_no_type_of_ours_runs_on_the_stock_kernels(tiny, engine):
     assert ask(engine(tiny(kind=Kind.F16)), "hello", max_tokens=3).kernels == "stock"
-
-
-def test_a_model_larger_than_memory_stays_mapped_on_the_stock_kernels(tiny, engine, notices, kernels, monkeypatch):
-    path = tiny(kind=Kind.Q4_0)
-    monkeypatch.setattr(machine, "available_memory", lambda: path.stat().st_size // 2)
-    assert ask(engine(path), "hello", max_tokens=3).kernels == "stock"
-    assert "larger than the free memory" in notices[0]

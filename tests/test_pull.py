@@ -1,14 +1,10 @@
-"""`edgespec pull`, against a hub on loopback that serves a tiny model."""
+"""`edgespec pull` of a model that is converted here, against a hub on loopback that serves a tiny model."""
 
-import hashlib
 import json
-import os
 import resource
 import shutil
 import signal
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import gguf
 import numpy as np
@@ -18,7 +14,7 @@ from helpers import check_refusal
 from numpy.testing import assert_array_equal
 
 from edgespec.errors import EdgespecError
-from edgespec.store import catalog, pull
+from edgespec.store import catalog, conversions
 
 SIZE = 64
 LAYER = {
@@ -54,40 +50,10 @@ def repository():
     return files | {"model.safetensors": len(encoded).to_bytes(8, "little") + encoded + data}
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.body = self.server.files.get(self.path.rsplit("/", 1)[-1], b"")
-        self.server.requests += 1
-        self.send_response(200 if self.body else 403)
-        self.send_header("Content-Length", str(len(self.body)))
-        self.send_header("ETag", hashlib.sha1(self.body).hexdigest())
-        self.send_header("X-Repo-Commit", "0" * 40)
-        self.end_headers()
-
-    def do_GET(self):
-        self.do_HEAD()
-        if self.server.stalls and self.path.endswith("safetensors"):
-            self.wfile.write(self.body[:1000])
-            self.server.stalled.set()
-            self.rfile.read()  # until the client hangs up
-        else:
-            self.wfile.write(self.body)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.requests, server.stalls, server.stalled = repository(), 0, False, threading.Event()
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        for name in [name for name in os.environ if name.startswith("HF_")]:
-            monkeypatch.delenv(name)
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
-        yield server
-        server.shutdown()
+def hub(hub):
+    hub.repositories = {entry.repository: repository() for entry in catalog.entries().values()}
+    return hub
 
 
 def stored(home):
@@ -97,9 +63,9 @@ def stored(home):
 def test_run_pulls_once_and_pull_prints_the_path(cli, hub, home):
     answer = json.loads(cli("run", "smollm2:135m", "-p", "hi", "-n", 1, "--json").stdout)
     assert answer["prompt_tokens"] == 1  # by the one merge
-    requests = hub.requests
+    requests = len(hub.requests)
     assert cli("pull", "SmolLM2:135M").stdout == f"{home / 'models' / 'smollm2-135m-q4_0.gguf'}\n"
-    assert hub.requests == requests and stored(home) == ["smollm2-135m-q4_0.gguf"]
+    assert len(hub.requests) == requests and stored(home) == ["smollm2-135m-q4_0.gguf"]
 
 
 def test_conversion_keeps_every_value_and_pairs_the_rotated_rows(cli, hub):
@@ -113,13 +79,13 @@ def test_conversion_keeps_every_value_and_pairs_the_rotated_rows(cli, hub):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_download_leaves_no_model_and_the_next_pull_works(cli, hub, home, how):
-    hub.stalls = True
+    hub.stalls = "safetensors"
     with subprocess.Popen([*EDGESPEC, "pull", "smollm2:135m"], stderr=subprocess.PIPE) as process:
         assert hub.stalled.wait(60)
         process.send_signal(how)
         assert b"Traceback" not in process.communicate(timeout=60)[1]
     assert stored(home) == []
-    hub.stalls = False
+    hub.stalls = None
     assert cli("pull", "smollm2:135m").returncode == 0
 
 
@@ -127,7 +93,7 @@ def test_an_interrupted_download_leaves_no_model_and_the_next_pull_works(cli, hu
 def downloaded(tmp_path, monkeypatch):
     for name, content in repository().items():
         (tmp_path / name).write_bytes(content)
-    monkeypatch.setattr(pull, "download", lambda _: {name: tmp_path / name for name in repository()})
+    monkeypatch.setattr(conversions, "download", lambda _: {name: tmp_path / name for name in repository()})
     return catalog.look_up("smollm2:135m")
 
 
@@ -138,13 +104,13 @@ def test_an_interrupted_conversion_leaves_nothing(downloaded, home, stage):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        pull.pull(downloaded, interrupt)
+        conversions.pull(downloaded, interrupt)
     assert stored(home) == []
 
 
 def test_what_a_killed_pull_left_is_cleared_away(downloaded, home):
     (home / "models" / ".pull-old").mkdir(parents=True)
-    pull.pull(downloaded, lambda *_: None)
+    conversions.pull(downloaded, lambda *_: None)
     assert stored(home) == ["smollm2-135m-q4_0.gguf"]
 
 
@@ -152,7 +118,7 @@ def test_a_disk_without_room_is_refused_before_converting(downloaded, monkeypatc
     usage = shutil.disk_usage(".")._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(EdgespecError, match="EDGESPEC_HOME"):
-        pull.pull(downloaded, lambda *_: None)
+        conversions.pull(downloaded, lambda *_: None)
 
 
 def test_a_write_that_fails_halfway(cli, hub, home):
@@ -169,8 +135,10 @@ def test_no_network(cli, hub):
 
 
 def test_a_refusal_by_the_hub_a_damaged_download_and_an_unknown_name(cli, hub):
-    del hub.files["model.safetensors"]
+    hub.refusals["HuggingFaceTB/SmolLM2-135M-Instruct"] = 403, None
     check_refusal(cli("pull", "smollm2:135m"), 1, "refused", "403")
-    hub.files["model.safetensors"] = repository()["model.safetensors"][:-500]
+    hub.repositories["HuggingFaceTB/SmolLM2-360M-Instruct"]["model.safetensors"] = repository()["model.safetensors"][
+        :-500
+    ]
     check_refusal(cli("pull", "smollm2:360m"), 1, "Cannot convert")
     check_refusal(cli("pull", "gpt:9"), 1, "gpt:9", "smollm2:1.7b")

@@ -1,8 +1,11 @@
 """SmolLM2-360M with the 135M draft. As its own draft, a model gives the long accepted runs that some cases need."""
 
+import itertools
+import signal
 from contextlib import closing
 
 import check_kernels
+import llama_cpp
 import llama_source
 import numpy as np
 import psutil
@@ -12,7 +15,7 @@ from helpers import AUTO, EIGHT, PLAIN, ask
 from edgespec.chat_template import Message, Rendered
 from edgespec.cli.bench_runs import BUILT_IN, read_prompts
 from edgespec.engine import Engine
-from edgespec.llama.context import LlamaModel
+from edgespec.llama.context import LlamaModel, PassCancelledError, Watch
 from edgespec.llama.model_file import ModelFile
 from edgespec.settings import METHODS, Loading, Sampling, Speculation
 
@@ -119,7 +122,7 @@ def test_characters_split_across_tokens(twins):
 
 
 def test_a_second_turn_reads_only_the_new_part_and_equals_a_fresh_run(pair, kernels, prose, monkeypatch):
-    document = b"".join(map(pair.vocabulary.piece, prose[:600])).decode(errors="ignore")
+    document = b"".join(map(pair.vocabulary.piece, prose[:1500])).decode(errors="ignore")
     messages, way = [Message("user", f"{document}\nWhat is this about?")], Speculation(("draft",), draft_length=2)
     messages += [Message("assistant", ask(pair, messages, way, max_tokens=20).text), Message("user", "Thanks. Why?")]
 
@@ -127,7 +130,7 @@ def test_a_second_turn_reads_only_the_new_part_and_equals_a_fresh_run(pair, kern
     feed = LlamaModel.feed
     monkeypatch.setattr(LlamaModel, "feed", lambda m, new, *a, **k: read[m].append(len(new)) or feed(m, new, *a, **k))
     cached = ask(pair, messages, way, max_tokens=20)
-    assert cached.prompt_tokens > 600 and all(0 < max(sizes) < 30 for sizes in read.values())
+    assert cached.prompt_tokens > 1500 and all(0 < max(sizes) < 30 for sizes in read.values())
     pair.forget()
     assert ask(pair, messages, way, max_tokens=20).tokens == cached.tokens
 
@@ -183,3 +186,35 @@ def test_a_draft_scores_common_tokens_and_those_it_expects_and_nothing_else(real
 
     draft.expect(range(20_000, 30_000, 100))  # as a text in another language would
     assert np.isfinite(draft.feed(prose[20:21], 1)).all()
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_wide_pass_can_be_stopped_between_its_layers(real, load, kernels, prose, stock):
+    model = load(real("135m"), None if stock else kernels)
+    expected = model.feed(prose[:100], 1).copy()
+    model.truncate(0)
+    asked = itertools.count()
+    model.watch = Watch(cancelled=lambda: next(asked) == 60)
+    with pytest.raises(PassCancelledError):
+        model.feed(prose[:100], 1)
+    assert model.tokens == [] and model.feed(prose[:100], 1).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("model", ["target", "draft"])
+@pytest.mark.parametrize("passes", [1, 2, 5])
+def test_ctrl_c_during_any_pass_and_the_next_turn_equals_a_fresh_run(pair, kernels, prose, monkeypatch, model, passes):
+    pair.forget()
+    decode, count, context = llama_cpp.llama_decode, itertools.count(1), getattr(pair, model)._context
+
+    def interrupted(own, batch):
+        status = decode(own, batch)
+        if own == context and next(count) == passes:
+            signal.raise_signal(signal.SIGINT)
+        return status
+
+    monkeypatch.setattr(llama_cpp, "llama_decode", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ask(pair, prose[:140], Speculation(draft_length=2), max_tokens=20)
+    after = ask(pair, prose[:150], EIGHT, max_tokens=12)
+    pair.forget()
+    assert after.tokens == ask(pair, prose[:150], PLAIN, max_tokens=12).tokens

@@ -7,10 +7,11 @@ import pytest
 from helpers import EIGHT, PLAIN, ask
 from tiny_models import TEMPLATE, TOKENS
 
-from edgespec.chat_template import ChatTemplate, Message, Rendered
+from edgespec.chat_template import ChatTemplate, Rendered
 from edgespec.errors import EdgespecError
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
+from edgespec.messages import Message
 
 BOS = TOKENS.index("<s>")
 

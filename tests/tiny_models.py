@@ -100,11 +100,12 @@ def write_model(
     template=TEMPLATE,
     context=2048,
     metadata=None,
+    tensors_per_part=0,
 ):
     architecture, layer_kinds, own = FAMILIES[family]
     shapes = [layer_kinds[index % len(layer_kinds)] for index in range(layers)]
     tokens = [*tokens, *(f"[PAD{index}]" for index in range(padding))]
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part)
     settings = {
         "block_count": layers,
         "context_length": context,
@@ -142,4 +143,4 @@ def write_model(
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+    return writer.format_shard_names(path)[0]

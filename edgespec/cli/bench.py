@@ -16,36 +16,59 @@ from edgespec.settings import Loading, Sampling, Speculation
 LABELS = {"stock": "stock", "auto": "edgespec"}
 
 
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    kernels: str
+    spec: str  # as --spec takes it
+    draft: Path | None = None
+
+    def name(self, drafts: Sequence[Path]) -> str:
+        name = f"{LABELS[self.kernels]}, {'plain' if self.spec == 'off' else self.spec}"
+        if not self.draft:
+            return name
+        is_ambiguous = [other.name for other in drafts].count(self.draft.name) > 1
+        return f"{name} with {self.draft if is_ambiguous else self.draft.name}"
+
+    def speculation(self, base: Speculation) -> Speculation:
+        methods = options.parse_methods(self.spec)
+        if methods is None and not self.draft:
+            methods = settings.WITHOUT_DRAFT  # its process may hold a draft for other settings
+        return dataclasses.replace(base, methods=methods, draft_length=None if methods == () else base.draft_length)
+
+    def flags(self, base: Speculation) -> list[str]:
+        """That make `edgespec run` do the same."""
+        methods = self.speculation(base).methods
+        return [
+            *(["--draft", str(self.draft)] if self.draft else []),
+            *(["--spec", ",".join(methods) or "off"] if methods is not None else []),
+            *(["--kernels", "stock"] if self.kernels == "stock" else []),
+        ]
+
+
 def plan_settings(
-    drafts: Sequence[Path], specs: Sequence[str], kernel_choices: Sequence[str], base: Speculation
-) -> Iterator[tuple[str, str, Path | None, Speculation]]:
-    """Each setting's name, kernels, draft and speculation."""
+    drafts: Sequence[Path], specs: Sequence[str], kernels: str, brief: bool, base: Speculation
+) -> Iterator[Setting]:
+    """With `brief`, only what serves as a yardstick."""
+    yield Setting(kernels, "off")
+    if brief and not specs:
+        yield Setting(kernels, "auto", next(iter(drafts), None))
+        return
     alone = [method for method in settings.METHODS if method != "lookahead" or base.draft_length is None]
-    for kernels in kernel_choices:
-        label = LABELS[kernels]
-        yield f"{label}, plain", kernels, None, Speculation(methods=(), verify=base.verify)
-        # Beside our kernels, the stock ones only serve as a yardstick.
-        brief = kernels == "stock" and len(kernel_choices) > 1
-        for spec in specs or (["auto"] if brief else [*alone, "auto"]):
-            speculation = dataclasses.replace(base, methods=options.parse_methods(spec))
-            needs_draft = "draft" in (speculation.methods or ())
-            if needs_draft and specs and not drafts:
-                raise SettingsError(f"--spec {spec} needs a draft model. Give one with --draft.")
-            if not needs_draft and not (brief and drafts and speculation.methods is None):
-                yield f"{label}, {spec}", kernels, None, speculation
-            if needs_draft or speculation.methods is None:
-                for draft in drafts[:1] if brief else drafts:
-                    names = [other.name for other in drafts]
-                    yield (
-                        f"{label}, {spec} with {draft if names.count(draft.name) > 1 else draft.name}",
-                        kernels,
-                        draft,
-                        speculation,
-                    )
+    for spec in specs or [*alone, "auto"]:
+        speculation = dataclasses.replace(base, methods=options.parse_methods(spec))
+        speculation.check_draft(bool(drafts) or not specs)
+        if "draft" not in (speculation.methods or ()):
+            yield Setting(kernels, spec)
+        if speculation.may_use_draft:
+            yield from (Setting(kernels, spec, draft) for draft in drafts)
 
 
-@click.command()
-@click.argument("model")
+@click.command(
+    epilog=options.examples(
+        "bench smollm2:1.7b --draft smollm2:135m", "bench model.gguf --prompts mine.jsonl --spec lookup --json"
+    )
+)
+@options.model
 @click.option("--draft", "drafts", multiple=True, metavar="MODEL", help="A draft to try. Repeatable.")
 @click.option(
     "--spec",
@@ -56,7 +79,7 @@ def plan_settings(
 )
 @click.option(
     "--prompts",
-    type=click.Path(path_type=Path, readable=False),
+    type=options.TEXT_FILE,
     help="JSON Lines, each with `messages` and maybe `id` and `category`.  [default: 14 built-in prompts]",
 )
 @click.option("--repeats", default=1, help="Times to answer each prompt; the median counts.")
@@ -78,6 +101,10 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     loading = options.settings_from(Loading, flags)
     settings.check_range("--repeats", flags["repeats"], 1)
     settings.check_range("--max-tokens", sampling.max_tokens, 2)  # a speed needs two tokens
+    if loading.rpc and (not flags["only_kernels"] or len(flags["drafts"]) > 1):
+        raise SettingsError(
+            "A worker serves one process at a time. With --rpc, give --kernels and at most one --draft."
+        )
     if sampling.seed is None:
         sampling = dataclasses.replace(sampling, seed=0)  # every setting then writes the same text
 
@@ -86,23 +113,27 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     prompts = bench_runs.read_prompts(flags["prompts"] or bench_runs.BUILT_IN)
     target, drafts = files.find_models(flags["model"], *flags["drafts"])
     kernel_choices = [flags["only_kernels"]] if flags["only_kernels"] else list(LABELS)
-    planned = list(plan_settings(drafts, flags["specs"], kernel_choices, speculation))
+    planned = {
+        setting.name(drafts): setting
+        for kernels in kernel_choices
+        for setting in plan_settings(
+            drafts, flags["specs"], kernels, kernels == "stock" != flags["only_kernels"], speculation
+        )
+    }
 
-    engines, runners, plain, arguments = {}, {}, {}, {}
+    engines, runners = {}, {}
     with ExitStack() as processes, terminal.progress_bars() as progress:
-        for name, kernels, draft, way in planned:
+        for name, setting in planned.items():
             # Settings without a draft share the first draft's process, and leave its draft unused.
-            key = kernels, draft or next(iter(drafts), None)
+            kernels, draft = key = setting.kernels, setting.draft or next(iter(drafts), None)
             if key not in engines:
-                process = bench_runs.engine_process(target, key[1], dataclasses.replace(loading, kernels=kernels))
+                process = bench_runs.engine_process(target, draft, dataclasses.replace(loading, kernels=kernels))
                 engines[key] = processes.enter_context(process)
-            if not draft and way.methods is None:
-                way = dataclasses.replace(way, methods=settings.WITHOUT_DRAFT)
-            runners[name], plain[name] = engines[key](sampling, way), f"{LABELS[kernels]}, plain"
-            arguments[name] = ["--draft", str(draft)] if draft else []
-            arguments[name] += ["--spec", ",".join(way.methods) or "off"] if way.methods is not None else []
-            arguments[name] += ["--kernels", "stock"] if kernels == "stock" else []
+            runners[name] = engines[key](sampling, setting.speculation(speculation))
         results = bench_runs.alternate(runners, prompts, flags["repeats"], progress)
+    plain = {name: Setting(setting.kernels, "off").name(drafts) for name, setting in planned.items()}
     summary = bench_report.summarize(results, prompts, next(iter(runners)), plain)
-    summary["recommended"] = arguments[max(results, key=lambda name: bench_runs.speed(results[name]) or 0)]
+    summary["recommended"] = planned[max(results, key=lambda name: bench_runs.speed(results[name]) or 0)].flags(
+        speculation
+    )
     bench_report.show(summary, flags["as_json"])

@@ -5,15 +5,15 @@ import multiprocessing
 import signal
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from edgespec.chat_template import Message
-from edgespec.cli import files, options
-from edgespec.engine import Reply
+from edgespec.cli import aborts, files, options
 from edgespec.errors import EdgespecError
+from edgespec.messages import Message, parse_messages
+from edgespec.replies import Reply
 from edgespec.settings import Loading, Sampling, Speculation
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
@@ -33,16 +33,15 @@ Results = dict[str, list[list[Reply]]]  # [setting][prompt][repeat]
 
 def read_prompts(path: Path) -> list[Prompt]:
     prompts = []
-    for number, line in enumerate(files.read_text_file(path).split("\n"), 1):
+    for number, line in enumerate(files.composed(files.read_text_file(path)).split("\n"), 1):
         if not line.strip():
             continue
         try:
             fields = json.loads(line)
-            messages = tuple(Message(message["role"], message["content"]) for message in fields["messages"])
-            if not messages or not all(isinstance(m.role, str) and isinstance(m.content, str) for m in messages):
-                raise ValueError("it needs messages whose role and content are text")
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            if not (messages := tuple(parse_messages(fields["messages"]))):
+                raise ValueError("it has no messages")
+        except (EdgespecError, ValueError, KeyError, TypeError, RecursionError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise EdgespecError(f"{path}, line {number}: {problem}. Each line must look like {EXAMPLE}") from error
         prompts.append(Prompt(str(fields.get("id", f"line-{number}")), str(fields.get("category", "all")), messages))
     if not prompts:
@@ -53,7 +52,8 @@ def read_prompts(path: Path) -> list[Prompt]:
 def serve(pipe: Connection, target: Path, draft: Path | None, loading: Loading) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     try:
-        with options.open_engine(target, draft, loading) as engine:
+        aborts.report(loading.rpc)
+        with closing(options.open_engine(target, draft, loading, quiet=True)) as engine:
             pipe.send(None)
             while True:
                 prompt, sampling, speculation = pipe.recv()

@@ -2,7 +2,7 @@
 
 import io
 import logging
-import os
+import unicodedata
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,34 +34,34 @@ def read_text_file(path: Path) -> str:
         raise EdgespecError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from error
 
 
-def catalog_model(name: str) -> Path:
-    """The file of a catalog model, which is pulled if the store lacks it."""
-    from edgespec.store import catalog
+def composed(text: str) -> str:
+    """Some systems save an accent apart from its letter, which a model has seldom seen."""
+    return unicodedata.normalize("NFC", text)
 
-    entry = catalog.look_up(name)
-    if not entry:
-        raise EdgespecError(f"The catalog has no {name}. It has {', '.join(catalog.read_catalog())}.")
-    if entry.path.exists():
-        return entry.path
 
-    from edgespec.store.pull import pull
+def as_prompt(text: str) -> str:
+    """Blank lines around a text are the editor's, not the author's."""
+    lines = composed(text).split("\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
+
+
+def pull(name: str) -> Path:
+    from edgespec.store import names
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # its failures reach us as exceptions
-    terminal.tell(f"Pulling {entry.name} ({entry.kind}) from {entry.repository}")
     with terminal.progress_bars() as progress:
-        return pull(entry, progress)
+        return names.pull(name, progress)
 
 
 def find_models(target: str, *drafts: str | None) -> tuple[Path, list[Path]]:
-    """The files of paths and catalog names. No pull starts if any name is wrong. A draft may be None or "none"."""
-    from edgespec.store import catalog
+    """Their files, pulled if need be. No pull starts if any name is wrong. A draft may be None or "none"."""
+    from edgespec.store import names
 
-    names = [target, *(draft for draft in drafts if draft is not None and draft != "none")]
-    paths = [Path(os.path.expanduser(name)) for name in names]
-    for name, path in zip(names, paths, strict=True):
-        if not path.exists() and not catalog.look_up(name):
-            raise EdgespecError(
-                f"{name} does not exist. Give the path of a GGUF file, or one of {', '.join(catalog.read_catalog())}."
-            )
-    found = [path if path.exists() else catalog_model(str(path)) for path in paths]
-    return found[0], found[1:]
+    wanted = [target, *(draft for draft in drafts if draft is not None and draft != "none")]
+    paths = []
+    for name, path in [(name, names.find(name)) for name in wanted]:
+        if not path:
+            terminal.tell(f"Pulling {name}")
+        paths.append(path or pull(name))
+    return paths[0], paths[1:]

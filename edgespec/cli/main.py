@@ -6,34 +6,47 @@ import signal
 import sys
 
 import click
+from click.shell_completion import shell_complete
 
-from edgespec.cli import files, terminal
+from edgespec.cli import options, terminal
 from edgespec.cli.bench import bench
+from edgespec.cli.doctor import doctor
+from edgespec.cli.inspection import inspect
 from edgespec.cli.make_draft import make_draft
+from edgespec.cli.models import list_models, pull, remove
 from edgespec.cli.run import run
+from edgespec.cli.worker import worker
 from edgespec.errors import EdgespecError, SettingsError
+
+COMPLETE = "_EDGESPEC_COMPLETE"  # in the environment, when a shell asks for completions
 
 
 @click.group(
-    commands=[run, bench, make_draft], context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+    commands=[run, pull, list_models, remove, inspect, doctor, bench, make_draft, worker],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
+    epilog=options.examples("run smollm2:1.7b --draft smollm2:135m", 'run model.gguf -p "Hello"', "run --help"),
 )
 @click.version_option(package_name="edgespec", prog_name="edgespec")
 def cli() -> None:
     """Run GGUF language models fast on a CPU, with speculation that does not change their output."""
 
 
-@cli.command()
-@click.argument("name")
-def pull(name: str) -> None:
-    """Fetch a catalog model, and print its file's path.
-
-    NAME is smollm2:135m, smollm2:360m or smollm2:1.7b. It is quantised to Q4_0 unless a type follows, as in
-    smollm2:1.7b-q4_k_m.
-    """
-    terminal.write(f"{files.catalog_model(name)}\n")
+@cli.command(
+    epilog=options.examples(
+        "edgespec completion bash >> ~/.bashrc",
+        "edgespec completion zsh >> ~/.zshrc",
+        "edgespec completion fish > ~/.config/fish/completions/edgespec.fish",
+    )
+)
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that has SHELL complete commands, flags and models' names."""
+    shell_complete(cli, {}, "edgespec", COMPLETE, f"{shell}_source")
 
 
 def exit_status() -> int:
+    if request := os.environ.get(COMPLETE):
+        return shell_complete(cli, {}, "edgespec", COMPLETE, request)
     try:
         with cli.make_context("edgespec", sys.argv[1:]) as context:
             cli.invoke(context)

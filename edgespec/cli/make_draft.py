@@ -5,13 +5,13 @@ from pathlib import Path
 import click
 
 from edgespec import settings
-from edgespec.cli import files, options, terminal
+from edgespec.cli import aborts, files, options, terminal
 
 WORTHWHILE = 1.05
 
 
-@click.command("make-draft")
-@click.argument("model")
+@click.command("make-draft", epilog=options.examples("make-draft model.gguf -o draft.gguf --drop 6 --type q4_0"))
+@options.model
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The GGUF file to write.")
 @click.option("--drop", type=int, help="How many layers to drop.  [default: a quarter]")
 @click.option("--type", "kind", type=click.Choice(settings.WEIGHT_TYPES, case_sensitive=False), help="Requantise.")
@@ -23,7 +23,7 @@ def make_draft(model: str, output: Path, drop: int | None, kind: str | None, thr
 
     from edgespec.selfdraft import make
 
-    options.report_aborts()
+    aborts.report()
     with terminal.progress_bars() as progress:
         report = make.make_draft(target, output, drop, kind, threads, progress, terminal.notify)
     terminal.tell(

@@ -1,16 +1,18 @@
 """Flags that several commands share, and their way into the settings classes."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import click
+from click.shell_completion import CompletionItem
 
 from edgespec import settings
-from edgespec.cli import terminal
+from edgespec.cli import files, terminal
+from edgespec.errors import EdgespecError
+from edgespec.progress import no_progress
 from edgespec.settings import Loading, Sampling
 
 if TYPE_CHECKING:
@@ -46,7 +48,40 @@ def parse_length(context: click.Context, option: click.Parameter, value: str) ->
         raise click.BadParameter(f"{value!r} is neither auto nor a whole number.", context, option) from None
 
 
-threads = click.option("-t", "--threads", type=int, help="[default: one for each core]")
+def parse_workers(_context: click.Context, _option: click.Parameter, value: str | None) -> tuple[str, ...]:
+    return () if value is None else tuple(name.strip() for name in value.split(","))
+
+
+def read_template(_context: click.Context, _option: click.Parameter, path: Path | None) -> str | None:
+    if path and not (source := files.read_text_file(path)).strip():
+        raise EdgespecError(f"{path} is empty. Give a file with a Jinja chat template.")
+    return source if path else None
+
+
+def examples(*commands: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  {c}" if "edgespec " in c else f"  edgespec {c}" for c in commands)
+
+
+def complete_model(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Names if any begin like this; otherwise the shell completes a path."""
+    from edgespec.store import catalog, local
+
+    known = dict.fromkeys([*(model.name for model in local.models()), *catalog.entries()])
+    names = [CompletionItem(name) for name in known if name.startswith(typed)]
+    return names or [CompletionItem(typed, type="file")]
+
+
+TEXT_FILE = click.Path(path_type=Path, readable=False)  # files.py reads it, and explains what goes wrong
+model = click.argument("model", shell_complete=complete_model)
+threads = click.option("-t", "--threads", type=int, help="[default: one for each fast core]")
+verbose = click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda _context, _option, value: terminal.show_llama_log() if value else None,
+    help="Show llama.cpp's log.",
+)
 # fmt: off
 sampling = group(
     click.option("--top-k", default=Sampling.top_k, help="Keep this many tokens; 0 keeps all."),
@@ -68,28 +103,22 @@ loading = group(
     click.option("-c", "--ctx-size", "context_size", type=int,
                  help="Tokens of context.  [default: 4096, or the model's own if smaller]"),
     threads,
-    click.option("--cache-type", type=click.Choice(settings.CACHE_TYPES), default=Loading.cache_type,
-                 help="How keys and values are kept; q8_0 takes about half the memory."),
-    click.option("--gpu-layers", default=Loading.gpu_layers, help="Target layers on the GPU; -1 is all."),
-    click.option("--draft-gpu-layers", default=Loading.draft_gpu_layers, help="Draft layers on the GPU."),
+    click.option("--cache-type", type=click.Choice(settings.CACHE_TYPES),
+                 help="How keys and values are kept; q8_0 takes about half the memory.  [default: f16]"),
+    click.option("--mmap", is_flag=True, help="Leave the model on disk, so that it can be larger than the memory."),
+    click.option("--gpu-layers", type=int, help="Target layers to offload; -1 is all.  [default: all that fit]"),
+    click.option("--draft-gpu-layers", type=int, help="Draft layers on the GPU.  [default: all that fit]"),
+    click.option("--rpc", metavar="HOST:PORT,...", callback=parse_workers,
+                 help="Spread the target over these workers; see `edgespec worker`."),
+    click.option("--chat-template-file", "chat_template", type=TEXT_FILE, callback=read_template,
+                 help="A Jinja template, in place of the model's own."),
 )
 # fmt: on
 
 
-def exit_on_abort(message: str) -> None:
-    terminal.complain(f"llama.cpp stopped: {message}. The model's file is damaged or not supported; try another.")
-    os._exit(1)
-
-
-def report_aborts() -> None:
-    from edgespec.llama import runtime
-
-    runtime.on_abort(exit_on_abort)
-
-
-def open_engine(target: Path, draft: Path | None, loading: Loading) -> "closing[Engine]":
+def open_engine(target: Path, draft: Path | Literal["auto"] | None, loading: Loading, quiet: bool = False) -> "Engine":
     # Imported here, so that --help and wrong usage do not wait for llama.cpp.
     from edgespec.engine import Engine
 
-    report_aborts()
-    return closing(Engine(target, draft, loading, terminal.notify))
+    with nullcontext(no_progress) if quiet else terminal.progress_bars(passing=True) as progress:
+        return Engine(target, draft, loading, terminal.notify, progress)

@@ -1,19 +1,32 @@
 """Everything that is shown. Generated text goes to stdout, the rest to stderr."""
 
 import logging
+import os
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, TextIO
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from edgespec.progress import Progress, no_progress
+
+if TYPE_CHECKING:  # rich is imported where it is used, so that --help and completion do not wait for it
+    from rich.console import Console
 
 # Control characters other than tab and newline, as escapes: a terminal would obey them.
 VISIBLE = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"}
+REDRAW_SECONDS = 0.1  # of progress bars
 
 
-def console() -> Console:
-    return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+def is_styled(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") not in ("dumb", "unknown")
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    colours = {} if is_styled(sys.stderr) else {"color_system": None}
+    return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True, **colours)  # type: ignore[arg-type]
 
 
 def tell(message: str, style: str = "dim") -> None:
@@ -33,6 +46,15 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
+def columns(rows: Iterable[Sequence[str]]) -> str:
+    """Aligned, and never cut or wrapped, so that a name can be copied whole."""
+    from rich.cells import cell_len, set_cell_size
+
+    table = [[cell.translate(VISIBLE).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in table)
+
+
 def show_llama_log() -> None:
     handler = logging.StreamHandler()
     handler.terminator = ""
@@ -41,18 +63,45 @@ def show_llama_log() -> None:
     log.setLevel(logging.DEBUG)
 
 
+def set_echo(on: bool) -> None:
+    """Keys that are typed ahead during a reply would otherwise land in the middle of it."""
+    if sys.platform != "win32" and sys.stdin and sys.stdin.isatty():
+        import termios
+
+        modes = termios.tcgetattr(sys.stdin)
+        modes[3] = modes[3] | termios.ECHO if on else modes[3] & ~termios.ECHO
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+
+
+def restore() -> None:
+    """Before an exit that skips all cleaning up."""
+    set_echo(True)
+    console().show_cursor()
+
+
 @contextmanager
-def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function of a stage, how much of it is done, and its size. Each stage gets a bar."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bars = Progress(*columns, console=console(), auto_refresh=False, redirect_stdout=False)
-    stages: dict[str, TaskID] = {}
+def progress_bars(passing: bool = False) -> Iterator[Progress]:
+    """Each stage gets a bar. Those that are `passing` show only on a terminal, and vanish."""
+    if passing and not (sys.stderr.isatty() and console().is_interactive):
+        yield no_progress
+        return
+
+    from rich import progress as rich
+
+    parts = rich.TextColumn("{task.description}", markup=False), rich.BarColumn(), rich.TaskProgressColumn()
+    options = {"auto_refresh": False, "redirect_stdout": False, "transient": passing}
+    bars = rich.Progress(*parts, rich.TimeRemainingColumn(elapsed_when_finished=True), console=console(), **options)  # type: ignore[arg-type]
+    stages: dict[str, rich.TaskID] = {}
+    drawn = 0.0
 
     def update(stage: str, done: int, total: int) -> None:
+        nonlocal drawn
         if stage not in stages:
-            bars.start()  # not before: a download draws a bar of its own
-            stages[stage] = bars.add_task(stage)
-        bars.update(stages[stage], completed=done, total=total, refresh=True)
+            bars.start()  # not before: huggingface_hub draws a bar of its own
+            stages[stage] = bars.add_task(stage.translate(VISIBLE), total=total)
+        if redraw := time.monotonic() > drawn + REDRAW_SECONDS:
+            drawn = time.monotonic()
+        bars.update(stages[stage], completed=done, total=total, refresh=redraw)
 
     try:
         yield update

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from edgespec.decoding.tree import Node
 from edgespec.decoding.verify import verify
@@ -12,6 +12,15 @@ from edgespec.model import Branch, Logits, Model, rewind
 from edgespec.sampling import Sampler
 
 Clock = Callable[[], float]
+
+
+class Token(NamedTuple):
+    id: int
+    source: str  # the drafter whose guess was accepted, or one of ROUND_ENDS
+
+
+# The target's own token closes each round: after a refused draft, after one that was all accepted, or without any.
+RECOVERED, BONUS, PLAIN = ROUND_ENDS = "recovered", "bonus", "plain"
 
 
 @dataclass
@@ -63,7 +72,7 @@ def generate(
     sampler: Sampler,
     counts: Counts,
     clock: Clock = time.perf_counter,
-) -> Generator[int, None, None]:
+) -> Generator[Token, None, None]:
     """Yields tokens until the limit or the end of the context, or until it is closed.
 
     A token is committed, and counted, when it is yielded. However this ends, the target's cache then holds
@@ -89,8 +98,8 @@ def generate(
             for node in accepted:
                 text.append(node.token)
                 counts.accepted += 1
-                yield node.token
+                yield Token(node.token, node.source)
             text.append(last)
-            yield last
+            yield Token(last, RECOVERED if (root, *accepted)[-1].children else BONUS if accepted else PLAIN)
     finally:
         rewind(target, text)

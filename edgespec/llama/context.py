@@ -1,7 +1,7 @@
 """A model's weights and its llama.cpp context, behind the Model protocol."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 
@@ -9,38 +9,36 @@ import llama_cpp
 import numpy as np
 
 from edgespec.errors import EdgespecError
-from edgespec.kernels.loader import Kernels
 from edgespec.kernels.shortlist import Shortlist
 from edgespec.llama import runtime
-from edgespec.llama.model_file import ModelFile, load_model
+from edgespec.llama.model_file import ModelFile, is_recurrent, load_model
+from edgespec.llama.placement import MAX_OUTPUTS, Placement, make_context, model_params
 from edgespec.llama.sequences import MAX_SEQUENCES, Sequences, Slot, lay_out
 from edgespec.model import Branch, Logits
 
-MAX_OUTPUTS = 48  # rows of logits in one pass; memory for them is reserved once
-CACHE_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
 RECURRENT_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+WATCHED_WIDTH = 17  # tokens; a pass of this many or more can be stopped halfway. kernels/src/program.cpp has it too
+ABORTED = 2  # llama_decode's status
+
+
+class PassCancelledError(Exception):
+    """The watcher stopped a pass. The model can be used again."""
 
 
 @dataclass(frozen=True)
-class Placement:
-    """Where and how one model runs."""
+class Watch:
+    """Follows the reading of a long text."""
 
-    context_size: int
-    threads: int
-    kernels: Kernels | None  # None for the stock ones
-    cache_type: str = "f16"
-    gpu_layers: int = 0
-    fits_memory: bool = True
-    chunk: int = 128  # tokens in one pass over a prompt: enough for full speed, few enough to stay interruptible
-    rollback_states: int = 0  # that a recurrent model keeps, if llama.cpp can; each is as large as its state
-    # On our kernels, score only this many first token ids, and those passed to `expect`. For drafts alone.
-    common_tokens: int | None = None
-    watcher: "ctypes._FuncPointer | None" = None  # is shown the nodes of each pass; see skipping.py
+    progress: Callable[[int, int], None] = lambda _done, _total: None
+    cancelled: Callable[[], bool] = lambda: False
 
 
 class LlamaModel:
-    def __init__(self, file: ModelFile, placement: Placement) -> None:
-        self.path = file.path
+    def __init__(
+        self, file: ModelFile, placement: Placement, progress: Callable[[float], None] = lambda _: None
+    ) -> None:
+        self.path, self.size = file.path, file.size
+        self.watch = Watch()
         self.placement = placement
         self.vocab_size = file.vocabulary.size
         self.context_size = placement.context_size
@@ -56,18 +54,15 @@ class LlamaModel:
             self._attachment.wanted_groups = self._shortlist.flags.ctypes.data
         with ExitStack() as resources:
             with kernels.loading(self._attachment) if kernels and self._attachment else nullcontext():
-                self._model = self._load_weights()
+                self._model = load_model(self.path, model_params(placement), progress)
                 resources.callback(llama_cpp.llama_model_free, self._model)
-                recurrent = llama_cpp.llama_model_is_recurrent(self._model) or llama_cpp.llama_model_is_hybrid(
-                    self._model
-                )
-                self._context = self._make_context(recurrent)
+                self._context, _ = make_context(file, self._model, placement)
                 resources.callback(llama_cpp.llama_free, self._context)
             self._batch = llama_cpp.llama_batch_init(placement.chunk, 0, MAX_SEQUENCES)
             resources.callback(llama_cpp.llama_batch_free, self._batch)
             self._resources = resources.pop_all()
         self._sequences = Sequences(llama_cpp.llama_get_memory(self._context))
-        self.max_rollback: int | None = llama_cpp.llama_n_rs_seq(self._context) if recurrent else None
+        self.max_rollback: int | None = llama_cpp.llama_n_rs_seq(self._context) if is_recurrent(self._model) else None
         packed = self._attachment and self._attachment.packed_matrices
         self.kernels = kernels.chosen_set() if kernels and packed else "stock"
 
@@ -76,7 +71,7 @@ class LlamaModel:
         """Whether the last pass ran wholly on kernels whose results do not depend on its width."""
         all_ours = self._attachment and self._attachment.packed_matrices and not self._attachment.stock_operations
         # The operations of recurrent layers are ggml's, and nothing is known of their order of summation.
-        return bool(all_ours) and not self.placement.gpu_layers and self.max_rollback is None
+        return bool(all_ours) and not self.placement.offloaded_layers and self.max_rollback is None
 
     def feed(self, tokens: Sequence[int], outputs: int, branches: Sequence[Branch] = ()) -> Logits:
         assert 0 <= outputs <= len(tokens) and outputs + len(branches) <= MAX_OUTPUTS
@@ -88,7 +83,10 @@ class LlamaModel:
         chunk = self.placement.chunk
         last = max(0, len(tokens) - (chunk - len(branches)))
         for end in reversed(range(last, 0, -chunk)):
+            self.watch.progress(max(0, end - chunk), len(tokens))
             self._decode(tokens[max(0, end - chunk) : end], 0, ())
+        if last:
+            self.watch.progress(last, len(tokens))
         if tokens:
             self._decode(tokens[last:], outputs, branches)
         if not outputs:
@@ -142,8 +140,11 @@ class LlamaModel:
         self._unsettled = True
         for sequence in slots[0].sequences[1:]:
             self._sequences.share(sequence, start)
-        with runtime.native_call(chatty=False) as call:
-            status = llama_cpp.llama_decode(self._context, self._batch)
+        watched = len(slots) >= WATCHED_WIDTH
+        with runtime.native_call(chatty=watched) as call:
+            status = self._watched_pass(call) if watched else llama_cpp.llama_decode(self._context, self._batch)
+        if status == ABORTED:
+            raise PassCancelledError
         if status != 0 or (branches and not self._sequences.cut_branches(start)):
             raise EdgespecError(
                 f"llama.cpp could not run {self.path}: {call.reason} (status {status}). "
@@ -151,6 +152,16 @@ class LlamaModel:
             )
         self.tokens += tokens
         self._unsettled = False
+
+    def _watched_pass(self, call: runtime.NativeCall) -> int:
+        """A wide pass takes seconds on a small machine, so ggml asks between its nodes whether to stop."""
+        should_stop = llama_cpp.ggml_abort_callback(lambda _: call.interrupted or self.watch.cancelled())
+        llama_cpp.llama_set_abort_callback(self._context, should_stop, None)
+        status: int = llama_cpp.llama_decode(self._context, self._batch)
+        llama_cpp.llama_set_abort_callback(self._context, llama_cpp.ggml_abort_callback(), None)
+        if status == ABORTED and self.max_rollback is not None:
+            self._cut(0)  # only some of its layers have moved on
+        return status
 
     def _fill_batch(self, slots: list[Slot], outputs: int) -> None:
         batch = self._batch
@@ -167,39 +178,3 @@ class LlamaModel:
             wanted[index] = index >= len(slots) - outputs
             for place, sequence in enumerate(slot.sequences):
                 sequences[index][place] = sequence
-
-    def _load_weights(self) -> int:
-        params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = self.placement.gpu_layers
-        if self.placement.kernels:
-            params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapped file would stay resident beside its copy
-            params.no_host = True  # a GPU's pinned memory would otherwise be offered the weights before us
-        # llama.cpp's own repacking stays on for the stock kernels, unless the copy that it makes cannot fit.
-        params.use_extra_bufts = self.placement.fits_memory
-        return load_model(self.path, params)
-
-    def _make_context(self, recurrent: bool) -> int:
-        placement = self.placement
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx = max(placement.context_size, placement.chunk)
-        params.n_batch = params.n_ubatch = placement.chunk
-        params.n_outputs_max = params.n_outputs_max_per_seq = MAX_OUTPUTS
-        params.n_seq_max = 1 if recurrent else MAX_SEQUENCES  # each sequence would need a state of its own
-        params.n_rs_seq = placement.rollback_states if recurrent else 0
-        params.n_threads = params.n_threads_batch = placement.threads
-        params.type_k = params.type_v = CACHE_TYPES[placement.cache_type]
-        # Without these two, one-token passes round differently from wider ones, and trees are refused.
-        params.kv_unified = True
-        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        params.swa_full = True  # a sliding window that keeps all its cells can be cut like any other cache
-        params.no_perf = True
-        if placement.watcher:
-            params.cb_eval = ctypes.cast(placement.watcher, llama_cpp.ggml_backend_sched_eval_callback)
-        with runtime.native_call() as call:
-            context: int | None = llama_cpp.llama_init_from_model(self._model, params)
-        if not context:
-            raise EdgespecError(
-                f"Cannot make a context of {placement.context_size:,} tokens for {self.path}: {call.reason}. "
-                "Lower --ctx-size, or try another --cache-type."
-            )
-        return context

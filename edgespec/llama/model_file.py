@@ -1,101 +1,77 @@
-"""A GGUF file's metadata and vocabulary, read and checked without loading its weights."""
+"""A model as llama.cpp understands it, checked without loading its weights."""
 
-import ctypes
 import os
-import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 
 from edgespec.errors import EdgespecError
-from edgespec.llama import runtime
+from edgespec.llama import devices, runtime
+from edgespec.llama.header import DAMAGED, Header
 from edgespec.llama.vocabulary import Vocabulary
 
 
-def load_model(path: Path, params: Any) -> int:  # noqa: ANN401 - a ctypes structure
-    """Returns a llama_model, which the caller frees."""
+def load_model(path: Path, params: Any, progress: Callable[[float], None] = lambda _: None) -> int:  # noqa: ANN401
+    """Returns a llama_model, which the caller frees. `params` is a llama_model_params."""
     runtime.start()
     with runtime.native_call() as call:
-        params.progress_callback = llama_cpp.llama_progress_callback(lambda *_: not call.interrupted)
+
+        def go_on(share: float, _: object) -> bool:
+            progress(share)
+            return not call.interrupted
+
+        params.progress_callback = llama_cpp.llama_progress_callback(go_on)
         model: int | None = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        if model and call.interrupted:
+            llama_cpp.llama_model_free(model)
     if model:
         return model
     reason = call.reason.removeprefix("error loading model: ")
     if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
         remedy = "This release of llama.cpp does not know that kind of model."
     elif "allocate" in reason:
-        remedy = "Free some memory, or use a smaller model."
+        remedy = "Free some memory, lower --gpu-layers, or use a smaller model."
     else:
-        remedy = "The file is truncated, damaged or not a language model: download it again, or choose another."
+        remedy = DAMAGED
     raise EdgespecError(f"Cannot load {path}: {reason}. {remedy}")
 
 
-def check_is_gguf(path: Path) -> None:
-    if path.is_dir():
-        raise EdgespecError(f"{path} is a folder. Give the path of a .gguf file.")
-    if not path.is_file():
-        raise EdgespecError(f"{path} is not a file. Give the path of a .gguf file.")
-    with path.open("rb") as file:
-        magic = file.read(4)
-    if not magic:
-        raise EdgespecError(f"{path} is empty. Download it again.")
-    if magic != b"GGUF":
-        raise EdgespecError(f"{path} is not a GGUF file: it starts with {magic!r}. Give the path of a .gguf model.")
+def is_recurrent(model: int) -> bool:
+    return bool(llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model))
 
 
-def weight_bytes(path: Path) -> int:
-    """The size of a model on disk, with all parts of a split one."""
-    if split := re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", path.name):
-        parts = [
-            part for part in path.parent.iterdir() if part.name.startswith(split[1]) and part.name.endswith(split[2])
-        ]
-        return sum(part.stat().st_size for part in parts)
-    return path.stat().st_size
-
-
-class ModelFile:
+class ModelFile(Header):
     def __init__(self, path: Path) -> None:
-        check_is_gguf(path)
-        self.path = path
-        self.size = weight_bytes(path)
+        super().__init__(path)
+        if self.setting("attention.causal") == "false" or self.setting("pooling_type") not in (None, "0"):
+            raise self._wrong_kind("an embedding model")
+        if self.architecture == "clip" or self.metadata("general.type") in ("adapter", "imatrix"):
+            raise self._wrong_kind("an addition to a model, and not one itself")
         params = llama_cpp.llama_model_default_params()
-        params.vocab_only = True
-        self._model = load_model(path, params)
+        params.vocab_only = not self.tensors
+        params.no_alloc, params.load_mode, params.use_extra_bufts = True, llama_cpp.LLAMA_LOAD_MODE_NONE, False
+        params.devices = devices.as_list(())
+        self.skeleton = load_model(self.path, params)  # a llama_model whose tensors have no memory
         try:
-            self._check_generates_text()
-            self.vocabulary = Vocabulary(llama_cpp.llama_model_get_vocab(self._model))
+            if llama_cpp.llama_model_has_encoder(self.skeleton) or llama_cpp.llama_model_is_diffusion(self.skeleton):
+                raise self._wrong_kind("an encoder or diffusion model")
+            vocab = llama_cpp.llama_model_get_vocab(self.skeleton)
+            if not llama_cpp.llama_vocab_type(vocab):
+                raise self._wrong_kind("a model without a vocabulary")
         except BaseException:
             self.close()
             raise
-        context = self.setting("context_length") or ""
-        self.trained_context = int(context) if context.isdecimal() else 0  # llama.cpp refuses the weights if it is bad
-        template: bytes | None = llama_cpp.llama_model_chat_template(self._model, None)
-        self.chat_template = template.decode(errors="replace") if template else None
-
-    def metadata(self, key: str) -> str | None:
-        """A short value that is not an array."""
-        value = ctypes.create_string_buffer(256)
-        found = llama_cpp.llama_model_meta_val_str(self._model, key.encode(), value, len(value)) >= 0
-        return value.value.decode(errors="replace") if found else None
-
-    def setting(self, key: str) -> str | None:
-        """A value under the architecture's own prefix."""
-        return self.metadata(f"{self.metadata('general.architecture')}.{key}")
+        self.vocabulary = Vocabulary(vocab, self.tokens)
+        self.trained_context = self.count("context_length")
+        self.layers = self.count("block_count") + 1  # as offloading counts them, with the output matrix
+        self.chat_template = self.metadata("tokenizer.chat_template")
 
     def close(self) -> None:
-        model, self._model = self._model, 0
+        model, self.skeleton = self.skeleton, 0
         if model:
             llama_cpp.llama_model_free(model)
 
-    def _check_generates_text(self) -> None:
-        architecture = self.metadata("general.architecture")
-        if self.setting("attention.causal") == "false" or self.setting("pooling_type") not in (None, "0"):
-            kind = "an embedding model"
-        elif llama_cpp.llama_model_has_encoder(self._model) or llama_cpp.llama_model_is_diffusion(self._model):
-            kind = "an encoder or diffusion model"
-        elif not llama_cpp.llama_vocab_type(llama_cpp.llama_model_get_vocab(self._model)):
-            kind = "a model without a vocabulary"
-        else:
-            return
-        raise EdgespecError(f"{self.path} is {kind} ({architecture}). Choose a chat or text-generation model.")
+    def _wrong_kind(self, kind: str) -> EdgespecError:
+        return EdgespecError(f"{self.path} is {kind} ({self.architecture}). Choose a chat or text-generation model.")

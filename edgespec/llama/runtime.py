@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
@@ -15,6 +17,7 @@ from edgespec.kernels.loader import Kernels, KernelsUnavailableError
 
 log = logging.getLogger("edgespec.llama")  # llama.cpp's lines go here, at DEBUG level
 LIBRARY: ctypes.CDLL = llama_cpp.llama_cpp._lib
+VERSION: str = llama_cpp.__version__
 ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
 
 
@@ -22,6 +25,7 @@ ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
 class NativeCall:
     """What happened while llama.cpp had control."""
 
+    lines: list[str] = field(default_factory=list)  # of its log
     errors: list[str] = field(default_factory=list)
     interrupted: bool = False
 
@@ -41,13 +45,27 @@ current = CurrentCall()
 def on_log(level: int, text: bytes, _: object) -> None:
     line = text.decode(errors="replace")
     log.debug("%s", line)
-    if level == ERROR_LEVEL and current.call:
-        current.call.errors.append(line.strip())
+    if current.call:
+        current.call.lines.append(line)
+        if level == ERROR_LEVEL:
+            current.call.errors.append(line.strip())
+
+
+@functools.cache
+def function(name: str, result: Any, *arguments: Any) -> Any:  # noqa: ANN401 - ctypes' types
+    """One of llama.cpp's or ggml's that the bindings lack."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, next(lib for lib in libraries() if hasattr(lib, name))))
+
+
+@functools.cache
+def libraries() -> list[ctypes.CDLL]:
+    """Windows looks for a name only in the library that it is asked about. The others look in its dependencies too."""
+    return [LIBRARY, *(ctypes.CDLL(str(path)) for path in Path(LIBRARY._name).parent.glob("ggml*.dll"))]
 
 
 @contextmanager
 def native_call(chatty: bool = True) -> Iterator[NativeCall]:
-    """Collects llama.cpp's errors. If the call logs even when all is well, Ctrl-C waits for its end.
+    """Collects llama.cpp's errors. If the call makes callbacks even when all is well, Ctrl-C waits for its end.
 
     That is because an exception raised inside a callback is lost.
     """
@@ -76,21 +94,14 @@ def start() -> Kernels | KernelsUnavailableError:
     with native_call():
         llama_cpp.llama_backend_init()
     try:
-        return Kernels(LIBRARY, llama_cpp.__version__)
+        return Kernels(LIBRARY, VERSION)
     except KernelsUnavailableError as error:
         return error
-
-
-def has_gpu() -> bool:
-    start()
-    # The RPC backend also counts as support for offloading, so look for a device: GPU (1) or integrated GPU (2).
-    LIBRARY.ggml_backend_dev_by_type.restype = ctypes.c_void_p
-    return any(LIBRARY.ggml_backend_dev_by_type(kind) for kind in (1, 2))
 
 
 @functools.cache  # keeps the callback alive
 def on_abort(handler: Callable[[str], None]) -> object:
     """Has `handler` called when one of llama.cpp's assertions fails. The process aborts if it returns."""
     callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(lambda message: handler(message.decode(errors="replace")))
-    LIBRARY.ggml_set_abort_callback(callback)
+    function("ggml_set_abort_callback", ctypes.c_void_p, type(callback))(callback)
     return callback

@@ -1,31 +1,30 @@
-"""Between text and tokens, and whether two models' tokens mean the same."""
+"""Between text and tokens."""
 
 import ctypes
 import functools
 
 import llama_cpp
 
+from edgespec import reasoning
 from edgespec.chat_template import Rendered
 
 CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 WHITESPACE = " \t\n\v\f\r"  # what llama.cpp strips beside a token that asks for it
-MAX_PADDING = 1024  # tokens that only one of two compatible vocabularies has
-MAX_DIFFERING_SHARE = 0.01  # related models rename a few reserved tokens
 
 
 class Vocabulary:
     """Valid as long as the model that it came from."""
 
-    def __init__(self, vocab: int) -> None:
+    def __init__(self, vocab: int, entries: list[bytes]) -> None:
         self._vocab = vocab
+        self.entries = entries  # each token as the file spells it
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.bos: int = llama_cpp.llama_vocab_bos(vocab)  # -1 if there is none
         self.eos: int = llama_cpp.llama_vocab_eos(vocab)
 
     @functools.cached_property
-    def entries(self) -> list[bytes]:
-        """Each token as the file spells it."""
-        return [llama_cpp.llama_vocab_get_text(self._vocab, token) for token in range(self.size)]
+    def longest_entry(self) -> int:
+        return max(map(len, self.entries))
 
     @functools.cached_property
     def controls(self) -> dict[str, int]:
@@ -39,10 +38,11 @@ class Vocabulary:
         return bool(llama_cpp.llama_vocab_is_eog(self._vocab, token))
 
     def piece(self, token: int) -> bytes:
-        """What a token adds to the text: nothing for a control token, and maybe only part of a character."""
-        size = -llama_cpp.llama_token_to_piece(self._vocab, token, None, 0, 0, False)
+        """What a token adds to the text: nothing for most control tokens, and maybe only part of a character."""
+        visible = self.spelling(token) in reasoning.VISIBLE_TOKENS
+        size = -llama_cpp.llama_token_to_piece(self._vocab, token, None, 0, 0, visible)
         buffer = ctypes.create_string_buffer(size)
-        llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, False)
+        llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, visible)
         return buffer.raw
 
     def encode(self, prompt: Rendered) -> list[int]:
@@ -54,21 +54,6 @@ class Vocabulary:
         if llama_cpp.llama_vocab_get_add_bos(self._vocab) and self.bos >= 0 and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
         return tokens
-
-    def first_difference(self, draft: "Vocabulary") -> str | None:
-        """Why `draft` cannot draft for this vocabulary, or None if it can."""
-        shared = min(self.size, draft.size)
-        differing = [token for token in range(shared) if self.entries[token] != draft.entries[token]]
-        padding = abs(self.size - draft.size)
-        if len(differing) <= MAX_DIFFERING_SHARE * shared and padding <= MAX_PADDING:
-            return None
-        if not differing:
-            return f"the target has {self.size:,} tokens and the draft has {draft.size:,}"
-        first = differing[0]
-        return (
-            f"token {first} is {self.spelling(first)!r} in the target and {draft.spelling(first)!r} in the draft "
-            f"({len(differing):,} of {shared:,} differ)"
-        )
 
     def _encode_parts(self, parts: list[str]) -> list[int]:
         controls = [self.controls[text] for text in parts[1::2]]

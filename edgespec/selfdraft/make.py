@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec.chat_template import Message
 from edgespec.engine import Engine
 from edgespec.errors import EdgespecError, SettingsError
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.quantize import quantize
 from edgespec.llama.skipping import Skipper
+from edgespec.messages import Message
 from edgespec.model import Logits, rewind
 from edgespec.sampling import softmax
 from edgespec.selfdraft import cut, search

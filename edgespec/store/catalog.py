@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -11,40 +11,58 @@ import platformdirs
 from edgespec.errors import EdgespecError
 from edgespec.settings import WEIGHT_TYPES
 
-DEFAULT_TYPE = "q4_0"
-
 
 @dataclass(frozen=True)
 class Entry:
     name: str
+    repository: str  # on the Hugging Face hub
     kind: str  # one of WEIGHT_TYPES
-    repository: str  # on the Hugging Face hub, with safetensors weights
-    pre_tokenizer: str  # llama.cpp's name for the way its tokenizer splits text
+    family: str  # models of one family share a vocabulary
+    billions: float  # of parameters
+    # With this, the repository has safetensors weights, and edgespec makes the GGUF file. It is llama.cpp's name
+    # for the way that the tokenizer splits text.
+    pre_tokenizer: str | None = None
+    tried: bool = False  # whether edgespec has been run with it
 
     @property
     def path(self) -> Path:
-        return home() / "models" / f"{self.name.replace(':', '-')}-{self.kind}.gguf"
+        """Of a model that is converted here."""
+        return models_folder() / f"{self.name.replace(':', '-')}-{self.kind}.gguf"
+
+
+@dataclass(frozen=True)
+class Family:
+    draft: str  # the entry that drafts for the others
+    architecture: str
+    vocab_size: int
 
 
 def home() -> Path:
     return Path(os.environ.get("EDGESPEC_HOME") or platformdirs.user_data_dir("edgespec")).expanduser().absolute()
 
 
-def read_catalog() -> dict[str, dict[str, str]]:
+def models_folder() -> Path:
+    return home() / "models"
+
+
+def read_catalog() -> tuple[dict[str, Entry], dict[str, Family]]:
     """models/catalog.json, as the build installed it."""
-    catalog: dict[str, dict[str, str]] = json.loads(
-        distribution("edgespec").locate_file("edgespec/store/catalog.json").read_text()
-    )
-    return catalog
+    stored = json.loads(distribution("edgespec").locate_file("edgespec/store/catalog.json").read_text())
+    entries = {name: Entry(name, **fields) for name, fields in stored["models"].items()}
+    return entries, {name: Family(**fields) for name, fields in stored["families"].items()}
+
+
+def entries() -> dict[str, Entry]:
+    return read_catalog()[0]
 
 
 def look_up(name: str) -> Entry | None:
     """The entry for NAME or NAME-TYPE."""
     wanted = name.lower()
-    for known, fields in read_catalog().items():
+    for known, entry in entries().items():
         if wanted == known or wanted.startswith(f"{known}-"):
-            kind = wanted[len(known) + 1 :] or DEFAULT_TYPE
+            kind = wanted[len(known) + 1 :] or entry.kind
             if kind not in WEIGHT_TYPES:
                 raise EdgespecError(f"{name} asks for the type {kind!r}. Choose one of {', '.join(WEIGHT_TYPES)}.")
-            return Entry(known, kind, fields["repository"], fields["pre_tokenizer"])
+            return replace(entry, kind=kind)
     return None

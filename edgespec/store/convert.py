@@ -99,7 +99,7 @@ def convert(entry: Entry, files: dict[str, Path], target: Path, progress: Callab
         writer.add_source_repo_url(f"https://huggingface.co/{entry.repository}")
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
         add_shape(writer, config)
-        add_vocabulary(writer, tokenizer, tokenizer_settings, entry.pre_tokenizer)
+        add_vocabulary(writer, tokenizer, tokenizer_settings, str(entry.pre_tokenizer))
         for name, tensor in tensors.items():
             kind = gguf.GGMLQuantizationType.BF16 if len(tensor.shape) > 1 else gguf.GGMLQuantizationType.F32
             size = int(np.prod(tensor.shape)) * gguf.GGML_QUANT_SIZES[kind][1]

@@ -13,6 +13,8 @@ using namespace abi;
 
 constexpr size_t kMaxProducts = 3;  // that share an input: query, key and value
 constexpr int kLookAhead = 16;      // nodes, in search of them
+// ggml can stop a pass only between its nodes, so in a pass this wide each product begins a new one.
+constexpr int64_t kWatchedWidth = 17;
 
 bool is_product(const Tensor* node, const Isa& isa) {
     return node->op == Op::MulMat && packed_matrix(node->src[0], isa);
@@ -83,6 +85,7 @@ void Program::rebuild(const Graph& graph) {
         Tensor* node = nodes[index];
         if (is_product(node, isa)) {
             const std::vector<Tensor*> products = products_at(nodes, index, isa);
+            if (int64_t(rows_of<float>(node->src[1]).size()) >= kWatchedWidth) begin_segment();
             add_products(products);
             index += products.size() - 1;
             continue;
@@ -99,16 +102,18 @@ void Program::rebuild(const Graph& graph) {
     }
 }
 
+void Program::begin_segment() {
+    Segment& segment = segments_.emplace_back(Segment{this, {}, {}});
+    const CustomParams params = {run_segment, kAllThreads, &segment};
+    segment.node.op = Op::Custom;
+    segment.node.flags = kComputeFlag;
+    std::fill_n(segment.node.ne, 4, 1);
+    std::memcpy(segment.node.op_params, &params, sizeof params);
+    nodes_.push_back(&segment.node);
+}
+
 void Program::add(std::unique_ptr<Job> job, const Access& access) {
-    if (segments_.empty() || nodes_.back() != &segments_.back().node) {
-        Segment& segment = segments_.emplace_back(Segment{this, {}, {}});
-        const CustomParams params = {run_segment, kAllThreads, &segment};
-        segment.node.op = Op::Custom;
-        segment.node.flags = kComputeFlag;
-        std::fill_n(segment.node.ne, 4, 1);
-        std::memcpy(segment.node.op_params, &params, sizeof params);
-        nodes_.push_back(&segment.node);
-    }
+    if (segments_.empty() || nodes_.back() != &segments_.back().node) begin_segment();
     segments_.back().schedule.add(std::move(job), access);
 }
 

@@ -49,6 +49,7 @@ class Program {
     };
 
     void rebuild(const abi::Graph& graph);
+    void begin_segment();
     void add(std::unique_ptr<Job> job, const Access& access);
     void add_products(const std::vector<abi::Tensor*>& nodes);
     static void run_segment(abi::Tensor* node, int thread, int threads, void* segment);

@@ -1,55 +1,31 @@
-"""Makes a catalog model's GGUF file: download, convert, quantise."""
+"""Makes the GGUF file of a catalog model that is published as safetensors: download, convert, quantise."""
 
-import errno
 import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub
 from filelock import FileLock
-from huggingface_hub.errors import (  # type: ignore[attr-defined]
-    HfHubHTTPError,
-    HTTPError,  # of whichever HTTP client this release of the package uses
-    LocalEntryNotFoundError,
-)
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.quantize import quantize
+from edgespec.progress import Progress
 from edgespec.store.catalog import Entry
 from edgespec.store.convert import FILES, convert
-
-Progress = Callable[[str, int, int], None]  # the stage, how much of it is done, and its size
+from edgespec.store.hub import explained
 
 
 def download(entry: Entry) -> dict[str, Path]:
     """Into the Hugging Face cache, so that another quantisation of the same model needs no download."""
-    try:
+    with explained(entry.repository, huggingface_hub.constants.HF_HUB_CACHE, "HF_HOME"):
         cached = {name: huggingface_hub.try_to_load_from_cache(entry.repository, name) for name in FILES}
         if all(isinstance(path, str) for path in cached.values()):
             return {name: Path(str(path)) for name, path in cached.items()}
         # This fails at once, and with the real cause, where a download would first retry for half a minute.
         huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(entry.repository, FILES[-1]))
         return {name: Path(huggingface_hub.hf_hub_download(entry.repository, name)) for name in FILES}
-    except HfHubHTTPError as error:
-        raise EdgespecError(
-            f"The hub refused {entry.repository} (HTTP {error.response.status_code}). "
-            "Try again later, or give the path of a GGUF file."
-        ) from error
-    except (LocalEntryNotFoundError, HTTPError, ConnectionError) as error:
-        raise EdgespecError(
-            f"Cannot reach {huggingface_hub.constants.ENDPOINT} to download {entry.repository}. "
-            "Check the network and HF_HUB_OFFLINE, or give the path of a GGUF file."
-        ) from error
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise EdgespecError(
-            f"The disk with {huggingface_hub.constants.HF_HUB_CACHE} is full. "
-            "Free some space, or set HF_HOME to a folder on another disk."
-        ) from error
 
 
 def check_room(entry: Entry, source_bytes: int) -> None:

@@ -1,0 +1,33 @@
+"""Turns an abort inside llama.cpp into a message. It comes on any thread, and the process cannot go on after it."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+from edgespec.cli import terminal
+
+
+def report(workers: Sequence[str] = (), rescue: Callable[[str, bool], None] | None = None) -> None:
+    """`rescue` gets the message, and whether a worker was lost. It shows the message, and need not return."""
+    from edgespec.llama import rpc, runtime
+
+    first = threading.Lock()
+
+    def handle(reason: str) -> None:
+        first.acquire()  # two workers may be lost at once
+        try:
+            if lost := rpc.disconnected(workers) if "RPC" in reason else []:
+                message = f"Lost the worker {' and '.join(lost)}. Start `edgespec worker` there again."
+            else:
+                message = f"llama.cpp stopped: {reason}. The model's file is damaged or not supported; try another."
+            if rescue:
+                rescue(message, bool(lost))
+            else:
+                print(end="\n" * sys.stdout.isatty(), flush=True)
+                terminal.complain(message)
+        finally:
+            terminal.restore()
+            os._exit(1)
+
+    runtime.on_abort(handle)

@@ -1,0 +1,228 @@
+"""The chat's commands."""
+
+import dataclasses
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from edgespec import settings
+from edgespec.cli import display, files, options, terminal
+from edgespec.cli.chat import saved
+from edgespec.cli.chat.state import Chat
+from edgespec.conversation import Conversation
+from edgespec.errors import EdgespecError, PromptTooLongError
+from edgespec.messages import Message
+
+KEYS = """\
+Enter sends. Alt-Enter, or \\ and Enter, begins a new line; \"\"\" encloses several.
+Tab completes, Up and Ctrl-R recall, Ctrl-C stops a reply, and Ctrl-D leaves."""
+# By the flag's name: the field of Sampling, and the type of its value.
+SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "temp": ("temperature", float),
+    **{name: (name.replace("-", "_"), int) for name in ("top-k", "seed", "max-tokens")},
+    **{name: (name.replace("-", "_"), float) for name in ("top-p", "min-p")},
+    **{f"{name}-penalty": (f"{name}_penalty", float) for name in ("repeat", "presence", "frequency")},
+    "stop": ("stop", lambda text: tuple(shlex.split(text))),
+}
+OTHER_NAMES = {"temperature": "temp", "num-predict": "max-tokens"}  # Ollama's
+
+
+class Command(NamedTuple):
+    run: Callable[[Chat, str], None]
+    usage: str  # of its argument; empty if it takes none
+    purpose: str
+    words: Sequence[str] | None = ()  # that complete its argument; None for a path
+
+
+def path_from(text: str) -> Path:
+    """As it is typed, or quoted, as a terminal does with a file that is dropped on it."""
+    with suppress(ValueError):
+        if not os.path.exists(text) and re.match(r"""['"]|.*\\ """, text) and len(words := shlex.split(text)) == 1:
+            text = words[0]
+    if "\0" in text:
+        raise EdgespecError("A path cannot hold a NUL character. Type it again.")
+    return Path(os.path.expanduser(text))
+
+
+def show_help(chat: Chat, _: str) -> None:
+    rows = [(f"{name} {command.usage}", command.purpose) for name, command in COMMANDS.items()]
+    terminal.tell(f"{terminal.columns(rows)}\n\n{KEYS}", "")
+
+
+def clear(chat: Chat, _: str) -> None:
+    chat.conversation = Conversation(chat.conversation.window(len(chat.conversation.turns)))
+    chat.attached.clear()
+    chat.replaceable.clear()
+    terminal.tell("The conversation is cleared.")
+
+
+def retry(chat: Chat, _: str) -> None:
+    if not (turn := chat.conversation.take_back()):
+        raise EdgespecError("There is nothing to retry. Type a message first.")
+    if len(turn) > 1 and (chat.sampling.seed is not None or not chat.sampling.temperature):
+        terminal.tell("With a seed, or at temperature 0, the same settings give the same reply; /set changes them.")
+    try:
+        chat.reply_to(turn[0])
+    finally:
+        if chat.conversation.turns[-1] is turn[0]:  # no new reply came, so the old one stays
+            chat.conversation.turns += turn[1:]
+
+
+def undo(chat: Chat, _: str) -> None:
+    if chat.attached:
+        chat.attached.pop()
+        terminal.tell("The attached file is removed.")
+    elif chat.conversation.take_back():
+        terminal.tell("The last turn is removed.")
+    else:
+        raise EdgespecError("There is nothing to undo.")
+
+
+def system(chat: Chat, text: str) -> None:
+    if chat.raw:
+        raise EdgespecError("A system prompt needs the chat template, which --raw turns off.")
+    if text:
+        chat.conversation.system = None if text == "none" else text
+    shown = chat.conversation.system
+    terminal.tell("There is no system prompt but the template's own." if shown is None else f"System prompt: {shown}")
+
+
+def change_setting(chat: Chat, text: str) -> None:
+    name, _, value = text.removeprefix("parameter ").strip().replace("=", " ", text.count(" ") == 0).partition(" ")
+    name = name.lstrip("-").replace("_", "-")
+    name = OTHER_NAMES.get(name, name)
+    if name == "system":
+        return system(chat, value.strip())
+    if name and name not in SETTINGS:
+        raise EdgespecError(f"There is no setting {name}. Choose one of {', '.join(SETTINGS)}.")
+    if value := value.strip():
+        field, parse = SETTINGS[name]
+        default = getattr(settings.Sampling, field)
+        try:
+            parsed = default if value == "default" or (value == "none" and not default) else parse(value)
+        except ValueError:
+            wanted = {int: "a whole number", float: "a number"}.get(parse, "texts, with any quotes closed")  # type: ignore[call-overload]
+            raise EdgespecError(f"{name} takes {wanted}, or `default`, and not {value!r}.") from None
+        chat.sampling = dataclasses.replace(chat.sampling, **{field: parsed})
+    values = ((key, getattr(chat.sampling, field)) for key, (field, _) in SETTINGS.items() if name in ("", key))
+    terminal.tell(terminal.columns((key, "none" if value in (None, ()) else str(value)) for key, value in values))
+
+
+def attach(chat: Chat, argument: str) -> None:
+    if not argument:
+        raise EdgespecError("Give the file's path, as in /file notes.txt")
+    path = path_from(argument)
+    if not (text := files.as_prompt(files.read_text_file(path))):
+        raise EdgespecError(f"{path} is empty. Give another file.")
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    quoted = text if chat.raw else f"{path.name}:\n{fence}\n{text}\n{fence}"
+    try:
+        opening = chat.conversation.window(len(chat.conversation.turns))
+        chat.encode([*opening, Message("user", "\n\n".join([*chat.attached, quoted]))])
+    except PromptTooLongError as error:
+        raise EdgespecError(f"{path} does not fit. {error}") from error
+    chat.attached.append(quoted)
+    terminal.tell(f"{path.name} ({display.counted(text.count(chr(10)) + 1, 'line')}) goes with your next message.")
+
+
+def save(chat: Chat, argument: str) -> None:
+    path = path_from(argument) if argument else saved.new_path()
+    known = path.absolute() in chat.replaceable
+    chat.replaceable.add(path.absolute())
+    if path.is_file() and path.stat().st_size and not known:
+        raise EdgespecError(f"{path} exists. Give the same command again to replace it, or give another path.")
+    saved.save(path, chat.conversation.messages)
+    terminal.tell(f"Saved {display.counted(len(chat.conversation.messages), 'message')} to {path}")
+
+
+def load(chat: Chat, argument: str) -> None:
+    path = path_from(argument) if argument else max(saved.folder().glob("*.json"), default=None)
+    if not path:
+        raise EdgespecError(f"{saved.folder()} has no saved chat. Give a path, as in /load chat.json")
+    chat.conversation = Conversation(messages := saved.load(path))
+    chat.replaceable = {path.absolute()}
+    terminal.tell(f"Loaded {display.counted(len(messages), 'message')} from {path}")
+    for message in chat.conversation.turns[-2:]:
+        terminal.tell(f"{message.role}: {message.content[:300]}{'…' * (len(message.content) > 300)}")
+    if messages and messages[-1].role == "user":
+        terminal.tell("/retry answers the last message.")
+
+
+def stats(chat: Chat, _: str) -> None:
+    engine, conversation, reply = chat.engine, chat.conversation, chat.last_reply
+    seen = (
+        f"{len(conversation.questions(conversation.start))} of {display.counted(len(conversation.questions()), 'turn')}"
+    )
+    rows = [
+        ("model", f"{engine.file.path} ({engine.target.kernels} kernels, {engine.target.placement.threads} threads)"),
+        ("draft", str(engine.draft.path) if engine.draft else "none"),
+        ("context", f"{len(engine.target.tokens):,} of {engine.target.context_size:,} tokens; the model sees {seen}"),
+    ]
+    if reply:
+        read = f"{reply.prompt_tokens_read:,} read at {reply.prompt_tokens_per_second:.0f} tokens/s"
+        rows += [
+            ("last prompt", f"{reply.prompt_tokens:,} tokens, {read}"),
+            ("last reply", display.summary(reply).strip("[]")),
+            ("its tokens", ", ".join(f"{count} {source}" for source, count in reply.sources.most_common())),
+        ]
+    terminal.tell(terminal.columns(rows), "")
+
+
+def speculate(chat: Chat, text: str) -> None:
+    match text.split():
+        case []:
+            pass
+        case ["colour" | "color", *switch] if switch in ([], ["on"], ["off"]):
+            wanted = switch == ["on"] if switch else not chat.by_source
+            if wanted and not terminal.is_styled(sys.stdout):
+                raise EdgespecError("Colours need a terminal that shows them, and no NO_COLOR. /stats has the counts.")
+            chat.by_source = wanted
+        case ["length", number] if re.fullmatch(r"auto|\d{1,9}", number):
+            change_speculation(chat, draft_length=None if number == "auto" else int(number))
+        case ["length" | "colour" | "color", *_]:
+            raise EdgespecError("Write /spec length N, /spec length auto, /spec colour on or /spec colour off.")
+        case _:
+            methods = options.parse_methods(",".join(text.replace(",", " ").split()))
+            change_speculation(chat, methods=methods, **({"draft_length": None} if methods == () else {}))
+    methods, length = chat.speculation.methods, chat.speculation.draft_length
+    terminal.tell(
+        f"Methods: {'auto' if methods is None else ','.join(methods) or 'off'}. "
+        f"Length: {'auto' if length is None else length}. Colour: {'on' if chat.by_source else 'off'}."
+    )
+
+
+def change_speculation(chat: Chat, **changes: Any) -> None:  # noqa: ANN401 - fields of Speculation
+    speculation = dataclasses.replace(chat.speculation, **changes)
+    chat.engine.speculator.planner(speculation)  # refuses what these models cannot do
+    chat.speculation = speculation
+
+
+def leave(chat: Chat, _: str) -> None:
+    raise EOFError
+
+
+COMMANDS = {
+    "/help": Command(show_help, "", "Show this."),
+    "/clear": Command(clear, "", "Start again. The system prompt stays."),
+    "/retry": Command(retry, "", "Answer the last message again."),
+    "/undo": Command(undo, "", "Remove the last turn."),
+    "/system": Command(system, "[TEXT|none]", "Show or set the system prompt.", ["none"]),
+    "/set": Command(change_setting, "[NAME [VALUE]]", "Show or set sampling, as in /set temp 0.2", list(SETTINGS)),
+    "/file": Command(attach, "PATH", "Send a text file with the next message.", None),
+    "/save": Command(save, "[PATH]", "Save the chat as JSON.", None),
+    "/load": Command(load, "[PATH]", "Load a saved chat.", None),
+    "/stats": Command(stats, "", "Show the context and the last reply's figures."),
+    "/spec": Command(
+        speculate,
+        "[METHODS|length N|colour]",
+        "Switch methods, or colour tokens by source.",
+        ["auto", "off", *settings.METHODS, "length", "colour"],
+    ),
+    "/exit": Command(leave, "", "Leave."),
+}
+ALIASES = {"/?": "/help", "/bye": "/exit", "/quit": "/exit", "/regen": "/retry", "/read": "/file"}  # other programs'

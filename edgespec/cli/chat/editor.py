@@ -1,0 +1,111 @@
+"""Reads what the user types: editing, history, several lines, paste and completion."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.auto_suggest import AutoSuggest, Suggestion
+from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.filters import is_searching
+from prompt_toolkit.history import FileHistory, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
+
+from edgespec.store.catalog import home
+
+PROMPT, CONTINUATION, BLOCK = ">>> ", "... ", '"""'
+Arguments = Mapping[str, Sequence[str] | None]  # for each command, the words that may follow; None for a path
+
+
+def as_text(typed: str) -> str:
+    """A terminal that is not set to UTF-8 sends bytes that are not text."""
+    return typed.encode(errors="surrogateescape").decode(errors="replace")
+
+
+class PrivateHistory(FileHistory):
+    """Only its owner can read it, and a chat does not fail for want of it."""
+
+    def load_history_strings(self) -> Iterator[str]:
+        with suppress(OSError):
+            yield from super().load_history_strings()
+
+    def store_string(self, string: str) -> None:
+        with suppress(OSError):
+            home().mkdir(parents=True, exist_ok=True)
+            os.close(os.open(self.filename, os.O_CREAT, 0o600))
+            super().store_string(as_text(string))
+
+
+class Commands(Completer, AutoSuggest):
+    def __init__(self, arguments: Arguments) -> None:
+        self._arguments = arguments
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        command, space, typed = document.text_before_cursor.partition(" ")
+        words = self._arguments.get(command, ()) if space else list(self._arguments)
+        if words is None:
+            yield from PathCompleter(expanduser=True).get_completions(Document(typed), complete_event)
+        elif command.startswith("/"):
+            start = typed if space else command
+            yield from (Completion(word, -len(start)) for word in words if word.startswith(start))
+
+    def get_suggestion(self, buffer: Buffer, document: Document) -> Suggestion | None:
+        matches = [name for name in self._arguments if name.startswith(document.text)]
+        return Suggestion(matches[0].removeprefix(document.text)) if len(matches) == 1 else None
+
+
+def key_bindings() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=~is_searching)
+    def send_or_go_on(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        text = buffer.text.strip()
+        if text.startswith(BLOCK) and BLOCK not in text[len(BLOCK) :]:
+            buffer.newline(copy_margin=False)
+        elif buffer.document.text_before_cursor.endswith("\\"):
+            buffer.delete_before_cursor()
+            buffer.newline(copy_margin=False)
+        else:
+            buffer.validate_and_handle()
+
+    @keys.add("escape", "enter", filter=~is_searching)
+    def go_on(event: KeyPressEvent) -> None:
+        event.current_buffer.newline(copy_margin=False)
+
+    return keys
+
+
+@contextmanager
+def editor(arguments: Arguments) -> Iterator[Callable[[], str]]:
+    """Gives the function that reads a message. That raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C."""
+    output = create_output(sys.stderr)  # stdout is kept for the replies
+    output.enable_cpr = False  # type: ignore[attr-defined]  # nothing here needs the cursor's place
+    commands = Commands(arguments)
+    with create_app_session(output=output):
+        session: PromptSession[str] = PromptSession(
+            PROMPT,
+            multiline=True,
+            prompt_continuation=lambda _width, _line, is_wrapped: "" if is_wrapped else CONTINUATION,
+            history=InMemoryHistory() if os.environ.get("EDGESPEC_NO_HISTORY") else PrivateHistory(home() / "history"),
+            completer=commands,
+            auto_suggest=commands,
+            complete_style=CompleteStyle.READLINE_LIKE,
+            complete_while_typing=False,
+            reserve_space_for_menu=0,
+            enable_suspend=True,
+            key_bindings=key_bindings(),
+        )
+        yield lambda: as_text(session.prompt())
+
+
+def without_block_quotes(text: str) -> str:
+    inner = text.strip()
+    is_block = len(inner) >= 2 * len(BLOCK) and inner.startswith(BLOCK) and inner.endswith(BLOCK)
+    return inner[len(BLOCK) : -len(BLOCK)].strip("\n") if is_block else text

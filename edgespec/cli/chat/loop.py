@@ -1,0 +1,60 @@
+"""Reads lines until the user leaves, and hands each to a command or to the model."""
+
+import difflib
+import functools
+import re
+from collections.abc import Callable, Sequence
+
+from edgespec.cli import aborts, terminal
+from edgespec.cli.chat import rescue
+from edgespec.cli.chat.commands import ALIASES, COMMANDS
+from edgespec.cli.chat.editor import editor, without_block_quotes
+from edgespec.cli.chat.state import Chat
+from edgespec.errors import EdgespecError
+
+
+def converse(chat: Chat, workers: Sequence[str]) -> None:
+    if not rescue.take_over(chat):
+        chat.engine.speculator.planner(chat.speculation)  # what cannot work is refused before the user types
+        if not chat.raw:
+            chat.engine.template  # noqa: B018
+        terminal.tell("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
+    aborts.report(workers, functools.partial(rescue.rescue, chat))
+    try:
+        with editor({name: command.words for name, command in COMMANDS.items()}) as read:
+            while True:
+                take_line(chat, read)
+    except EOFError:
+        pass
+    finally:
+        aborts.report(workers)
+
+
+def take_line(chat: Chat, read: Callable[[], str]) -> None:
+    try:
+        obey(chat, read())
+    except KeyboardInterrupt:
+        terminal.tell("Ctrl-D or /exit leaves.")
+    except EdgespecError as error:
+        terminal.complain(str(error))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        if not error.filename:
+            raise
+        terminal.complain(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
+
+
+def obey(chat: Chat, line: str) -> None:
+    # A message may begin with a path, such as /etc/hosts, or with a comment.
+    if not (match := re.fullmatch(r"\s*(/[a-zA-Z?]+)(?:\s+(.*?))?", line.rstrip(), re.DOTALL)):
+        if (text := without_block_quotes(line)).strip():
+            chat.ask(text)
+        return
+    name, argument = ALIASES.get(match[1].lower(), match[1].lower()), without_block_quotes(match[2] or "")
+    if name not in COMMANDS:
+        guess = "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(name, COMMANDS, 1))
+        raise EdgespecError(f'There is no command {name}. {guess}/help lists them, and """{name}""" sends it as text.')
+    if argument and not COMMANDS[name].usage:
+        raise EdgespecError(f"{name} takes nothing after it.")
+    COMMANDS[name].run(chat, argument)

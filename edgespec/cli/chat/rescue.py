@@ -1,0 +1,50 @@
+"""Keeps a chat when llama.cpp aborts. It is saved, and if only a worker was lost, a new process carries it on."""
+
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+
+from edgespec.cli import terminal
+from edgespec.cli.chat import saved
+from edgespec.cli.chat.state import Chat
+from edgespec.conversation import Conversation
+from edgespec.errors import EdgespecError
+from edgespec.messages import Message
+from edgespec.settings import Sampling, Speculation
+
+HANDOVER = "_EDGESPEC_HANDOVER"  # in the environment of the new process
+
+
+def rescue(chat: Chat, message: str, worker_was_lost: bool) -> None:
+    messages = chat.conversation.messages
+    if chat.answer:
+        chat.answer.display.make_way()
+        messages += [Message("assistant", chat.answer.reply.text)] if chat.answer.reply.text else []
+    terminal.complain(message)
+    try:
+        saved.save(path := saved.new_path(), messages)
+    except (EdgespecError, OSError) as error:
+        terminal.complain(f"The chat could not be saved, so here it is. {error}")
+        terminal.tell("\n".join(f"{message.role}: {message.content}" for message in messages), "")
+        return
+    terminal.tell(f"The chat is saved in {path}", "")
+    if worker_was_lost and os.name == "posix":
+        state = [str(path), dataclasses.asdict(chat.sampling), dataclasses.asdict(chat.speculation), chat.by_source]
+        terminal.restore()
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the other workers serve nobody else until their sockets close
+        os.execve(sys.executable, sys.orig_argv, os.environ | {HANDOVER: json.dumps(state)})
+
+
+def take_over(chat: Chat) -> bool:
+    """Whether this process carries on a rescued chat."""
+    if not (state := os.environ.pop(HANDOVER, None)):
+        return False
+    path, sampling, speculation, chat.by_source = json.loads(
+        state, object_hook=lambda fields: {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+    )
+    chat.conversation = Conversation(saved.load(Path(path)))
+    chat.sampling, chat.speculation = Sampling(**sampling), Speculation(**speculation)
+    terminal.tell("The chat goes on. Once the worker is back, /retry answers the last message again.", "")
+    return True

@@ -1,0 +1,85 @@
+"""A chat's state, and the taking of one turn."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from edgespec.cli import display, terminal
+from edgespec.cli.answering import Answer
+from edgespec.conversation import Conversation
+from edgespec.engine import Engine
+from edgespec.messages import Message
+from edgespec.replies import Reply
+from edgespec.settings import Sampling, Speculation
+
+REPLY_SHARE = 0.125  # of the context, that is free when a reply starts. A longer one makes more room as it goes
+
+
+@dataclass
+class Chat:
+    open_engine: Callable[[], Engine]
+    conversation: Conversation
+    sampling: Sampling
+    speculation: Speculation
+    raw: bool  # the model continues all the text so far, and no template is used
+    by_source: bool = False  # colour each token by where it came from
+    attached: list[str] = field(default_factory=list)  # files, which go with the next message
+    replaceable: set[Path] = field(default_factory=set)  # files that /save may write over
+    answer: Answer | None = None  # while one is being given
+    last_reply: Reply | None = None
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """If it cannot be opened, it is tried again when it is next needed."""
+        return self.open_engine()
+
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        return self.engine.encode("".join(message.content for message in messages) if self.raw else messages)
+
+    def ask(self, text: str) -> None:
+        turns = self.conversation.turns
+        if turns and turns[-1].role == "user":
+            self.conversation.take_back()
+            terminal.tell("The last message had no reply, and is left out.")
+        question = Message("user", "\n\n".join([*self.attached, text]))
+        self.attached.clear()
+        self.reply_to(question)
+
+    def reply_to(self, question: Message) -> None:
+        """The question stays in the conversation, with as much of a reply as was shown."""
+        self.conversation.turns.append(question)
+        try:
+            terminal.set_echo(False)
+            room = min(int(REPLY_SHARE * self.engine.target.context_size), self.sampling.max_tokens or 1 << 30)
+            settings = self.sampling, self.speculation, self.raw, self.by_source
+            self.answer = Answer(self.engine, self._prompt(room), *settings, self._make_room)
+            self.answer.show()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            answer, self.answer = self.answer, None
+            if answer and (answer.reply.text or answer.reply.finish_reason):
+                self.conversation.turns.append(Message("assistant", answer.reply.text))
+            terminal.set_echo(True)
+        if answer:
+            self.last_reply = answer.reply
+            terminal.tell(display.summary(answer.reply))
+
+    def _prompt(self, reply_tokens: int) -> list[int]:
+        conversation, before = self.conversation, len(self.conversation.questions(self.conversation.start))
+        prompt = conversation.prompt(self.encode, self.engine.target.context_size, reply_tokens)
+        if dropped := before - len(conversation.questions(conversation.start)):
+            if self.answer:
+                self.answer.display.make_way()
+            kept = "The system prompt stays, and " if conversation.system is not None else ""
+            terminal.notify(
+                f"The context is full, so the model no longer sees the oldest {display.counted(dropped, 'turn')}. "
+                f"{kept}/save still writes every turn."
+            )
+        return prompt
+
+    def _make_room(self, reply_tokens: int) -> list[int] | None:
+        start = self.conversation.start
+        prompt = self._prompt(reply_tokens + 1)
+        return prompt if self.conversation.start > start else None

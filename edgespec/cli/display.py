@@ -1,0 +1,109 @@
+"""Shows a reply: streamed with a line of statistics, or as JSON."""
+
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from edgespec.cli import terminal
+from edgespec.cli.markdown import Highlighter
+from edgespec.cli.screen import RESET, Screen, sgr
+from edgespec.decoding.rounds import BONUS, PLAIN, RECOVERED, ROUND_ENDS
+from edgespec.progress import Progress
+from edgespec.replies import Chunk, Reply
+
+COLOURS = {"draft": "32", "lookup": "36", "recycle": "34", "lookahead": "35", RECOVERED: "31", BONUS: "33", PLAIN: ""}
+
+
+def as_json(reply: Reply) -> dict[str, object]:
+    return {
+        "text": reply.text,
+        "tokens": reply.tokens,
+        "prompt_tokens": reply.prompt_tokens,
+        "finish_reason": reply.finish_reason,
+        "stats": {
+            "tokens_per_second": reply.tokens_per_second,
+            "prompt_tokens_per_second": reply.prompt_tokens_per_second,
+            "rounds": reply.counts.rounds,
+            "drafted": reply.counts.drafted,
+            "accepted": reply.counts.accepted,
+            "kernels": reply.kernels,
+            "batch_invariant": reply.batch_invariant,
+        },
+    }
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def summary(reply: Reply) -> str:
+    counts = reply.counts
+    if not counts.rounds:
+        return "[interrupted while reading the prompt]"
+    parts = [counted(len(reply.tokens), "token"), f"{reply.tokens_per_second:.1f} tokens/s"]
+    if counts.drafted:
+        parts.append(f"{counts.accepted / counts.drafted:.0%} of {counts.drafted} drafted accepted")
+    parts.append(f"{len(reply.tokens) / counts.rounds:.2f} tokens/pass")
+    parts.append(f"{reply.kernels} kernels{'' if reply.batch_invariant else ' (not batch-invariant)'}")
+    if reply.finish_reason != "stop":
+        parts.append("limit reached" if reply.finish_reason else "interrupted")
+    return f"[{', '.join(parts)}]"
+
+
+class Display:
+    """Of one reply: a bar while its prompt is read, then its text."""
+
+    def __init__(self, markdown: bool, opened_reasoning: str | None = None, by_source: bool = False) -> None:
+        styled = terminal.is_styled(sys.stdout)
+        self._by_source = by_source and styled
+        wanted = styled and markdown and not by_source
+        self._screen = Screen(sys.stdout, Highlighter(opened_reasoning)) if wanted else None
+        self._bars = ExitStack()
+        self._bar: Progress | None = None
+        self._in_line = False
+
+    def reading(self, done: int, total: int) -> None:
+        if not self._in_line:
+            self._bar = self._bar or self._bars.enter_context(terminal.progress_bars(passing=True))
+            self._bar(f"Reading {total:,} tokens", done, total)
+
+    def show(self, reply: Reply, chunks: Generator[Chunk, None, None]) -> None:
+        with self._ending(reply), closing(chunks):
+            for chunk in chunks:
+                self._write(chunk)
+        if self._by_source:
+            legend = (f"{sgr(COLOURS[source])}{count} {source}{RESET}" for source, count in reply.sources.most_common())
+            print(", ".join(legend), flush=True)
+
+    def make_way(self) -> None:
+        """For a message, which should not begin in the middle of a line."""
+        self._hide_bar()
+        if self._screen:
+            self._screen.end_line()
+        elif self._in_line and sys.stdout.isatty():
+            terminal.write("\n")
+        self._in_line = self._in_line and not sys.stdout.isatty()
+
+    @contextmanager
+    def _ending(self, reply: Reply) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.make_way()
+        if reply.finish_reason and not sys.stdout.isatty() and not reply.text.endswith("\n"):
+            terminal.write("\n")
+
+    def _write(self, chunk: Chunk) -> None:
+        self._hide_bar()
+        self._in_line = not chunk.text.endswith("\n") if chunk.text else self._in_line
+        if self._screen:
+            self._screen.write(chunk.text, more_at_once=chunk.source not in ROUND_ENDS)
+        elif self._by_source:
+            print(sgr(COLOURS[chunk.source]), chunk.text.translate(terminal.VISIBLE), RESET, sep="", end="", flush=True)
+        elif chunk.text:
+            terminal.write(chunk.text)
+
+    def _hide_bar(self) -> None:
+        if self._bar:
+            self._bars.close()
+            self._bar = None

@@ -1,0 +1,110 @@
+"""edgespec doctor"""
+
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from edgespec.cli import options, terminal
+from edgespec.errors import EdgespecError
+
+PROBE_BYTES = 512 << 20  # far more than a CPU's caches hold
+REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir"
+
+
+class Finding(NamedTuple):
+    topic: str
+    fact: str
+    remedy: str = ""
+
+
+@click.command(epilog=options.examples("doctor"))
+def doctor() -> None:
+    """Report this machine's CPU, kernels, bandwidth, memory and GPU, and how to mend what is missing."""
+    findings = [*machine(), *llama_cpp(), *store()]
+    rows = [
+        row for topic, fact, remedy in findings for row in ((topic, fact), ("", remedy and f"-> {remedy}")) if row[1]
+    ]
+    terminal.write(terminal.columns(rows) + "\n")
+
+
+def machine() -> Iterator[Finding]:
+    import psutil
+
+    from edgespec.machine import cgroup, cpu, memory
+
+    yield Finding("edgespec", f"{version('edgespec')}, Python {platform.python_version()}, {platform.system()}")
+    is_32_bit = sys.maxsize < 2**32
+    yield Finding("CPU", f"{cpu.name()} ({platform.machine()})", "Install a 64-bit system and Python." * is_32_bit)
+    limit = f", and a quota of {quota:g}" if (quota := cpu.quota()) else ""
+    yield Finding(
+        "threads", f"{cpu.usable_cores()}: {os.cpu_count()} CPUs, {cpu.fast_cores()} fast cores allowed{limit}"
+    )
+    sizes = f"{memory.in_words(memory.available())} available, of {memory.in_words(psutil.virtual_memory().total)}"
+    yield Finding("memory", sizes)
+    if "[never]" in cgroup.read(setting := Path("/sys/kernel/mm/transparent_hugepage/enabled")):
+        yield Finding("huge pages", "off, which slows the reading of weights", f"echo madvise | sudo tee {setting}")
+
+
+def llama_cpp() -> Iterator[Finding]:
+    from edgespec.kernels.loader import LLAMA_CPP_VERSION
+
+    rebuild = f"{REINSTALL} llama-cpp-python=={LLAMA_CPP_VERSION}"
+    try:
+        from edgespec.llama import devices, rpc, runtime
+    except (ImportError, OSError, RuntimeError) as error:
+        yield Finding("llama.cpp", f"does not load: {error}", rebuild)
+        return
+    from edgespec.machine.memory import in_words
+
+    yield Finding("llama.cpp", f"llama-cpp-python {runtime.VERSION}", rebuild * (runtime.VERSION != LLAMA_CPP_VERSION))
+    yield from kernels()
+    for gpu in devices.gpus():
+        yield Finding("GPU", f"{gpu.description}, {in_words(gpu.free_memory())} free")
+    if not devices.gpus():
+        is_apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+        flag = "METAL" if is_apple else "CUDA" if shutil.which("nvidia-smi") else None
+        remedy = f"This machine seems to have one: CMAKE_ARGS=-DGGML_{flag}=ON {rebuild}" if flag else ""
+        yield Finding("GPU", "none in this build of llama.cpp", remedy)
+    yield Finding("RPC", "built in") if rpc.is_built() else Finding("RPC", "not built in", f"For --rpc: {rpc.REBUILD}")
+
+
+def kernels() -> Iterator[Finding]:
+    from edgespec.kernels.limits import WAYS_TO_READ, Limits
+    from edgespec.kernels.loader import Kernels
+    from edgespec.llama import runtime
+    from edgespec.machine import cpu, memory
+
+    if not isinstance(found := runtime.start(), Kernels):
+        remedy = "They need 64-bit Linux or macOS, and AVX2 or NEON. There, reinstall edgespec with a C++ compiler."
+        yield Finding("kernels", f"stock: {found}", remedy)
+        yield Finding("bandwidth", "not measured: that needs edgespec's kernels")
+        return
+    try:
+        yield Finding("kernels", f"{found.chosen_set()} (this CPU runs {', '.join(found.instruction_sets)})")
+    except EdgespecError as error:
+        yield Finding("kernels", str(error), "Unset EDGESPEC_ISA.")
+        return
+    limits = Limits(found, cpu.usable_cores(), max(1 << 20, min(PROBE_BYTES, memory.available() // 2)))
+    rate = max(limits.bandwidth(way) for _ in range(2) for way in range(WAYS_TO_READ)) / 1e9
+    yield Finding(
+        "bandwidth", f"{rate:.1f} GB/s, so a 1 GB model gives at most {rate:.0f} tokens/s without speculation"
+    )
+
+
+def store() -> Iterator[Finding]:
+    from edgespec.machine.memory import in_words
+    from edgespec.store import catalog, local
+
+    folder = next(folder for folder in (catalog.home(), *catalog.home().parents) if os.path.exists(folder))
+    writable = folder.is_dir() and os.access(folder, os.W_OK)
+    remedy = "" if writable else "It cannot be written. Set EDGESPEC_HOME to another folder."
+    yield Finding("store", f"{catalog.home()}, {in_words(shutil.disk_usage(folder).free)} free", remedy)
+    count = len(local.models())
+    yield Finding("models", f"{count} on this machine", "" if count else "edgespec list --catalog")

@@ -1,0 +1,116 @@
+"""edgespec inspect"""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from edgespec.cli import aborts, options, terminal
+from edgespec.errors import EdgespecError
+from edgespec.settings import Loading
+
+if TYPE_CHECKING:
+    from edgespec.llama.header import Header
+
+Rows = Iterator[tuple[str, str]]
+
+
+@click.command(epilog=options.examples("inspect smollm2:1.7b", "inspect model.gguf --draft small.gguf"))
+@click.argument("model", shell_complete=options.complete_model)
+@click.option("--draft", metavar="MODEL", shell_complete=options.complete_model, help="Judge this as its draft.")
+def inspect(model: str, draft: str | None) -> None:
+    """Describe MODEL, and say which draft fits it. Nothing is loaded or downloaded.
+
+    With --draft, the exit status is 1 if that file cannot draft for it.
+    """
+    from edgespec.llama.header import Header
+
+    aborts.report()
+    target = Header(local_file(model))
+    fits, verdict = judge(target, draft) if draft not in (None, "auto") else (True, suggest(target))
+    terminal.write(terminal.columns([*describe(target), *assess(target.path), ("draft", verdict)]) + "\n")
+    if not fits:
+        raise click.exceptions.Exit(1)
+
+
+def local_file(name: str) -> Path:
+    from edgespec.store import names
+
+    if not (path := names.find(name)):
+        raise EdgespecError(f"{name} is not on this machine. `edgespec pull {name}` fetches it.")
+    return path
+
+
+def describe(model: "Header") -> Rows:
+    from edgespec.machine.memory import in_words
+
+    yield "file", f"{model.path} ({in_words(model.size)})"
+    if name := model.metadata("general.name"):
+        yield "name", name
+    shape = f"{model.count('block_count')} layers, {model.parameters / 1e6:,.0f} million parameters"
+    yield "architecture", f"{model.architecture}, {shape}"
+    total = sum(model.weight_types.values())
+    shares = (f"{kind} {size / total:.0%}" for kind, size in model.weight_types.items() if size > total / 200)
+    yield "weights", ", ".join(shares) or "none"
+    yield "context", f"trained for {model.count('context_length'):,} tokens"
+    tokenizer = ", ".join(filter(None, (model.metadata(f"tokenizer.ggml.{key}") for key in ("model", "pre"))))
+    yield "vocabulary", f"{model.vocab_size:,} tokens ({tokenizer})"
+    yield (
+        "chat template",
+        "yes" if model.metadata("tokenizer.chat_template") else "none: use --raw or --chat-template-file",
+    )
+
+
+def assess(path: Path) -> Rows:
+    """How it would run here, alone and with the default settings."""
+    from edgespec.fitting import Fitting
+    from edgespec.llama.model_file import ModelFile
+    from edgespec.machine import memory
+
+    try:
+        with closing(ModelFile(path)) as file:
+            notices: list[str] = []
+            plan = Fitting(file, Loading()).plan(None, False, notices.append)
+    except EdgespecError as error:
+        yield "runs here", f"no. {error}"
+        return
+    sizes = f"{memory.in_words(plan.needs.total)} of the {memory.in_words(memory.available())} available"
+    yield "runs here", " ".join([f"yes, in {sizes}, with a context of {plan.target.context_size:,}.", *notices])
+
+
+def suggest(target: "Header") -> str:
+    from edgespec.store import drafts
+
+    return drafts.advice(target)
+
+
+def judge(target: "Header", name: str) -> tuple[bool, str]:
+    from edgespec.llama.model_file import ModelFile
+    from edgespec.store import drafts
+
+    path = local_file(name)
+    try:
+        with closing(ModelFile(path)) as draft:
+            if difference := drafts.first_difference(target, draft):
+                raise EdgespecError(f"The vocabularies differ: {difference}.")
+    except EdgespecError as error:
+        return False, f"{name} does not fit. {error} {drafts.advice(target)}"
+    renamed = sum(ours != theirs for ours, theirs in zip(target.tokens, draft.tokens, strict=False))
+    padding = abs(target.vocab_size - draft.vocab_size)
+    reasons = [
+        f"The vocabularies agree but for {renamed} renamed and {padding} added tokens."
+        if renamed or padding
+        else "The vocabularies are the same."
+    ]
+    if not draft.tensors:
+        reasons.append("It has no weights, though, so it cannot run.")
+    elif target.tensors:
+        share = draft.size / target.size
+        reasons.append(
+            f"It has {share:.0%} of the target's size{', too much to pay' * (share > drafts.LARGEST_SHARE)}."
+        )
+    if 0 < draft.trained_context < target.count("context_length"):
+        reasons.append(f"It stops drafting after {draft.trained_context:,} tokens.")
+    return True, " ".join([f"{name} fits.", *reasons])

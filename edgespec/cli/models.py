@@ -1,0 +1,80 @@
+"""edgespec pull, list and rm"""
+
+import json
+import os
+
+import click
+
+from edgespec.cli import files, options, terminal
+from edgespec.parts import parts_of
+
+
+@click.command(epilog=options.examples("pull smollm2:1.7b-q4_k_m", "pull hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M"))
+@click.argument("name", shell_complete=options.complete_model)
+def pull(name: str) -> None:
+    """Fetch a model, and print its file's path.
+
+    NAME is hf.co/OWNER/REPO[:QUANT], or a name from `edgespec list --catalog`, which a type may follow. A download
+    that is stopped goes on where it was.
+    """
+    terminal.write(f"{files.pull(name)}\n")
+
+
+@click.command("list", epilog=options.examples("list", "list --catalog"))
+@click.option("--catalog", "of_catalog", is_flag=True, help="List the models that can be pulled by name instead.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def list_models(of_catalog: bool, as_json: bool) -> None:
+    """List the models on this machine: edgespec's, Ollama's, LM Studio's and those in the Hugging Face cache."""
+    from edgespec.machine.memory import in_words
+
+    rows = catalog_rows() if of_catalog else local_rows()
+    if as_json:
+        terminal.write(json.dumps(rows) + "\n")
+    elif not rows:
+        terminal.tell("There are no models yet. `edgespec list --catalog` shows some to pull.")
+    else:
+        shown = [key for key in rows[0] if key != "path"]
+        words = {True: "yes", False: "no", None: "-"}
+        cells = [
+            [in_words(int(str(row[key]))) if key == "size" else words.get(row[key], str(row[key])) for key in shown]  # type: ignore[call-overload]
+            for row in rows
+        ]
+        terminal.write(terminal.columns([[key.upper() for key in shown], *cells]) + "\n")
+
+
+def local_rows() -> list[dict[str, object]]:
+    from edgespec.store import local
+
+    rows: list[dict[str, object]] = []
+    for model in local.models():
+        size = sum(os.path.getsize(model.path.with_name(part)) for part in parts_of(model.path.name))
+        rows.append({"name": model.name, "size": size, "owner": model.owner, "path": str(model.path)})
+    return rows
+
+
+def catalog_rows() -> list[dict[str, object]]:
+    from edgespec.store import catalog
+
+    entries, families = catalog.read_catalog()
+    drafts = {name: families[entry.family].draft for name, entry in entries.items()}
+    return [
+        {
+            "name": name,
+            "type": entry.kind,
+            "draft": None if drafts[name] == name else drafts[name],
+            "tried": entry.tried,
+            "repository": entry.repository,
+        }
+        for name, entry in entries.items()
+    ]
+
+
+@click.command("rm", epilog=options.examples("rm smollm2:360m", "rm hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M"))
+@click.argument("models", nargs=-1, required=True, shell_complete=options.complete_model)
+def remove(models: tuple[str, ...]) -> None:
+    """Remove models that edgespec pulled. Other programs' files are never touched."""
+    from edgespec.store import names
+
+    for name, parts in [(name, names.removable_files(name)) for name in models]:  # none goes if any name is wrong
+        names.remove(parts)
+        terminal.tell(f"Removed {name}", "")

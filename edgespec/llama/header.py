@@ -1,0 +1,144 @@
+"""The head of any GGUF file, as ggml reads it: quick, and without judging whether llama.cpp can run the model."""
+
+import ctypes
+import functools
+import math
+import os
+import weakref
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from edgespec.errors import EdgespecError
+from edgespec.llama import runtime
+from edgespec.llama.runtime import function
+from edgespec.parts import parts_of
+
+# By GGUF's number for each type.
+SCALARS: dict[int, Any] = {
+    **{0: ctypes.c_uint8, 1: ctypes.c_int8, 2: ctypes.c_uint16, 3: ctypes.c_int16, 4: ctypes.c_uint32},
+    **{5: ctypes.c_int32, 6: ctypes.c_float, 7: ctypes.c_bool, 10: ctypes.c_uint64, 11: c_int64, 12: ctypes.c_double},
+}
+STRING, ARRAY = 8, 9
+TOKENS = b"tokenizer.ggml.tokens"
+DAMAGED = "The file is truncated, damaged or not a language model: download it again, or choose another."
+
+
+class Tensor(NamedTuple):
+    kind: str  # such as q4_0
+    values: int
+    size: int  # bytes
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("context", c_void_p))
+
+
+def check_is_gguf(path: Path) -> None:
+    if path.is_dir():
+        raise EdgespecError(f"{path} is a folder. Give the path of a .gguf file.")
+    if not path.is_file():
+        raise EdgespecError(f"{path} is not a file. Give the path of a .gguf file.")
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise EdgespecError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    if not magic:
+        raise EdgespecError(f"{path} is empty. Download it again.")
+    if magic != b"GGUF":
+        raise EdgespecError(f"{path} is not a GGUF file: it starts with {magic!r}. Give the path of a .gguf model.")
+
+
+class Part:
+    """One file."""
+
+    def __init__(self, path: Path) -> None:
+        check_is_gguf(path)
+        runtime.start()
+        with runtime.native_call() as call:
+            read = function("gguf_init_from_file", c_void_p, c_char_p, InitParams)
+            self._gguf = read(os.fsencode(path), InitParams(no_alloc=True))
+        if not self._gguf:
+            raise EdgespecError(f"Cannot load {path}: {call.reason}. {DAMAGED}")
+        weakref.finalize(self, function("gguf_free", None, c_void_p), self._gguf)
+
+        self.tensors: dict[str, Tensor] = {}
+        needed, type_name = 0, function("ggml_type_name", c_char_p, c_int)
+        for index in range(self._get("n_tensors", c_int64)):
+            size = self._get("tensor_size", c_size_t, index)
+            self.tensors[self._get("tensor_name", c_char_p, index).decode(errors="replace")] = Tensor(
+                type_name(self._get("tensor_type", c_int, index)).decode().lower(),
+                math.prod(self._get("tensor_ne", POINTER(c_int64), index)[:4]),
+                size,
+            )
+            needed = self._get("data_offset", c_size_t) + self._get("tensor_offset", c_size_t, index) + size
+        self.size = path.stat().st_size
+        if self.size < needed:
+            raise EdgespecError(f"{path} is truncated: it has {self.size:,} of {needed:,} bytes. Download it again.")
+
+    def value(self, key: str) -> str | None:
+        """A value that is not an array, spelled as llama.cpp spells it."""
+        if (index := self._find(key.encode())) < 0 or (kind := self._get("kv_type", c_int, index)) == ARRAY:
+            return None
+        if kind == STRING:
+            return str(self._get("val_str", c_char_p, index).decode(errors="replace"))
+        return str(self._get("val_data", POINTER(SCALARS[kind]), index)[0]).lower()
+
+    def count_tokens(self) -> int:
+        index = self._find(TOKENS)
+        if index < 0 or self._get("kv_type", c_int, index) != ARRAY or self._get("arr_type", c_int, index) != STRING:
+            return 0
+        return int(self._get("arr_n", c_size_t, index))
+
+    def read_tokens(self) -> list[bytes]:
+        index, text = self._find(TOKENS), function("gguf_get_arr_str", c_char_p, c_void_p, c_int64, c_size_t)
+        return [text(self._gguf, index, token) for token in range(self.count_tokens())]
+
+    def _find(self, key: bytes) -> int:
+        return int(function("gguf_find_key", c_int64, c_void_p, c_char_p)(self._gguf, key))
+
+    def _get(self, what: str, result: object, *indices: int) -> Any:  # noqa: ANN401 - whatever `result` says
+        return function(f"gguf_get_{what}", result, c_void_p, *[c_int64] * len(indices))(self._gguf, *indices)
+
+
+class Header:
+    """A model's, with all parts of a split one."""
+
+    def __init__(self, path: Path) -> None:
+        paths = [path.with_name(name) for name in parts_of(path.name)] if path.name else [path]
+        if missing := [part for part in paths if len(paths) > 1 and not part.exists()]:
+            raise EdgespecError(f"{missing[0]} is missing. A split model needs all {len(paths)} parts in one folder.")
+        self.path = paths[0]
+        parts = [Part(part) for part in paths]
+        self._first = parts[0]
+        self.size = sum(part.size for part in parts)
+        self.tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+        self.parameters = sum(tensor.values for tensor in self.tensors.values())
+        self.architecture = self.metadata("general.architecture")
+        self.vocab_size = self._first.count_tokens()
+
+    def metadata(self, key: str) -> str | None:
+        return self._first.value(key)
+
+    def setting(self, key: str) -> str | None:
+        """A value under the architecture's own prefix."""
+        return self.metadata(f"{self.architecture}.{key}")
+
+    def count(self, key: str) -> int:
+        """A setting that is a whole number; 0 if there is none. llama.cpp refuses the weights where that matters."""
+        text = self.setting(key) or ""
+        return int(text) if text.isdecimal() else 0
+
+    @functools.cached_property
+    def tokens(self) -> list[bytes]:
+        """Each token as the file spells it."""
+        return self._first.read_tokens()
+
+    @property
+    def weight_types(self) -> dict[str, int]:
+        """Bytes of each type, most first."""
+        sizes: dict[str, int] = {}
+        for tensor in self.tensors.values():
+            sizes[tensor.kind] = sizes.get(tensor.kind, 0) + tensor.size
+        return dict(sorted(sizes.items(), key=lambda item: -item[1]))

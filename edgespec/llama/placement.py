@@ -1,0 +1,111 @@
+"""Where and how one model runs, the llama.cpp parameters that say so, and the memory that it will take."""
+
+import ctypes
+import re
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import llama_cpp
+
+from edgespec.errors import EdgespecError
+from edgespec.kernels.loader import Kernels
+from edgespec.llama import runtime
+from edgespec.llama.devices import Device, as_list
+from edgespec.llama.model_file import ModelFile, is_recurrent
+from edgespec.llama.sequences import MAX_SEQUENCES
+
+MAX_OUTPUTS = 48  # rows of logits in one pass; memory for them is reserved once
+LARGEST_TRIAL = 32_768  # tokens of context; even without memory for its tensors, a huge one takes much
+CACHE_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
+
+
+@dataclass(frozen=True)
+class Placement:
+    context_size: int
+    threads: int
+    kernels: Kernels | None  # None for the stock ones
+    cache_type: str = "f16"
+    offloaded_layers: int = 0  # the last ones; the output matrix counts as a layer
+    devices: tuple[Device, ...] = ()  # that share those layers, each by its free memory
+    mapped: bool = False  # the weights stay in their file, and are read as they are needed
+    chunk: int = 128  # tokens in one pass over a prompt: enough for full speed
+    rollback_states: int = 0  # that a recurrent model keeps, if llama.cpp can; each is as large as its state
+    # On our kernels, score only this many first token ids, and those passed to `expect`. For drafts alone.
+    common_tokens: int | None = None
+    watcher: "ctypes._FuncPointer | None" = None  # is shown the nodes of each pass; see skipping.py
+
+
+def model_params(placement: Placement) -> Any:  # noqa: ANN401 - a ctypes structure
+    params = llama_cpp.llama_model_default_params()
+    params.n_gpu_layers = placement.offloaded_layers
+    params.devices = as_list(placement.devices)
+    if placement.kernels:
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapped file would stay resident beside its copy
+        params.no_host = True  # a GPU's pinned memory would otherwise be offered the weights before us
+    # llama.cpp's own repacking stays on for the stock kernels, unless there is to be no copy.
+    params.use_extra_bufts = not placement.mapped
+    return params
+
+
+def make_context(file: ModelFile, model: int, placement: Placement) -> tuple[int, runtime.NativeCall]:
+    """A llama_context, which the caller frees, and what llama.cpp said while making it."""
+    recurrent = is_recurrent(model)
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = max(placement.context_size, placement.chunk)
+    params.n_batch = params.n_ubatch = placement.chunk
+    params.n_outputs_max = params.n_outputs_max_per_seq = MAX_OUTPUTS
+    params.n_seq_max = 1 if recurrent else MAX_SEQUENCES  # each sequence would need a state of its own
+    params.n_rs_seq = placement.rollback_states if recurrent else 0
+    params.n_threads = params.n_threads_batch = placement.threads
+    params.type_k = params.type_v = CACHE_TYPES[placement.cache_type]
+    # Without these two, one-token passes round differently from wider ones, and trees are refused.
+    params.kv_unified = True
+    params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+    params.swa_full = True  # a sliding window that keeps all its cells can be cut like any other cache
+    params.no_perf = True
+    if placement.watcher:
+        params.cb_eval = ctypes.cast(placement.watcher, llama_cpp.ggml_backend_sched_eval_callback)
+    with runtime.native_call() as call:
+        context: int | None = llama_cpp.llama_init_from_model(model, params)
+    if not context:
+        raise EdgespecError(
+            f"Cannot make a context of {placement.context_size:,} tokens for {file.path}: {call.reason}. "
+            "Lower --ctx-size, or try another --cache-type."
+        )
+    return context, call
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    weights: int = 0
+    cache: int = 0
+    scratch: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.scratch
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(self.weights + other.weights, self.cache + other.cache, self.scratch + other.scratch)
+
+
+def footprint(file: ModelFile, placement: Placement) -> Footprint:
+    """Wherever its layers go. llama.cpp lays the context out without memory, so this holds for any architecture."""
+    if not file.tensors:
+        raise EdgespecError(f"{file.path} has a vocabulary, but no weights. Give the file of a whole model.")
+    if (size := placement.context_size) > LARGEST_TRIAL:
+        half, whole = (astuple(footprint(file, replace(placement, context_size=LARGEST_TRIAL // n))) for n in (2, 1))
+        return Footprint(
+            *(b + (b - a) * 2 * (size - LARGEST_TRIAL) // LARGEST_TRIAL for a, b in zip(half, whole, strict=True))
+        )
+    context, call = make_context(file, file.skeleton, placement)
+    llama_cpp.llama_free(context)
+    # The function that reports these sizes returns a C++ map, which ctypes cannot read.
+    log = "".join(call.lines)
+    cache, graph = (
+        int(sum(map(float, re.findall(rf"{label} size = +([\d.]+) MiB", log))) * 2**20)
+        for label in ("[:,]", "compute buffer")
+    )
+    return Footprint(file.size, cache, graph + MAX_OUTPUTS * file.vocab_size * ctypes.sizeof(ctypes.c_float))

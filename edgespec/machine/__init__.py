@@ -1,0 +1,1 @@
+"""The cores and memory that this process may use."""

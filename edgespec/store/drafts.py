@@ -1,0 +1,113 @@
+"""Which files can draft for a target, and which of those on this machine does it best."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from edgespec.errors import EdgespecError
+from edgespec.llama.header import Header
+from edgespec.llama.model_file import ModelFile
+from edgespec.parts import parts_of
+from edgespec.store import catalog, local
+from edgespec.store.local import LocalModel
+
+MAX_PADDING = 1024  # tokens that only one of two compatible vocabularies has
+MAX_DIFFERING_SHARE = 0.01  # related models rename a few reserved tokens
+# Of the target's size. A draft's steps cost in proportion to it, while its guesses improve only slowly.
+LARGEST_SHARE, BEST_SHARE = 0.5, 1 / 16
+# Those that our kernels run, the quickest to unpack first.
+FAST_TYPES = ("q4_0", "q8_0", "q4_k", "iq4_nl", "iq4_xs", "q4_1", "q5_0", "q5_1", "q5_k", "q6_k")
+
+
+def first_difference(target: Header, draft: Header) -> str | None:
+    """Why `draft` cannot draft for `target`, as far as their vocabularies tell."""
+    differing = [
+        token for token, pair in enumerate(zip(target.tokens, draft.tokens, strict=False)) if pair[0] != pair[1]
+    ]
+    shared, padding = min(target.vocab_size, draft.vocab_size), abs(target.vocab_size - draft.vocab_size)
+    if shared and len(differing) <= MAX_DIFFERING_SHARE * shared and padding <= MAX_PADDING:
+        return None
+    if not differing:
+        return f"the target has {target.vocab_size:,} tokens and the draft has {draft.vocab_size:,}"
+    ours, theirs = (file.tokens[differing[0]].decode(errors="replace") for file in (target, draft))
+    return (
+        f"token {differing[0]} is {ours!r} in the target and {theirs!r} in the draft "
+        f"({len(differing):,} of {shared:,} differ)"
+    )
+
+
+def neighbours(target: Path) -> Iterator[LocalModel]:
+    with suppress(OSError):
+        for path in sorted(target.parent.glob("*.gguf")):
+            if parts_of(path.name)[0] == path.name:
+                yield LocalModel(str(path), path, "")
+
+
+def candidates(target: Header) -> Iterator[LocalModel]:
+    """The compatible models that are small enough to pay, best first."""
+    ranked, seen = [], set()
+    for model in (*local.models(), *neighbours(target.path)):
+        with suppress(EdgespecError, OSError):
+            if (real := os.path.realpath(model.path)) in seen or os.path.getsize(real) > LARGEST_SHARE * target.size:
+                continue
+            seen.add(real)
+            header = Header(model.path)
+            similar = abs(header.vocab_size - target.vocab_size) <= MAX_PADDING
+            if similar and header.tensors and header.size <= LARGEST_SHARE * target.size:
+                ranked.append((rank(target, header), model))
+    for _, model in sorted(ranked, key=lambda pair: pair[0]):
+        with suppress(EdgespecError, OSError):
+            if not first_difference(target, Header(model.path)):
+                yield model
+
+
+def rank(target: Header, draft: Header) -> tuple[int, ...]:
+    """Lower is better."""
+    kind = next(iter(draft.weight_types))
+    chats = [bool(file.metadata("tokenizer.chat_template")) for file in (target, draft)]
+    doublings = round(abs(math.log2(draft.size / target.size / BEST_SHARE)))
+    return kind not in FAST_TYPES, chats[0] != chats[1], doublings, (*FAST_TYPES, kind).index(kind), draft.size
+
+
+def to_pull(target: Header) -> str | None:
+    """The catalog's draft for the target's family, if that is small enough to pay."""
+    entries, families = catalog.read_catalog()
+    name = f"{target.metadata('general.name')} {target.path.name}".lower()
+    # Where two families share a vocabulary, as a model and its variant for code do, the name tells them apart.
+    for _, family in sorted(families.items(), key=lambda item: -sum(word in name for word in item[0].split("-"))):
+        related = (
+            family.architecture == target.architecture and abs(family.vocab_size - target.vocab_size) <= MAX_PADDING
+        )
+        if related and entries[family.draft].billions * 1e9 <= LARGEST_SHARE * target.parameters:
+            return family.draft
+    return None
+
+
+def advice(target: Header) -> str:
+    if best := next(candidates(target), None):
+        return f"On this machine, {best.name} fits."
+    if name := to_pull(target):
+        return f"`edgespec pull {name}` fetches one that is made for its family."
+    return "Use a small model of the same family."
+
+
+def open_checked(target: Header, path: Path) -> ModelFile:
+    draft = ModelFile(path)
+    if difference := first_difference(target, draft):
+        draft.close()
+        raise EdgespecError(f"{path} cannot draft for {target.path}: {difference}. {advice(target)}")
+    return draft
+
+
+def open_best(target: Header, notify: Callable[[str], None]) -> ModelFile | None:
+    """It never downloads."""
+    for model in candidates(target):
+        with suppress(EdgespecError):  # one that llama.cpp cannot run
+            draft = ModelFile(model.path)
+            notify(f"The draft is {model.name}.")
+            return draft
+    if name := to_pull(target):
+        notify(f"No draft model on this machine fits. With one, replies come faster: edgespec pull {name}")
+    return None

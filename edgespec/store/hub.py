@@ -1,0 +1,153 @@
+"""Downloads from the Hugging Face hub, and says in plain words why one failed."""
+
+import errno
+import glob
+import hashlib
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from filelock import FileLock
+from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from edgespec.errors import EdgespecError
+from edgespec.machine.memory import in_words
+from edgespec.parts import parts_of
+from edgespec.progress import Progress
+from edgespec.store.catalog import models_folder
+from edgespec.store.hub_names import HubName, is_model, name_for
+
+HTTPError: type[Exception] = errors.HTTPError  # type: ignore[attr-defined]  # of whichever client the package uses
+TIMEOUT = huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+@contextmanager
+def explained(repository: str, destination: Path | str, variable: str) -> Iterator[None]:
+    """`variable` is the one in the environment that moves the destination."""
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise EdgespecError(f"{repository} cannot be a repository on the hub. Check its spelling.") from error
+    except errors.GatedRepoError as error:
+        raise EdgespecError(
+            f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, then {LOG_IN}."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise EdgespecError(
+            f"The hub has no repository {repository}. Check its spelling; if it is private, {LOG_IN}."
+        ) from error
+    except errors.HfHubHTTPError as error:
+        raise EdgespecError(
+            f"The hub refused {repository} (HTTP {error.response.status_code}). "
+            "Try again later, or give the path of a GGUF file."
+        ) from error
+    except errors.OfflineModeIsEnabled as error:
+        raise EdgespecError(
+            f"{repository} is not on this machine, and HF_HUB_OFFLINE forbids a download. Unset it, or see "
+            "`edgespec list` for the models that work offline."
+        ) from error
+    except (errors.LocalEntryNotFoundError, HTTPError, ConnectionError) as error:
+        raise EdgespecError(
+            f"Cannot reach {huggingface_hub.constants.ENDPOINT} to download {repository}. Check the network and "
+            "try again, or see `edgespec list` for the models that work offline."
+        ) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise EdgespecError(
+            f"The disk with {destination} is full. Free some space, or set {variable} to a folder on another disk."
+        ) from error
+
+
+def download(name: HubName, progress: Progress) -> Path:
+    """Into the store. Each file appears under its name only once it is whole, and a stopped download goes on."""
+    with explained(name.repository, models_folder(), "EDGESPEC_HOME"):
+        # Without a network this fails at once, where the listing would first retry for half a minute.
+        huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=TIMEOUT)
+        files = huggingface_hub.list_repo_files(name.repository)
+        if not (first := name.choose(files)):
+            raise EdgespecError(lacks(name, files))
+        if missing := sorted(set(parts_of(first)) - set(files)):
+            raise EdgespecError(f"{name} is a split model, and lacks {missing[0]}. Choose another quantisation.")
+        if not (name.folder / first).resolve().is_relative_to(name.folder.resolve()):
+            raise EdgespecError(f"{name} names a file outside its repository, {first}. Choose another repository.")
+        (name.folder / first).parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(models_folder() / ".lock"):
+            wanted = [Download(name, file) for file in parts_of(first) if not (name.folder / file).exists()]
+            needed, free = sum(part.size - part.done for part in wanted), shutil.disk_usage(name.folder).free
+            if needed > free:
+                raise EdgespecError(
+                    f"{name} needs {in_words(needed)} in {models_folder()}, and {in_words(free)} is free. "
+                    "Free some space, or set EDGESPEC_HOME to a folder on another disk."
+                )
+            for part in wanted:
+                part.finish(progress)
+    return name.folder / first
+
+
+def lacks(name: HubName, files: list[str]) -> str:
+    models = {parts_of(file)[0] for file in files if file.lower().endswith(".gguf") and is_model(file)}
+    if not models:
+        return f"{name.repository} has no GGUF model. Choose a repository that has one; most end in -GGUF."
+    tags = sorted(str(name_for(name.repository, file, files).tag) for file in models)
+    return f"{name.repository} has no {name.tag}. Choose one of {', '.join(tags)}."
+
+
+class Download:
+    """One file. hf_hub_download would throw away what it has fetched when it is stopped."""
+
+    def __init__(self, name: HubName, file: str) -> None:
+        self._path = name.folder / file
+        metadata = huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name.repository, file))
+        self._url = huggingface_hub.hf_hub_url(name.repository, file, revision=metadata.commit_hash)
+        self._etag, self.size = metadata.etag or "", metadata.size or 0
+        # The version is in the name, so that the start of one is never joined to the end of another.
+        self._partial = self._path.with_name(
+            f"{self._path.name}.{hashlib.sha256(self._etag.encode()).hexdigest()[:8]}.part"
+        )
+        for outdated in set(self._path.parent.glob(f"{glob.escape(self._path.name)}.*.part")) - {self._partial}:
+            outdated.unlink()
+
+    @property
+    def done(self) -> int:
+        return self._partial.stat().st_size if self._partial.exists() else 0
+
+    def finish(self, progress: Progress) -> None:
+        while (before := self.done) < self.size or not self._partial.exists():
+            try:
+                self._fetch(progress)
+            except HTTPError:
+                if self.done == before:  # a connection that breaks is tried again as long as it brings something
+                    raise
+            if self.done == before:
+                break
+        if self.done != self.size or not self._has_right_hash(progress):
+            self._partial.unlink()
+            raise EdgespecError(f"{self._path.name} arrived damaged, and was deleted. Pull it again.")
+        self._partial.replace(self._path)
+
+    def _fetch(self, progress: Progress) -> None:
+        headers = build_hf_headers() | {"Range": f"bytes={self.done}-", "Accept-Encoding": "identity"}
+        session = huggingface_hub.get_session()  # it keeps the token from any other host that it is sent on to
+        with session.stream("GET", self._url, headers=headers, follow_redirects=True, timeout=TIMEOUT) as response:
+            hf_raise_for_status(response)
+            with self._partial.open("ab" if response.status_code == 206 else "wb") as file:
+                for data in response.iter_bytes():
+                    file.write(data)
+                    file.flush()
+                    progress(f"Downloading {self._path.name}", file.tell(), self.size)
+
+    def _has_right_hash(self, progress: Progress) -> bool:
+        if not re.fullmatch("[0-9a-f]{64}", self._etag):  # only large files have their SHA-256 there
+            return True
+        digest = hashlib.sha256()
+        with self._partial.open("rb") as file:
+            while data := file.read(1 << 22):
+                digest.update(data)
+                progress(f"Checking {self._path.name}", file.tell(), self.size)
+        return digest.hexdigest() == self._etag

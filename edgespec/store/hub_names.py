@@ -1,0 +1,63 @@
+"""Names of the form hf.co/OWNER/REPO[:QUANT], and which of a repository's files they mean."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from edgespec.errors import EdgespecError
+from edgespec.parts import parts_of
+from edgespec.store.catalog import models_folder
+
+PREFIX = re.compile(r"(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
+PREFERRED = ("Q4_K_M", "Q4_0", "Q8_0")  # where no quantisation is named; the first is llama.cpp's and Ollama's choice
+QUANT = re.compile(r"(?<![^-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F16|F32|MXFP4))(?=[-./])", re.IGNORECASE)
+NOT_MODELS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")  # in a file's name, as in llama.cpp
+
+
+@dataclass(frozen=True)
+class HubName:
+    repository: str
+    tag: str | None = None  # a quantisation, or a file's name
+
+    def __str__(self) -> str:
+        return f"hf.co/{self.repository}" + (f":{self.tag}" if self.tag else "")
+
+    @property
+    def folder(self) -> Path:
+        return models_folder() / "hf.co" / self.repository
+
+    def choose(self, files: Iterable[str]) -> str | None:
+        """The model among a repository's files, by its first part."""
+        firsts = sorted(
+            {parts_of(file)[0] for file in files if file.lower().endswith(".gguf")}, key=lambda f: (len(f), f)
+        )
+        models = [file for file in firsts if is_model(file)]
+        if self.tag and self.tag.lower().endswith(".gguf"):
+            return next((f for f in firsts if f"/{f}".lower().endswith(f"/{parts_of(self.tag)[0]}".lower())), None)
+        for tag in [self.tag] if self.tag else PREFERRED:
+            for file in models:
+                if re.search(rf"(^|[-._/]){re.escape(tag)}[-./]", file, re.IGNORECASE):
+                    return file
+        return None if self.tag else next(iter(models), None)
+
+
+def parse(name: str) -> HubName | None:
+    if not (prefix := PREFIX.match(name)):
+        return None
+    if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)/?(?::(.+))?", name[prefix.end() :])):
+        raise EdgespecError(
+            f"{name} is not a model's name on the hub. Write it as hf.co/OWNER/REPO or hf.co/OWNER/REPO:QUANT."
+        )
+    return HubName(match[1], None if match[2] == "latest" else match[2])
+
+
+def is_model(file: str) -> bool:
+    return not any(word in PurePosixPath(file).name for word in NOT_MODELS)
+
+
+def name_for(repository: str, file: str, files: Iterable[str]) -> HubName:
+    """The shortest name that means `file`."""
+    quants = QUANT.findall(file)
+    short = HubName(repository, quants[-1].upper() if quants else file)
+    return short if short.choose(files) == file else HubName(repository, file)

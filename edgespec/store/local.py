@@ -1,0 +1,124 @@
+"""The GGUF models on this machine: in edgespec's store, and in other programs' folders, which are only read."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import platformdirs
+
+from edgespec.parts import parts_of
+from edgespec.settings import WEIGHT_TYPES
+from edgespec.store import catalog, hub_names
+from edgespec.store.catalog import models_folder
+
+OWN = "edgespec"
+OLLAMA_MODEL = "application/vnd.ollama.image.model"
+UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError)  # another program's file may be anything
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    name: str
+    path: Path  # of its first part
+    owner: str
+    repository: str | None = None  # on the hub, where it is known
+    file: str = ""  # within that
+
+
+def models() -> list[LocalModel]:
+    """Our own first. A file that can be reached in two ways is listed once."""
+    found: dict[str, LocalModel] = {}
+    for model in (*in_store(), *in_hub_cache(), *in_ollama(), *in_lm_studio()):
+        found.setdefault(os.path.realpath(model.path), model)
+    return list(found.values())
+
+
+def gguf_files(folder: Path) -> list[str]:
+    """Whole models, by their first parts, relative to `folder`."""
+    files = {
+        (Path(parent) / name).relative_to(folder).as_posix()
+        for parent, _, names in os.walk(folder)
+        for name in names
+        if name.lower().endswith(".gguf") and "mmproj" not in name and os.path.isfile(Path(parent) / name)
+    }
+    return sorted(file for file in files if parts_of(file)[0] == file and files.issuperset(parts_of(file)))
+
+
+def from_repository(repository: str, folder: Path, files: list[str], owner: str) -> Iterator[LocalModel]:
+    for file in files:
+        yield LocalModel(str(hub_names.name_for(repository, file, files)), folder / file, owner, repository, file)
+
+
+def from_repositories(folder: Path, owner: str) -> Iterator[LocalModel]:
+    """A folder of OWNER/REPO/FILE."""
+    repositories = defaultdict(list)
+    for file in gguf_files(folder):
+        if len(words := file.split("/", 2)) == 3:
+            repositories[f"{words[0]}/{words[1]}"].append(words[2])
+        else:
+            yield LocalModel(file, folder / file, owner)
+    for repository, files in repositories.items():
+        yield from from_repository(repository, folder / repository, files, owner)
+
+
+def in_store() -> Iterator[LocalModel]:
+    names = {}
+    for entry in catalog.entries().values():
+        for kind in WEIGHT_TYPES:
+            name = entry.name if kind == entry.kind else f"{entry.name}-{kind}"
+            names[
+                replace(entry, kind=kind).path.name
+                if entry.pre_tokenizer
+                else f"hf.co/{entry.repository}:{kind.upper()}"
+            ] = name
+    for file in gguf_files(models_folder()):
+        if not file.startswith("hf.co/"):
+            yield LocalModel(names.get(file, file), models_folder() / file, OWN)
+    for model in from_repositories(models_folder() / "hf.co", OWN):
+        yield replace(model, name=names.get(model.name, model.name))
+
+
+def in_hub_cache() -> Iterator[LocalModel]:
+    """llama.cpp's -hf keeps its downloads there too."""
+    from huggingface_hub.constants import HF_HUB_CACHE  # slow to import
+
+    for cache in filter(None, (HF_HUB_CACHE, os.environ.get("LLAMA_CACHE"))):
+        with suppress(OSError):
+            for folder in sorted(Path(cache).glob("models--*--*/snapshots/*"), key=os.path.getmtime, reverse=True):
+                repository = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
+                yield from from_repository(repository, folder, gguf_files(folder), "Hugging Face cache")
+
+
+def in_ollama() -> Iterator[LocalModel]:
+    usual = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]  # a user's, and the service's
+    for folder in [Path(chosen)] if (chosen := os.environ.get("OLLAMA_MODELS")) else usual:
+        manifests = []
+        with suppress(OSError):
+            manifests = sorted(folder.glob("manifests*/*/*/*/*"))
+        for manifest in manifests:
+            host, namespace, model, tag = manifest.parts[-4:]
+            name = f"{namespace}/{model}:{tag}"
+            name = name.removeprefix("library/") if host in ("registry.ollama.ai", "ollama.com") else f"{host}/{name}"
+            with suppress(*UNREADABLE):
+                layers = json.loads(manifest.read_bytes())["layers"]
+                (digest,) = (layer["digest"] for layer in layers if layer["mediaType"] == OLLAMA_MODEL)
+                if (blob := folder / "blobs" / str(digest).replace(":", "-")).is_file():
+                    yield LocalModel(name, blob, "Ollama")
+
+
+def in_lm_studio() -> Iterator[LocalModel]:
+    homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
+    with suppress(*UNREADABLE):
+        homes.insert(
+            0, Path(os.environ.get("LMSTUDIO_HOME") or (Path.home() / ".lmstudio-home-pointer").read_text().strip())
+        )
+    folders = [home / "models" for home in homes]
+    for settings in (*homes, platformdirs.user_config_path("LM Studio", appauthor=False, roaming=True)):
+        with suppress(*UNREADABLE):
+            folders.append(Path(json.loads((settings / "settings.json").read_bytes())["downloadsFolder"]))
+    for folder in filter(Path.is_absolute, folders):
+        yield from from_repositories(folder, "LM Studio")

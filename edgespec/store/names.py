@@ -1,0 +1,100 @@
+"""From what a user calls a model to its file: finds it, pulls it or removes it."""
+
+import difflib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from edgespec.errors import EdgespecError
+from edgespec.parts import parts_of
+from edgespec.progress import Progress
+from edgespec.store import catalog, hub_names, local
+from edgespec.store.catalog import Entry, models_folder
+from edgespec.store.hub_names import HubName
+from edgespec.store.local import LocalModel
+
+
+def source_of(name: str) -> Entry | HubName | None:
+    """Where a name can be pulled from."""
+    entry = catalog.look_up(name)
+    if entry and not entry.pre_tokenizer:
+        return HubName(entry.repository, entry.kind.upper())
+    return entry or hub_names.parse(name)
+
+
+def find_named(name: str, models: list[LocalModel]) -> LocalModel | None:
+    """The first of `models` that has this name, or is what it would pull."""
+    exact = [model for model in models if model.name.lower() in (name.lower(), f"{name.lower()}:latest")]
+    if exact and exact[0].owner == local.OWN:
+        return exact[0]
+    try:
+        source = source_of(name)
+    except EdgespecError:
+        if not exact:  # Ollama's tags go on where ours have a type
+            raise
+        source = None
+    same = []
+    if isinstance(source, HubName):
+        copies = [model for model in models if (model.repository or "").lower() == source.repository.lower()]
+        same = [model for model in copies if model.file == source.choose(copy.file for copy in copies)]
+    elif source:
+        same = [model for model in models if model.path == source.path]
+    return next(iter(same + exact), None)
+
+
+def find(name: str) -> Path | None:
+    """The file, if it is on this machine; None if it can be pulled. Raises for any other name."""
+    if os.path.exists(path := Path(os.path.expanduser(name))) and name:
+        return path
+    if model := find_named(name, models := local.models()):
+        return model.path
+    if source_of(name):
+        return None
+    known = [*(model.name for model in models), *catalog.entries()]
+    guess = "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(name, known, 1, 0.7))
+    raise EdgespecError(
+        f"{name} does not exist. {guess}Give the path of a GGUF file, hf.co/OWNER/REPO, or a name from "
+        "`edgespec list` or `edgespec list --catalog`."
+    )
+
+
+def pull(name: str, progress: Progress) -> Path:
+    """Downloads nothing that this machine has from the same repository."""
+    if not (source := source_of(name)):
+        raise EdgespecError(
+            f"The catalog has no {name}. Give hf.co/OWNER/REPO, or one of {', '.join(catalog.entries())}."
+        )
+    if model := find_named(name, [model for model in local.models() if model.owner == local.OWN or model.repository]):
+        return model.path
+
+    from edgespec.store import conversions, hub  # slow to import
+
+    return hub.download(source, progress) if isinstance(source, HubName) else conversions.pull(source, progress)
+
+
+def removable_files(name: str) -> list[Path]:
+    """A model's parts in our own store, with any unfinished download of it."""
+    models, path = local.models(), Path(os.path.expanduser(name)).absolute()
+    own = [model for model in models if model.owner == local.OWN]
+    model = next((model for model in own if model.path == path), None) or find_named(name, own)
+    source, files = None if model else source_of(name), []
+    if model:
+        files = [model.path.with_name(part) for part in parts_of(model.path.name)]
+    elif isinstance(source, HubName):
+        # NAME.gguf.VERSION.part
+        begun = {p: p.relative_to(source.folder).as_posix() for p in source.folder.rglob("*.gguf*")}
+        begun = {p: file.rsplit(".", 2)[0] if file.endswith(".part") else file for p, file in begun.items()}
+        files = [p for p, file in begun.items() if parts_of(file)[0] == source.choose(begun.values())]
+    if files:
+        return files
+    if other := find_named(name, models):
+        raise EdgespecError(f"{name} belongs to {other.owner}, and edgespec never changes it. Remove it there.")
+    raise EdgespecError(f"{name} is not in edgespec's store, {models_folder()}. See `edgespec list`.")
+
+
+def remove(files: list[Path]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)
+        with suppress(OSError):  # a folder that is not empty stays
+            for folder in file.relative_to(models_folder()).parents[:-1]:
+                (models_folder() / folder).rmdir()

@@ -1,0 +1,47 @@
+"""Runs llama-server on loopback, and talks to it."""
+
+import json
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def post(url: str, body: dict[str, Any]) -> dict[str, Any]:
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with LOOPBACK.open(request, timeout=1800) as response:
+        return json.load(response)
+
+
+def wait_until_ready(url: str, server: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + 600
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), LOOPBACK.open(f"{url}/health", timeout=5):
+            return True
+        time.sleep(0.2)
+    return False
+
+
+@contextmanager
+def serving(command: list[str]) -> Iterator[str]:
+    """Gives its URL."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
+        try:
+            if not wait_until_ready(url, server):
+                log.seek(0)
+                raise SystemExit(f"llama-server did not start:\n{log.read().decode(errors='replace')[-2000:]}")
+            yield url
+        finally:
+            server.kill()
+            server.wait()

@@ -1,0 +1,63 @@
+"""A pseudo-terminal to type into, and an emulator that shows what a stream of escape sequences leaves on screen."""
+
+import os
+import re
+
+import pexpect
+import pyte
+
+READY = "\x1b[?2004h"  # the line editor turns on bracketed paste when it starts to read
+
+
+def emulate(output, width=80, height=500):
+    screen = pyte.Screen(width, height)
+    pyte.Stream(screen).feed(re.sub("\r*\n", "\r\n", output))
+    return screen
+
+
+def text_of(screen):
+    return "\n".join(row.rstrip() for row in screen.display).strip("\n")
+
+
+class Terminal:
+    def __init__(self, command, folder, environment):
+        settings = {name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLUMNS", "LINES")}
+        settings |= {"TERM": "xterm"} | environment
+        self._ready = ">>> " if settings["TERM"] == "dumb" else READY
+        options = {
+            "encoding": "utf-8",
+            "codec_errors": "replace",
+            "timeout": int(os.environ.get("PATIENCE", 120)),
+            "dimensions": (50, 300),
+        }
+        self.child = pexpect.spawn(command[0], command[1:], cwd=folder, env=settings, **options)
+        self.child.delaybeforesend = None
+        self.raw = ""  # of the last wait
+
+    def wait(self):
+        """For the next prompt. Returns what was shown until then."""
+        self.child.expect_exact(self._ready)
+        self.raw = self.child.before
+        assert "Traceback" not in self.raw
+        return text_of(emulate(self.raw, 300, 150))
+
+    def say(self, keys):
+        """Returns what followed the line that was typed."""
+        self.child.send(keys + "\r")
+        return self.wait().partition("\n")[2]
+
+    def interrupt(self, keys, after=r"\?2004l.*[a-z]{3} "):
+        """By default, at the reply's first word."""
+        self.child.send(keys + "\r")
+        self.child.expect(after)
+        self.child.sendintr()
+        return self.wait()
+
+    def leave(self, keys="\x04"):
+        self.child.send(keys)
+        self.child.expect(pexpect.EOF)
+        self.child.close()
+        assert self.child.exitstatus == 0, self.child.before
+
+    def close(self):
+        self.child.close(force=True)

@@ -1,0 +1,149 @@
+"""Other programs' models, --draft auto, and inspect."""
+
+import json
+import shutil
+from contextlib import closing
+
+import llama_source
+import pytest
+from gguf import GGMLQuantizationType as Kind
+from helpers import check_refusal
+from tiny_models import TOKENS
+
+from edgespec.llama.header import Header
+from edgespec.llama.model_file import ModelFile
+from edgespec.store import catalog, drafts
+
+FOREIGN = [*TOKENS[:-50], *reversed(TOKENS[-50:])]
+ASK = "-p", "hi", "-n", 12, "--draft-length", 2, "--spec", "auto", "--json"
+
+
+def put(source, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return shutil.move(source, path)
+
+
+def give_to_ollama(user_home, source, name):
+    models = user_home / ".ollama/models"
+    put(source, models / "blobs" / f"sha256-{source.stem}")
+    layers = [
+        {"mediaType": f"application/vnd.ollama.image.{k}", "digest": f"sha256:{d}"}
+        for k, d in (("license", "0"), ("model", source.stem))
+    ]
+    (manifest := models / "manifests/registry.ollama.ai/library" / name).parent.mkdir(parents=True)
+    manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
+    manifest.with_name("damaged").write_text("{")
+
+
+def snapshot(folder):
+    return {path: (path.lstat().st_mtime_ns, path.lstat().st_size) for path in folder.rglob("*")}
+
+
+def test_other_programs_models_are_listed_and_run_and_never_changed(cli, tiny, user_home):
+    give_to_ollama(user_home, tiny(), "little/latest")
+    put(tiny(), user_home / ".lmstudio/models/maker/studio-GGUF/studio-Q4_0.gguf")
+    put(tiny(), user_home / ".lmstudio/models/maker/studio-GGUF/mmproj-studio-f16.gguf")
+    put(tiny(), user_home / "mes modèles/maker/moved/moved-Q6_K.gguf")
+    (user_home / ".lmstudio/settings.json").write_text(json.dumps({"downloadsFolder": str(user_home / "mes modèles")}))
+    repository = user_home / ".cache/huggingface/hub/models--maker--cached-GGUF"
+    (repository / "snapshots/abc").mkdir(parents=True)
+    (repository / "snapshots/abc/cached-Q8_0.gguf").symlink_to(put(tiny(), repository / "blobs/123"))
+    (repository / "snapshots/abc/gone-Q4_0.gguf").symlink_to(repository / "blobs/456")
+    before = snapshot(user_home)
+
+    owners = {row["name"]: row["owner"] for row in json.loads(cli("list", "--json").stdout)}
+    assert owners == {
+        "little:latest": "Ollama",
+        "hf.co/maker/studio-GGUF:Q4_0": "LM Studio",
+        "hf.co/maker/moved:Q6_K": "LM Studio",
+        "hf.co/maker/cached-GGUF:Q8_0": "Hugging Face cache",
+    }
+    for name, owner in (owners | {"little": "Ollama"}).items():
+        assert json.loads(cli("run", name, *ASK).stdout)["tokens"]
+        check_refusal(cli("rm", name), 1, owner)
+    check_refusal(cli("rm", repository / "blobs/123"), 1, "not in edgespec's store")
+    check_refusal(cli("run", "litle:latest", *ASK), 1, "Did you mean little:latest?")
+    assert snapshot(user_home) == before
+
+
+def test_auto_takes_the_best_compatible_draft_and_passes_over_the_rest(cli, tiny, user_home, home, tmp_path):
+    target = put(tiny(layers=16), tmp_path / "mine/target.gguf")
+    put(tiny(layers=1, tokens=FOREIGN), home / "models/foreign.gguf")
+    put(tiny(layers=12), home / "models/large.gguf")
+    (home / "models/truncated.gguf").write_bytes(tiny(layers=1).read_bytes()[:-100])
+    (home / "models/unknown.gguf").write_bytes(tiny(layers=1).read_bytes().replace(b"blk.0.attn_q", b"blk.0.attn_x"))
+    assert cli("run", target, *ASK).stderr == ""
+
+    put(tiny(layers=1, kind=Kind.F16), home / "models/slow.gguf")
+    put(tiny(layers=6), target.with_name("beside.gguf"))
+    assert f"The draft is {target.with_name('beside.gguf')}" in cli("run", target, *ASK).stderr
+    give_to_ollama(user_home, tiny(layers=1), "small/1b")
+    done = cli("run", target, *ASK)
+    assert done.stderr == "Note: The draft is small:1b.\n" and json.loads(done.stdout)["stats"]["drafted"] >= 8
+    assert cli("run", target, *ASK, "--draft", "none").stderr == ""
+
+
+def test_auto_names_the_draft_to_pull_and_downloads_nothing(cli, real, hub, tmp_path):
+    (target := tmp_path / "renamed.gguf").symlink_to(real("360m"))
+    done = cli("run", target, *ASK)
+    assert done.returncode == 0 and "edgespec pull smollm2:135m" in done.stderr and hub.requests == []
+    assert "edgespec pull smollm2:135m" in cli("inspect", target).stdout
+    check_refusal(cli("inspect", "smollm2:135m"), 1, "edgespec pull smollm2:135m")
+    assert hub.requests == []
+
+
+def test_a_foreign_draft_is_refused_with_the_first_difference_and_a_file_that_fits(cli, tiny, user_home):
+    give_to_ollama(user_home, tiny(layers=1), "small/1b")
+    done = cli("run", tiny(layers=8), "--draft", tiny(tokens=FOREIGN), *ASK)
+    check_refusal(done, 1, f"token {len(TOKENS) - 50} is", "small:1b fits")
+
+
+@pytest.mark.parametrize(
+    ("options", "damage", "status", "words"),
+    [
+        ({"layers": 1}, None, 0, "fits. The vocabularies are the same."),
+        ({"padding": 128, "context": 256}, None, 0, "128 added tokens"),
+        ({"layers": 8}, None, 0, "too much to pay"),
+        ({"tokens": FOREIGN}, None, 1, "does not fit. The vocabularies differ: token"),
+        ({"metadata": {"pooling_type": 1}}, None, 1, "embedding model"),
+        ({}, lambda data: data[:-100], 1, "truncated"),
+        ({}, lambda data: b"some text", 1, "not a GGUF file"),
+        ({}, lambda data: data.replace(b"llama", b"lxama"), 1, "does not know"),
+    ],
+)
+def test_inspect_gives_a_verdict_and_its_reason_for_any_file(cli, tiny, user_home, options, damage, status, words):
+    draft = tiny(**options)
+    if damage:
+        draft.write_bytes(damage(draft.read_bytes()))
+    done = cli("inspect", tiny(layers=8), "--draft", draft)
+    assert (done.returncode, done.stderr) == (status, "") and words in done.stdout and "8 layers" in done.stdout
+
+
+def test_a_split_model_that_lacks_a_part(cli, tiny):
+    first = tiny(tensors_per_part=8)
+    first.with_name(first.name.replace("00001-of", "00002-of")).unlink()
+    check_refusal(cli("run", first, *ASK), 1, "00002-of-00003.gguf is missing")
+
+
+def test_verdicts_on_llama_cpps_real_vocabularies():
+    files = (llama_source.source_folder() / "models").glob("ggml-vocab-*.gguf")
+    headers = {path.stem.removeprefix("ggml-vocab-"): Header(path) for path in files}
+    fitting = {
+        (a, b) for a in headers for b in headers if a <= b and not drafts.first_difference(headers[a], headers[b])
+    }
+    assert len(headers) >= 19
+    assert fitting - {(name, name) for name in headers} == {
+        ("gpt-neox", "mpt"),
+        ("llama-spm", "phi-3"),
+        ("qwen2", "qwen35"),
+    }
+    assert len(fitting) == len(headers) + 3
+
+
+@pytest.mark.parametrize(("vocabulary", "family"), [("llama-bpe", "llama3"), ("qwen2", "qwen2.5")])
+def test_the_catalogs_families_match_real_vocabularies(vocabulary, family):
+    entries, families = catalog.read_catalog()
+    assert all(entries[known.draft].family == name for name, known in families.items())
+    with closing(ModelFile(llama_source.source_folder() / "models" / f"ggml-vocab-{vocabulary}.gguf")) as file:
+        file.parameters = 8e9
+        assert drafts.to_pull(file) == families[family].draft
