@@ -1,1 +1,41 @@
-"""Run GGUF language models fast on a CPU, with speculation that does not change their output."""
+"""Run GGUF language models fast on a CPU, with speculation that does not change their output.
+
+The names in __all__ are the whole public interface; see docs/library.md.
+"""
+
+from typing import TYPE_CHECKING
+
+from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError
+from edgespec.messages import Message
+from edgespec.replies import Chunk, Logprob, Reply, Stats
+from edgespec.settings import Loading, Sampling, Speculation
+
+if TYPE_CHECKING:
+    from edgespec.engine import Engine, Stream, load
+
+__all__ = [
+    "Chunk",
+    "EdgespecError",
+    "Engine",
+    "Loading",
+    "Logprob",
+    "Message",
+    "PromptTooLongError",
+    "Reply",
+    "Sampling",
+    "SettingsError",
+    "Speculation",
+    "Stats",
+    "Stream",
+    "load",
+]
+
+
+def __getattr__(name: str) -> object:
+    """llama.cpp is loaded only when it is needed, so that `edgespec --help` does not wait for it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'edgespec' has no attribute {name!r}")
+
+    from edgespec import engine
+
+    return getattr(engine, name)

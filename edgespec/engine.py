@@ -1,184 +1,222 @@
-"""Wires models, drafters and the round together, and turns a prompt into a stream of text."""
+"""The library: loads a model, and guards it against any order of calls from any thread."""
 
-import functools
-import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, closing
+import numbers
+import os
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from edgespec.chat_template import ChatTemplate, Rendered
-from edgespec.decoding.rounds import PLAIN, Planner, Token, generate
-from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError
-from edgespec.fitting import Fitting
-from edgespec.kernels.loader import Kernels
-from edgespec.llama import rpc, runtime
-from edgespec.llama.context import LlamaModel, PassCancelledError, Watch
-from edgespec.llama.model_file import ModelFile
-from edgespec.llama.placement import Placement
-from edgespec.messages import Message
-from edgespec.model import rewind
+from edgespec import timing
+from edgespec.errors import EdgespecError, SettingsError
+from edgespec.llama.context import Watch
+from edgespec.messages import Message, is_text, parse_messages
+from edgespec.pipeline import Pipeline
 from edgespec.progress import Progress, no_progress
 from edgespec.replies import Chunk, Reply
-from edgespec.sampling import Sampler
-from edgespec.settings import Loading, Sampling, Speculation
-from edgespec.speculator import Speculator
-from edgespec.store import drafts
-from edgespec.text import TextStream
+from edgespec.settings import Loading, Sampling, Speculation, check_range
+from edgespec.store import names
 
-# Is told how many tokens a reply has when the context is full, and may return a shorter prompt to go on from.
-MakeRoom = Callable[[int], list[int] | None]
+Messages = Sequence[Message | Mapping[str, object]]
+Prompt = str | Sequence[int] | Messages
+LOADING, SAMPLING, SPECULATION = Loading(), Sampling(), Speculation()
+
+
+def load(
+    model: str | os.PathLike[str],
+    draft: str | os.PathLike[str] | None = "auto",
+    loading: Loading = LOADING,
+    *,
+    on_notice: Callable[[str], None] | None = None,
+    on_progress: Progress | None = None,
+) -> "Engine":
+    """Loads a model, by its path or by any name that `edgespec run` takes. A named one is pulled if need be.
+
+    `draft` is a second such model, None, or "auto" for the best one on this machine. `on_notice` hears what was
+    chosen for you, and `on_progress` a stage's name, how much of it is done, and its size.
+    """
+    progress, named = on_progress or no_progress, [] if draft is None or draft in ("auto", "none") else [draft]
+    target, *drafts = names.fetch([os.fspath(name) for name in (model, *named)], progress)
+    chosen: Path | Literal["auto"] | None = drafts[0] if drafts else "auto" if draft == "auto" else None
+    return Engine(Pipeline(target, chosen, loading, on_notice or (lambda _: None), progress))
 
 
 class Engine:
-    """A loaded target, with an optional draft. It generates one reply at a time."""
+    """A loaded model; `load` makes one. Close it, or use it in a `with` block.
 
-    def __init__(
-        self,
-        target: Path,
-        draft: Path | Literal["auto"] | None,
-        loading: Loading,
-        notify: Callable[[str], None],
-        progress: Progress = no_progress,
-    ) -> None:
-        """`notify` is told what was chosen for the user, and whatever runs differently from what was asked for."""
-        self._notify, self._progress, self._loading = notify, progress, loading
-        with ExitStack() as resources, ExitStack() as while_loading:
-            self.file = resources.enter_context(closing(ModelFile(target)))
-            self.vocabulary = self.file.vocabulary
-            if loading.chat_template is not None and not self.template.shows_messages:
-                self.template.render([Message("user", "Hello")])  # it may have a reason to give
-                raise EdgespecError(
-                    "--chat-template-file leaves the messages out. Give a Jinja template that has them."
-                )
-            if draft_file := self._open_draft(draft):
-                while_loading.callback(draft_file.close)
-            elif loading.draft_gpu_layers:
-                raise SettingsError("--draft-gpu-layers needs a draft model. Give one with --draft.")
-            self.workers = rpc.connect(loading.rpc)
-            fitting = Fitting(self.file, loading, [device for worker in self.workers for device in worker.devices])
-            plan = fitting.plan(draft_file, bool(draft_file) and draft == "auto", notify)
-            self._warn(plan.target)
+    Any thread may call it, and calls wait for each other. It writes one reply at a time.
+    """
 
-            self.target = resources.enter_context(closing(self._load(self.file, plan.target)))
-            self.draft = None
-            if draft_file and plan.draft:
-                self.draft = resources.enter_context(closing(self._load(draft_file, plan.draft)))
-            for worker in self.workers:
-                worker.notice_silence()
-            self.speculator = Speculator(self.target, self.draft, self.vocabulary.is_end, notify)
-            resources.callback(self.speculator.save_costs)
-            self._resources = resources.pop_all()
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self.model: Path = pipeline.file.path
+        self.draft: Path | None = pipeline.draft.path if pipeline.draft else None
+        self.context_size: int = pipeline.target.context_size
+        self._lock = threading.RLock()
+        self._busy = self._closing = False
+        self._writing: Generator[Chunk, None, None] | None = None  # the reply that was last advanced
+        self._free = weakref.finalize(self, pipeline.close)
+        self._free.atexit = False  # another thread may be in the middle of a pass
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
-        self._resources.close()
+        """Frees the models. A reply that another thread is writing is cancelled first."""
+        self._closing = True
+        with self._lock:
+            if self._busy:
+                self._closing = False
+                raise EdgespecError("An engine cannot be closed from inside one of its callbacks. Cancel the stream.")
+            self._switch_to(None)
+            self._free()
 
-    def forget(self) -> None:
-        """Empties the caches and the drafters' memories, as if no text had been seen."""
-        self.target.truncate(0)
-        self.speculator.forget()
+    def generate(
+        self, prompt: str | Sequence[int], sampling: Sampling = SAMPLING, speculation: Speculation = SPECULATION
+    ) -> Reply:
+        """Continues a text, or a list of token ids, without the chat template."""
+        return self._whole(prompt, sampling, speculation)
 
-    @functools.cached_property
-    def template(self) -> ChatTemplate:
-        if not (source := self._loading.chat_template or self.file.chat_template):
-            raise EdgespecError(
-                f"{self.file.path} has no chat template. Give one with --chat-template-file, or use --raw."
-            )
-        bos, eos = (self.vocabulary.spelling(token) for token in (self.vocabulary.bos, self.vocabulary.eos))
-        return ChatTemplate(source, bos, eos, self.vocabulary.controls)
-
-    def encode(self, prompt: str | Sequence[Message]) -> list[int]:
-        """A conversation goes through the chat template. A string is taken as it is, control tokens included."""
-        rendered = Rendered(prompt, None) if isinstance(prompt, str) else self.template.render(prompt)
-        limit = self.target.context_size
-        if len(rendered.text) > limit * self.vocabulary.longest_entry:
-            size = f"{len(rendered.text):,} characters"  # too long whatever its tokens, so spare the tokenizer
-        elif len(tokens := self.vocabulary.encode(rendered)) >= limit:
-            size = f"{len(tokens):,} tokens"
-        elif not tokens:
-            raise EdgespecError("The prompt is empty. Give some text.")
-        else:
-            return tokens
-        raise PromptTooLongError(
-            f"The prompt has {size}, which leaves no room for a reply in a context of {limit:,} tokens. "
-            "Shorten it, or raise --ctx-size."
+    def chat(
+        self, messages: str | Messages, sampling: Sampling = SAMPLING, speculation: Speculation = SPECULATION
+    ) -> Reply:
+        """Answers a conversation, or one message from the user."""
+        return self._whole(
+            [Message("user", messages)] if isinstance(messages, str) else messages, sampling, speculation
         )
 
     def stream(
         self,
-        prompt: list[int],
-        sampling: Sampling,
-        speculation: Speculation,
-        watch: Watch = Watch(),  # noqa: B008 - frozen
-        make_room: MakeRoom = lambda _: None,
-    ) -> tuple[Reply, Generator[Chunk, None, None]]:
-        """The reply, and the generator that fills it in and yields its text. Close that to stop early."""
-        planner, sampler = self.speculator.planner(speculation), Sampler(sampling, speculation.is_coupled(sampling))
-        reply = Reply(len(prompt), self.target.kernels)
-        return reply, self._fill(reply, self._tokens(reply, prompt, planner, sampler, watch, make_room), sampling)
+        prompt: Prompt,
+        sampling: Sampling = SAMPLING,
+        speculation: Speculation = SPECULATION,
+        *,
+        on_reading: Callable[[int, int], None] | None = None,
+        make_room: Callable[[int], Prompt | None] | None = None,
+    ) -> "Stream":
+        """As `generate` for a text or token ids, and as `chat` for messages. Bad input is refused here, at once.
 
-    def _tokens(
-        self, reply: Reply, prompt: list[int], planner: Planner, sampler: Sampler, watch: Watch, make_room: MakeRoom
-    ) -> Generator[Token, None, None]:
-        self.target.watch = watch
-        if self.draft:
-            self.draft.watch = Watch(cancelled=watch.cancelled)
-        reply.prompt_tokens_read = len(rewind(self.target, prompt))
-        text: list[int] | None = prompt
-        while text:
-            with closing(generate(self.target, planner, text + reply.tokens, sampler, reply.counts)) as tokens:
-                for token in tokens:
-                    yield token
-                    if len(reply.tokens) == sampler.settings.max_tokens:
-                        return
-                    if watch.cancelled():
-                        raise PassCancelledError
-            text = make_room(len(reply.tokens))
+        `on_reading` hears how many tokens of a long prompt are read, and how many there are. `make_room` is told the
+        reply's length if the context fills, and may return a shorter prompt to go on from.
+        """
+        cancelled, this = threading.Event(), weakref.proxy(self)  # the pipeline must not keep its engine alive
+        watch = Watch(on_reading or (lambda *_: None), lambda: cancelled.is_set() or this._closing)
 
-    def _fill(
-        self, reply: Reply, tokens: Generator[Token, None, None], sampling: Sampling
-    ) -> Generator[Chunk, None, None]:
-        started, stream, ended = time.perf_counter(), TextStream(sampling.stop), False
-        try:
-            for token in tokens:
-                elapsed = time.perf_counter() - started
-                reply.prompt_seconds = reply.prompt_seconds or elapsed
-                reply.batch_invariant = self.target.batch_invariant
-                if ended := self.vocabulary.is_end(token.id):
-                    break
-                reply.tokens.append(token.id)
-                reply.sources[token.source] += 1
-                reply.seconds = elapsed - reply.prompt_seconds
-                text = stream.push(self.vocabulary.piece(token.id))
-                reply.text += text
-                yield Chunk(text, token.source)
-                if stream.stopped:
-                    break
-        except PassCancelledError:
-            return
-        finally:
-            tokens.close()
-        rest = stream.push(b"", final=True)
-        reply.text += rest
-        reply.finish_reason = "stop" if ended or stream.stopped else "length"
-        if rest:
-            yield Chunk(rest, PLAIN)
+        def shorter(length: int) -> list[int] | None:
+            prompt = make_room(length) if make_room else None
+            return None if prompt is None else this.encode(prompt)
 
-    def _open_draft(self, draft: Path | Literal["auto"] | None) -> ModelFile | None:
-        if draft == "auto":
-            return drafts.open_best(self.file, self._notify)
-        return drafts.open_checked(self.file, draft) if draft else None
+        with self._open() as pipeline:
+            return Stream(self, *pipeline.stream(self.encode(prompt), sampling, speculation, watch, shorter), cancelled)
 
-    def _load(self, file: ModelFile, placement: Placement) -> LlamaModel:
-        stage = f"Loading {file.path.name}"
-        return LlamaModel(file, placement, lambda share: self._progress(stage, int(share * file.size), file.size))
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The tokens that the model would read. Raises PromptTooLongError if they leave no room for a reply."""
+        with self._open() as pipeline:
+            if isinstance(prompt, str):
+                if not is_text(prompt):
+                    raise EdgespecError("The prompt holds a lone surrogate, which is not text. Remove it.")
+                return pipeline.encode(prompt)
+            if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+                raise SettingsError(
+                    f"A prompt is a text, or a list of messages or token ids, not {type(prompt).__name__}."
+                )
+            if not prompt or isinstance(prompt[0], numbers.Integral):
+                return pipeline.check_length(self._token_ids(prompt))
+            return pipeline.encode(parse_messages(list(prompt)))
 
-    def _warn(self, placement: Placement) -> None:
-        name, trained, kernels = self.file.path.name, self.file.trained_context, runtime.start()
-        if trained and placement.context_size > trained:
-            self._notify(f"{name} was trained for {trained:,} tokens; its text may degrade past them.")
-        if self._loading.kernels == "auto" and not isinstance(kernels, Kernels):
-            self._notify(f"{name} runs on the stock kernels: {kernels}.")
-        if placement.offloaded_layers:
-            places = ", ".join(device.description for device in placement.devices)
-            self._notify(f"{placement.offloaded_layers} of {self.file.layers} layers of {name} run on {places}.")
+    def decode(self, tokens: Sequence[int]) -> str:
+        with self._open() as pipeline:
+            return b"".join(map(pipeline.vocabulary.piece, self._token_ids(tokens))).decode(errors="replace")
+
+    def forget(self) -> None:
+        """Empties the caches and the drafters' memories, as if no text had been seen."""
+        with self._alone(None) as pipeline:
+            pipeline.forget()
+
+    def time_passes(self, widest: int = 8) -> dict[str, list[float]]:
+        """Seconds for a pass of the "target" over 1, 2, ... `widest` tokens, and of any "draft" over one."""
+        check_range("The widest pass", widest, 1, min(timing.WIDEST, self.context_size - 1))
+        with self._alone(None) as pipeline:
+            return timing.time_passes(pipeline.target, pipeline.draft, widest)
+
+    def _whole(self, prompt: Prompt, sampling: Sampling, speculation: Speculation) -> Reply:
+        with self._lock, self.stream(prompt, sampling, speculation) as stream:
+            for _ in stream:
+                pass
+        return stream.reply
+
+    def _token_ids(self, tokens: Sequence[object]) -> list[int]:
+        ids = [int(token) for token in tokens if isinstance(token, numbers.Integral)]
+        if len(ids) < len(tokens):
+            raise SettingsError("A list of token ids must hold whole numbers, and nothing else.")
+        for token in (min(ids, default=0), max(ids, default=0)):
+            check_range("A token id", token, 0, self._pipeline.vocabulary.size - 1)
+        return ids
+
+    def _switch_to(self, chunks: Generator[Chunk, None, None] | None) -> None:
+        if self._writing and self._writing is not chunks:
+            self._writing.close()
+        self._writing = chunks
+
+    @contextmanager
+    def _open(self) -> Iterator[Pipeline]:
+        with self._lock:
+            if not self._free.alive:
+                raise EdgespecError("This engine is closed. Load the model again.")
+            yield self._pipeline
+
+    @contextmanager
+    def _alone(self, chunks: Generator[Chunk, None, None] | None) -> Iterator[Pipeline]:
+        """For what changes the models' caches. It ends any reply but this one."""
+        with self._open() as pipeline:
+            if self._busy:
+                raise EdgespecError(
+                    "An engine cannot generate from inside one of its own callbacks. Load a second one."
+                )
+            try:
+                self._busy = True
+                self._switch_to(chunks)
+                yield pipeline
+            finally:
+                self._busy = False
+
+
+class Stream:
+    """Yields a reply's chunks, and does the work only while it is asked for the next."""
+
+    def __init__(
+        self, engine: Engine, reply: Reply, chunks: Generator[Chunk, None, None], cancelled: threading.Event
+    ) -> None:
+        self.reply = reply  # as far as it has come
+        self._engine, self._chunks, self._cancelled = engine, chunks, cancelled
+        self._started = self._ended = False
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> Chunk:
+        if self._ended or self._cancelled.is_set():
+            raise StopIteration
+        with self._engine._open():
+            if self._started and self._engine._writing is not self._chunks:
+                raise EdgespecError("Another call took the engine from this stream. Finish one reply before the next.")
+            with self._engine._alone(self._chunks):
+                self._started = self._ended = True
+                chunk = next(self._chunks)
+                self._ended = False
+        return chunk
+
+    def cancel(self) -> None:
+        """From any thread. The stream then ends, and its reply keeps the text so far, with no finish_reason."""
+        self._cancelled.set()

@@ -1,6 +1,7 @@
 """The messages of a conversation, and how they are read from OpenAI's form."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,9 @@ def parse_messages(items: object) -> list[Message]:
 
 
 def parse_message(item: object, name: str) -> Message:
-    if not isinstance(item, dict) or "role" not in item:
+    if isinstance(item, Message):
+        item = vars(item)
+    if not isinstance(item, Mapping) or "role" not in item:
         raise EdgespecError(f"{name} must be an object with a role and a content.")
     role, content = item["role"], item.get("content")
     if not isinstance(role, str) or role not in ROLES:

@@ -1,17 +1,57 @@
-"""A reply, and the pieces in which it arrives."""
+"""A reply, its statistics, and the pieces in which it arrives."""
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from edgespec.decoding.rounds import Counts
+# The target's own token closes each round: after a refused draft, after one that was all accepted, or without any.
+RECOVERED, BONUS, PLAIN = "recovered", "bonus", "plain"
 
 
-class Chunk(NamedTuple):
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability in the target's own eyes: before bias, penalties, constraints and temperature."""
+
+    token: int
+    piece: bytes  # its text, which may be part of a character
+    logprob: float
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens at its position, best first
+
+
+@dataclass(frozen=True)
+class Chunk:
     """What one token adds to the text. That is nothing while half a character or a possible stop string is held."""
 
     text: str
     source: str  # the drafter that guessed the token, or "recovered", "bonus" or "plain"
+    logprob: Logprob | None = None  # if Sampling.logprobs is set
+
+    @property
+    def ends_round(self) -> bool:
+        """If not, more chunks follow at once."""
+        return self.source in (RECOVERED, BONUS, PLAIN)
+
+
+@dataclass
+class Stats:
+    rounds: int = 0  # passes of the target
+    drafted: int = 0  # tokens that were guessed and scored
+    accepted: int = 0
+    sources: Counter[str] = field(default_factory=Counter)  # of the reply's tokens
+    kernels: str = "stock"  # or the instruction set of ours
+    batch_invariant: bool = False  # whether speculation was sure to leave the text as it is
+    prompt_tokens_read: int = 0  # the rest were in the cache
+    prompt_seconds: float = 0.0  # until the first token
+    seconds: float = 0.0  # from the first token to the last
+    accepted_prediction_tokens: int = 0  # of Speculation.prediction, that the finished reply has
+    rejected_prediction_tokens: int = 0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return (self.sources.total() - 1) / self.seconds if self.seconds else 0.0
+
+    @property
+    def prompt_tokens_per_second(self) -> float:
+        return self.prompt_tokens_read / self.prompt_seconds if self.prompt_seconds else 0.0
 
 
 @dataclass
@@ -19,21 +59,8 @@ class Reply:
     """Filled in while it is generated."""
 
     prompt_tokens: int
-    kernels: str
     text: str = ""
     tokens: list[int] = field(default_factory=list)  # without the end token
     finish_reason: str | None = None  # "stop" or "length"; None if it was cut short
-    counts: Counts = field(default_factory=Counts)
-    sources: Counter[str] = field(default_factory=Counter)  # of its tokens
-    batch_invariant: bool = False
-    prompt_tokens_read: int = 0  # the rest were in the cache
-    prompt_seconds: float = 0.0  # until the first token
-    seconds: float = 0.0  # from the first token to the last
-
-    @property
-    def tokens_per_second(self) -> float:
-        return (len(self.tokens) - 1) / self.seconds if self.seconds else 0.0
-
-    @property
-    def prompt_tokens_per_second(self) -> float:
-        return self.prompt_tokens_read / self.prompt_seconds if self.prompt_seconds else 0.0
+    logprobs: list[Logprob] = field(default_factory=list)  # one for each token, if Sampling.logprobs is set
+    stats: Stats = field(default_factory=Stats)

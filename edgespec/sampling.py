@@ -4,6 +4,7 @@ import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,16 @@ from edgespec.settings import Sampling
 PENALTY_WINDOW = 64  # the last tokens that penalties count, as in llama.cpp
 Ids = NDArray[np.intp]
 Probs = NDArray[np.float64]
+Mask = NDArray[np.bool_]  # for each token, whether it may come
+
+
+class NoChoiceError(EdgespecError):
+    """No token has a finite logit."""
+
+
+class Constraint(Protocol):
+    def allowed(self, reply: list[int]) -> Mask | None:
+        """After these tokens of the reply; None if it has ended."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class Distribution:
 
 
 def top_ids(logits: Logits, count: int) -> Ids:
-    """The `count` tokens with the largest logits, best first; among equals, the lowest id first."""
+    """The `count` tokens with the largest logits, best first; among equals, the lowest id first. None is -inf."""
     columns, count = 1024, min(count, len(logits))
     if count * 8 <= columns <= len(logits) // 4:
         # Some `count` columns each hold a logit this large, so nothing smaller matters. Much faster than partitioning.
@@ -52,7 +63,7 @@ def top_ids(logits: Logits, count: int) -> Ids:
     else:
         peaks = logits.copy()
     peaks.partition(-count)
-    (ids,) = (logits >= peaks[-count]).nonzero()
+    (ids,) = (logits >= max(peaks[-count], np.finfo(np.float32).min)).nonzero()
     best: Ids = ids[(-logits[ids]).argsort(kind="stable")[:count]]
     return best
 
@@ -75,12 +86,25 @@ def penalize(logits: Logits, history: Sequence[int], settings: Sampling) -> Logi
     return logits
 
 
-def to_distribution(logits: Logits, history: Sequence[int], settings: Sampling) -> Distribution:
-    """Penalties, top-k, top-p, min-p and temperature, in llama.cpp's order. The likeliest token comes first."""
+def adjust(logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None) -> tuple[Logits, int]:
+    """Bias, penalties and a constraint. Also returns the best token after them."""
+    if settings.logit_bias:
+        ids = [token for token in settings.logit_bias if token < len(logits)]
+        logits = logits.copy()
+        logits[ids] += np.array([settings.logit_bias[token] for token in ids], np.float32)
     logits = penalize(logits, history, settings)
-    best = int(logits.argmax())
-    if not np.isfinite(logits[best]):
-        raise EdgespecError("The model's logits are not finite numbers, so its file is damaged. Download it again.")
+    if allowed is not None:
+        logits = np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+    if not np.isfinite(logits[best := int(logits.argmax())]):
+        raise NoChoiceError("The model's logits are not finite numbers, so its file is damaged. Download it again.")
+    return logits, best
+
+
+def to_distribution(
+    logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None = None
+) -> Distribution:
+    """`adjust`, then top-k, top-p, min-p and temperature, in llama.cpp's order. The likeliest token comes first."""
+    logits, best = adjust(logits, history, settings, allowed)
     if settings.temperature == 0:
         return Distribution.certain(best)
 
@@ -109,15 +133,19 @@ class Sampler:
     Under the rejection rule, drafts and verification each have a random stream of their own.
     """
 
-    def __init__(self, settings: Sampling, coupled: bool) -> None:
-        self.settings = settings
+    def __init__(self, settings: Sampling, coupled: bool, constraint: Constraint | None = None) -> None:
+        self.settings, self.constraint = settings, constraint
+        self.prompt_length = 0  # where the reply begins in a history
         self.coupled = coupled or settings.temperature == 0
         seeds = np.random.SeedSequence(secrets.randbits(64) if settings.seed is None else settings.seed)
         self._key = int(seeds.generate_state(1, np.uint64)[0])
         self.draft_rng, self.verify_rng = (np.random.default_rng(seed) for seed in seeds.spawn(2))
 
     def distribution(self, logits: Logits, history: Sequence[int]) -> Distribution:
-        return to_distribution(logits, history, self.settings)
+        return to_distribution(logits, history, self.settings, self.allowed(history))
+
+    def allowed(self, history: Sequence[int]) -> Mask | None:
+        return self.constraint.allowed(list(history[self.prompt_length :])) if self.constraint else None
 
     def noise(self, position: int, ids: Ids) -> Probs:
         counters = (ids.astype(np.uint64) + np.uint64(position << 32)) * np.uint64(0x9E3779B97F4A7C15)
@@ -133,7 +161,7 @@ class Sampler:
     def preferences(self, logits: Logits, history: Sequence[int]) -> Distribution:
         """A draft's view of what `choose` will give for the target: its own choice first, then the runners-up."""
         if self.settings.temperature == 0:
-            logits = penalize(logits, history, self.settings)
+            logits, _ = adjust(logits, history, self.settings, self.allowed(history))
             ids = top_ids(logits, 16)
             return Distribution(ids, softmax(logits[ids]))
         choices = self.distribution(logits, history)

@@ -1,14 +1,18 @@
 """What a user can set. Each class checks its values once, when it is made."""
 
 import math
+import numbers
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from edgespec.errors import SettingsError
 
 MAX_DRAFT_LENGTH = 32
 MAX_THREADS = 512  # ggml's limit
 MAX_WORKERS = 16  # ggml's limit
+MAX_LOGPROBS = 20
 MAX_CONTEXT = 1 << 24
 METHODS = ("draft", "lookup", "recycle", "lookahead")
 WITHOUT_DRAFT = ("lookup", "recycle")  # what `auto` adds to a draft model; lookahead costs a CPU more than it brings
@@ -24,9 +28,24 @@ WEIGHT_TYPES = (
 
 
 def check_range(option: str, value: float | None, low: float, high: float = math.inf) -> None:
-    if value is not None and not (low <= value <= high and value != math.inf):
+    if value is not None and not (isinstance(value, numbers.Real) and low <= value <= high and value != math.inf):
         bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise SettingsError(f"{option} must be {bounds}, not {value}.")
+        raise SettingsError(f"{option} must be {bounds}, not {value!r}.")
+
+
+def check_count(option: str, value: int | None, low: int, high: float = math.inf) -> None:
+    if value is not None and not isinstance(value, numbers.Integral):
+        raise SettingsError(f"{option} must be a whole number, not {value!r}.")
+    check_range(option, value, low, high)
+
+
+def freeze_texts(settings: object, name: str) -> None:
+    """Makes a tuple of a field that was given as a list, or as one text."""
+    if (value := getattr(settings, name)) is not None:
+        texts = tuple(value) if isinstance(value, list | tuple) else (value,)
+        if not all(isinstance(text, str) for text in texts):
+            raise SettingsError(f"{name} must be a text or a list of texts, not {value!r}.")
+        object.__setattr__(settings, name, texts)
 
 
 def check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
@@ -34,7 +53,7 @@ def check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
         raise SettingsError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sampling:
     """What a reply says, and where it ends."""
 
@@ -46,37 +65,53 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int | None = None
-    stop: tuple[str, ...] = ()
+    stop: Sequence[str] = ()
     max_tokens: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # is added to these tokens' logits
+    logprobs: int | None = None  # report each token's log-probability, with this many of the likeliest
+    json_schema: Mapping[str, Any] | None = None  # that the reply must follow
+    grammar: str | None = None  # likewise, in GBNF
 
     def __post_init__(self) -> None:
+        freeze_texts(self, "stop")
+        check_count("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        for token, bias in self.logit_bias.items():
+            check_count("A token of logit_bias", token, 0)
+            check_range("A bias of logit_bias", bias, -100, 100)
+        if self.json_schema is not None and not isinstance(self.json_schema, dict):
+            raise SettingsError(f"A JSON schema must be an object, not {type(self.json_schema).__name__}.")
+        if self.json_schema is not None and self.grammar is not None:
+            raise SettingsError("A reply can follow a JSON schema or a grammar, but not both. Leave one of them out.")
         check_range("--temp", self.temperature, 0, 100)
-        check_range("--top-k", self.top_k, 0)
+        check_count("--top-k", self.top_k, 0)
         check_range("--top-p", self.top_p, 0, 1)
         check_range("--min-p", self.min_p, 0, 1)
         check_range("--repeat-penalty", self.repeat_penalty, 0.01, 100)
         check_range("--presence-penalty", self.presence_penalty, -100, 100)
         check_range("--frequency-penalty", self.frequency_penalty, -100, 100)
-        check_range("--seed", self.seed, 0, 2**64 - 1)
-        check_range("--max-tokens", self.max_tokens, 1)
+        check_count("--seed", self.seed, 0, 2**64 - 1)
+        check_count("--max-tokens", self.max_tokens, 1)
         if "" in self.stop:
             raise SettingsError("--stop must not be empty: it would end every reply before it starts.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Speculation:
     """How a reply is sped up. None of this changes what it says."""
 
-    methods: tuple[str, ...] | None = None  # None is automatic; () is plain decoding
+    methods: Sequence[str] | None = None  # None is automatic; () is none of them
     draft_length: int | None = None  # None is automatic
     verify: str = "auto"
+    prediction: str | None = None  # a text that the reply is expected to resemble; it is part of `lookup`
+    drafter: Callable[[Sequence[int]], Sequence[int]] | None = None  # from the tokens so far to some that may follow
 
     def __post_init__(self) -> None:
+        freeze_texts(self, "methods")
         for method in self.methods or ():
             check_choice("Each method of --spec", method, METHODS)
-        check_range("--draft-length", self.draft_length, 0, MAX_DRAFT_LENGTH)
+        check_count("--draft-length", self.draft_length, 0, MAX_DRAFT_LENGTH)
         check_choice("--verify", self.verify, RULES)
-        if self.methods == () and self.draft_length:
+        if self.methods == () and self.draft_length and not self.drafter:
             raise SettingsError(f"--draft-length {self.draft_length} contradicts --spec off. Leave one of them out.")
         if "lookahead" in (self.methods or ()) and self.draft_length is not None:
             raise SettingsError(
@@ -98,7 +133,7 @@ class Speculation:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Loading:
     """How the models are loaded. What is None is chosen to suit the machine; what is set is never changed."""
 
@@ -108,18 +143,21 @@ class Loading:
     cache_type: str | None = None  # f16; q8_0 if memory is short
     gpu_layers: int | None = None  # as many as fit on the GPUs and workers; -1 is all
     draft_gpu_layers: int | None = None
-    rpc: tuple[str, ...] = ()  # HOST:PORT of each worker
+    rpc: Sequence[str] = ()  # HOST:PORT of each worker
     mmap: bool = False  # leave the target's weights in their file
     chat_template: str | None = None  # Jinja source, in place of the model's own
+    saved_cache_bytes: int = 0  # at most, for the caches of earlier conversations; and at most half the memory left
 
     def __post_init__(self) -> None:
-        check_range("--ctx-size", self.context_size, 2, MAX_CONTEXT)
-        check_range("--threads", self.threads, 1, MAX_THREADS)
+        freeze_texts(self, "rpc")
+        check_count("saved_cache_bytes", self.saved_cache_bytes, 0)
+        check_count("--ctx-size", self.context_size, 2, MAX_CONTEXT)
+        check_count("--threads", self.threads, 1, MAX_THREADS)
         check_choice("--kernels", self.kernels, KERNELS)
         if self.cache_type is not None:
             check_choice("--cache-type", self.cache_type, CACHE_TYPES)
-        check_range("--gpu-layers", self.gpu_layers, -1, 100_000)
-        check_range("--draft-gpu-layers", self.draft_gpu_layers, -1, 100_000)
+        check_count("--gpu-layers", self.gpu_layers, -1, 100_000)
+        check_count("--draft-gpu-layers", self.draft_gpu_layers, -1, 100_000)
         check_range("The number of workers in --rpc", len(self.rpc), 0, MAX_WORKERS)
         for worker in self.rpc:
             if not (match := re.fullmatch(r"[\w.-]+:(\d{1,5})", worker)) or not 0 < int(match[1]) < 65536:

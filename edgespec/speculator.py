@@ -1,7 +1,7 @@
 """Holds one target's drafters and what has been learned about them, and picks a planner for each reply."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from edgespec.decoding.chain import ChainPlanner
 from edgespec.decoding.cost_cache import CostCache
@@ -11,9 +11,12 @@ from edgespec.decoding.growth import Limits
 from edgespec.decoding.planner import AutoPlanner
 from edgespec.decoding.rounds import Planner
 from edgespec.drafters.base import Drafter
+from edgespec.drafters.custom import Custom
 from edgespec.drafters.draft_model import DraftModel
+from edgespec.drafters.forced import Forced
 from edgespec.drafters.lookahead import Lookahead
 from edgespec.drafters.lookup import Lookup
+from edgespec.drafters.prediction import Prediction
 from edgespec.drafters.recycle import Recycle
 from edgespec.errors import SettingsError
 from edgespec.llama.context import LlamaModel
@@ -45,8 +48,15 @@ class Speculator:
         self.experience = Experience()
         self.experience.costs.update({name: cache.load() for name, cache in self._caches.items()})
 
-    def planner(self, speculation: Speculation) -> Planner:
-        drafters, length, rollback = self._chosen(speculation), speculation.draft_length, self._target.max_rollback
+    def planner(self, speculation: Speculation, constrained: bool = False, prediction: Sequence[int] = ()) -> Planner:
+        """For one reply."""
+        drafters, length, rollback = self.chosen(speculation), speculation.draft_length, self._target.max_rollback
+        if prediction and self.drafters["lookup"] in drafters:
+            drafters.insert(drafters.index(self.drafters["lookup"]), Prediction(list(prediction)))
+        if speculation.drafter:
+            drafters.insert(0, Custom(speculation.drafter, self._target.vocab_size))
+        if constrained and drafters:
+            drafters.insert(0, Forced())
         if rollback == 0 and drafters and length != 0:
             if not self._told_off:
                 self._notify(
@@ -70,7 +80,7 @@ class Speculator:
         for name, cache in self._caches.items():
             cache.save(self.experience.costs[name])
 
-    def _chosen(self, speculation: Speculation) -> list[Drafter]:
+    def chosen(self, speculation: Speculation) -> list[Drafter]:
         speculation.check_draft("draft" in self.drafters)
         names = speculation.methods
         if names is None:

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from edgespec.cli import files
-from edgespec.engine import Engine
 from edgespec.messages import Message
+from edgespec.pipeline import Pipeline
 from edgespec.settings import Loading
 from edgespec.store import catalog
 
@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", help="a catalog name without a type, such as smollm2:135m")
     name = f"{parser.parse_args().name}-bf16"
-    path, repository = files.pull(name), catalog.look_up(name).repository
+    path, repository = files.find_models(name)[0], catalog.look_up(name).repository
 
     conversation = [{"role": "user", "content": QUESTION}]
     tokenizer = AutoTokenizer.from_pretrained(repository)
@@ -30,7 +30,7 @@ def main() -> None:
     with torch.no_grad():
         model = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
         expected = model(torch.tensor([expected_tokens])).logits[0, -32:].numpy()
-    with closing(Engine(path, None, Loading(), print)) as engine:
+    with closing(Pipeline(path, None, Loading(), print)) as engine:
         same_tokens = engine.encode([Message("user", QUESTION)]) == expected_tokens
         logits = engine.target.feed(expected_tokens, 32).copy()
 

@@ -5,6 +5,7 @@ second from the first generated token to the last. Speed-ups are against llama-s
 """
 
 import argparse
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -15,10 +16,9 @@ from llama_source import build_server
 
 from edgespec.cli import bench_report, bench_runs, files, terminal
 from edgespec.cli.bench_runs import Prompt, Runner
-from edgespec.decoding.rounds import Counts
 from edgespec.fitting import DEFAULT_CONTEXT
 from edgespec.machine import cpu
-from edgespec.replies import Reply
+from edgespec.replies import Reply, Stats
 from edgespec.settings import WITHOUT_DRAFT, Loading, Sampling, Speculation
 
 # Flash attention is llama-server's default, but on a CPU with a short context it is often faster without.
@@ -44,10 +44,9 @@ def llama_server(command: list[str], sampling: Sampling) -> Iterator[Runner]:
         answer = post(f"{url}/completion", request | knobs)
         timings = answer["timings"]
         accepted = timings.get("draft_n_accepted", 0)
-        counts = Counts(timings["predicted_n"] - accepted, timings.get("draft_n", 0), accepted)
-        return Reply(
-            timings["prompt_n"], "stock", tokens=answer["tokens"], counts=counts, seconds=timings["predicted_ms"] / 1e3
-        )
+        counts = timings["predicted_n"] - accepted, timings.get("draft_n", 0), accepted
+        stats = Stats(*counts, Counter(any=len(answer["tokens"])), seconds=timings["predicted_ms"] / 1e3)
+        return Reply(timings["prompt_n"], tokens=answer["tokens"], stats=stats)
 
     with serving(command) as url:
         yield run
@@ -88,15 +87,15 @@ def main() -> None:
             runners[f"llama-server, {name}"] = processes.enter_context(llama_server(common + flags, sampling))
             plain[f"llama-server, {name}"] = "llama-server, plain"
         theirs = list(runners)
-        runner = processes.enter_context(bench_runs.engine_process(target, draft, Loading(threads=args.threads)))
+        engine = processes.enter_context(bench_runs.engine_process(target, draft, Loading(threads=args.threads)))
         ways = {"--spec off": Speculation(methods=()), "no draft model": Speculation(methods=WITHOUT_DRAFT)}
         for name, speculation in (ways | {"with the draft": Speculation()} if draft else ways).items():
-            runners[f"edgespec, {name}"] = runner(sampling, speculation)
+            runners[f"edgespec, {name}"] = engine.runner(sampling, speculation)
             plain[f"edgespec, {name}"] = "edgespec, --spec off"
         results = bench_runs.alternate(runners, prompts, args.repeats, progress)
 
     for name in theirs:
-        if "draft" in name and not any(reply.counts.drafted for repeats in results[name] for reply in repeats):
+        if "draft" in name and not any(reply.stats.drafted for repeats in results[name] for reply in repeats):
             raise SystemExit(f"{name} drafted nothing, so the comparison would not be fair.")
     best = max(theirs, key=lambda name: bench_runs.speed(results[name]) or 0)
     bench_report.show(bench_report.summarize(results, prompts, best, plain), args.json)

@@ -15,8 +15,7 @@ import pexpect
 from edgespec.cli import bench_runs, files
 from edgespec.cli.markdown import Highlighter
 from edgespec.cli.screen import Screen
-from edgespec.decoding.rounds import ROUND_ENDS
-from edgespec.engine import Engine
+from edgespec.pipeline import Pipeline
 from edgespec.settings import Loading, Sampling, Speculation
 
 READY = "\x1b[?2004h"  # the line editor starts to read
@@ -47,15 +46,17 @@ def waits_after_ctrl_c(flags: list[str], line: str, sign: str, tries: int) -> li
 def drawing_shares(target: Path, draft: Path | None) -> dict[str, tuple[float, float]]:
     """For each prompt, the seconds of drawing and of the whole reply."""
     shares = {}
-    with closing(Engine(target, draft, Loading(), print)) as engine:
+    with closing(Pipeline(target, draft, Loading(), print)) as engine:
         for prompt in bench_runs.read_prompts(bench_runs.BUILT_IN):
             screen, drawing = Screen(io.StringIO(), Highlighter()), 0.0
-            reply, chunks = engine.stream(engine.encode(prompt.messages), Sampling(0, max_tokens=128), Speculation())
+            reply, chunks = engine.stream(
+                engine.encode(prompt.messages), Sampling(temperature=0, max_tokens=128), Speculation()
+            )
             for chunk in chunks:
                 started = time.perf_counter()
-                screen.write(chunk.text, more_at_once=chunk.source not in ROUND_ENDS)
+                screen.write(chunk.text, more_at_once=not chunk.ends_round)
                 drawing += time.perf_counter() - started
-            shares[prompt.id] = drawing, reply.seconds
+            shares[prompt.id] = drawing, reply.stats.seconds
     return shares
 
 

@@ -12,7 +12,7 @@ import llama_cpp
 import numpy as np
 
 from edgespec.cli import bench_runs, files
-from edgespec.engine import Engine
+from edgespec.pipeline import Pipeline
 from edgespec.selfdraft.cut import read_metadata, write_gguf
 from edgespec.settings import Loading, Sampling, Speculation
 
@@ -35,7 +35,7 @@ def pad_vocabulary(source: Path, target: Path, size: int) -> Path:
     return target
 
 
-def profile(engine: Engine, prompts: list[bench_runs.Prompt], sampling: Sampling) -> Counter[str]:
+def profile(engine: Pipeline, prompts: list[bench_runs.Prompt], sampling: Sampling) -> Counter[str]:
     totals: Counter[str] = Counter()
     decode = llama_cpp.llama_decode
 
@@ -53,7 +53,9 @@ def profile(engine: Engine, prompts: list[bench_runs.Prompt], sampling: Sampling
         reply, chunks = engine.stream(engine.encode(prompt.messages), sampling, Speculation())
         started = time.perf_counter()
         list(chunks)
-        totals.update({"all": time.perf_counter() - started - reply.prompt_seconds, "tokens": len(reply.tokens) - 1})
+        totals.update(
+            {"all": time.perf_counter() - started - reply.stats.prompt_seconds, "tokens": len(reply.tokens) - 1}
+        )
     return totals
 
 
@@ -71,7 +73,7 @@ def main() -> None:
             target, *drafts = (
                 pad_vocabulary(p, Path(scratch, f"{n}.gguf"), size) for n, p in enumerate([target, *drafts])
             )
-        with closing(Engine(target, next(iter(drafts), None), Loading(), print)) as engine:
+        with closing(Pipeline(target, next(iter(drafts), None), Loading(), print)) as engine:
             sampling = Sampling(temperature=args.temp, max_tokens=128, seed=0)
             totals = profile(engine, bench_runs.read_prompts(args.prompts), sampling)
 

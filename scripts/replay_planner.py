@@ -17,8 +17,8 @@ from simulation import MACHINES, Recording, Simulation, Top
 
 from edgespec.cli import bench_runs, files
 from edgespec.cli.bench_report import show_tables, table_of
-from edgespec.engine import Engine
 from edgespec.llama.context import LlamaModel
+from edgespec.pipeline import Pipeline
 from edgespec.sampling import top_ids
 from edgespec.settings import Loading, Sampling, Speculation
 
@@ -41,7 +41,7 @@ def tops(model: LlamaModel, prompt: list[int], reply: list[int]) -> list[Top]:
 def record(args: argparse.Namespace) -> None:
     target, (draft,) = files.find_models(args.model, args.draft)
     recordings = []
-    with closing(Engine(target, draft, Loading(), print)) as engine:
+    with closing(Pipeline(target, draft, Loading(), print)) as engine:
         for prompt in bench_runs.read_prompts(args.prompts):
             tokens = engine.encode(prompt.messages)
             reply, chunks = engine.stream(tokens, Sampling(temperature=0, max_tokens=128), Speculation())

@@ -9,11 +9,12 @@ from edgespec.decoding.chain import ChainPlanner
 from edgespec.decoding.experience import Experience
 from edgespec.decoding.growth import Limits
 from edgespec.decoding.planner import AutoPlanner
-from edgespec.decoding.rounds import Counts, generate
+from edgespec.decoding.rounds import generate
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.lookup import Lookup
 from edgespec.drafters.recycle import Recycle
 from edgespec.model import Branch, Logits
+from edgespec.replies import Stats
 from edgespec.sampling import Sampler
 from edgespec.settings import Sampling
 
@@ -106,7 +107,7 @@ class Simulation:
         self.draft = Replayed(vocab_size, draft_size, self._cost, self.clock, is_target=False)
         self.drafters = [DraftModel(self.draft, vocab_size, draft_size)] * bool(draft_size) + [Lookup(), Recycle()]
 
-    def run(self, recording: Recording, length: int | None = None) -> tuple[float, Counts]:
+    def run(self, recording: Recording, length: int | None = None) -> tuple[float, Stats]:
         """The speed-up over plain decoding, from the first token to the last. Only costs carry over between runs."""
         self.experience.forget_acceptance()
         for drafter in self.drafters:
@@ -116,7 +117,7 @@ class Simulation:
         planner = AutoPlanner(self.drafters, self.experience, Limits(lambda _: False), self.clock)
         if length is not None:
             planner = ChainPlanner(self.drafters[:1], length, lambda _: False)
-        sampler, counts = Sampler(Sampling(temperature=0, max_tokens=len(recording.target)), True), Counts()
+        sampler, counts = Sampler(Sampling(temperature=0, max_tokens=len(recording.target)), True), Stats()
         tokens, self.times = [], []
         for token in generate(self.target, planner, recording.prompt, sampler, counts, self.clock):
             tokens.append(token.id)

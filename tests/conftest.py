@@ -13,12 +13,12 @@ from mock_hub import MockHub
 from screens import Terminal
 from tiny_models import write_model
 
-from edgespec.engine import Engine
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.placement import Placement
+from edgespec.pipeline import Pipeline
 from edgespec.settings import Loading
 from edgespec.store import catalog
 from edgespec.store.conversions import pull
@@ -93,10 +93,10 @@ def notices():
 
 @pytest.fixture
 def engine(notices):
-    """Opens an Engine for the length of a test."""
+    """Opens a Pipeline for the length of a test."""
     with ExitStack() as stack:
         yield lambda target, draft=None, **loading: stack.enter_context(
-            closing(Engine(target, draft, Loading(**loading), notices.append))
+            closing(Pipeline(target, draft, Loading(**loading), notices.append))
         )
 
 

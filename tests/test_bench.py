@@ -1,10 +1,11 @@
 import json
+from collections import Counter
 
 import pytest
 from helpers import check_refusal
 
 from edgespec.cli import bench_runs
-from edgespec.replies import Reply
+from edgespec.replies import Reply, Stats
 
 LINES = [
     {"id": "a", "category": "[bold]café", "messages": [{"role": "user", "content": "hello there"}]},
@@ -66,6 +67,14 @@ def test_settings_take_turns_in_a_changing_order():
 
 def test_speed_is_the_geometric_mean_of_medians():
     def replies(*speeds):
-        return [Reply(1, "stock", tokens=[0, 0], seconds=1 / speed) for speed in speeds]
+        return [Reply(1, stats=Stats(sources=Counter(plain=2), seconds=1 / speed)) for speed in speeds]
 
-    assert bench_runs.speed([replies(1, 2, 99), replies(8), [Reply(1, "stock", tokens=[0])]]) == pytest.approx(4)
+    assert bench_runs.speed([replies(1, 2, 99), replies(8), [Reply(1, tokens=[0])]]) == pytest.approx(4)
+
+
+def test_plot(cli, tiny, prompts, tmp_path):
+    done = cli("bench", tiny(), "--prompts", prompts, "-n", 8, "--spec", "lookup", "--plot", tmp_path / "speed.svg")
+    picture = (tmp_path / "speed.svg").read_text("utf-8")
+    assert done.returncode == 0 and all(
+        words in picture for words in ("[bold]café", "stock kernels", "edgespec, lookup")
+    )

@@ -66,7 +66,7 @@ def test_a_sliding_window_or_hybrid_target_speculates_with_the_right_text(tiny, 
     for way in (THREE, AUTO):
         reply = ask(models, TEXT[:60], way, 0.8, seed=1, max_tokens=80)
         assert reply.tokens == expected and notices == []
-        assert way is AUTO or 0 < reply.counts.accepted < reply.counts.drafted
+        assert way is AUTO or 0 < reply.stats.accepted < reply.stats.drafted
 
 
 def test_a_hybrid_target_refuses_a_draft_longer_than_it_can_take_back(tiny, engine):
@@ -77,7 +77,7 @@ def test_a_hybrid_target_refuses_a_draft_longer_than_it_can_take_back(tiny, engi
 def test_a_recurrent_target_that_cannot_roll_back_says_once_that_speculation_is_off(tiny, engine, notices):
     models = engine(tiny("recurrent"), tiny())
     plain, drafted, again = (ask(models, TEXT[:30], way, max_tokens=20) for way in (PLAIN, THREE, AUTO))
-    assert plain.tokens == drafted.tokens == again.tokens and drafted.counts.drafted == 0
+    assert plain.tokens == drafted.tokens == again.tokens and drafted.stats.drafted == 0
     assert len(notices) == 1 and "Speculation is off" in notices[0]
 
 
@@ -91,6 +91,6 @@ def test_a_draft_of_any_kind_rolls_back_without_reading_the_text_again(
     monkeypatch.setattr(models.draft, "feed", lambda tokens, outputs: read.append(len(tokens)) or feed(tokens, outputs))
     reply = ask(models, TEXT[:100], THREE, max_tokens=30)
     assert reply.tokens == ask(models, TEXT[:100], PLAIN, max_tokens=30).tokens
-    assert reply.counts.drafted > 60 and max(read[1:]) <= 4
+    assert reply.stats.drafted > 60 and max(read[1:]) <= 4
     text = TEXT[:100] + reply.tokens
     assert_allclose(logits_after(models.draft, text), logits_after(load(draft, kernels), text), atol=0.02)

@@ -4,8 +4,11 @@ from hypothesis import strategies as st
 
 from edgespec.drafters.lookahead import Lookahead
 from edgespec.drafters.lookup import Lookup
+from edgespec.drafters.prediction import Prediction, count_kept
 from edgespec.drafters.recycle import Recycle
 from edgespec.drafters.suffix_automaton import SuffixAutomaton
+from edgespec.sampling import Sampler
+from edgespec.settings import Sampling
 
 tokens = st.lists(st.integers(0, 2), max_size=40)
 
@@ -99,3 +102,16 @@ def test_what_recycle_and_lookahead_remember_is_bounded():
         for drafter, paths in [(recycle, [()]), (lookahead, lookahead.riders([token]))]:
             drafter.observe([token], paths, logits_choosing(*rng.integers(1000, size=len(paths))))
     assert len(recycle._choices) == len(lookahead._pool) == 50 and len(recycle._usual) <= 256
+
+
+def test_a_prediction_is_followed_through_an_edit_and_past_lines_that_repeat():
+    line, prompt = [7, 8, 9], [50, 51]
+    old = [1, *line, 2, *line, 3, 4, 5, *line, 6]
+    new = [99, 1, *line, 2, *line, 30, 31, 5, *line, 6]
+    drafter, sampler = Prediction(old), Sampler(Sampling(), coupled=True)
+    sampler.prompt_length = len(prompt)
+    guesses = [
+        drafter.guess(prompt + new[: at // 2 * 2], tuple(new[at // 2 * 2 : at]), sampler) for at in range(len(new))
+    ]
+    assert [token for token, guess in zip(new, guesses, strict=True) if guess.tokens != (token,)] == [99, 30, 31, 5]
+    assert count_kept(old, new) == len(old) - 2

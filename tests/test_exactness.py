@@ -16,12 +16,13 @@ from edgespec.decoding.costs import MAX_WIDTH, Curve
 from edgespec.decoding.experience import TARGET, Experience
 from edgespec.decoding.growth import Growth, Limits
 from edgespec.decoding.planner import AutoPlanner
-from edgespec.decoding.rounds import Counts, generate
+from edgespec.decoding.rounds import generate
 from edgespec.decoding.tree import Node
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.lookahead import Lookahead
 from edgespec.drafters.lookup import Lookup
 from edgespec.drafters.recycle import Recycle
+from edgespec.replies import Stats
 from edgespec.sampling import Sampler, to_distribution
 from edgespec.settings import Sampling
 
@@ -30,7 +31,9 @@ TRIALS = 3000
 PROMPT = [0, 1, 2, 0, 1]
 LENGTH = 4  # tokens compared; the first is never drafted
 OPEN = Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, max_tokens=16)
-SHAPED = Sampling(1.5, top_k=3, top_p=0.9, min_p=0.1, repeat_penalty=1.3, frequency_penalty=0.3, max_tokens=16)
+SHAPED = Sampling(
+    temperature=1.5, top_k=3, top_p=0.9, min_p=0.1, repeat_penalty=1.3, frequency_penalty=0.3, max_tokens=16
+)
 
 
 def drafters(*names, draft_logits=opposite_logits):
@@ -65,7 +68,7 @@ class Planned:
 
 def run(planner, settings, coupled, counts=None, target=None, prompt=PROMPT):
     with closing(
-        generate(target or FakeModel(), planner, prompt, Sampler(settings, coupled), counts or Counts())
+        generate(target or FakeModel(), planner, prompt, Sampler(settings, coupled), counts or Stats())
     ) as tokens:
         yield from (token.id for token in tokens)
 
@@ -81,9 +84,9 @@ def sequence_probs(settings):
 
 def p_value(planner, settings, coupled, target=None):
     """Of the chi-squared test. Sequences too rare for it share one cell."""
-    seen, totals, target = Counter(), Counts(), target or FakeModel()
+    seen, totals, target = Counter(), Stats(), target or FakeModel()
     for seed in range(TRIALS):
-        counts = Counts()
+        counts = Stats()
         seen[tuple(itertools.islice(run(planner, replace(settings, seed=seed), coupled, counts, target), LENGTH))] += 1
         totals.drafted += counts.drafted
         totals.accepted += counts.accepted
@@ -154,7 +157,7 @@ def test_the_test_catches_a_verifier_that_recovers_from_the_target_instead_of_th
 )
 @pytest.mark.parametrize("length", [1, 3, 8, "planned"])
 def test_greedy_and_seeded_text_equal_plain_decoding(settings, length):
-    settings, counts = replace(settings, max_tokens=200), Counts()
+    settings, counts = replace(settings, max_tokens=200), Stats()
     planner = Planned(*ALL, draft_logits=close_logits) if length == "planned" else chain(close_logits, length)
     drafted = list(run(planner, settings, True, counts, FakeModel(context_size=len(PROMPT) + 200)))
     assert drafted == list(run(chain(close_logits, 0), settings, True))

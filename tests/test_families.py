@@ -66,8 +66,8 @@ def test_types_as_llama_cpp_mixes_them_on_every_instruction_set(tiny, load, kern
 
 def test_experts_are_outside_the_guarantee_and_the_statistics_say_so(tiny, engine, kernels):
     reply = ask(engine(tiny("experts")), "hello", PLAIN, max_tokens=3)
-    assert (reply.kernels, reply.batch_invariant) == (kernels.chosen_set(), False)
+    assert (reply.stats.kernels, reply.stats.batch_invariant) == (kernels.chosen_set(), False)
 
 
 def test_a_file_with_no_type_of_ours_runs_on_the_stock_kernels(tiny, engine):
-    assert ask(engine(tiny(kind=Kind.F16)), "hello", max_tokens=3).kernels == "stock"
+    assert ask(engine(tiny(kind=Kind.F16)), "hello", max_tokens=3).stats.kernels == "stock"

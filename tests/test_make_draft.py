@@ -10,7 +10,7 @@ from tiny_models import HIDDEN, TOKENS
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.skipping import Skipper
 from edgespec.selfdraft import cut, search
-from edgespec.selfdraft.make import predict_gain
+from edgespec.theory import speed_ups
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 80).tolist()
 
@@ -47,8 +47,8 @@ def test_the_search_sees_that_two_layers_stand_in_for_each_other():
 
 
 def test_predicted_gain():
-    assert predict_gain(0.5, 0.1, [1, 1, 1]) == pytest.approx(1.75 / 1.2)
-    assert predict_gain(0.4, 0.75, [1, 1, 1]) == 1
+    assert max(speed_ups(0.5, 0.1, [1, 1, 1])) == pytest.approx(1.75 / 1.2)
+    assert max(speed_ups(0.4, 0.75, [1, 1, 1])) == 1
 
 
 def test_make_draft_writes_a_requantised_draft_that_runs(cli, tiny, engine, tmp_path):

@@ -64,7 +64,7 @@ def test_our_kernels_serve_the_layers_that_stay_and_the_costs_are_kept_apart(wor
         prompt = split.encode(COUNTING)
         replies = [ask(split, prompt, way, max_tokens=20) for way in (PLAIN, EIGHT)]
         assert {reply.text for reply in replies} == {ask(whole, prompt, max_tokens=20).text}
-        assert replies[0].kernels == kernels.chosen_set() and not replies[0].batch_invariant
+        assert replies[0].stats.kernels == kernels.chosen_set() and not replies[0].stats.batch_invariant
         ask(split, prompt, max_tokens=20)
         assert split.speculator.experience.costs["target"].curves
     assert cost_cache_of(whole.target)._path != cost_cache_of(split.target)._path

@@ -93,7 +93,7 @@ def test_an_interrupted_download_leaves_no_model_and_the_next_pull_works(cli, hu
 def downloaded(tmp_path, monkeypatch):
     for name, content in repository().items():
         (tmp_path / name).write_bytes(content)
-    monkeypatch.setattr(conversions, "download", lambda _: {name: tmp_path / name for name in repository()})
+    monkeypatch.setattr(conversions, "download", lambda *_: {name: tmp_path / name for name in repository()})
     return catalog.look_up("smollm2:135m")
 
 

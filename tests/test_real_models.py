@@ -14,9 +14,9 @@ from helpers import AUTO, EIGHT, PLAIN, ask
 
 from edgespec.chat_template import Message, Rendered
 from edgespec.cli.bench_runs import BUILT_IN, read_prompts
-from edgespec.engine import Engine
 from edgespec.llama.context import LlamaModel, PassCancelledError, Watch
 from edgespec.llama.model_file import ModelFile
+from edgespec.pipeline import Pipeline
 from edgespec.settings import METHODS, Loading, Sampling, Speculation
 
 COUNTING = "Count from 1 to 30, separated by commas."
@@ -24,13 +24,13 @@ COUNTING = "Count from 1 to 30, separated by commas."
 
 @pytest.fixture(scope="module")
 def pair(real):
-    with closing(Engine(real("360m"), real("135m"), Loading(), print)) as engine:
+    with closing(Pipeline(real("360m"), real("135m"), Loading(), print)) as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
 def twins(real):
-    with closing(Engine(real("360m"), real("360m"), Loading(context_size=512), print)) as engine:
+    with closing(Pipeline(real("360m"), real("360m"), Loading(context_size=512), print)) as engine:
         yield engine
 
 
@@ -45,7 +45,7 @@ def prose(real):
 @pytest.mark.parametrize("prompt", read_prompts(BUILT_IN)[::2], ids=lambda prompt: prompt.id)
 def test_greedy_tokens_do_not_change_with_a_draft(pair, kernels, prompt):
     drafted = ask(pair, prompt.messages, Speculation(draft_length=4), max_tokens=48)
-    assert 0 < drafted.counts.accepted <= drafted.counts.drafted
+    assert 0 < drafted.stats.accepted <= drafted.stats.drafted
     for way in (PLAIN, AUTO, Speculation(methods=METHODS[1:])):
         pair.forget()
         assert ask(pair, prompt.messages, way, max_tokens=48).tokens == drafted.tokens
@@ -61,14 +61,14 @@ def test_seeded_text_depends_on_the_seed_alone(pair, kernels):
 def test_the_rejection_rule_repeats_with_a_seed_and_a_fixed_length(pair):
     way = Speculation(methods=("draft",), draft_length=3, verify="rejection")
     first, second = (pair.forget() or ask(pair, "Tell me a story.", way, 0.8, seed=7, max_tokens=48) for _ in range(2))
-    assert first.tokens == second.tokens and 0 < first.counts.accepted < first.counts.drafted
+    assert first.tokens == second.tokens and 0 < first.stats.accepted < first.stats.drafted
 
 
 def test_an_end_token_inside_an_accepted_draft(twins):
     question = [Message("user", "What is the capital of France? Answer in one word.")]
     plain, drafted = (ask(twins, question, way) for way in (PLAIN, EIGHT))
     assert (drafted.text, drafted.finish_reason) == (plain.text, "stop") and "Paris" in drafted.text
-    assert drafted.counts.accepted <= drafted.counts.drafted <= len(drafted.tokens)
+    assert drafted.stats.accepted <= drafted.stats.drafted <= len(drafted.tokens)
     assert twins.target.tokens == twins.encode(question) + drafted.tokens
 
 
@@ -84,12 +84,12 @@ def test_stop_strings_inside_a_draft_and_across_tokens(twins, way):
 def test_token_limit(twins, limit):
     reply = ask(twins, COUNTING, EIGHT, max_tokens=limit)
     assert (len(reply.tokens), reply.finish_reason) == (limit, "length")
-    assert reply.counts.rounds + reply.counts.accepted == limit
+    assert reply.stats.rounds + reply.stats.accepted == limit
 
 
 def test_a_nearly_full_context_shrinks_the_draft_and_ends_cleanly(real, engine, prose):
     reply = ask(engine(real("135m"), real("135m"), context_size=256), prose[:250], EIGHT)
-    assert (len(reply.tokens), reply.finish_reason, reply.counts.drafted) == (6, "length", 4)
+    assert (len(reply.tokens), reply.finish_reason, reply.stats.drafted) == (6, "length", 4)
 
 
 def test_a_draft_with_a_smaller_context_drops_out(tiny, engine, monkeypatch):
@@ -97,10 +97,10 @@ def test_a_draft_with_a_smaller_context_drops_out(tiny, engine, monkeypatch):
     prompt, way = [5 + index % 250 for index in range(240)], Speculation(methods=("draft",), draft_length=8)
     drafted = ask(models, prompt, way, max_tokens=60)
     assert drafted.tokens == ask(models, prompt, PLAIN, max_tokens=60).tokens and len(drafted.tokens) == 60
-    assert 0 < drafted.counts.drafted <= 17
+    assert 0 < drafted.stats.drafted <= 17
 
     monkeypatch.setattr(models.draft, "feed", lambda *_, **__: pytest.fail("the draft ran past its context"))
-    assert ask(models, prompt * 2, way, max_tokens=5).counts.drafted == 0
+    assert ask(models, prompt * 2, way, max_tokens=5).stats.drafted == 0
 
 
 @pytest.mark.parametrize("penalty", [{"repeat_penalty": 1.8}, {"presence_penalty": 8.0}, {"frequency_penalty": 1.0}])
@@ -108,7 +108,7 @@ def test_penalties_count_committed_tokens_only(pair, kernels, penalty):
     prompt = pair.encode("The word apple, fifty times: apple apple apple apple")
     plain, drafted = (ask(pair, prompt, way, max_tokens=40, **penalty) for way in (PLAIN, EIGHT))
     assert drafted.tokens == plain.tokens != ask(pair, prompt, EIGHT, max_tokens=40).tokens
-    assert drafted.counts.accepted < drafted.counts.drafted
+    assert drafted.stats.accepted < drafted.stats.drafted
 
 
 def test_characters_split_across_tokens(twins):
@@ -123,7 +123,10 @@ def test_characters_split_across_tokens(twins):
 
 def test_a_second_turn_reads_only_the_new_part_and_equals_a_fresh_run(pair, kernels, prose, monkeypatch):
     document = b"".join(map(pair.vocabulary.piece, prose[:1500])).decode(errors="ignore")
-    messages, way = [Message("user", f"{document}\nWhat is this about?")], Speculation(("draft",), draft_length=2)
+    messages, way = (
+        [Message("user", f"{document}\nWhat is this about?")],
+        Speculation(methods=("draft",), draft_length=2),
+    )
     messages += [Message("assistant", ask(pair, messages, way, max_tokens=20).text), Message("user", "Thanks. Why?")]
 
     read = {pair.target: [], pair.draft: []}
@@ -172,7 +175,7 @@ def test_logits_are_bit_identical_at_any_width_chunking_and_thread_count(real, l
 def test_greedy_text_of_q4_k_m_does_not_change_with_a_draft_after_1000_tokens(real, engine, kernels, prose):
     models = engine(real("360m-q4_k_m"), real("135m"))
     plain, drafted = (ask(models, prose[:1000], way, max_tokens=64) for way in (PLAIN, EIGHT))
-    assert drafted.tokens == plain.tokens and drafted.batch_invariant and drafted.counts.accepted > 0
+    assert drafted.tokens == plain.tokens and drafted.stats.batch_invariant and drafted.stats.accepted > 0
 
 
 def test_a_draft_scores_common_tokens_and_those_it_expects_and_nothing_else(real, load, kernels, prose):

@@ -67,7 +67,7 @@ def test_padded_vocabularies(tiny, engine, target_padding, draft_padding, temper
     """Random models choose padding tokens often, and llama.cpp refuses any id that is out of range."""
     pair = engine(tiny(padding=target_padding), tiny(padding=draft_padding))
     plain, drafted = (ask(pair, "hi", way, temperature, seed=3, max_tokens=40) for way in (PLAIN, EIGHT))
-    assert drafted.tokens == plain.tokens and drafted.counts.drafted > 0
+    assert drafted.tokens == plain.tokens and drafted.stats.drafted > 0
     assert (max(plain.tokens) >= len(TOKENS)) == (target_padding > 0)
 
 
@@ -75,7 +75,7 @@ def test_padded_vocabularies(tiny, engine, target_padding, draft_padding, temper
 def test_a_few_tokens_may_differ(tiny, engine, change):
     pair = engine(tiny(), tiny(**change))
     drafted = ask(pair, "hi", EIGHT, max_tokens=30)
-    assert drafted.tokens == ask(pair, "hi", PLAIN, max_tokens=30).tokens and drafted.counts.accepted > 0
+    assert drafted.tokens == ask(pair, "hi", PLAIN, max_tokens=30).tokens and drafted.stats.accepted > 0
 
 
 def test_a_foreign_vocabulary_is_refused_before_any_weights_load(tiny, real, engine, monkeypatch):

@@ -14,6 +14,7 @@ from edgespec.errors import SettingsError
 from edgespec.settings import Loading, Sampling, Speculation
 
 LABELS = {"stock": "stock", "auto": "edgespec"}
+WIDEST_DRAWN = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +95,7 @@ def plan_settings(
     type=click.Choice(settings.KERNELS),
     help="Measure only these kernels.  [default: both]",
 )
+@options.plot
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     """Measure MODEL with each method and draft, on llama.cpp's kernels and on edgespec's, and name the fastest."""
@@ -129,11 +131,16 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             if key not in engines:
                 process = bench_runs.engine_process(target, draft, dataclasses.replace(loading, kernels=kernels))
                 engines[key] = processes.enter_context(process)
-            runners[name] = engines[key](sampling, setting.speculation(speculation))
+            runners[name] = engines[key].runner(sampling, setting.speculation(speculation))
         results = bench_runs.alternate(runners, prompts, flags["repeats"], progress)
+        one_of_each = {LABELS[kernels]: engine for (kernels, _), engine in engines.items() if flags["plot"]}
+        pass_seconds = {label: engine.time_passes(WIDEST_DRAWN) for label, engine in one_of_each.items()}
     plain = {name: Setting(setting.kernels, "off").name(drafts) for name, setting in planned.items()}
     summary = bench_report.summarize(results, prompts, next(iter(runners)), plain)
-    summary["recommended"] = planned[max(results, key=lambda name: bench_runs.speed(results[name]) or 0)].flags(
-        speculation
-    )
+    fastest = planned[max(results, key=lambda name: bench_runs.speed(results[name]) or 0)]
+    summary["recommended"] = fastest.flags(speculation)
     bench_report.show(summary, flags["as_json"])
+    if flags["plot"]:
+        from edgespec.cli import plots
+
+        plots.draw_bench(flags["plot"], summary, pass_seconds)

@@ -20,7 +20,7 @@ def summarize(results: Results, prompts: Sequence[Prompt], baseline: str, plain:
     settings = []
     for name, replies in results.items():
         every = [reply for repeats in replies for reply in repeats]
-        rounds, drafted = sum(reply.counts.rounds for reply in every), sum(reply.counts.drafted for reply in every)
+        rounds, drafted = sum(reply.stats.rounds for reply in every), sum(reply.stats.drafted for reply in every)
         mean = speed(replies)
         same = [
             all(reply.tokens == theirs[0].tokens for reply in ours)
@@ -29,10 +29,10 @@ def summarize(results: Results, prompts: Sequence[Prompt], baseline: str, plain:
         settings.append(
             {
                 "name": name,
-                "kernels": every[0].kernels,
+                "kernels": every[0].stats.kernels,
                 "tokens_per_second": mean,
                 "speedup": mean / baseline_speed if mean and baseline_speed else None,
-                "acceptance": sum(reply.counts.accepted for reply in every) / drafted if drafted else None,
+                "acceptance": sum(reply.stats.accepted for reply in every) / drafted if drafted else None,
                 "tokens_per_pass": sum(len(reply.tokens) for reply in every) / rounds if rounds else None,
                 "same_as_plain": sum(same),
                 "categories": {

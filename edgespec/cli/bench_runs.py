@@ -5,12 +5,13 @@ import multiprocessing
 import signal
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
-from edgespec.cli import aborts, files, options
+from edgespec.cli import aborts, files, opening
 from edgespec.errors import EdgespecError
 from edgespec.messages import Message, parse_messages
 from edgespec.replies import Reply
@@ -53,50 +54,56 @@ def serve(pipe: Connection, target: Path, draft: Path | None, loading: Loading) 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     try:
         aborts.report(loading.rpc)
-        with closing(options.open_engine(target, draft, loading, quiet=True)) as engine:
+        with opening.open_engine(target, draft, loading, quiet=True) as engine:
             pipe.send(None)
             while True:
-                prompt, sampling, speculation = pipe.recv()
+                method, arguments = pipe.recv()
                 engine.forget()
-                reply, chunks = engine.stream(engine.encode(prompt.messages), sampling, speculation)
-                list(chunks)
-                pipe.send(reply)
+                pipe.send(getattr(engine, method)(*arguments))
     except EOFError:
         pass
     except (EdgespecError, OSError) as error:
         pipe.send(error)
 
 
-@contextmanager
-def engine_process(
-    target: Path, draft: Path | None, loading: Loading
-) -> Iterator[Callable[[Sampling, Speculation], Runner]]:
-    """Loads the models in a new process. Each reply starts from empty caches."""
-    spawn = multiprocessing.get_context("spawn")
-    pipe, theirs = spawn.Pipe()
-    process = spawn.Process(target=serve, args=(theirs, target, draft, loading), daemon=True)
-    process.start()
-    theirs.close()
+class RemoteEngine:
+    """Each reply starts from empty caches."""
 
-    def receive() -> Reply:
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._receive()  # once it has loaded
+
+    def runner(self, sampling: Sampling, speculation: Speculation) -> Runner:
+        return lambda prompt: self._call("chat", prompt.messages, sampling, speculation)
+
+    def time_passes(self, widest: int) -> list[float]:
+        seconds: list[float] = self._call("time_passes", widest)["target"]
+        return seconds
+
+    def _call(self, method: str, *arguments: object) -> Any:  # noqa: ANN401 - whatever the method returns
+        self._pipe.send((method, arguments))
+        return self._receive()
+
+    def _receive(self) -> object:
         try:
-            answer: Reply | Exception = pipe.recv()
+            answer = self._pipe.recv()
         except EOFError:
             raise EdgespecError("A benchmark process died. If memory is short, lower --ctx-size.") from None
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    def runner(sampling: Sampling, speculation: Speculation) -> Runner:
-        def run(prompt: Prompt) -> Reply:
-            pipe.send((prompt, sampling, speculation))
-            return receive()
 
-        return run
-
+@contextmanager
+def engine_process(target: Path, draft: Path | None, loading: Loading) -> Iterator[RemoteEngine]:
+    """Loads the models in a new process."""
+    spawn = multiprocessing.get_context("spawn")
+    pipe, theirs = spawn.Pipe()
+    process = spawn.Process(target=serve, args=(theirs, target, draft, loading), daemon=True)
+    process.start()
+    theirs.close()
     try:
-        receive()
-        yield runner
+        yield RemoteEngine(pipe)
         pipe.close()
         process.join(10)  # it saves the costs that it measured
     finally:
@@ -121,5 +128,5 @@ def alternate(
 
 def speed(replies: Sequence[Sequence[Reply]]) -> float | None:
     """The geometric mean, over prompts, of each prompt's median tokens a second. A one-token reply has no speed."""
-    medians = [statistics.median(reply.tokens_per_second for reply in repeats) for repeats in replies]
+    medians = [statistics.median(reply.stats.tokens_per_second for reply in repeats) for repeats in replies]
     return statistics.geometric_mean(timed) if (timed := [median for median in medians if median]) else None

@@ -1,17 +1,20 @@
 """Shows a reply: streamed with a line of statistics, or as JSON."""
 
 import sys
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
+from edgespec import Chunk, Reply, Stream, reasoning
 from edgespec.cli import terminal
 from edgespec.cli.markdown import Highlighter
 from edgespec.cli.screen import RESET, Screen, sgr
-from edgespec.decoding.rounds import BONUS, PLAIN, RECOVERED, ROUND_ENDS
 from edgespec.progress import Progress
-from edgespec.replies import Chunk, Reply
 
-COLOURS = {"draft": "32", "lookup": "36", "recycle": "34", "lookahead": "35", RECOVERED: "31", BONUS: "33", PLAIN: ""}
+# By a token's source. Any other drafter is bright green.
+COLOURS = defaultdict(
+    lambda: "92", draft="32", lookup="36", recycle="34", lookahead="35", recovered="31", bonus="33", plain=""
+)
 
 
 def as_json(reply: Reply) -> dict[str, object]:
@@ -21,13 +24,13 @@ def as_json(reply: Reply) -> dict[str, object]:
         "prompt_tokens": reply.prompt_tokens,
         "finish_reason": reply.finish_reason,
         "stats": {
-            "tokens_per_second": reply.tokens_per_second,
-            "prompt_tokens_per_second": reply.prompt_tokens_per_second,
-            "rounds": reply.counts.rounds,
-            "drafted": reply.counts.drafted,
-            "accepted": reply.counts.accepted,
-            "kernels": reply.kernels,
-            "batch_invariant": reply.batch_invariant,
+            "tokens_per_second": reply.stats.tokens_per_second,
+            "prompt_tokens_per_second": reply.stats.prompt_tokens_per_second,
+            "rounds": reply.stats.rounds,
+            "drafted": reply.stats.drafted,
+            "accepted": reply.stats.accepted,
+            "kernels": reply.stats.kernels,
+            "batch_invariant": reply.stats.batch_invariant,
         },
     }
 
@@ -37,14 +40,14 @@ def counted(number: int, noun: str) -> str:
 
 
 def summary(reply: Reply) -> str:
-    counts = reply.counts
-    if not counts.rounds:
+    stats = reply.stats
+    if not stats.rounds:
         return "[interrupted while reading the prompt]"
-    parts = [counted(len(reply.tokens), "token"), f"{reply.tokens_per_second:.1f} tokens/s"]
-    if counts.drafted:
-        parts.append(f"{counts.accepted / counts.drafted:.0%} of {counts.drafted} drafted accepted")
-    parts.append(f"{len(reply.tokens) / counts.rounds:.2f} tokens/pass")
-    parts.append(f"{reply.kernels} kernels{'' if reply.batch_invariant else ' (not batch-invariant)'}")
+    parts = [counted(len(reply.tokens), "token"), f"{reply.stats.tokens_per_second:.1f} tokens/s"]
+    if stats.drafted:
+        parts.append(f"{stats.accepted / stats.drafted:.0%} of {stats.drafted} drafted accepted")
+    parts.append(f"{len(reply.tokens) / stats.rounds:.2f} tokens/pass")
+    parts.append(f"{reply.stats.kernels} kernels{'' if reply.stats.batch_invariant else ' (not batch-invariant)'}")
     if reply.finish_reason != "stop":
         parts.append("limit reached" if reply.finish_reason else "interrupted")
     return f"[{', '.join(parts)}]"
@@ -53,11 +56,11 @@ def summary(reply: Reply) -> str:
 class Display:
     """Of one reply: a bar while its prompt is read, then its text."""
 
-    def __init__(self, markdown: bool, opened_reasoning: str | None = None, by_source: bool = False) -> None:
+    def __init__(self, markdown: bool, end_of_prompt: str, by_source: bool = False) -> None:
         styled = terminal.is_styled(sys.stdout)
         self._by_source = by_source and styled
         wanted = styled and markdown and not by_source
-        self._screen = Screen(sys.stdout, Highlighter(opened_reasoning)) if wanted else None
+        self._screen = Screen(sys.stdout, Highlighter(reasoning.left_open(end_of_prompt))) if wanted else None
         self._bars = ExitStack()
         self._bar: Progress | None = None
         self._in_line = False
@@ -67,12 +70,14 @@ class Display:
             self._bar = self._bar or self._bars.enter_context(terminal.progress_bars(passing=True))
             self._bar(f"Reading {total:,} tokens", done, total)
 
-    def show(self, reply: Reply, chunks: Generator[Chunk, None, None]) -> None:
-        with self._ending(reply), closing(chunks):
-            for chunk in chunks:
+    def show(self, stream: Stream) -> None:
+        with self._ending(reply := stream.reply), stream:
+            for chunk in stream:
                 self._write(chunk)
         if self._by_source:
-            legend = (f"{sgr(COLOURS[source])}{count} {source}{RESET}" for source, count in reply.sources.most_common())
+            legend = (
+                f"{sgr(COLOURS[source])}{count} {source}{RESET}" for source, count in reply.stats.sources.most_common()
+            )
             print(", ".join(legend), flush=True)
 
     def make_way(self) -> None:
@@ -97,7 +102,7 @@ class Display:
         self._hide_bar()
         self._in_line = not chunk.text.endswith("\n") if chunk.text else self._in_line
         if self._screen:
-            self._screen.write(chunk.text, more_at_once=chunk.source not in ROUND_ENDS)
+            self._screen.write(chunk.text, more_at_once=not chunk.ends_round)
         elif self._by_source:
             print(sgr(COLOURS[chunk.source]), chunk.text.translate(terminal.VISIBLE), RESET, sep="", end="", flush=True)
         elif chunk.text:

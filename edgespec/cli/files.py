@@ -1,7 +1,6 @@
 """Reads what people hand to a command: text files, and the names of models."""
 
 import io
-import logging
 import unicodedata
 from pathlib import Path
 from typing import BinaryIO
@@ -46,22 +45,12 @@ def as_prompt(text: str) -> str:
     return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
 
 
-def pull(name: str) -> Path:
-    from edgespec.store import names
-
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # its failures reach us as exceptions
-    with terminal.progress_bars() as progress:
-        return names.pull(name, progress)
-
-
 def find_models(target: str, *drafts: str | None) -> tuple[Path, list[Path]]:
-    """Their files, pulled if need be. No pull starts if any name is wrong. A draft may be None or "none"."""
+    """Their files, pulled if need be. A draft may be None or "none"."""
     from edgespec.store import names
 
-    wanted = [target, *(draft for draft in drafts if draft is not None and draft != "none")]
-    paths = []
-    for name, path in [(name, names.find(name)) for name in wanted]:
-        if not path:
-            terminal.tell(f"Pulling {name}")
-        paths.append(path or pull(name))
-    return paths[0], paths[1:]
+    with terminal.progress_bars() as progress:
+        first, *rest = names.fetch(
+            [target, *(name for name in drafts if name is not None and name != "none")], progress
+        )
+    return first, rest

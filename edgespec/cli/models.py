@@ -5,7 +5,7 @@ import os
 
 import click
 
-from edgespec.cli import files, options, terminal
+from edgespec.cli import options, terminal
 from edgespec.parts import parts_of
 
 
@@ -17,7 +17,11 @@ def pull(name: str) -> None:
     NAME is hf.co/OWNER/REPO[:QUANT], or a name from `edgespec list --catalog`, which a type may follow. A download
     that is stopped goes on where it was.
     """
-    terminal.write(f"{files.pull(name)}\n")
+    from edgespec.store import names
+
+    with terminal.progress_bars() as progress:
+        path = names.pull(name, progress)
+    terminal.write(f"{path}\n")
 
 
 @click.command("list", epilog=options.examples("list", "list --catalog"))

@@ -1,10 +1,12 @@
 """Flags that several commands share, and their way into the settings classes."""
 
 import dataclasses
+import importlib.util
+import json
+import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import click
 from click.shell_completion import CompletionItem
@@ -12,11 +14,7 @@ from click.shell_completion import CompletionItem
 from edgespec import settings
 from edgespec.cli import files, terminal
 from edgespec.errors import EdgespecError
-from edgespec.progress import no_progress
-from edgespec.settings import Loading, Sampling
-
-if TYPE_CHECKING:
-    from edgespec.engine import Engine
+from edgespec.settings import Sampling
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Settings = TypeVar("Settings", settings.Loading, settings.Sampling, settings.Speculation)
@@ -58,6 +56,26 @@ def read_template(_context: click.Context, _option: click.Parameter, path: Path 
     return source if path else None
 
 
+def read_schema(_context: click.Context, _option: click.Parameter, path: Path | None) -> object:
+    try:
+        if path and not isinstance(schema := json.loads(files.read_text_file(path)), dict):
+            raise ValueError("it is not an object")
+    except (ValueError, RecursionError) as error:
+        raise EdgespecError(f'{path} is not a JSON schema: {error}. A small one is {{"type": "object"}}') from error
+    return schema if path else None
+
+
+def check_plot(_context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    """Before the work that it is to show."""
+    if path and path.suffix.lower() not in (".png", ".svg"):
+        raise click.BadParameter(f"{path} must end in .png or .svg.", param=option)
+    if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise EdgespecError(f"Cannot write {path}. Check that its folder exists, and its permissions.")
+    if path and not importlib.util.find_spec("matplotlib"):
+        raise EdgespecError("--plot needs matplotlib. Install it: pip install matplotlib")
+    return path
+
+
 def examples(*commands: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  {c}" if "edgespec " in c else f"  edgespec {c}" for c in commands)
 
@@ -83,6 +101,21 @@ verbose = click.option(
     help="Show llama.cpp's log.",
 )
 # fmt: off
+draft = click.option("--draft", default="auto", metavar="MODEL|auto|none", shell_complete=complete_model,
+                     help="A small model with the same vocabulary; auto takes the best one on this machine.")
+methods = click.option("--spec", "methods", default="auto", metavar="auto|off|METHOD,...",
+                       callback=lambda _context, _option, value: parse_methods(value),
+                       help=f"How to guess tokens: {', '.join(settings.METHODS)}.")
+kernels = click.option("--kernels", type=click.Choice(settings.KERNELS), default="auto",
+                       help="stock uses llama.cpp's own.")
+plot = click.option("--plot", type=click.Path(path_type=Path, dir_okay=False), callback=check_plot,
+                    help="Draw the results in this .png or .svg file.")
+constraints = group(
+    click.option("--json-schema-file", "json_schema", type=TEXT_FILE, callback=read_schema,
+                 help="Replies are JSON that follows this schema."),
+    click.option("--grammar-file", "grammar", type=TEXT_FILE, help="Replies follow this GBNF grammar.",
+                 callback=lambda _context, _option, path: path and files.read_text_file(path)),
+)
 sampling = group(
     click.option("--top-k", default=Sampling.top_k, help="Keep this many tokens; 0 keeps all."),
     click.option("--top-p", default=Sampling.top_p, help="Keep the likeliest tokens that add up to this."),
@@ -113,12 +146,9 @@ loading = group(
     click.option("--chat-template-file", "chat_template", type=TEXT_FILE, callback=read_template,
                  help="A Jinja template, in place of the model's own."),
 )
+generation = group(
+    click.option("-n", "--max-tokens", type=int, help="End a reply after this many tokens."),
+    click.option("--temp", "temperature", default=Sampling.temperature, help="Temperature; 0 is greedy."),
+    sampling, methods, speculation, loading, kernels,
+)
 # fmt: on
-
-
-def open_engine(target: Path, draft: Path | Literal["auto"] | None, loading: Loading, quiet: bool = False) -> "Engine":
-    # Imported here, so that --help and wrong usage do not wait for llama.cpp.
-    from edgespec.engine import Engine
-
-    with nullcontext(no_progress) if quiet else terminal.progress_bars(passing=True) as progress:
-        return Engine(target, draft, loading, terminal.notify, progress)

@@ -2,20 +2,19 @@
 
 import json
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgespec import settings
-from edgespec.cli import aborts, files, options, terminal
+from edgespec.cli import aborts, files, opening, options, terminal
 from edgespec.errors import EdgespecError, SettingsError
 from edgespec.messages import Message, is_text
 from edgespec.settings import Loading, Sampling, Speculation
 
 if TYPE_CHECKING:
-    from edgespec.engine import Engine
+    from edgespec import Engine
 
 EXAMPLES = options.examples(
     "run smollm2:1.7b --draft smollm2:135m",
@@ -44,31 +43,13 @@ def read_prompt(prompt: str | None, file: Path | None) -> str | None:
 
 @click.command(epilog=EXAMPLES)
 @options.model
-@click.option(
-    "--draft",
-    default="auto",
-    metavar="MODEL|auto|none",
-    shell_complete=options.complete_model,
-    help="A small model with the same vocabulary; auto takes the best one on this machine.",
-)
+@options.draft
 @click.option("-p", "--prompt", metavar="TEXT", help="Answer this, and exit.")
 @click.option("-f", "--file", type=options.TEXT_FILE, help="Answer this UTF-8 file, and exit.")
 @click.option("--system", metavar="TEXT", help="The system prompt.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
-@click.option("-n", "--max-tokens", type=int, help="End a reply after this many tokens.")
-@click.option("--temp", "temperature", default=Sampling.temperature, help="Temperature; 0 is greedy.")
-@options.sampling
-@click.option(
-    "--spec",
-    "methods",
-    default="auto",
-    metavar="auto|off|METHOD,...",
-    callback=lambda _context, _option, value: options.parse_methods(value),
-    help=f"How to guess tokens: {', '.join(settings.METHODS)}.",
-)
-@options.speculation
-@options.loading
-@click.option("--kernels", type=click.Choice(settings.KERNELS), default="auto", help="stock uses llama.cpp's own.")
+@options.constraints
+@options.generation
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streamed text.")
 @options.verbose
 def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
@@ -84,38 +65,32 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
         raise SettingsError("--json prints one answer. Give a prompt with -p, -f or a pipe.")
 
     from edgespec.cli import display
-    from edgespec.cli.answering import Answer
+    from edgespec.constraints import grammar_of
 
-    # In a chat, /spec may turn to a draft that was named.
-    named = flags["draft"] not in ("auto", "none") and (speculation.may_use_draft or prompt is None)
-    target, drafts = files.find_models(flags["model"], flags["draft"] if named else None)
-    draft: Path | Literal["auto"] | None = drafts[0] if drafts else None
-    if flags["draft"] == "auto" and speculation.may_use_draft:
-        draft = "auto"
-    opening = [] if flags["system"] is None else [Message("system", flags["system"])]
+    grammar_of(sampling)  # a bad one is refused before any model is pulled or loaded
+    models = opening.find_pair(flags["model"], flags["draft"], speculation, may_switch=prompt is None)
+    system = [] if flags["system"] is None else [Message("system", flags["system"])]
     aborts.report(loading.rpc)
     with ExitStack() as resources:
 
         def open_engine() -> "Engine":
-            return resources.enter_context(closing(options.open_engine(target, draft, loading)))
+            return resources.enter_context(opening.open_engine(*models, loading))
 
         if prompt is None:
             from edgespec.cli.chat.loop import converse
             from edgespec.cli.chat.state import Chat
             from edgespec.conversation import Conversation
 
-            converse(Chat(open_engine, Conversation(opening), sampling, speculation, flags["raw"]), loading.rpc)
+            converse(Chat(open_engine, Conversation(system), sampling, speculation, flags["raw"]), loading.rpc)
             return
         engine = open_engine()
-        tokens = engine.encode(prompt if flags["raw"] else [*opening, Message("user", prompt)])
+        tokens = engine.encode(prompt if flags["raw"] else [*system, Message("user", prompt)])
         if flags["as_json"]:
-            reply, chunks = engine.stream(tokens, sampling, speculation)
-            list(chunks)
-            terminal.write(json.dumps(display.as_json(reply)) + "\n")
+            terminal.write(json.dumps(display.as_json(engine.generate(tokens, sampling, speculation))) + "\n")
         else:
-            answer = Answer(engine, tokens, sampling, speculation, flags["raw"])
-            answer.show()
-            terminal.tell(display.summary(answer.reply))
+            shown = display.Display(not flags["raw"], engine.decode(tokens[-16:]))
+            shown.show(stream := engine.stream(tokens, sampling, speculation, on_reading=shown.reading))
+            terminal.tell(display.summary(stream.reply))
 
 
 def check_usage(flags: dict[str, Any], sampling: Sampling, speculation: Speculation) -> None:
@@ -129,7 +104,6 @@ def check_usage(flags: dict[str, Any], sampling: Sampling, speculation: Speculat
     for option, value in (("--system", flags["system"]), ("--chat-template-file", flags["chat_template"])):
         if flags["raw"] and value is not None:
             raise SettingsError(f"{option} needs the chat template, which --raw turns off. Leave one of them out.")
-    speculation.check_draft(flags["draft"] != "none")
     timed = speculation.draft_length is None and speculation.methods != ()
     if timed and speculation.verify == "rejection" and sampling.seed is not None and sampling.temperature:
         terminal.notify("With --verify rejection, --seed repeats a text only with a fixed --draft-length.")

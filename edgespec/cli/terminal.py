@@ -97,7 +97,7 @@ def progress_bars(passing: bool = False) -> Iterator[Progress]:
     def update(stage: str, done: int, total: int) -> None:
         nonlocal drawn
         if stage not in stages:
-            bars.start()  # not before: huggingface_hub draws a bar of its own
+            bars.start()  # not before: most jobs turn out to have nothing to show
             stages[stage] = bars.add_task(stage.translate(VISIBLE), total=total)
         if redraw := time.monotonic() > drawn + REDRAW_SECONDS:
             drawn = time.monotonic()

@@ -19,7 +19,7 @@ class ChainPlanner:
     def plan(self, text: list[int], sampler: Sampler, room: int, unread: int) -> Node:
         root = node = Node()
         for _ in range(min(room, self._length)):
-            offers = [(drafter.guess(text, node.path, sampler), drafter.name) for drafter in self.drafters]
+            offers = [(drafter.propose(text, node.path, sampler), drafter.name) for drafter in self.drafters]
             if not (offers := [offer for offer in offers if offer[0].tokens]):
                 break
             guesses, source = max(offers, key=lambda offer: offer[0].chances[0])

@@ -125,7 +125,7 @@ class Growth:
             return
         drafters, merge = self._brief.drafters, self._experience.calibration.merge
         offers = {
-            drafter.name: drafter.guess(self._text, node.path, self._sampler)
+            drafter.name: drafter.propose(self._text, node.path, self._sampler)
             for drafter in drafters
             if not drafter.size
         }
@@ -159,7 +159,7 @@ class Growth:
             return None
 
         started = self._brief.clock()
-        guesses = drafter.guess(self._text, node.path, self._sampler)
+        guesses = drafter.propose(self._text, node.path, self._sampler)
         seconds = self._brief.clock() - started
         costs.record(unread, len(self._text), seconds)
         self.drafting += seconds if unread <= MAX_WIDTH else step

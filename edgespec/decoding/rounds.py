@@ -9,6 +9,7 @@ from edgespec.decoding.tree import Node
 from edgespec.decoding.verify import verify
 from edgespec.drafters.base import Drafter
 from edgespec.model import Branch, Logits, Model, rewind
+from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
 from edgespec.sampling import Sampler
 
 Clock = Callable[[], float]
@@ -16,18 +17,8 @@ Clock = Callable[[], float]
 
 class Token(NamedTuple):
     id: int
-    source: str  # the drafter whose guess was accepted, or one of ROUND_ENDS
-
-
-# The target's own token closes each round: after a refused draft, after one that was all accepted, or without any.
-RECOVERED, BONUS, PLAIN = ROUND_ENDS = "recovered", "bonus", "plain"
-
-
-@dataclass
-class Counts:
-    rounds: int = 0
-    drafted: int = 0
-    accepted: int = 0
+    source: str  # the drafter whose guess was accepted, or RECOVERED, BONUS or PLAIN
+    logits: Logits  # the target's at its position; valid until the next round
 
 
 @dataclass(frozen=True)
@@ -70,7 +61,7 @@ def generate(
     planner: Planner,
     prompt: list[int],
     sampler: Sampler,
-    counts: Counts,
+    stats: Stats,
     clock: Clock = time.perf_counter,
 ) -> Generator[Token, None, None]:
     """Yields tokens until the limit or the end of the context, or until it is closed.
@@ -84,7 +75,7 @@ def generate(
         while len(text) < end:
             unread = rewind(target, text)
             # The first token does not wait for a drafter to read the prompt.
-            root = planner.plan(text, sampler, end - len(text) - 1, len(unread)) if counts.rounds else Node()
+            root = planner.plan(text, sampler, end - len(text) - 1, len(unread)) if stats.rounds else Node()
             nodes, started = root.walk(), clock()
             logits = score(target, unread, nodes)
             seconds = clock() - started
@@ -93,13 +84,15 @@ def generate(
             for drafter in planner.drafters:
                 drafter.observe(text, [node.path for node in nodes], logits)
             planner.review(Outcome(root, accepted, last, len(text), len(unread) + len(nodes) - 1, seconds))
-            counts.rounds += 1
-            counts.drafted += len(nodes) - 1
-            for node in accepted:
+            stats.rounds += 1
+            stats.drafted += len(nodes) - 1
+            *parents, end_of_path = root, *accepted
+            for parent, node in zip(parents, accepted, strict=True):
                 text.append(node.token)
-                counts.accepted += 1
-                yield Token(node.token, node.source)
+                stats.accepted += 1
+                yield Token(node.token, node.source, logits[parent.row])
             text.append(last)
-            yield Token(last, RECOVERED if (root, *accepted)[-1].children else BONUS if accepted else PLAIN)
+            source = RECOVERED if end_of_path.children else BONUS if accepted else PLAIN
+            yield Token(last, source, logits[end_of_path.row])
     finally:
         rewind(target, text)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgespec.model import Logits
-from edgespec.sampling import Distribution, Sampler
+from edgespec.sampling import Distribution, NoChoiceError, Sampler
 
 Path = tuple[int, ...]  # drafted tokens that follow the committed text
 
@@ -35,8 +35,19 @@ class Drafter(ABC):
     def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
         """What follows `text` and then `path`. The drafter brings its own state up to date, and changes neither."""
 
-    @abstractmethod
-    def forget(self) -> None:
+    def propose(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
+        """Its guesses, less those that a schema or a grammar rules out."""
+        try:
+            guesses = self.guess(text, path, sampler)
+        except NoChoiceError:  # among the tokens that it scores
+            return Guesses()
+        if not guesses.tokens or not sampler.constraint or (allowed := sampler.allowed([*text, *path])) is None:
+            return guesses
+        kept = [index for index, token in enumerate(guesses.tokens) if allowed[token]]
+        tokens, chances = tuple(guesses.tokens[i] for i in kept), tuple(guesses.chances[i] for i in kept)
+        return Guesses(tokens, chances, guesses.draft_probs)
+
+    def forget(self) -> None:  # noqa: B027 - one that serves a single reply has no need
         """Drops all that it remembers of any text."""
 
     def unread(self, text: list[int], path: Path) -> int | None:

@@ -1,6 +1,7 @@
 """A model's weights and its llama.cpp context, behind the Model protocol."""
 
 import ctypes
+import mmap
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -31,6 +32,16 @@ class Watch:
 
     progress: Callable[[int, int], None] = lambda _done, _total: None
     cancelled: Callable[[], bool] = lambda: False
+
+
+@dataclass(eq=False)
+class SavedCache:
+    tokens: list[int]
+    state: mmap.mmap  # which goes straight back to the system when it is freed
+
+    @property
+    def bytes(self) -> "ctypes.Array[ctypes.c_uint8]":
+        return (ctypes.c_uint8 * len(self.state)).from_buffer(self.state)
 
 
 class LlamaModel:
@@ -108,7 +119,26 @@ class LlamaModel:
     def expect(self, tokens: Sequence[int]) -> None:
         self._shortlist.add(tokens)
 
+    def cache_size(self) -> int:
+        """The bytes that `save` would take."""
+        return int(llama_cpp.llama_state_seq_get_size(self._context, 0))
+
+    def save(self) -> SavedCache | None:
+        if self._unsettled:
+            self._cut(len(self.tokens))
+        saved = SavedCache(self.tokens.copy(), mmap.mmap(-1, size := self.cache_size()))
+        return saved if llama_cpp.llama_state_seq_get_data(self._context, saved.bytes, size, 0) == size else None
+
+    def restore(self, saved: SavedCache) -> None:
+        self._cut(0)
+        self._unsettled = True
+        self._sequences.clear()  # so that the cells are filled from the first, in order
+        if llama_cpp.llama_state_seq_set_data(self._context, saved.bytes, len(saved.state), 0):
+            self.tokens, self._unsettled = saved.tokens.copy(), False
+            self.expect(self.tokens)
+
     def close(self) -> None:
+        self.tokens.clear()  # a reply that was left unfinished then finds nothing to roll back
         with runtime.native_call():
             self._resources.close()
 

@@ -2,11 +2,16 @@
 
 import ctypes
 import functools
+import warnings
+from typing import TYPE_CHECKING
 
 import llama_cpp
 
 from edgespec import reasoning
 from edgespec.chat_template import Rendered
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 WHITESPACE = " \t\n\v\f\r"  # what llama.cpp strips beside a token that asks for it
@@ -31,6 +36,18 @@ class Vocabulary:
         tokens = (token for token in range(self.size) if self._attributes(token) & CONTROL)
         return {text: token for token in tokens if (text := self.spelling(token))}
 
+    @functools.cached_property
+    def ends(self) -> list[int]:
+        return list(filter(self.is_end, range(self.size)))
+
+    @functools.cached_property
+    def for_grammars(self) -> "LLTokenizer":
+        from llguidance.llamacpp import lltokenizer_from_vocab  # an extra
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # it calls one of llama.cpp's functions by an old name
+            return lltokenizer_from_vocab(self._vocab, eos_token=sorted(self.ends, key=lambda token: token != self.eos))
+
     def spelling(self, token: int) -> str:
         return self.entries[token].decode(errors="replace") if token >= 0 else ""
 
@@ -54,6 +71,10 @@ class Vocabulary:
         if llama_cpp.llama_vocab_get_add_bos(self._vocab) and self.bos >= 0 and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
         return tokens
+
+    def encode_text(self, text: str) -> list[int]:
+        """Without a start token, and with no control tokens."""
+        return self._tokenize(text, parse_controls=False)
 
     def _encode_parts(self, parts: list[str]) -> list[int]:
         controls = [self.controls[text] for text in parts[1::2]]

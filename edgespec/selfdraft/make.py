@@ -3,7 +3,6 @@
 import itertools
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -11,14 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec.engine import Engine
+from edgespec import theory, timing
 from edgespec.errors import EdgespecError, SettingsError
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.quantize import quantize
 from edgespec.llama.skipping import Skipper
 from edgespec.messages import Message
-from edgespec.model import Logits, rewind
+from edgespec.model import Logits
+from edgespec.pipeline import Pipeline
+from edgespec.progress import Progress
 from edgespec.sampling import softmax
 from edgespec.selfdraft import cut, search
 from edgespec.settings import Loading, Sampling, Speculation
@@ -42,8 +43,6 @@ REPLY_TOKENS = 48
 CONTEXT = 512
 LONGEST_DRAFT = 4
 
-Progress = Callable[[str, int, int], None]
-
 
 @dataclass(frozen=True)
 class Example:
@@ -65,17 +64,19 @@ class Report:
     gain: float  # predicted, at the best length of draft
 
 
-def write_examples(engine: Engine, prompts: Collection[str]) -> list[Example]:
+def write_examples(pipeline: Pipeline, prompts: Collection[str]) -> list[Example]:
     examples = []
     for prompt in prompts:
-        tokens = engine.encode([Message("user", prompt)] if engine.file.chat_template else prompt)
-        reply, chunks = engine.stream(tokens, Sampling(temperature=0, max_tokens=REPLY_TOKENS), Speculation(methods=()))
+        tokens = pipeline.encode([Message("user", prompt)] if pipeline.file.chat_template else prompt)
+        reply, chunks = pipeline.stream(
+            tokens, Sampling(temperature=0, max_tokens=REPLY_TOKENS), Speculation(methods=())
+        )
         list(chunks)
         if reply.tokens:
             examples.append(Example(tokens, reply.tokens))
     if not examples:
         raise EdgespecError(
-            f"{engine.file.path} answers every prompt with nothing, so there is no text to fit a draft to."
+            f"{pipeline.file.path} answers every prompt with nothing, so there is no text to fit a draft to."
         )
     return examples
 
@@ -93,27 +94,6 @@ def find_layers(
         return float(np.mean(probs))
 
     return search.choose_layers(candidates, drops, agreement)
-
-
-def relative_costs(passes: list[tuple[LlamaModel, int]], text: list[int]) -> list[float]:
-    """Of each model's pass of each width, against the first. They take turns, because a machine's speed drifts."""
-    times = np.zeros((9, len(passes)))
-    for turn in times:
-        for index, (model, width) in enumerate(passes):
-            model.feed(rewind(model, text), 0)
-            started = time.perf_counter()
-            model.feed(text[:1] * width, width)
-            turn[index] = time.perf_counter() - started
-    costs: list[float] = np.median(times / times[:, :1], axis=0).tolist()
-    return costs
-
-
-def predict_gain(acceptance: float, step_cost: float, pass_costs: list[float]) -> float:
-    """pass_costs[n] is of a pass over n drafted tokens. The planner never drafts at a loss, so this is at least 1."""
-    return max(
-        sum(acceptance**n for n in range(length + 1)) / (length * step_cost + cost)
-        for length, cost in enumerate(pass_costs)
-    )
 
 
 def make_draft(
@@ -137,14 +117,14 @@ def make_draft(
     if shutil.disk_usage(output.parent).free < (needed := source.stat().st_size * (2 if kind else 1)):
         raise EdgespecError(f"The draft needs up to {needed / 1e9:.1f} GB in {output.parent}. Free some space.")
 
-    with closing(Engine(source, None, Loading(context_size=CONTEXT, threads=threads), notify)) as engine:
+    with closing(Pipeline(source, None, Loading(context_size=CONTEXT, threads=threads), notify)) as pipeline:
         progress("Writing examples", 0, 1)
-        examples, held_out = write_examples(engine, SEARCH_PROMPTS), write_examples(engine, HELD_OUT_PROMPTS)
+        examples, held_out = write_examples(pipeline, SEARCH_PROMPTS), write_examples(pipeline, HELD_OUT_PROMPTS)
         progress("Writing examples", 1, 1)
-        placement, text = engine.target.placement, held_out[0].prompt + held_out[0].reply
-        engine.target.close()
+        placement = pipeline.target.placement
+        pipeline.target.close()
         skipper = Skipper()
-        with closing(LlamaModel(engine.file, replace(placement, watcher=skipper.callback))) as target:
+        with closing(LlamaModel(pipeline.file, replace(placement, watcher=skipper.callback))) as target:
             dropped = find_layers(target, skipper, examples, layers, drops, progress)
 
     with tempfile.TemporaryDirectory(prefix=".make-draft-", dir=output.parent) as scratch:
@@ -157,6 +137,6 @@ def make_draft(
         files = [stack.enter_context(closing(ModelFile(path))) for path in (source, output)]
         target, draft = (stack.enter_context(closing(LlamaModel(file, placement))) for file in files)
         acceptance = float(np.concatenate([e.logits(draft).argmax(axis=1) == e.reply for e in held_out]).mean())
-        passes = [(target, width) for width in range(1, LONGEST_DRAFT + 2)]
-        *pass_costs, step_cost = relative_costs([*passes, (draft, 1)], text)
-    return Report(layers, dropped, acceptance, step_cost, predict_gain(acceptance, step_cost, pass_costs))
+        seconds = timing.time_passes(target, draft, LONGEST_DRAFT + 1)
+    gain = max(theory.speed_ups(acceptance, seconds["draft"][0], seconds["target"]))
+    return Report(layers, dropped, acceptance, seconds["draft"][0] / seconds["target"][0], gain)

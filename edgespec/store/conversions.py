@@ -5,9 +5,11 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from filelock import FileLock
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.quantize import quantize
@@ -17,7 +19,22 @@ from edgespec.store.convert import FILES, convert
 from edgespec.store.hub import explained
 
 
-def download(entry: Entry) -> dict[str, Path]:
+def reporting_to(progress: Progress) -> Any:  # noqa: ANN401 - tqdm has no types
+    """A class of progress bar that draws nothing."""
+
+    class Silent(tqdm):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:  # noqa: ANN401
+            super().__init__(total=options.get("total"), initial=options.get("initial", 0), disable=True)
+            self.stage = f"Downloading {options.get('desc')}"
+
+        def update(self, count: int = 1) -> None:
+            self.n += count
+            progress(self.stage, int(self.n), int(self.total or self.n))
+
+    return Silent
+
+
+def download(entry: Entry, progress: Progress) -> dict[str, Path]:
     """Into the Hugging Face cache, so that another quantisation of the same model needs no download."""
     with explained(entry.repository, huggingface_hub.constants.HF_HUB_CACHE, "HF_HOME"):
         cached = {name: huggingface_hub.try_to_load_from_cache(entry.repository, name) for name in FILES}
@@ -25,7 +42,8 @@ def download(entry: Entry) -> dict[str, Path]:
             return {name: Path(str(path)) for name, path in cached.items()}
         # This fails at once, and with the real cause, where a download would first retry for half a minute.
         huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(entry.repository, FILES[-1]))
-        return {name: Path(huggingface_hub.hf_hub_download(entry.repository, name)) for name in FILES}
+        fetch = functools.partial(huggingface_hub.hf_hub_download, entry.repository, tqdm_class=reporting_to(progress))
+        return {name: Path(fetch(name)) for name in FILES}
 
 
 def check_room(entry: Entry, source_bytes: int) -> None:
@@ -48,7 +66,7 @@ def pull(entry: Entry, progress: Progress) -> Path:
             return entry.path
         for abandoned in store.glob(".pull-*"):  # by a pull that was killed
             shutil.rmtree(abandoned)
-        files = download(entry)
+        files = download(entry, progress)
         check_room(entry, files["model.safetensors"].stat().st_size)
         with tempfile.TemporaryDirectory(prefix=".pull-", dir=store) as scratch:
             converted, quantized = Path(scratch, "converted"), Path(scratch, "quantized")

@@ -3,6 +3,7 @@
 import errno
 import glob
 import hashlib
+import logging
 import re
 import shutil
 from collections.abc import Iterator
@@ -29,7 +30,9 @@ LOG_IN = "run `hf auth login` or set HF_TOKEN"
 @contextmanager
 def explained(repository: str, destination: Path | str, variable: str) -> Iterator[None]:
     """`variable` is the one in the environment that moves the destination."""
+    verbosity = huggingface_hub.logging.get_verbosity()
     try:
+        huggingface_hub.logging.set_verbosity(logging.ERROR)  # its failures reach us as exceptions
         yield
     except errors.HFValidationError as error:
         raise EdgespecError(f"{repository} cannot be a repository on the hub. Check its spelling.") from error
@@ -62,6 +65,8 @@ def explained(repository: str, destination: Path | str, variable: str) -> Iterat
         raise EdgespecError(
             f"The disk with {destination} is full. Free some space, or set {variable} to a folder on another disk."
         ) from error
+    finally:
+        huggingface_hub.logging.set_verbosity(verbosity)
 
 
 def download(name: HubName, progress: Progress) -> Path:

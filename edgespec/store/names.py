@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,6 +71,11 @@ def pull(name: str, progress: Progress) -> Path:
     from edgespec.store import conversions, hub  # slow to import
 
     return hub.download(source, progress) if isinstance(source, HubName) else conversions.pull(source, progress)
+
+
+def fetch(names: Sequence[str], progress: Progress) -> list[Path]:
+    """Their files, pulled if need be. No pull starts if any name is wrong."""
+    return [path or pull(name, progress) for name, path in [(name, find(name)) for name in names]]
 
 
 def removable_files(name: str) -> list[Path]:

@@ -102,7 +102,7 @@ def change_setting(chat: Chat, text: str) -> None:
         raise EdgespecError(f"There is no setting {name}. Choose one of {', '.join(SETTINGS)}.")
     if value := value.strip():
         field, parse = SETTINGS[name]
-        default = getattr(settings.Sampling, field)
+        default = getattr(settings.Sampling(), field)
         try:
             parsed = default if value == "default" or (value == "none" and not default) else parse(value)
         except ValueError:
@@ -159,16 +159,16 @@ def stats(chat: Chat, _: str) -> None:
         f"{len(conversation.questions(conversation.start))} of {display.counted(len(conversation.questions()), 'turn')}"
     )
     rows = [
-        ("model", f"{engine.file.path} ({engine.target.kernels} kernels, {engine.target.placement.threads} threads)"),
-        ("draft", str(engine.draft.path) if engine.draft else "none"),
-        ("context", f"{len(engine.target.tokens):,} of {engine.target.context_size:,} tokens; the model sees {seen}"),
+        ("model", str(engine.model)),
+        ("draft", str(engine.draft or "none")),
+        ("context", f"{engine.context_size:,} tokens; the model sees {seen}"),
     ]
     if reply:
-        read = f"{reply.prompt_tokens_read:,} read at {reply.prompt_tokens_per_second:.0f} tokens/s"
+        read = f"{reply.stats.prompt_tokens_read:,} read at {reply.stats.prompt_tokens_per_second:.0f} tokens/s"
         rows += [
             ("last prompt", f"{reply.prompt_tokens:,} tokens, {read}"),
             ("last reply", display.summary(reply).strip("[]")),
-            ("its tokens", ", ".join(f"{count} {source}" for source, count in reply.sources.most_common())),
+            ("its tokens", ", ".join(f"{count} {source}" for source, count in reply.stats.sources.most_common())),
         ]
     terminal.tell(terminal.columns(rows), "")
 
@@ -187,8 +187,8 @@ def speculate(chat: Chat, text: str) -> None:
         case ["length" | "colour" | "color", *_]:
             raise EdgespecError("Write /spec length N, /spec length auto, /spec colour on or /spec colour off.")
         case _:
-            methods = options.parse_methods(",".join(text.replace(",", " ").split()))
-            change_speculation(chat, methods=methods, **({"draft_length": None} if methods == () else {}))
+            chosen = options.parse_methods(",".join(text.replace(",", " ").split()))
+            change_speculation(chat, methods=chosen, **({"draft_length": None} if chosen == () else {}))
     methods, length = chat.speculation.methods, chat.speculation.draft_length
     terminal.tell(
         f"Methods: {'auto' if methods is None else ','.join(methods) or 'off'}. "
@@ -198,7 +198,7 @@ def speculate(chat: Chat, text: str) -> None:
 
 def change_speculation(chat: Chat, **changes: Any) -> None:  # noqa: ANN401 - fields of Speculation
     speculation = dataclasses.replace(chat.speculation, **changes)
-    chat.engine.speculator.planner(speculation)  # refuses what these models cannot do
+    chat.check(speculation)
     chat.speculation = speculation
 
 

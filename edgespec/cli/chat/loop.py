@@ -4,20 +4,21 @@ import difflib
 import functools
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
+from edgespec import EdgespecError, Message, PromptTooLongError
 from edgespec.cli import aborts, terminal
 from edgespec.cli.chat import rescue
 from edgespec.cli.chat.commands import ALIASES, COMMANDS
 from edgespec.cli.chat.editor import editor, without_block_quotes
 from edgespec.cli.chat.state import Chat
-from edgespec.errors import EdgespecError
 
 
 def converse(chat: Chat, workers: Sequence[str]) -> None:
     if not rescue.take_over(chat):
-        chat.engine.speculator.planner(chat.speculation)  # what cannot work is refused before the user types
-        if not chat.raw:
-            chat.engine.template  # noqa: B018
+        chat.check(chat.speculation)  # what cannot work is refused before the user types
+        with suppress(PromptTooLongError):
+            chat.encode([Message("user", "Hello")])
         terminal.tell("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
     aborts.report(workers, functools.partial(rescue.rescue, chat))
     try:

@@ -41,9 +41,7 @@ def take_over(chat: Chat) -> bool:
     """Whether this process carries on a rescued chat."""
     if not (state := os.environ.pop(HANDOVER, None)):
         return False
-    path, sampling, speculation, chat.by_source = json.loads(
-        state, object_hook=lambda fields: {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
-    )
+    path, sampling, speculation, chat.by_source = json.loads(state)
     chat.conversation = Conversation(saved.load(Path(path)))
     chat.sampling, chat.speculation = Sampling(**sampling), Speculation(**speculation)
     terminal.tell("The chat goes on. Once the worker is back, /retry answers the last message again.", "")

@@ -4,16 +4,19 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from edgespec import Engine, Message, Reply, Sampling, Speculation
 from edgespec.cli import display, terminal
-from edgespec.cli.answering import Answer
+from edgespec.cli.display import Display
 from edgespec.conversation import Conversation
-from edgespec.engine import Engine
-from edgespec.messages import Message
-from edgespec.replies import Reply
-from edgespec.settings import Sampling, Speculation
 
 REPLY_SHARE = 0.125  # of the context, that is free when a reply starts. A longer one makes more room as it goes
+
+
+class Answer(NamedTuple):
+    reply: Reply
+    display: Display
 
 
 @dataclass
@@ -37,6 +40,10 @@ class Chat:
     def encode(self, messages: Sequence[Message]) -> list[int]:
         return self.engine.encode("".join(message.content for message in messages) if self.raw else messages)
 
+    def check(self, speculation: Speculation) -> None:
+        """Refuses what these models cannot do. A stream does no work until it is read."""
+        self.engine.stream([0], self.sampling, speculation)
+
     def ask(self, text: str) -> None:
         turns = self.conversation.turns
         if turns and turns[-1].role == "user":
@@ -51,10 +58,14 @@ class Chat:
         self.conversation.turns.append(question)
         try:
             terminal.set_echo(False)
-            room = min(int(REPLY_SHARE * self.engine.target.context_size), self.sampling.max_tokens or 1 << 30)
-            settings = self.sampling, self.speculation, self.raw, self.by_source
-            self.answer = Answer(self.engine, self._prompt(room), *settings, self._make_room)
-            self.answer.show()
+            room = min(int(REPLY_SHARE * self.engine.context_size), self.sampling.max_tokens or 1 << 30)
+            prompt = self._prompt(room)
+            shown = Display(not self.raw, self.engine.decode(prompt[-16:]), self.by_source)
+            stream = self.engine.stream(
+                prompt, self.sampling, self.speculation, on_reading=shown.reading, make_room=self._make_room
+            )
+            self.answer = Answer(stream.reply, shown)
+            shown.show(stream)
         except KeyboardInterrupt:
             pass
         finally:
@@ -68,7 +79,7 @@ class Chat:
 
     def _prompt(self, reply_tokens: int) -> list[int]:
         conversation, before = self.conversation, len(self.conversation.questions(self.conversation.start))
-        prompt = conversation.prompt(self.encode, self.engine.target.context_size, reply_tokens)
+        prompt = conversation.prompt(self.encode, self.engine.context_size, reply_tokens)
         if dropped := before - len(conversation.questions(conversation.start)):
             if self.answer:
                 self.answer.display.make_way()

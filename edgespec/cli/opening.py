@@ -1,0 +1,25 @@
+"""Opens the models that a command names."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Literal
+
+import edgespec
+from edgespec import Loading, Speculation
+from edgespec.cli import files, terminal
+from edgespec.progress import no_progress
+
+Draft = Path | Literal["auto"] | None
+
+
+def find_pair(model: str, draft: str, speculation: Speculation, may_switch: bool = False) -> tuple[Path, Draft]:
+    """A draft that no method uses is left out, unless it was named and the methods `may_switch`."""
+    speculation.check_draft(draft != "none")
+    named = draft != "auto" and (speculation.may_use_draft or may_switch)
+    target, drafts = files.find_models(model, draft if named else None)
+    return target, "auto" if draft == "auto" and speculation.may_use_draft else next(iter(drafts), None)
+
+
+def open_engine(target: Path, draft: Draft, loading: Loading, quiet: bool = False) -> "edgespec.Engine":
+    with nullcontext(no_progress) if quiet else terminal.progress_bars(passing=True) as progress:
+        return edgespec.load(target, draft, loading, on_notice=terminal.notify, on_progress=progress)

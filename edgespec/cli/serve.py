@@ -1,0 +1,70 @@
+"""edgespec serve"""
+
+import dataclasses
+import ipaddress
+import os
+from typing import Any
+
+import click
+
+from edgespec import EdgespecError, Loading, Sampling, SettingsError, Speculation
+from edgespec.cli import aborts, opening, options, terminal
+from edgespec.settings import check_range
+
+CACHE_RAM = 1024  # MiB, and at most half the memory that the models leave
+
+
+@click.command(
+    epilog=options.examples(
+        "serve smollm2:1.7b --draft smollm2:135m",
+        "EDGESPEC_API_KEY=secret edgespec serve model.gguf --host 0.0.0.0",
+    )
+)
+@options.model
+@options.draft
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", default=8080, type=click.IntRange(0, 65535), help="0 takes any free one.")
+@click.option("--api-key", envvar="EDGESPEC_API_KEY", show_envvar=True, metavar="KEY", help="Requests must have this.")
+@click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Answer to this name too. Repeatable.")
+@click.option(
+    "--allow-origin", "origins", multiple=True, metavar="URL", help="Let this web site's pages call. Repeatable."
+)
+@click.option("--max-queue", default=16, help="Requests that may wait; any more get 429.")
+@click.option(
+    "--cache-ram", default=CACHE_RAM, metavar="MIB", help="At most this much for earlier conversations' caches."
+)
+@options.generation
+@options.verbose
+def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
+    """Serve MODEL with OpenAI's API for chat and text completions.
+
+    The flags for sampling say what a request gets where it does not say otherwise.
+    """
+    sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
+    check_range("--max-queue", flags["max_queue"], 0)
+    check_range("--cache-ram", flags["cache_ram"], 0)
+    loading = dataclasses.replace(options.settings_from(Loading, flags), saved_cache_bytes=flags["cache_ram"] << 20)
+    for option, value in (("--api-key", flags["api_key"]), ("--host", flags["host"])):
+        if value is not None and not (value and value.isascii() and value.isprintable() and value == value.strip()):
+            raise SettingsError(f"{option} must be ASCII text, not empty and with no space around it.")
+    try:
+        from edgespec.server import app, guards, line, listening
+    except ModuleNotFoundError as error:
+        raise EdgespecError("The server needs its extra. Install it: pip install fastapi uvicorn llguidance") from error
+
+    with listening.listen(flags["host"], flags["port"]) as socket:
+        address, port = socket.getsockname()[:2]
+        exposed = not ipaddress.ip_address(address).is_loopback
+        if exposed and not flags["api_key"]:
+            terminal.notify(f"There is no --api-key, so whoever can reach {address}:{port} can use this server.")
+        origins = tuple(origin.rstrip("/") for origin in flags["origins"])
+        access = guards.Access(flags["api_key"], (flags["host"], *flags["hosts"]), origins, exposed)
+        models = opening.find_pair(flags["model"], flags["draft"], speculation)
+        aborts.report(loading.rpc)
+        with opening.open_engine(*models, loading) as engine:
+            engine.stream([0], sampling, speculation)  # refuses settings that these models cannot follow
+            name = os.path.basename(flags["model"]) if os.path.exists(flags["model"]) else flags["model"]
+            name, waiting = os.fsencode(name).decode(errors="replace"), line.Line(flags["max_queue"])
+            server = listening.Server(app.make_app(engine, name, sampling, speculation, waiting, access), waiting)
+            terminal.tell(f"Serving {name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1", "")
+            server.run([socket])

@@ -1,0 +1,327 @@
+"""edgespec serve, through OpenAI's own client and through plain HTTP."""
+
+import json
+import math
+import re
+import signal
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import openai
+import psutil
+import pytest
+from conftest import EDGESPEC
+from helpers import check_refusal
+
+from edgespec.server.guards import Access
+
+HELLO = [{"role": "user", "content": "Name three rivers."}]
+ENDLESS = {"prompt": "hi", "max_tokens": 90_000, "logit_bias": dict.fromkeys("01234", -100)}
+FILE = "".join(f"def scale_{name}(value):\n    return value * {n}\n\n\n" for n, name in enumerate("abc", 2))
+
+
+@contextmanager
+def serving(*arguments):
+    command = [*EDGESPEC, "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ExitStack() as stack:
+        stack.callback(process.kill)
+        process.url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+(?=/v1)", line)))
+        process.http = stack.enter_context(httpx.Client(base_url=process.url, trust_env=False, timeout=120))
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        process.client = stack.enter_context(
+            openai.OpenAI(base_url=f"{process.url}/v1", api_key="-", max_retries=0, http_client=direct)
+        )
+        yield process
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[1] == "" and process.returncode == 130
+
+
+@pytest.fixture(scope="module")
+def server(real):
+    with serving(real("360m"), "--draft", real("135m"), "-c", 1024) as process:
+        yield process
+
+
+def chat(server, messages=HELLO, **options):
+    return server.client.chat.completions.create(
+        model="any", messages=messages, **{"temperature": 0, "max_tokens": 24} | options
+    )
+
+
+def check_error(response, status, *words):
+    error = response.json()["error"]
+    assert response.status_code == status and set(error) == {"message", "type", "param", "code"}, error
+    assert all(word in error["message"] for word in words), error
+
+
+def wait_for_requests(server, count):
+    deadline = time.monotonic() + 60
+    while server.http.get("/health").json()["requests"] != count:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextmanager
+def raw_request(server, body):
+    """It is sent, and hung up at the end of the block."""
+    data = json.dumps(body).encode()
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+        )
+        yield connection
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ({}, ["--temp", 0]),
+        (
+            {"temperature": openai.NOT_GIVEN, "seed": 3, "stop": ["ow", "10"]},
+            ["--seed", 3, "--stop", "ow", "--stop", 10],
+        ),
+        (
+            {"presence_penalty": 2, "frequency_penalty": 1},
+            ["--temp", 0, "--presence-penalty", 2, "--frequency-penalty", 1],
+        ),
+    ],
+)
+def test_chat_gives_the_text_of_run_streamed_and_not(server, cli, real, kernels, options, flags):
+    expected = json.loads(cli("run", real("360m"), "-p", HELLO[0]["content"], "-n", 24, *flags, "--json").stdout)
+    whole = chat(server, **options)
+    openai.types.chat.ChatCompletion.model_validate(whole.to_dict())
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (
+        expected["text"],
+        expected["finish_reason"],
+    )
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (
+        expected["prompt_tokens"],
+        len(expected["tokens"]),
+    )
+
+    parts = [{"role": "user", "content": [{"type": "text", "text": HELLO[0]["content"]}]}]
+    *chunks, last = chat(server, parts, stream=True, stream_options={"include_usage": True}, **options)
+    assert all(openai.types.chat.ChatCompletionChunk.model_validate(chunk.to_dict()).id == last.id for chunk in chunks)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected["text"] and len(chunks) > 3
+    assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == (
+        "assistant",
+        expected["finish_reason"],
+    )
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+
+
+def test_completions_models_and_health(server, real):
+    (model,) = server.client.models.list()
+    assert model.id == real("360m").name == server.client.models.retrieve(model.id).id
+    assert server.http.get("/health").json()["status"] == "ok"
+    request = {"model": model.id, "prompt": "1, 2, 3,", "temperature": 0, "logprobs": 2}
+    whole = openai.types.Completion.model_validate(server.client.completions.create(**request).to_dict())
+    (choice,), logprobs = whole.choices, whole.choices[0].logprobs
+    assert choice.text.startswith(" 4, 5, 6") and (whole.usage.completion_tokens, choice.finish_reason) == (
+        16,
+        "length",
+    )
+    assert [
+        choice.text[at : at + len(token)] for at, token in zip(logprobs.text_offset, logprobs.tokens, strict=True)
+    ] == logprobs.tokens
+    assert [max(top.values()) for top in logprobs.top_logprobs] == logprobs.token_logprobs
+    assert (
+        "".join(chunk.choices[0].text for chunk in server.client.completions.create(**request, stream=True))
+        == choice.text
+    )
+
+
+def test_logprobs_and_logit_bias(server, kernels):
+    choice = chat(server, logprobs=True, top_logprobs=3).choices[0]
+    entries = choice.logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == choice.message.content
+    assert all(
+        e.token == e.top_logprobs[0].token and sum(math.exp(t.logprob) for t in e.top_logprobs) <= 1 for e in entries
+    )
+    streamed = chat(server, logprobs=True, top_logprobs=3, stream=True)
+    assert [entry for chunk in streamed for entry in chunk.choices[0].logprobs.content] == entries
+    assert chat(server, logit_bias={"49": 100}, max_tokens=3).choices[0].message.content == "AAA"
+
+
+def test_response_format(server):
+    schema = {
+        "type": "object",
+        "properties": {"river": {"enum": ["Nile", "Volga"]}},
+        "required": ["river"],
+        "additionalProperties": False,
+    }
+    strict = chat(server, response_format={"type": "json_schema", "json_schema": {"name": "r", "schema": schema}})
+    assert json.loads(strict.choices[0].message.content)["river"] in ("Nile", "Volga")
+    assert chat(server, response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
+
+
+def test_a_prediction_is_counted_and_changes_nothing(server, kernels):
+    messages = [{"role": "user", "content": f"Repeat this file, with 4 changed to 9:\n```python\n{FILE}```"}]
+    without = chat(server, messages, max_tokens=70)
+    for text, is_good in ((FILE, True), ("Zebras juggle kumquats", False)):
+        reply = chat(server, messages, max_tokens=70, prediction={"type": "content", "content": text})
+        details = reply.usage.completion_tokens_details
+        assert reply.choices == without.choices
+        assert (details.accepted_prediction_tokens > 3 * details.rejected_prediction_tokens) == is_good
+        assert details.accepted_prediction_tokens + details.rejected_prediction_tokens > 5
+
+
+def test_conversations_in_turn_read_only_what_is_new(server):
+    chats = [[{"role": "user", "content": f"Remember the word {word}. " * 20}] for word in ("apple", "stone", "cloud")]
+    for turn in range(2):
+        for messages in chats:
+            reply = chat(server, messages, max_tokens=8)
+            read = reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens
+            assert read < 20 if turn else read > 90
+            messages += [reply.choices[0].message.to_dict(), {"role": "user", "content": "Which?"}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"n": 2}, "n is not"),
+        ({"mirostat": 2}, "mirostat"),
+        ({"temperature": 3}, "temperature"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"stop": [""]}, "stop"),
+        ({"logit_bias": {"49152": 1}}, "logit_bias"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, "'tool'"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
+            "image_url",
+        ),
+        ({"messages": [{"role": "user", "content": "word " * 2000}]}, "no room"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}}, "colour"),
+        ({"grammar": "root ::= missing"}, "missing"),
+        ({"prediction": {"type": "content", "content": 5}}, "prediction"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_cannot_be_honoured_gets_a_400_that_names_it(server, fields, words, stream):
+    check_error(
+        server.http.post("/v1/chat/completions", json={"messages": HELLO, "stream": stream} | fields), 400, words
+    )
+
+
+def test_other_bad_requests(server):
+    post = server.http.post
+    for body in (
+        b"",
+        b"{oops",
+        b"[]",
+        b"\xff\xfe",
+        b"[" * 100_000,
+        b'{"prompt": "\\ud83d"}',
+        b'{"prompt": [99999]}',
+        b'{"prompt": ["a", "b"]}',
+    ):
+        check_error(post("/v1/completions", content=body), 400)
+    check_error(post("/v1/completions", content=b" " * (5 << 20)), 413, "4 MiB")
+    check_error(post("/v1/completions", content=iter([b" " * (1 << 20)] * 5)), 413, "4 MiB")
+    check_error(post("/v1/embeddings", json={}), 404, "/v1/chat/completions")
+    check_error(server.http.get("/v1/completions"), 405)
+    harmless = {"prompt": "hi", "max_tokens": 1, "n": 1, "tools": [], "user": "u", "suffix": None, "seed": -1}
+    assert post("/v1/completions", json=harmless).status_code == 200
+
+
+def test_a_request_cannot_choose_another_model(server, tiny, real):
+    for name in (str(tiny()), "smollm2:1.7b"):
+        assert server.client.completions.create(model=name, prompt="hi", max_tokens=1).model == real("360m").name
+    check_error(server.http.get("/v1/models/smollm2:1.7b"), 404)
+
+
+def test_foreign_hosts_and_web_pages_are_refused_by_default(server):
+    check_error(server.http.get("/v1/models", headers={"Host": "elsewhere.example"}), 403, "--allow-host")
+    for method in ("POST", "OPTIONS"):
+        response = server.http.request(method, "/v1/completions", headers={"Origin": "https://page.example"})
+        check_error(response, 403, "--allow-origin")
+        assert "access-control-allow-origin" not in response.headers
+    own = ["localhost:8080", "127.0.0.1", "[::1]:80"]
+    hosts = [*own, "192.0.2.1:8080", "localhost.example", "[", ""]
+    assert list(filter(Access().knows_host, hosts)) == own
+    assert list(filter(Access(beyond_loopback=True).knows_host, hosts)) == hosts[:4]
+
+
+def test_a_key_and_allowed_names(tiny):
+    flags = "--api-key", "open sesame", "--allow-host", "box.example", "--allow-origin", "https://page.example/"
+    with serving(tiny(), *flags) as server:
+        assert server.http.get("/health").status_code == 200
+        with pytest.raises(openai.AuthenticationError):
+            server.client.models.list()
+        check_error(server.http.post("/v1/completions", json={"prompt": "hi"}), 401)
+        headers = {"Origin": "https://page.example", "Host": "box.example"}
+        asked = server.http.options("/v1/completions", headers=headers | {"Access-Control-Request-Method": "POST"})
+        answered = server.http.get("/v1/models", headers=headers | {"Authorization": "Bearer open sesame"})
+        for response in (asked, answered):
+            assert (response.status_code, response.headers["access-control-allow-origin"]) == (
+                200,
+                "https://page.example",
+            )
+
+
+def test_listening_beyond_loopback_warns_and_a_port_in_use_is_refused(cli, server):
+    for flags, warns in (((), True), (("--api-key", "k"), False)):
+        done = cli("serve", "absent.gguf", "--host", "0.0.0.0", "--port", 0, *flags)
+        assert ("no --api-key" in done.stderr) == warns
+    check_refusal(cli("serve", "absent.gguf", "--port", httpx.URL(server.url).port), 1, "Cannot listen")
+    check_refusal(cli("serve", "absent.gguf", "--api-key", ""), 2, "--api-key")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_answers_429_and_hanging_up_frees_both_the_queue_and_the_model(tiny, stream):
+    short = {"prompt": "hi", "max_tokens": 1}
+    with serving(tiny(layers=8), "-c", 100_000, "--max-queue", 1) as server:
+        with raw_request(server, ENDLESS | {"stream": stream}):
+            wait_for_requests(server, 1)
+            with raw_request(server, ENDLESS):
+                wait_for_requests(server, 2)
+                check_error(server.http.post("/v1/completions", json=short), 429)
+            wait_for_requests(server, 1)
+        assert server.http.post("/v1/completions", json=short).status_code == 200
+
+
+def test_stopping_the_server_ends_open_requests(tiny):
+    with ExitStack() as stack:
+        with serving(tiny(layers=8), "-c", 100_000) as server:
+            connection = stack.enter_context(raw_request(server, ENDLESS))
+            wait_for_requests(server, 1)
+        assert connection.recv(100).startswith(b"HTTP/1.1 503")
+
+
+def test_200_requests_from_8_clients_a_quarter_of_which_hang_up(real, kernels):
+    def request(number):
+        start = 100 + 20 * (number % 25)
+        return {"prompt": "".join(f"{n}, " for n in range(start, start + 8)), "max_tokens": 12, "temperature": 0}
+
+    def client(first):
+        texts = {}
+        for number in range(first, 200, 8):
+            if first < 2:
+                with raw_request(server, request(number) | {"max_tokens": 900, "stream": bool(first)}) as connection:
+                    connection.recv(1) if first else time.sleep(0.05)
+            elif number % 2:
+                chunks = server.client.completions.create(model="any", stream=True, **request(number))
+                texts[number] = "".join(chunk.choices[0].text for chunk in chunks)
+            else:
+                texts[number] = server.client.completions.create(model="any", **request(number)).choices[0].text
+        return texts
+
+    with serving(real("135m"), "-c", 1024) as server, ThreadPoolExecutor(8) as pool:
+        expected = [
+            server.http.post("/v1/completions", json=request(n)).json()["choices"][0]["text"] for n in range(25)
+        ]
+        before = psutil.Process(server.pid).memory_info().rss
+        texts = {number: text for part in pool.map(client, range(8)) for number, text in part.items()}
+        wait_for_requests(server, 0)
+        assert len(set(expected)) == 25 and texts == {n: expected[n % 25] for n in range(200) if n % 8 >= 2}
+        assert psutil.Process(server.pid).memory_info().rss - before < 20 << 20
