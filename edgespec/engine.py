@@ -52,7 +52,7 @@ class Engine:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self.model: Path = pipeline.file.path
-        self.draft: Path | None = pipeline.draft.path if pipeline.draft else None
+        self.draft: Path | None = pipeline.draft_path
         self.context_size: int = pipeline.target.context_size
         self._lock = threading.RLock()
         self._busy = self._closing = False
@@ -139,7 +139,7 @@ class Engine:
             pipeline.forget()
 
     def time_passes(self, widest: int = 8) -> dict[str, list[float]]:
-        """Seconds for a pass of the "target" over 1, 2, ... `widest` tokens, and of any "draft" over one."""
+        """Seconds for a pass of the "target" over 1 to `widest` tokens, and of a "draft" model (no head) over one."""
         check_range("The widest pass", widest, 1, min(timing.WIDEST, self.context_size - 1))
         with self._alone(None) as pipeline:
             return timing.time_passes(pipeline.target, pipeline.draft, widest)

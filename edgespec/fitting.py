@@ -8,11 +8,13 @@ from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import devices, runtime
 from edgespec.llama.devices import Device
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.header import Header
+from edgespec.llama.model_file import MEDUSA, ModelFile
 from edgespec.llama.placement import Footprint, Placement, footprint
 from edgespec.machine import cpu, memory
 from edgespec.machine.memory import in_words
 from edgespec.settings import Loading
+from edgespec.store import draft_kinds
 
 DEFAULT_CONTEXT = 4096
 # What is tried, in order. A draft that nobody asked for is dropped before the context goes below WORTH_A_DRAFT.
@@ -49,7 +51,7 @@ class Fitting:
         self._threads = loading.threads or cpu.usable_cores()
         self._free = functools.cache(lambda device: max(0, device.free_memory() - DEVICE_RESERVE))
 
-    def plan(self, draft: ModelFile | None, draft_is_optional: bool, notify: Callable[[str], None]) -> Plan:
+    def plan(self, draft: Header | None, draft_is_optional: bool, notify: Callable[[str], None]) -> Plan:
         """The first that fits. `notify` hears how it differs from the defaults."""
         available, plans = memory.available(), self._plans(draft, draft_is_optional)
         plan = wanted = next(plans)
@@ -62,7 +64,7 @@ class Fitting:
             notify(f"Memory is short: {sizes}, so {', and '.join(changes)}.")
         return plan
 
-    def _plans(self, draft: ModelFile | None, draft_is_optional: bool) -> Iterator[Plan]:
+    def _plans(self, draft: Header | None, draft_is_optional: bool) -> Iterator[Plan]:
         loading, trained = self._loading, self._target.trained_context
         steps = [
             (draft, loading.context_size or min(size, trained or size), loading.cache_type or cache_type)
@@ -78,27 +80,33 @@ class Fitting:
         if draft_is_optional:
             yield from self._plans(None, False)
 
-    def _plan(self, draft: ModelFile | None, context_size: int, cache_type: str) -> Plan:
+    def _plan(self, draft: Header | None, context_size: int, cache_type: str) -> Plan:
         loading, needs = self._loading, Footprint(scratch=RESERVE)
         plain = Placement(context_size, self._threads, self._kernels, cache_type)
-        first = replace(plain, rollback_states=ROLLBACK_STATES)
+        taps = draft_kinds.taps_of(draft) if draft else ()
+        with_mtp = not taps and draft_kinds.has_mtp(self._target)
+        taps = (draft_kinds.depth_of(self._target),) if with_mtp else taps
+        first = replace(plain, rollback_states=ROLLBACK_STATES, taps=taps, with_mtp=with_mtp)
         if loading.mmap:
             first = replace(first, kernels=None, mapped=True)
         shared = self._remote + self._gpus
         first, here, away = self._offload(self._target, first, loading.gpu_layers, shared, 1.0)
         if not draft:
             return Plan(first, None, needs + here)
-        second = replace(
-            plain,
-            context_size=min(context_size, draft.trained_context or context_size),
-            common_tokens=max(COMMON_AT_LEAST, int(COMMON_SHARE * draft.vocab_size)),
-        )
+        second = plain  # a head follows its target to the end, and has a short vocabulary of its own
+        if not draft_kinds.taps_of(draft):
+            second = for_drafting(
+                replace(plain, context_size=min(context_size, draft.trained_context or context_size)), draft
+            )
+        on_gpus = self._gpus if draft.architecture != MEDUSA else []
+        if loading.draft_gpu_layers and not on_gpus:
+            raise EdgespecError("Medusa's heads run only on the CPU. Leave out --draft-gpu-layers.")
         left = max(0.0, 1 - away / max(1, sum(map(self._free, shared))))
-        second, beside, _ = self._offload(draft, second, loading.draft_gpu_layers, self._gpus, left)
+        second, beside, _ = self._offload(draft, second, loading.draft_gpu_layers, on_gpus, left)
         return Plan(first, second, needs + here + beside)
 
     def _offload(
-        self, file: ModelFile, placement: Placement, asked: int | None, among: list[Device], share_left: float
+        self, file: Header, placement: Placement, asked: int | None, among: list[Device], share_left: float
     ) -> tuple[Placement, Footprint, int]:
         """The placement with its devices, what stays in this machine's memory, and the bytes that go to devices."""
         whole, layers = footprint(file, placement), file.layers
@@ -125,6 +133,11 @@ class Fitting:
             f"{least.target.cache_type} cache of {least.target.context_size:,} tokens and "
             f"{in_words(needs.scratch)} to work in. {', '.join(remedies[:-1]).capitalize()}, or {remedies[-1]}."
         )
+
+
+def for_drafting(placement: Placement, model: Header) -> Placement:
+    """It scores only the common part of its vocabulary."""
+    return replace(placement, common_tokens=max(COMMON_AT_LEAST, int(COMMON_SHARE * model.vocab_size)), taps=())
 
 
 def differences(wanted: Plan, plan: Plan) -> Iterator[str]:

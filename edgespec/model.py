@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+States = NDArray[np.float32]  # hidden ones
 
 
 class Branch(NamedTuple):
@@ -38,6 +39,32 @@ class Model(Protocol):
 
     def expect(self, tokens: Sequence[int]) -> None:
         """Has a model that scores only part of its vocabulary score these too, until its cache is emptied."""
+
+
+class Traced(Protocol):
+    """A target that keeps its hidden states."""
+
+    vocab_size: int
+
+    def states_before_last(self, text: list[int]) -> States | None:
+        """A row for each token but the last; None if it has not computed them all."""
+
+
+class Head(Protocol):
+    """A layer with a cache of pairs: the state at token i with token i + 1. Both calls first cut that cache."""
+
+    def read(self, text: list[int], start: int, states: States) -> tuple[Logits, States]:
+        """Reads the pairs from `start` on. Returns the logits after the text, and its own guess of the last state."""
+
+    def step(self, pair: int, token: int, state: States) -> tuple[Logits, States]:
+        """The same for one pair, with a state that it guessed."""
+
+
+class ParallelHeads(Protocol):
+    count: int
+
+    def predict(self, state: States, token: int) -> Logits:
+        """A row for each of the next positions, from the last token and the state before it."""
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

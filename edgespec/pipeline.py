@@ -9,11 +9,13 @@ from typing import Literal
 from edgespec.chat_template import ChatTemplate, Rendered
 from edgespec.constraints import GrammarConstraint, grammar_of
 from edgespec.decoding.rounds import Planner, Token, generate
+from edgespec.draft_loading import load_draft, load_mtp
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError
-from edgespec.fitting import Fitting
+from edgespec.fitting import Fitting, for_drafting
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import rpc, runtime
 from edgespec.llama.context import LlamaModel, PassCancelledError, Watch
+from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.placement import Placement
 from edgespec.machine import memory
@@ -25,7 +27,7 @@ from edgespec.sampling import Sampler
 from edgespec.settings import Loading, Sampling, Speculation, check_range
 from edgespec.shelf import Shelf
 from edgespec.speculator import Speculator
-from edgespec.store import drafts
+from edgespec.store import draft_kinds, drafts
 from edgespec.writing import write
 
 DRAFT_SHARE = 0.2  # of the memory for earlier conversations
@@ -63,14 +65,24 @@ class Pipeline:
             plan = fitting.plan(draft_file, bool(draft_file) and draft == "auto", notify)
             self._warn(plan.target)
 
-            self.target = resources.enter_context(closing(self._load(self.file, plan.target)))
-            self.draft = None
+            self.target = resources.enter_context(
+                closing(LlamaModel(self.file, plan.target, self._loading_of(self.file)))
+            )
+            loaded = []
             if draft_file and plan.draft:
-                self.draft = resources.enter_context(closing(self._load(draft_file, plan.draft)))
+                loaded.append(
+                    load_draft(draft_file, plan.draft, self.file, self.target, resources, self._loading_of(draft_file))
+                )
+            self.draft_path = loaded[0].runs_on.path if loaded else None
+            self.draft = next(
+                (one.runs_on for one in loaded if isinstance(one.runs_on, LlamaModel)), None
+            )  # not a head
+            if plan.target.with_mtp:
+                loaded.append(load_mtp(self.file, for_drafting(plan.target, self.file), self.target, resources))
             for worker in self.workers:
                 worker.notice_silence()
             self._shelves = self._make_shelves()
-            self.speculator = Speculator(self.target, self.draft, self.vocabulary.is_end, notify)
+            self.speculator = Speculator(self.target, loaded, self.vocabulary.is_end, notify)
             resources.callback(self.speculator.save_costs)
             self._resources = resources.pop_all()
 
@@ -180,14 +192,13 @@ class Pipeline:
             return [Shelf(self.target, capacity)]
         return [Shelf(self.target, int(capacity * (1 - DRAFT_SHARE))), Shelf(self.draft, int(capacity * DRAFT_SHARE))]
 
-    def _open_draft(self, draft: Path | Literal["auto"] | None) -> ModelFile | None:
+    def _open_draft(self, draft: Path | Literal["auto"] | None) -> Header | None:
         if draft == "auto":
-            return drafts.open_best(self.file, self._notify)
+            return None if draft_kinds.has_mtp(self.file) else drafts.open_best(self.file, self._notify)
         return drafts.open_checked(self.file, draft) if draft else None
 
-    def _load(self, file: ModelFile, placement: Placement) -> LlamaModel:
-        stage = f"Loading {file.path.name}"
-        return LlamaModel(file, placement, lambda share: self._progress(stage, int(share * file.size), file.size))
+    def _loading_of(self, file: Header) -> Callable[[float], None]:
+        return lambda share: self._progress(f"Loading {file.path.name}", int(share * file.size), file.size)
 
     def _warn(self, placement: Placement) -> None:
         name, trained, kernels = self.file.path.name, self.file.trained_context, runtime.start()

@@ -14,7 +14,11 @@ MAX_THREADS = 512  # ggml's limit
 MAX_WORKERS = 16  # ggml's limit
 MAX_LOGPROBS = 20
 MAX_CONTEXT = 1 << 24
-METHODS = ("draft", "lookup", "recycle", "lookahead")
+# "draft" is whatever --draft gives. The others of OF_A_DRAFT also say of which kind it must be.
+OF_A_DRAFT = ("draft", "eagle", "medusa", "kangaroo")
+FREE = ("lookup", "recycle", "lookahead")
+METHODS = (*OF_A_DRAFT, "mtp", *FREE)
+TRAINED_KINDS = ("eagle", "medusa", "kangaroo", "distill")
 WITHOUT_DRAFT = ("lookup", "recycle")  # what `auto` adds to a draft model; lookahead costs a CPU more than it brings
 RULES = ("auto", "rejection", "coupled")
 KERNELS = ("auto", "stock")
@@ -120,11 +124,11 @@ class Speculation:
 
     @property
     def may_use_draft(self) -> bool:
-        return self.methods is None or "draft" in self.methods
+        return self.methods is None or any(method in OF_A_DRAFT for method in self.methods)
 
     def check_draft(self, present: bool) -> None:
-        if "draft" in (self.methods or ()) and not present:
-            raise SettingsError("--spec draft needs a draft model. Give one with --draft.")
+        if self.methods and self.may_use_draft and not present:
+            raise SettingsError(f"--spec {','.join(self.methods)} needs a draft model. Give one with --draft.")
 
     def is_coupled(self, sampling: Sampling) -> bool:
         """The planner merges and prunes its trees, which only the coupled rule allows."""

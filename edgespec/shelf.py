@@ -18,7 +18,7 @@ class Shelf:
 
     @property
     def size(self) -> int:
-        return sum(len(entry.state) for entry in self._entries)
+        return sum(entry.size for entry in self._entries)
 
     def prepare(self, prompt: list[int]) -> None:
         """Shelves what the prompt would push out of the cache, and brings back the entry that has most of it."""
@@ -45,7 +45,7 @@ class Shelf:
 
     def _shelve(self, sparing: SavedCache | None) -> None:
         held, needed = self._model.tokens, self._model.cache_size()
-        if needed + (len(sparing.state) if sparing else 0) > self._capacity:
+        if needed + (sparing.size if sparing else 0) > self._capacity:
             return
         # An entry that the new one continues has nothing to add to it.
         self._entries = [e for e in self._entries if e is sparing or shared_length(e.tokens, held) < len(e.tokens)]

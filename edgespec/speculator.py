@@ -10,9 +10,9 @@ from edgespec.decoding.experience import TARGET, Experience
 from edgespec.decoding.growth import Limits
 from edgespec.decoding.planner import AutoPlanner
 from edgespec.decoding.rounds import Planner
+from edgespec.draft_loading import Loaded
 from edgespec.drafters.base import Drafter
 from edgespec.drafters.custom import Custom
-from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.forced import Forced
 from edgespec.drafters.lookahead import Lookahead
 from edgespec.drafters.lookup import Lookup
@@ -20,30 +20,31 @@ from edgespec.drafters.prediction import Prediction
 from edgespec.drafters.recycle import Recycle
 from edgespec.errors import SettingsError
 from edgespec.llama.context import LlamaModel
+from edgespec.llama.heads import LayerHead
+from edgespec.llama.medusa import MedusaHeads
 from edgespec.machine import cpu
-from edgespec.settings import WITHOUT_DRAFT, Speculation
+from edgespec.settings import OF_A_DRAFT, WITHOUT_DRAFT, Speculation
 from edgespec.store.catalog import home
 
 
-def cost_cache_of(model: LlamaModel) -> CostCache:
+def cost_cache_of(model: LlamaModel | LayerHead | MedusaHeads) -> CostCache:
     file, placement = model.path.stat(), model.placement
     offload = placement.offloaded_layers, [device.description for device in placement.devices]
-    settings = model.kernels, placement.threads, placement.cache_type, offload, placement.common_tokens
+    settings = model.kernels, placement.threads, placement.cache_type, offload, placement.common_tokens, placement.taps
     identity = cpu.identity(), str(model.path.resolve()), file.st_size, file.st_mtime_ns, settings
     return CostCache(home() / "costs", identity)
 
 
 class Speculator:
     def __init__(
-        self, target: LlamaModel, draft: LlamaModel | None, is_end: Callable[[int], bool], notify: Callable[[str], None]
+        self, target: LlamaModel, loaded: Sequence[Loaded], is_end: Callable[[int], bool], notify: Callable[[str], None]
     ) -> None:
         self._target, self._is_end, self._notify = target, is_end, notify
         self._told_off = False
-        drafters: list[Drafter] = [Lookup(), Recycle(), Lookahead()]  # the most reliable first
-        self._caches = {TARGET: cost_cache_of(target)}
-        if draft:
-            drafters.insert(0, DraftModel(draft, target.vocab_size, draft.size / target.size))
-            self._caches[DraftModel.name] = cost_cache_of(draft)
+        drafters = [*(one.drafter for one in loaded), Lookup(), Recycle(), Lookahead()]  # the most reliable first
+        self._caches = {TARGET: cost_cache_of(target)} | {
+            one.drafter.name: cost_cache_of(one.runs_on) for one in loaded
+        }
         self.drafters = {drafter.name: drafter for drafter in drafters}
         self.experience = Experience()
         self.experience.costs.update({name: cache.load() for name, cache in self._caches.items()})
@@ -81,9 +82,18 @@ class Speculator:
             cache.save(self.experience.costs[name])
 
     def chosen(self, speculation: Speculation) -> list[Drafter]:
-        speculation.check_draft("draft" in self.drafters)
-        names = speculation.methods
-        if names is None:
-            # A fixed length with a draft model means the textbook method.
-            names = ("draft",) if speculation.draft_length and "draft" in self.drafters else ("draft", *WITHOUT_DRAFT)
+        costly = [name for name, drafter in self.drafters.items() if drafter.size]
+        given = next((name for name in costly if name in OF_A_DRAFT), None)
+        speculation.check_draft(bool(given))
+        names = [given if name == "draft" else name for name in speculation.methods or ()]
+        if speculation.methods is None:
+            # A fixed length with a draft means the textbook method.
+            names = [*costly[:1]] if speculation.draft_length and costly else [*costly, *WITHOUT_DRAFT]
+        for name in names:
+            if name == "mtp" and name not in self.drafters:
+                raise SettingsError(
+                    "--spec mtp needs a model with layers for multi-token prediction, and no other head."
+                )
+            if name not in self.drafters:
+                raise SettingsError(f"--spec {name} needs a draft of that kind, and this one is for --spec {given}.")
         return [drafter for name, drafter in self.drafters.items() if name in names]

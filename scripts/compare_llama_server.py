@@ -17,19 +17,25 @@ from llama_source import build_server
 from edgespec.cli import bench_report, bench_runs, files, terminal
 from edgespec.cli.bench_runs import Prompt, Runner
 from edgespec.fitting import DEFAULT_CONTEXT
+from edgespec.llama.header import Header
 from edgespec.machine import cpu
 from edgespec.replies import Reply, Stats
 from edgespec.settings import WITHOUT_DRAFT, Loading, Sampling, Speculation
+from edgespec.store.draft_kinds import method_of
 
 # Flash attention is llama-server's default, but on a CPU with a short context it is often faster without.
 NO_FLASH = ["--flash-attn", "off"]
 DRAFT = [*NO_FLASH, "--spec-type", "draft-simple"]
+EAGLE = [*NO_FLASH, "--spec-type", "draft-eagle3"]
 LOOKUP = [*NO_FLASH, "--spec-type", "ngram-simple"]
 SERVER_SETTINGS = {
     "plain": NO_FLASH,
     "plain-flash": ["--flash-attn", "on"],
     "draft": DRAFT,
     "draft-if-sure": [*DRAFT, "--spec-draft-n-max", "8", "--spec-draft-p-min", "0.75"],
+    "eagle-1": [*EAGLE, "--spec-draft-n-max", "1"],
+    "eagle-3": [*EAGLE, "--spec-draft-n-max", "3"],
+    "eagle-if-sure": [*EAGLE, "--spec-draft-p-min", "0.75"],
     "lookup": LOOKUP,
     "lookup-short": [*LOOKUP, "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"],
 }
@@ -62,6 +68,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=cpu.usable_cores())
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--peers", nargs="+", choices=SERVER_SETTINGS, default=list(SERVER_SETTINGS))
+    parser.add_argument("--chains", nargs="+", type=int, default=[], help="also run edgespec with these draft lengths")
     parser.add_argument("--json", action="store_true")
     return parser.parse_args()
 
@@ -79,23 +86,30 @@ def main() -> None:
     with ExitStack() as processes, terminal.progress_bars() as progress:
         for name in dict.fromkeys(["plain", *args.peers]):
             flags = SERVER_SETTINGS[name]
-            if name.startswith("draft"):
-                if not draft:
+            if name.startswith(("draft", "eagle")):
+                if not draft or name.startswith("eagle") != (method_of(Header(draft)) == "eagle"):
                     continue
                 flags = [*flags, "--model-draft", str(draft)]
                 flags += ["--spec-draft-sampling", "probabilistic"] if args.temp else []
             runners[f"llama-server, {name}"] = processes.enter_context(llama_server(common + flags, sampling))
             plain[f"llama-server, {name}"] = "llama-server, plain"
         theirs = list(runners)
-        engine = processes.enter_context(bench_runs.engine_process(target, draft, Loading(threads=args.threads)))
-        ways = {"--spec off": Speculation(methods=()), "no draft model": Speculation(methods=WITHOUT_DRAFT)}
-        for name, speculation in (ways | {"with the draft": Speculation()} if draft else ways).items():
-            runners[f"edgespec, {name}"] = engine.runner(sampling, speculation)
-            plain[f"edgespec, {name}"] = "edgespec, --spec off"
+        loading = Loading(threads=args.threads)
+        alone = processes.enter_context(bench_runs.engine_process(target, None, loading))
+        runners["edgespec, --spec off"] = alone.runner(sampling, Speculation(methods=()))
+        runners["edgespec, no draft model"] = alone.runner(sampling, Speculation(methods=WITHOUT_DRAFT))
+        if draft:
+            pair = processes.enter_context(bench_runs.engine_process(target, draft, loading))
+            runners["edgespec, with the draft"] = pair.runner(sampling, Speculation())
+            for length in args.chains:
+                runners[f"edgespec, chain of {length}"] = pair.runner(sampling, Speculation(draft_length=length))
+        plain |= {name: "edgespec, --spec off" for name in runners if name not in theirs}
         results = bench_runs.alternate(runners, prompts, args.repeats, progress)
 
     for name in theirs:
-        if "draft" in name and not any(reply.stats.drafted for repeats in results[name] for reply in repeats):
+        if ("draft" in name or "eagle" in name) and not any(
+            reply.stats.drafted for repeats in results[name] for reply in repeats
+        ):
             raise SystemExit(f"{name} drafted nothing, so the comparison would not be fair.")
     best = max(theirs, key=lambda name: bench_runs.speed(results[name]) or 0)
     bench_report.show(bench_report.summarize(results, prompts, best, plain), args.json)

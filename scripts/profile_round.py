@@ -13,8 +13,8 @@ import numpy as np
 
 from edgespec.cli import bench_runs, files
 from edgespec.pipeline import Pipeline
-from edgespec.selfdraft.cut import read_metadata, write_gguf
 from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.store.gguf_files import read_metadata, write_gguf
 
 
 def pad_vocabulary(source: Path, target: Path, size: int) -> Path:
@@ -43,7 +43,7 @@ def profile(engine: Pipeline, prompts: list[bench_runs.Prompt], sampling: Sampli
         started = time.perf_counter()
         status = decode(context, batch)
         if reply.tokens:
-            part = "target" if context == engine.target._context else "draft" if batch.n_tokens <= 16 else "prompt"
+            part = "target" if context == engine.target.context else "draft" if batch.n_tokens <= 16 else "prompt"
             totals.update({part: time.perf_counter() - started, f"{part} passes": 1, f"{part} tokens": batch.n_tokens})
         return status
 

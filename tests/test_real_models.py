@@ -207,7 +207,7 @@ def test_a_wide_pass_can_be_stopped_between_its_layers(real, load, kernels, pros
 @pytest.mark.parametrize("passes", [1, 2, 5])
 def test_ctrl_c_during_any_pass_and_the_next_turn_equals_a_fresh_run(pair, kernels, prose, monkeypatch, model, passes):
     pair.forget()
-    decode, count, context = llama_cpp.llama_decode, itertools.count(1), getattr(pair, model)._context
+    decode, count, context = llama_cpp.llama_decode, itertools.count(1), getattr(pair, model).context
 
     def interrupted(own, batch):
         status = decode(own, batch)

@@ -35,6 +35,27 @@ CONVOLUTION = {
     "shortconv.out_proj.weight": (WIDTH, WIDTH),
 }
 
+EXPERTS = {"ffn_gate_inp.weight": (4, WIDTH)} | {
+    name.replace(".", "_exps."): (4, *shape) for name, shape in FEED_FORWARD.items()
+}
+MTP = {"nextn.eh_proj.weight": (WIDTH, 2 * WIDTH)} | {
+    f"nextn.{n}norm.weight": (WIDTH,) for n in ("e", "h", "shared_head_")
+}
+GATED_ATTENTION = (
+    ATTENTION
+    | HEAD_NORMS
+    | FEED_FORWARD
+    | {"attn_q.weight": (2 * WIDTH, WIDTH)}
+    | {"attn_norm.weight": (WIDTH,), "post_attention_norm.weight": (WIDTH,)}
+)
+DELTA_NET = (
+    FEED_FORWARD
+    | {"attn_norm.weight": (WIDTH,), "post_attention_norm.weight": (WIDTH,)}
+    | {"attn_qkv.weight": (3 * WIDTH, WIDTH), "attn_gate.weight": (WIDTH, WIDTH), "ssm_out.weight": (WIDTH, WIDTH)}
+    | {"ssm_conv1d.weight": (3 * WIDTH, 4), "ssm_dt.bias": (4,), "ssm_a": (4,), "ssm_norm.weight": (64,)}
+    | {"ssm_beta.weight": (4, WIDTH), "ssm_alpha.weight": (4, WIDTH)}
+)
+
 # Each family: its architecture, the tensors of its layers in rotation, and metadata of its own.
 FAMILIES = {
     "llama": ("llama", [DENSE], {}),
@@ -51,16 +72,7 @@ FAMILIES = {
         ],
         {},
     ),
-    "experts": (
-        "llama",
-        [
-            NORMS
-            | ATTENTION
-            | {"ffn_gate_inp.weight": (4, WIDTH)}
-            | {name.replace(".", "_exps."): (4, *shape) for name, shape in FEED_FORWARD.items()}
-        ],
-        {"expert_count": 4, "expert_used_count": 2},
-    ),
+    "experts": ("llama", [NORMS | ATTENTION | EXPERTS], {"expert_count": 4, "expert_used_count": 2}),
     "recurrent": (
         "mamba",
         [
@@ -71,6 +83,26 @@ FAMILIES = {
         {"ssm.conv_kernel": 4, "ssm.inner_size": HIDDEN, "ssm.state_size": 16, "ssm.time_step_rank": 32},
     ),
     "hybrid": ("lfm2", [NORMS | FEED_FORWARD | CONVOLUTION, DENSE | HEAD_NORMS], {"shortconv.l_cache": 3}),
+}
+# With three layers, of which the last is for multi-token prediction.
+WITH_MTP = {
+    "mellum": (
+        "mellum",
+        [*[NORMS | ATTENTION | HEAD_NORMS | EXPERTS] * 2, NORMS | ATTENTION | HEAD_NORMS | EXPERTS | MTP],
+        {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": HIDDEN, "nextn_predict_layers": 1},
+    ),
+    "qwen35": (
+        "qwen35",
+        [DELTA_NET, GATED_ATTENTION, GATED_ATTENTION | MTP],
+        {
+            "ssm.conv_kernel": 4,
+            "ssm.inner_size": WIDTH,
+            "ssm.state_size": 64,
+            "ssm.time_step_rank": 4,
+            "ssm.group_count": 4,
+        }
+        | {"full_attention_interval": 2, "rope.dimension_sections": [11, 11, 10, 0], "nextn_predict_layers": 1},
+    ),
 }
 
 
@@ -101,8 +133,9 @@ def write_model(
     context=2048,
     metadata=None,
     tensors_per_part=0,
+    name=None,
 ):
-    architecture, layer_kinds, own = FAMILIES[family]
+    architecture, layer_kinds, own = (FAMILIES | WITH_MTP)[family]
     shapes = [layer_kinds[index % len(layer_kinds)] for index in range(layers)]
     tokens = [*tokens, *(f"[PAD{index}]" for index in range(padding))]
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part)
@@ -119,6 +152,9 @@ def write_model(
     for key, value in (settings | own | (metadata or {})).items():
         adders[type(value)](f"{architecture}.{key}", value)
 
+    if name:
+        writer.add_name(name)
+
     kinds = {"<unk>": TokenType.UNKNOWN} | dict.fromkeys(CONTROLS, TokenType.CONTROL)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(tokens)
@@ -133,8 +169,8 @@ def write_model(
     # Layers come first, so that files which differ only in their vocabulary have the same ones.
     rng = np.random.default_rng(seed)
     for index, layer in enumerate(shapes):
-        for name, shape in layer.items():
-            add_tensor(writer, rng, f"blk.{index}.{name}", shape, kind)
+        for part, shape in layer.items():
+            add_tensor(writer, rng, f"blk.{index}.{part}", shape, kind)
     add_tensor(writer, rng, "token_embd_norm.weight" if family == "hybrid" else "output_norm.weight", (WIDTH,), kind)
     add_tensor(writer, np.random.default_rng(seed + 1000), "token_embd.weight", (len(tokens), WIDTH), kind)
     if not family.startswith("gemma"):
@@ -144,3 +180,34 @@ def write_model(
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(path)[0]
+
+
+def write_eagle(path, *, width=WIDTH, taps=(0, 1, 1), kind=Kind.Q8_0, own_embeddings=False, vocabulary=None, **flags):
+    """A head in llama.cpp's format, with published ones' options. `vocabulary` lists the tokens it scores."""
+    writer, rng = gguf.GGUFWriter(path, "eagle3"), np.random.default_rng(7)
+    settings = {"block_count": 1, "context_length": 64, "embedding_length": WIDTH, "feed_forward_length": HIDDEN}
+    for key, value in (
+        settings | {"attention.head_count": HEADS, "attention.head_count_kv": 2, "target_hidden_size": width}
+    ).items():
+        writer.add_uint32(f"eagle3.{key}", value)
+    for key, value in flags.items():
+        writer.add_bool(f"eagle3.{key}", value)
+    writer.add_array("eagle3.target_layers", list(taps))
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(TOKENS)
+    doubled = {name: (rows, 2 * WIDTH) for name, (rows, _) in ATTENTION.items() if "output" not in name}
+    shapes = {f"blk.0.{name}": shape for name, shape in (DENSE | doubled | {"attn_norm_2.weight": (WIDTH,)}).items()}
+    shapes |= {"fc.weight": (WIDTH, 3 * width), "output_norm.weight": (WIDTH,)}
+    shapes |= {"enc.output_norm.weight": (3 * width,)} if flags.get("norm_before_fc") else {}
+    shapes |= {"token_embd.weight": (len(TOKENS), WIDTH)} if own_embeddings else {}
+    shapes |= {"output.weight": (len(vocabulary), WIDTH)} if vocabulary else {}
+    for name, shape in shapes.items():
+        add_tensor(writer, rng, name, shape, kind)
+    if vocabulary:
+        writer.add_tensor("d2t", np.array(vocabulary, np.int64))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

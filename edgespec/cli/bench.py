@@ -22,6 +22,7 @@ class Setting:
     kernels: str
     spec: str  # as --spec takes it
     draft: Path | None = None
+    beside_draft: bool = False  # its process holds one for other settings
 
     def name(self, drafts: Sequence[Path]) -> str:
         name = f"{LABELS[self.kernels]}, {'plain' if self.spec == 'off' else self.spec}"
@@ -32,15 +33,15 @@ class Setting:
 
     def speculation(self, base: Speculation) -> Speculation:
         methods = options.parse_methods(self.spec)
-        if methods is None and not self.draft:
-            methods = settings.WITHOUT_DRAFT  # its process may hold a draft for other settings
+        if methods is None and self.beside_draft:
+            methods = settings.WITHOUT_DRAFT
         return dataclasses.replace(base, methods=methods, draft_length=None if methods == () else base.draft_length)
 
     def flags(self, base: Speculation) -> list[str]:
         """That make `edgespec run` do the same."""
         methods = self.speculation(base).methods
         return [
-            *(["--draft", str(self.draft)] if self.draft else []),
+            *(["--draft", str(self.draft)] if self.draft else ["--draft", "none"] if methods is None else []),
             *(["--spec", ",".join(methods) or "off"] if methods is not None else []),
             *(["--kernels", "stock"] if self.kernels == "stock" else []),
         ]
@@ -54,12 +55,12 @@ def plan_settings(
     if brief and not specs:
         yield Setting(kernels, "auto", next(iter(drafts), None))
         return
-    alone = [method for method in settings.METHODS if method != "lookahead" or base.draft_length is None]
+    alone = [method for method in ("draft", *settings.FREE) if method != "lookahead" or base.draft_length is None]
     for spec in specs or [*alone, "auto"]:
         speculation = dataclasses.replace(base, methods=options.parse_methods(spec))
         speculation.check_draft(bool(drafts) or not specs)
-        if "draft" not in (speculation.methods or ()):
-            yield Setting(kernels, spec)
+        if speculation.methods is None or not speculation.may_use_draft:
+            yield Setting(kernels, spec, beside_draft=bool(drafts))
         if speculation.may_use_draft:
             yield from (Setting(kernels, spec, draft) for draft in drafts)
 

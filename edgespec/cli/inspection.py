@@ -45,10 +45,15 @@ def local_file(name: str) -> Path:
 
 def describe(model: "Header") -> Rows:
     from edgespec.machine.memory import in_words
+    from edgespec.store import draft_kinds, trained
 
     yield "file", f"{model.path} ({in_words(model.size)})"
     if name := model.metadata("general.name"):
         yield "name", name
+    if record := trained.record_of(model):
+        yield "trained", f"{record.kind}, for {record.target_name}; {record.acceptance:.0%} accepted on held-out text"
+    if draft_kinds.has_mtp(model):
+        yield "own head", "multi-token prediction, which is used without any flag"
     shape = f"{model.count('block_count')} layers, {model.parameters / 1e6:,.0f} million parameters"
     yield "architecture", f"{model.architecture}, {shape}"
     total = sum(model.weight_types.values())
@@ -87,12 +92,13 @@ def suggest(target: "Header") -> str:
 
 
 def judge(target: "Header", name: str) -> tuple[bool, str]:
-    from edgespec.llama.model_file import ModelFile
-    from edgespec.store import drafts
+    from edgespec.store import draft_kinds, drafts
 
     path = local_file(name)
     try:
-        with closing(ModelFile(path)) as draft:
+        with closing(draft_kinds.open_draft(path)) as draft:
+            if reason := draft_kinds.mismatch(target, draft):
+                raise EdgespecError(f"{reason[0].upper()}{reason[1:]}.")
             if difference := drafts.first_difference(target, draft):
                 raise EdgespecError(f"The vocabularies differ: {difference}.")
     except EdgespecError as error:
@@ -111,6 +117,8 @@ def judge(target: "Header", name: str) -> tuple[bool, str]:
         reasons.append(
             f"It has {share:.0%} of the target's size{', too much to pay' * (share > drafts.LARGEST_SHARE)}."
         )
-    if 0 < draft.trained_context < target.count("context_length"):
+    if draft_kinds.taps_of(draft):
+        reasons.append(f"It is a head, for --spec {draft_kinds.method_of(draft)}.")
+    elif 0 < draft.trained_context < target.count("context_length"):
         reasons.append(f"It stops drafting after {draft.trained_context:,} tokens.")
     return True, " ".join([f"{name} fits.", *reasons])

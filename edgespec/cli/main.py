@@ -18,6 +18,7 @@ from edgespec.cli.models import list_models, pull, remove
 from edgespec.cli.run import run
 from edgespec.cli.serve import serve
 from edgespec.cli.simulate import simulate
+from edgespec.cli.train import train
 from edgespec.cli.worker import worker
 from edgespec.errors import EdgespecError, SettingsError
 
@@ -25,7 +26,21 @@ COMPLETE = "_EDGESPEC_COMPLETE"  # in the environment, when a shell asks for com
 
 
 @click.group(
-    commands=[run, serve, pull, list_models, remove, inspect, doctor, bench, check, simulate, make_draft, worker],
+    commands=[
+        run,
+        serve,
+        pull,
+        list_models,
+        remove,
+        inspect,
+        doctor,
+        bench,
+        check,
+        simulate,
+        make_draft,
+        train,
+        worker,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
     epilog=options.examples("run smollm2:1.7b --draft smollm2:135m", 'run model.gguf -p "Hello"', "run --help"),
 )

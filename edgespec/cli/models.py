@@ -2,10 +2,13 @@
 
 import json
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import click
 
 from edgespec.cli import options, terminal
+from edgespec.errors import EdgespecError
 from edgespec.parts import parts_of
 
 
@@ -37,7 +40,7 @@ def list_models(of_catalog: bool, as_json: bool) -> None:
     elif not rows:
         terminal.tell("There are no models yet. `edgespec list --catalog` shows some to pull.")
     else:
-        shown = [key for key in rows[0] if key != "path"]
+        shown = [key for key in rows[0] if key != "path" and any(row[key] is not None for row in rows)]
         words = {True: "yes", False: "no", None: "-"}
         cells = [
             [in_words(int(str(row[key]))) if key == "size" else words.get(row[key], str(row[key])) for key in shown]  # type: ignore[call-overload]
@@ -52,8 +55,21 @@ def local_rows() -> list[dict[str, object]]:
     rows: list[dict[str, object]] = []
     for model in local.models():
         size = sum(os.path.getsize(model.path.with_name(part)) for part in parts_of(model.path.name))
-        rows.append({"name": model.name, "size": size, "owner": model.owner, "path": str(model.path)})
+        purpose = trained_for(model.path) if model.owner == local.OWN and model.name.endswith(".gguf") else None
+        rows.append(
+            {"name": model.name, "size": size, "owner": model.owner, "trained": purpose, "path": str(model.path)}
+        )
     return rows
+
+
+def trained_for(path: Path) -> str | None:
+    from edgespec.llama.header import Header
+    from edgespec.store.trained import record_of
+
+    with suppress(EdgespecError):  # a damaged file is listed all the same, so that it can be removed
+        if record := record_of(Header(path)):
+            return f"{record.kind} for {record.target_name}"
+    return None
 
 
 def catalog_rows() -> list[dict[str, object]]:

@@ -1,11 +1,20 @@
 """Guesses with a small model that shares the target's vocabulary."""
 
 from edgespec.drafters.base import Drafter, Guesses, Path
-from edgespec.model import Model, rewind, shared_length
+from edgespec.model import Logits, Model, rewind, shared_length
 from edgespec.sampling import Sampler
 
 CANDIDATES = 4
 MODESTY = 2.5  # the target leaves a draft's candidates this many times as often as the draft itself would
+
+
+def guesses_from(logits: Logits, history: list[int], sampler: Sampler) -> Guesses:
+    ranked = sampler.preferences(logits, history) if sampler.coupled else sampler.distribution(logits, history)
+    probs = ranked.probs[:CANDIDATES]
+    chances = probs / (probs.sum() + MODESTY * (1 - probs.sum()))
+    return Guesses(
+        tuple(ranked.ids[:CANDIDATES].tolist()), tuple(chances.tolist()), None if sampler.coupled else ranked
+    )
 
 
 class DraftModel(Drafter):
@@ -29,13 +38,7 @@ class DraftModel(Drafter):
             unread = known[len(text) :]
         self.model.expect(unread)
         logits = self.model.feed(unread, outputs=1)[0, : self._target_vocab_size]
-
-        ranked = sampler.preferences(logits, history) if sampler.coupled else sampler.distribution(logits, history)
-        probs = ranked.probs[:CANDIDATES]
-        chances = probs / (probs.sum() + MODESTY * (1 - probs.sum()))
-        return Guesses(
-            tuple(ranked.ids[:CANDIDATES].tolist()), tuple(chances.tolist()), None if sampler.coupled else ranked
-        )
+        return guesses_from(logits, history, sampler)
 
     def unread(self, text: list[int], path: Path) -> int | None:
         length = len(text) + len(path)

@@ -9,6 +9,9 @@ from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from edgespec.errors import EdgespecError
 from edgespec.llama import runtime
 from edgespec.llama.runtime import function
@@ -26,8 +29,15 @@ DAMAGED = "The file is truncated, damaged or not a language model: download it a
 
 class Tensor(NamedTuple):
     kind: str  # such as q4_0
-    values: int
+    number: int  # ggml's, for that type
+    shape: tuple[int, int]  # rows and columns; further dimensions count as rows
     size: int  # bytes
+    path: Path
+    offset: int
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
 
 
 class InitParams(ctypes.Structure):
@@ -66,13 +76,12 @@ class Part:
         self.tensors: dict[str, Tensor] = {}
         needed, type_name = 0, function("ggml_type_name", c_char_p, c_int)
         for index in range(self._get("n_tensors", c_int64)):
-            size = self._get("tensor_size", c_size_t, index)
-            self.tensors[self._get("tensor_name", c_char_p, index).decode(errors="replace")] = Tensor(
-                type_name(self._get("tensor_type", c_int, index)).decode().lower(),
-                math.prod(self._get("tensor_ne", POINTER(c_int64), index)[:4]),
-                size,
-            )
-            needed = self._get("data_offset", c_size_t) + self._get("tensor_offset", c_size_t, index) + size
+            size, number = self._get("tensor_size", c_size_t, index), self._get("tensor_type", c_int, index)
+            columns, *rows = self._get("tensor_ne", POINTER(c_int64), index)[:4]
+            offset = self._get("data_offset", c_size_t) + self._get("tensor_offset", c_size_t, index)
+            tensor = Tensor(type_name(number).decode().lower(), number, (math.prod(rows), columns), size, path, offset)
+            self.tensors[self._get("tensor_name", c_char_p, index).decode(errors="replace")] = tensor
+            needed = offset + size
         self.size = path.stat().st_size
         if self.size < needed:
             raise EdgespecError(f"{path} is truncated: it has {self.size:,} of {needed:,} bytes. Download it again.")
@@ -84,6 +93,17 @@ class Part:
         if kind == STRING:
             return str(self._get("val_str", c_char_p, index).decode(errors="replace"))
         return str(self._get("val_data", POINTER(SCALARS[kind]), index)[0]).lower()
+
+    def integers(self, key: str) -> list[int]:
+        index = self._find(key.encode())
+        if (
+            index < 0
+            or self._get("kv_type", c_int, index) != ARRAY
+            or self._get("arr_type", c_int, index) not in SCALARS
+        ):
+            return []
+        values = self._get("arr_data", POINTER(SCALARS[self._get("arr_type", c_int, index)]), index)
+        return list(map(int, values[: self._get("arr_n", c_size_t, index)]))
 
     def count_tokens(self) -> int:
         index = self._find(TOKENS)
@@ -117,6 +137,36 @@ class Header:
         self.parameters = sum(tensor.values for tensor in self.tensors.values())
         self.architecture = self.metadata("general.architecture")
         self.vocab_size = self._first.count_tokens()
+        self.trained_context = self.count("context_length")
+        self.layers = self.count("block_count") + 1  # as offloading counts them, with the output matrix
+        self._data: dict[str, NDArray[np.uint8]] = {}
+
+    def close(self) -> None:
+        self._data.clear()
+
+    def data(self, name: str) -> NDArray[np.uint8]:
+        """A tensor's bytes, row by row, mapped from the file."""
+        if name not in self._data:
+            tensor = self.tensors[name]
+            self._data[name] = np.asarray(np.memmap(tensor.path, np.uint8, "r", tensor.offset, tensor.size))
+        return self._data[name].reshape(self.tensors[name].shape[0], -1)
+
+    def values(self, name: str, rows: int | NDArray[np.integer] | None = None) -> NDArray[np.float32]:
+        """A tensor, or some of its rows. One that has a single row is a vector."""
+        import gguf  # slow to import
+
+        data, kind = self.data(name), gguf.GGMLQuantizationType(self.tensors[name].number)
+        data = data[rows] if rows is not None else data[0] if len(data) == 1 else data
+        try:
+            return gguf.dequantize(data, kind)
+        except NotImplementedError:
+            raise EdgespecError(
+                f"The {kind.name} weights of {self.path} cannot be read here. Use another quantisation."
+            ) from None
+
+    def integers(self, key: str) -> list[int]:
+        """A setting that is an array."""
+        return self._first.integers(f"{self.architecture}.{key}")
 
     def metadata(self, key: str) -> str | None:
         return self._first.value(key)

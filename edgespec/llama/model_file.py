@@ -12,6 +12,8 @@ from edgespec.llama import devices, runtime
 from edgespec.llama.header import DAMAGED, Header
 from edgespec.llama.vocabulary import Vocabulary
 
+EAGLE, MEDUSA = "eagle3", "edgespec-medusa"  # architectures
+
 
 def load_model(path: Path, params: Any, progress: Callable[[float], None] = lambda _: None) -> int:  # noqa: ANN401
     """Returns a llama_model, which the caller frees. `params` is a llama_model_params."""
@@ -43,8 +45,11 @@ def is_recurrent(model: int) -> bool:
 
 
 class ModelFile(Header):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, may_be_head: bool = False) -> None:
         super().__init__(path)
+        is_head = self.architecture in (EAGLE, MEDUSA)
+        if is_head and not may_be_head:
+            raise EdgespecError(f"{path} is a head that drafts for another model. Run that one, with this as --draft.")
         if self.setting("attention.causal") == "false" or self.setting("pooling_type") not in (None, "0"):
             raise self._wrong_kind("an embedding model")
         if self.architecture == "clip" or self.metadata("general.type") in ("adapter", "imatrix"):
@@ -55,7 +60,8 @@ class ModelFile(Header):
         params.devices = devices.as_list(())
         self.skeleton = load_model(self.path, params)  # a llama_model whose tensors have no memory
         try:
-            if llama_cpp.llama_model_has_encoder(self.skeleton) or llama_cpp.llama_model_is_diffusion(self.skeleton):
+            has_encoder = llama_cpp.llama_model_has_encoder(self.skeleton) and not is_head
+            if has_encoder or llama_cpp.llama_model_is_diffusion(self.skeleton):
                 raise self._wrong_kind("an encoder or diffusion model")
             vocab = llama_cpp.llama_model_get_vocab(self.skeleton)
             if not llama_cpp.llama_vocab_type(vocab):
@@ -64,11 +70,10 @@ class ModelFile(Header):
             self.close()
             raise
         self.vocabulary = Vocabulary(vocab, self.tokens)
-        self.trained_context = self.count("context_length")
-        self.layers = self.count("block_count") + 1  # as offloading counts them, with the output matrix
         self.chat_template = self.metadata("tokenizer.chat_template")
 
     def close(self) -> None:
+        super().close()
         model, self.skeleton = self.skeleton, 0
         if model:
             llama_cpp.llama_model_free(model)

@@ -11,7 +11,8 @@ from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
 from edgespec.llama.devices import Device, as_list
-from edgespec.llama.model_file import ModelFile, is_recurrent
+from edgespec.llama.header import Header
+from edgespec.llama.model_file import EAGLE, ModelFile, is_recurrent
 from edgespec.llama.sequences import MAX_SEQUENCES
 
 MAX_OUTPUTS = 48  # rows of logits in one pass; memory for them is reserved once
@@ -32,12 +33,16 @@ class Placement:
     rollback_states: int = 0  # that a recurrent model keeps, if llama.cpp can; each is as large as its state
     # On our kernels, score only this many first token ids, and those passed to `expect`. For drafts alone.
     common_tokens: int | None = None
+    sequences: int = MAX_SEQUENCES
+    separate_caches: bool = False  # for unrelated texts: each one's cells then lie together, and are read faster
+    taps: tuple[int, ...] = ()  # layers whose inputs are kept for a head; see trace.py
+    with_mtp: bool = False  # load the layers for multi-token prediction too
     watcher: "ctypes._FuncPointer | None" = None  # is shown the nodes of each pass; see skipping.py
 
 
 def model_params(placement: Placement) -> Any:  # noqa: ANN401 - a ctypes structure
     params = llama_cpp.llama_model_default_params()
-    params.n_gpu_layers = placement.offloaded_layers
+    params.n_gpu_layers, params.load_mtp = placement.offloaded_layers, placement.with_mtp
     params.devices = as_list(placement.devices)
     if placement.kernels:
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapped file would stay resident beside its copy
@@ -47,29 +52,32 @@ def model_params(placement: Placement) -> Any:  # noqa: ANN401 - a ctypes struct
     return params
 
 
-def make_context(file: ModelFile, model: int, placement: Placement) -> tuple[int, runtime.NativeCall]:
-    """A llama_context, which the caller frees, and what llama.cpp said while making it."""
-    recurrent = is_recurrent(model)
+def context_params(placement: Placement, recurrent: bool) -> Any:  # noqa: ANN401 - a ctypes structure
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = max(placement.context_size, placement.chunk)
     params.n_batch = params.n_ubatch = placement.chunk
     params.n_outputs_max = params.n_outputs_max_per_seq = MAX_OUTPUTS
-    params.n_seq_max = 1 if recurrent else MAX_SEQUENCES  # each sequence would need a state of its own
+    params.n_seq_max = 1 if recurrent else placement.sequences  # each sequence would need a state of its own
     params.n_rs_seq = placement.rollback_states if recurrent else 0
     params.n_threads = params.n_threads_batch = placement.threads
     params.type_k = params.type_v = CACHE_TYPES[placement.cache_type]
     # Without these two, one-token passes round differently from wider ones, and trees are refused.
-    params.kv_unified = True
+    params.kv_unified = not placement.separate_caches
     params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
     params.swa_full = True  # a sliding window that keeps all its cells can be cut like any other cache
     params.no_perf = True
     if placement.watcher:
         params.cb_eval = ctypes.cast(placement.watcher, llama_cpp.ggml_backend_sched_eval_callback)
+    return params
+
+
+def make_context(file: Header, model: int, params: Any) -> tuple[int, runtime.NativeCall]:  # noqa: ANN401
+    """A llama_context, which the caller frees, and what llama.cpp said while making it."""
     with runtime.native_call() as call:
         context: int | None = llama_cpp.llama_init_from_model(model, params)
     if not context:
         raise EdgespecError(
-            f"Cannot make a context of {placement.context_size:,} tokens for {file.path}: {call.reason}. "
+            f"Cannot make a context of {params.n_ctx:,} tokens for {file.path}: {call.reason}. "
             "Lower --ctx-size, or try another --cache-type."
         )
     return context, call
@@ -91,8 +99,13 @@ class Footprint:
         return Footprint(self.weights + other.weights, self.cache + other.cache, self.scratch + other.scratch)
 
 
-def footprint(file: ModelFile, placement: Placement) -> Footprint:
+def footprint(file: Header, placement: Placement) -> Footprint:
     """Wherever its layers go. llama.cpp lays the context out without memory, so this holds for any architecture."""
+    floats = ctypes.sizeof(ctypes.c_float)
+    if not isinstance(file, ModelFile) or file.architecture == EAGLE:
+        # A head's context needs its target's. It has one layer at most, and may spread its logits over a second array.
+        cache = placement.context_size * file.count("embedding_length") * 2 * 2
+        return Footprint(file.size, cache, 3 * MAX_OUTPUTS * file.vocab_size * floats if cache else 0)
     if not file.tensors:
         raise EdgespecError(f"{file.path} has a vocabulary, but no weights. Give the file of a whole model.")
     if (size := placement.context_size) > LARGEST_TRIAL:
@@ -100,7 +113,7 @@ def footprint(file: ModelFile, placement: Placement) -> Footprint:
         return Footprint(
             *(b + (b - a) * 2 * (size - LARGEST_TRIAL) // LARGEST_TRIAL for a, b in zip(half, whole, strict=True))
         )
-    context, call = make_context(file, file.skeleton, placement)
+    context, call = make_context(file, file.skeleton, context_params(placement, is_recurrent(file.skeleton)))
     llama_cpp.llama_free(context)
     # The function that reports these sizes returns a C++ map, which ctypes cannot read.
     log = "".join(call.lines)
@@ -108,4 +121,8 @@ def footprint(file: ModelFile, placement: Placement) -> Footprint:
         int(sum(map(float, re.findall(rf"{label} size = +([\d.]+) MiB", log))) * 2**20)
         for label in ("[:,]", "compute buffer")
     )
-    return Footprint(file.size, cache, graph + MAX_OUTPUTS * file.vocab_size * ctypes.sizeof(ctypes.c_float))
+    trace = (
+        placement.context_size * (len(placement.taps) + placement.with_mtp) * file.count("embedding_length") * floats
+    )
+    logits = MAX_OUTPUTS * file.vocab_size * floats * (1 + 2 * placement.with_mtp)
+    return Footprint(file.size, cache + trace, graph + logits)

@@ -1,24 +1,19 @@
 """Writes a GGUF file without some of its layers."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import gguf
-import numpy as np
-from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.model_file import ModelFile
+from edgespec.store.gguf_files import read_metadata, write_gguf
 
 # In other architectures llama.cpp may derive what a layer does from its number, which no metadata can correct.
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "phi3", "gemma2", "gemma3")
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6}  # each last layer of a period sees all; the others, a sliding window
 SCALED_BY_DEPTH = {"gemma2": 46, "gemma3": 62}  # llama.cpp knows the 27B models, and their attention's scale, by this
-
-Metadata = dict[str, tuple[Any, list[gguf.GGUFValueType]]]
-Tensors = Mapping[str, tuple[NDArray[Any], gguf.GGMLQuantizationType]]
 
 
 def count_layers(file: ModelFile) -> int:
@@ -32,25 +27,6 @@ def count_layers(file: ModelFile) -> int:
     if int(file.metadata("split.count") or 0) > 1:
         raise EdgespecError(f"{file.path} is split into parts. Merge them with llama-gguf-split first.")
     return layers
-
-
-def read_metadata(reader: gguf.GGUFReader) -> Metadata:
-    return {key: (field.contents(), field.types) for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-
-
-def write_gguf(path: Path, metadata: Metadata, tensors: Tensors) -> None:
-    writer = gguf.GGUFWriter(path, metadata["general.architecture"][0])
-    try:
-        for key, (value, types) in metadata.items():
-            if key not in ("general.architecture", "general.alignment") and value != []:
-                writer.add_key_value(key, value, types[0], types[-1] if len(types) > 1 else None)
-        for name, (data, kind) in tensors.items():
-            writer.add_tensor(name, np.asarray(data), raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
 
 
 def write_without(source: Path, target: Path, dropped: Collection[int]) -> None:

@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from edgespec import theory
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
-from edgespec.llama.model_file import ModelFile
 from edgespec.parts import parts_of
-from edgespec.store import catalog, local
+from edgespec.store import catalog, draft_kinds, local, trained
 from edgespec.store.local import LocalModel
 
 MAX_PADDING = 1024  # tokens that only one of two compatible vocabularies has
 MAX_DIFFERING_SHARE = 0.01  # related models rename a few reserved tokens
 # Of the target's size. A draft's steps cost in proportion to it, while its guesses improve only slowly.
-LARGEST_SHARE, BEST_SHARE = 0.5, 1 / 16
+LARGEST_SHARE, LARGE_SHARE, BEST_SHARE = 0.5, 0.25, 1 / 16
+# For a rough guess at what a trained file gains, in passes of the target.
+STEP_OVERHEAD, PASS_COSTS, USUAL_GAIN = 0.03, (1.0, 1.03, 1.06, 1.1, 1.2), 1.7
 # Those that our kernels run, the quickest to unpack first.
 FAST_TYPES = ("q4_0", "q8_0", "q4_k", "iq4_nl", "iq4_xs", "q4_1", "q5_0", "q5_1", "q5_k", "q6_k")
 
@@ -55,7 +57,10 @@ def candidates(target: Header) -> Iterator[LocalModel]:
             seen.add(real)
             header = Header(model.path)
             similar = abs(header.vocab_size - target.vocab_size) <= MAX_PADDING
-            if similar and header.tensors and header.size <= LARGEST_SHARE * target.size:
+            # A published head does not say which model it is for, so only the user can choose one.
+            is_known = header.architecture not in draft_kinds.HEADS or trained.record_of(header)
+            is_small = header.tensors and header.size <= LARGEST_SHARE * target.size
+            if similar and is_known and is_small and not draft_kinds.mismatch(target, header):
                 ranked.append((rank(target, header), model))
     for _, model in sorted(ranked, key=lambda pair: pair[0]):
         with suppress(EdgespecError, OSError):
@@ -63,12 +68,22 @@ def candidates(target: Header) -> Iterator[LocalModel]:
                 yield model
 
 
-def rank(target: Header, draft: Header) -> tuple[int, ...]:
-    """Lower is better."""
+def rank(target: Header, draft: Header) -> tuple[float, ...]:
+    """Lower is better. A draft that was tuned for the target leads, and a head does if it beats a usual small model."""
+    if record := trained.record_of(draft):
+        gain = max(theory.speed_ups(record.acceptance, STEP_OVERHEAD + draft.size / target.size, PASS_COSTS))
+        return -2 if record.kind == "distill" else -1 if gain > USUAL_GAIN else 0.5, -gain
     kind = next(iter(draft.weight_types))
     chats = [bool(file.metadata("tokenizer.chat_template")) for file in (target, draft)]
     doublings = round(abs(math.log2(draft.size / target.size / BEST_SHARE)))
-    return kind not in FAST_TYPES, chats[0] != chats[1], doublings, (*FAST_TYPES, kind).index(kind), draft.size
+    is_large = draft.size > LARGE_SHARE * target.size
+    return (
+        2 * (kind not in FAST_TYPES) + is_large,
+        chats[0] != chats[1],
+        doublings,
+        (*FAST_TYPES, kind).index(kind),
+        draft.size,
+    )
 
 
 def to_pull(target: Header) -> str | None:
@@ -93,19 +108,23 @@ def advice(target: Header) -> str:
     return "Use a small model of the same family."
 
 
-def open_checked(target: Header, path: Path) -> ModelFile:
-    draft = ModelFile(path)
-    if difference := first_difference(target, draft):
+def why_not(target: Header, draft: Header) -> str | None:
+    return draft_kinds.mismatch(target, draft) or first_difference(target, draft)
+
+
+def open_checked(target: Header, path: Path) -> Header:
+    draft = draft_kinds.open_draft(path)
+    if reason := why_not(target, draft):
         draft.close()
-        raise EdgespecError(f"{path} cannot draft for {target.path}: {difference}. {advice(target)}")
+        raise EdgespecError(f"{path} cannot draft for {target.path}: {reason}. {advice(target)}")
     return draft
 
 
-def open_best(target: Header, notify: Callable[[str], None]) -> ModelFile | None:
+def open_best(target: Header, notify: Callable[[str], None]) -> Header | None:
     """It never downloads."""
     for model in candidates(target):
         with suppress(EdgespecError):  # one that llama.cpp cannot run
-            draft = ModelFile(model.path)
+            draft = draft_kinds.open_draft(model.path)
             notify(f"The draft is {model.name}.")
             return draft
     if name := to_pull(target):

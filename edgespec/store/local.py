@@ -1,5 +1,6 @@
 """The GGUF models on this machine: in edgespec's store, and in other programs' folders, which are only read."""
 
+import itertools
 import json
 import os
 from collections import defaultdict
@@ -35,6 +36,21 @@ def models() -> list[LocalModel]:
     for model in (*in_store(), *in_hub_cache(), *in_ollama(), *in_lm_studio()):
         found.setdefault(os.path.realpath(model.path), model)
     return list(found.values())
+
+
+def remember(path: Path) -> bool:
+    """Links a trained file into the store, for `list` and --draft auto. Returns whether that could be done."""
+    folder, real = models_folder() / "trained", path.resolve()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        links = (folder / f"{real.stem}{f'-{number}' * (number > 1)}.gguf" for number in itertools.count(1))
+        link = next(link for link in links if not link.exists() or link.resolve() == real)
+        if not link.exists():
+            link.unlink(missing_ok=True)  # its file has gone
+            link.symlink_to(real)
+    except OSError:
+        return False
+    return True
 
 
 def gguf_files(folder: Path) -> list[str]:

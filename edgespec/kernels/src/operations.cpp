@@ -44,16 +44,17 @@ bool covers_attention(const Tensor* node) {
     const Tensor *query = node->src[0], *keys = node->src[1], *values = node->src[2], *mask = node->src[3];
     const bool alibi = float_param(node, 1) != 0;
     return !alibi && query->type == Type::F32 && covers_cache(keys) && covers_cache(values) &&
-           keys->ne[2] == values->ne[2] && keys->ne[3] == 1 && mask && mask->type == Type::F16 && mask->ne[2] == 1 &&
+           keys->ne[2] == values->ne[2] && keys->ne[3] == values->ne[3] &&
+           (keys->ne[3] == 1 || keys->ne[3] == node->ne[3]) && mask && mask->type == Type::F16 && mask->ne[2] == 1 &&
            mask->ne[0] % kAttentionSpan == 0;
 }
 
-// A slice is a run of queries with a list of cells and a mask of its own.
+// A slice is a run of queries with a mask of its own, and a list of cells or a cache of its own.
 AttentionLayer attention_layer(const Tensor* node, int64_t slice) {
     const Tensor *keys = node->src[1], *mask = node->src[3], *sinks = node->src[4], *cells = node->src[5];
-    const auto view = [](const Tensor* cache) {
-        return CacheView{cache->type, int(cache->ne[0]), static_cast<const uint8_t*>(cache->data), cache->nb[1],
-                         cache->nb[2]};
+    const auto view = [slice](const Tensor* cache) {
+        const uint8_t* data = static_cast<const uint8_t*>(cache->data) + slice % cache->ne[3] * cache->nb[3];
+        return CacheView{cache->type, int(cache->ne[0]), data, cache->nb[1], cache->nb[2]};
     };
     AttentionLayer layer = {
         {view(keys), view(node->src[2]), cells ? rows_of<const int32_t>(cells).at(slice, 0, 0) : nullptr,

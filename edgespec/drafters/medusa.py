@@ -1,0 +1,32 @@
+"""Guesses the next few positions at once from the target's last hidden state, as Medusa does (Cai et al., 2024).
+
+A position's candidates are the same under every parent, so the planner's tree is made of their combinations.
+"""
+
+from edgespec.drafters.base import Drafter, Guesses, Path
+from edgespec.drafters.draft_model import guesses_from
+from edgespec.model import Logits, ParallelHeads, Traced
+from edgespec.sampling import Sampler
+
+
+class Medusa(Drafter):
+    name = "medusa"
+
+    def __init__(self, heads: ParallelHeads, target: Traced, size: float) -> None:
+        self._heads, self._target, self.size = heads, target, size
+        self._latest: tuple[list[int], Logits] | None = None  # a text, and the logits of each position after it
+
+    def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
+        if len(path) >= self._heads.count:
+            return Guesses()
+        if not self._latest or self._latest[0] != text:
+            if (states := self._target.states_before_last(text)) is None or not len(states):
+                return Guesses()
+            self._latest = text.copy(), self._heads.predict(states[-1], text[-1])
+        return guesses_from(self._latest[1][len(path)], [*text, *path], sampler)
+
+    def unread(self, text: list[int], path: Path) -> int | None:
+        return 1 if len(path) < self._heads.count else None
+
+    def forget(self) -> None:
+        self._latest = None

@@ -1,0 +1,38 @@
+"""One context's use of our kernels, if it has them."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from edgespec.kernels.shortlist import Shortlist
+from edgespec.llama.placement import Placement
+
+
+class Attached:
+    """It must outlive the context."""
+
+    def __init__(self, placement: Placement, vocab_size: int) -> None:
+        self._kernels = placement.kernels
+        self._attachment = self._kernels.attachment(placement.threads) if self._kernels else None
+        self.shortlist = Shortlist(vocab_size, placement.common_tokens or vocab_size)
+        if self._attachment and placement.common_tokens:
+            self._attachment.common_groups = self.shortlist.common_groups
+            self._attachment.wanted_groups = self.shortlist.flags.ctypes.data
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Weights and contexts that are made inside it use the kernels."""
+        return self._kernels.loading(self._attachment) if self._kernels and self._attachment else nullcontext()
+
+    def share_weights_of(self, other: "Attached") -> None:
+        """Only a context on our kernels can read packed weights, and it gets them only if it has some."""
+        if self._attachment and other._attachment:
+            self._attachment.packed_matrices += other._attachment.packed_matrices
+
+    @property
+    def name(self) -> str:
+        """Of the instruction set, or "stock"."""
+        packed = self._attachment and self._attachment.packed_matrices
+        return self._kernels.chosen_set() if self._kernels and packed else "stock"
+
+    @property
+    def ran_everything(self) -> bool:
+        """Whether the last pass left nothing to ggml whose rounding may depend on its width."""
+        return bool(self._attachment and self._attachment.packed_matrices and not self._attachment.stock_operations)

@@ -1,0 +1,66 @@
+"""The target's hidden states, kept for the heads that draft from them."""
+
+import ctypes
+from collections.abc import Sequence
+
+import llama_cpp
+import numpy as np
+
+from edgespec.model import Branch, States
+
+
+def view(pointer: "ctypes._Pointer[ctypes.c_float]", rows: int, width: int) -> States:
+    """Of llama.cpp's memory, valid until its next pass."""
+    floats = (ctypes.c_float * width * rows).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(memoryview(floats), np.float32).reshape(rows, width)
+
+
+class Trace:
+    """A row for each token in the cache: the inputs of some layers, side by side.
+
+    A tap is a layer's number. The number after the last layer stands for the state that follows it.
+    """
+
+    def __init__(self, model: int, context: int, taps: Sequence[int], length: int) -> None:
+        self._context, self._taps, self._end = context, taps, llama_cpp.llama_model_n_layer(model)
+        inner, last = llama_cpp.llama_model_n_embd(model), llama_cpp.llama_model_n_embd_out(model)
+        self._widths = [last if tap == self._end else inner for tap in taps]
+        for tap in taps:
+            if tap == self._end:
+                llama_cpp.llama_set_embeddings_nextn(context, True, False)
+            else:
+                llama_cpp.llama_set_embeddings_layer_inp(context, tap, True)
+        self.rows: States = np.zeros((length, sum(self._widths)), np.float32)
+        self._start = 0  # of the last pass
+        self._branches: dict[tuple[int, ...], States] = {}  # of that pass, by the tokens from its start
+
+    def of_last_pass(self, tokens: int) -> States:
+        parts = [
+            llama_cpp.llama_get_embeddings_nextn(self._context)
+            if tap == self._end
+            else llama_cpp.llama_get_embeddings_layer_inp(self._context, tap)
+            for tap in self._taps
+        ]
+        return np.hstack([view(part, tokens, width) for part, width in zip(parts, self._widths, strict=True)])
+
+    def record(self, start: int, tokens: Sequence[int], outputs: int, branches: Sequence[Branch]) -> None:
+        states = self.of_last_pass(len(tokens) + len(branches))
+        self.rows[start : start + len(tokens)] = states[: len(tokens)]
+        paths = [tuple(tokens[:end]) for end in range(len(tokens) - outputs + 1, len(tokens) + 1)] if branches else []
+        for branch in branches:
+            paths.append((*paths[branch.parent], branch.token))
+        self._start, self._branches = start, dict(zip(paths[outputs:], states[len(tokens) :], strict=True))
+
+    def cut(self, length: int) -> None:
+        if length <= self._start:
+            self._branches = {}
+
+    def before_last(self, text: list[int], cached: int, held: int) -> States | None:
+        """The rows of all tokens but the last. The cache has `held` tokens, and the first `cached` are the text's."""
+        for position in range(cached, len(text) - 1):
+            # An accepted branch is not in the cache yet, but its states were computed.
+            row = self._branches.get(tuple(text[self._start : position + 1]))
+            if row is None or cached < held:
+                return None
+            self.rows[position] = row
+        return self.rows[: len(text) - 1]

@@ -1,0 +1,111 @@
+"""Turns the user's prompts and texts, or the built-in prompts, into a corpus."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+
+from edgespec.chat_template import ChatTemplate, Rendered
+from edgespec.errors import EdgespecError
+from edgespec.fitting import Fitting
+from edgespec.llama.context import LlamaModel
+from edgespec.llama.model_file import ModelFile, is_recurrent
+from edgespec.llama.placement import MAX_OUTPUTS
+from edgespec.messages import Message
+from edgespec.progress import Progress
+from edgespec.settings import Loading
+from edgespec.store import draft_kinds, trained
+from edgespec.training import corpus, prompts
+from edgespec.training.collect import REPLY_TOKENS, Collector, Source, tasks_from
+from edgespec.training.corpus import Corpus
+
+EXAMPLE_TOKENS, LONGEST_EXAMPLE = 512, 4096
+PASSAGE_TOKENS = 256
+SIDE_BY_SIDE = (MAX_OUTPUTS, 32, 16, 8, 4, 1)  # examples: the first number whose caches fit the memory
+
+
+@dataclass(frozen=True)
+class Material:
+    prompts: Sequence[Sequence[Message]] = ()
+    texts: Sequence[str] = ()
+
+    def key(self, target: ModelFile) -> str:
+        """Names its corpus."""
+        return hashlib.sha256(repr((corpus.VERSION, trained.fingerprint(target), self)).encode()).hexdigest()[:16]
+
+
+def taps_for(target: ModelFile) -> tuple[int, ...]:
+    """An early, a middle and the last layer, if llama.cpp shows them."""
+    depth = draft_kinds.depth_of(target)
+    return () if draft_kinds.why_no_states(target) else (min(2, depth // 2), depth // 2, depth - 1)
+
+
+def bytes_per_token(target: ModelFile) -> int:
+    return 2 * len(taps_for(target)) * target.count("embedding_length") + 6 * corpus.TOP + 4
+
+
+def write_corpus(
+    target: ModelFile,
+    material: Material,
+    into: Corpus,
+    tokens: int,
+    seconds: float,
+    threads: int | None,
+    progress: Progress,
+) -> None:
+    vocabulary = target.vocabulary
+    marks = vocabulary.spelling(vocabulary.bos), vocabulary.spelling(vocabulary.eos), vocabulary.controls
+    template = ChatTemplate(target.chat_template, *marks) if target.chat_template else None
+
+    def encode(messages: Sequence[Message], limit: int) -> list[int] | None:
+        found = vocabulary.encode(template.render(messages) if template else Rendered(messages[-1].content, None))
+        return found if len(found) < limit - 1 else None
+
+    own = [encode(messages, LONGEST_EXAMPLE - REPLY_TOKENS) for messages in dict.fromkeys(map(tuple, material.prompts))]
+    if None in own:
+        raise EdgespecError(
+            f"Prompt {own.index(None) + 1} is longer than {LONGEST_EXAMPLE - REPLY_TOKENS:,} tokens. Shorten it."
+        )
+    length = max([EXAMPLE_TOKENS, *(len(prompt or ()) + REPLY_TOKENS for prompt in own)])
+    length = -(-length // 256) * 256  # llama.cpp pads each cache to this
+    sources: list[Source] = [(given(prompt or []), True) for prompt in own]
+    start = vocabulary.encode(Rendered("", None))
+    for text in map(vocabulary.encode_text, material.texts):
+        sources += [
+            (given(start + text[at : at + PASSAGE_TOKENS]), False) for at in range(0, len(text) - 2, PASSAGE_TOKENS)
+        ]
+    is_built_in = not material.prompts and not material.texts
+    if is_built_in:
+        sources = [(functools.partial(encode, [Message("user", text)], length), True) for text in prompts.built_in()]
+    if len(sources) < 2:
+        raise EdgespecError(
+            f"One part in 25 is held out, so it takes two prompts, or over {PASSAGE_TOKENS} tokens of text. Give more."
+        )
+
+    def follow_up(reply: str, seed: int) -> list[int] | None:
+        text = prompts.about(reply, seed) if is_built_in else None
+        return encode([Message("user", text)], length) if text else None
+
+    with closing(load_side_by_side(target, length, threads)) as model:
+        Collector(model, vocabulary, into, follow_up).run(
+            tasks_from(sources, into.numbers()), tokens, seconds, progress
+        )
+
+
+def given(tokens: list[int]) -> Callable[[], list[int]]:
+    return tokens.copy
+
+
+def load_side_by_side(target: ModelFile, length: int, threads: int | None) -> LlamaModel:
+    def load(count: int) -> LlamaModel:
+        loading = Loading(context_size=count * length, cache_type="f16", threads=threads)
+        placement = Fitting(target, loading).plan(None, False, lambda _: None).target
+        return LlamaModel(
+            target, replace(placement, sequences=count, separate_caches=True, taps=taps_for(target), with_mtp=False)
+        )
+
+    for count in () if is_recurrent(target.skeleton) else SIDE_BY_SIDE[:-1]:
+        with suppress(EdgespecError):
+            return load(count)
+    return load(1)
