@@ -23,7 +23,6 @@ def grammar_of(sampling: Sampling) -> str | None:
         return None
     try:
         from llguidance import LLMatcher
-        from llguidance.gbnf_to_lark import gbnf_to_lark
     except ImportError as error:
         raise EdgespecError("Schemas and grammars need llguidance. Install it: pip install llguidance") from error
     what = "JSON schema" if sampling.grammar is None else "grammar"
@@ -36,13 +35,30 @@ def grammar_of(sampling: Sampling) -> str | None:
             layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
             grammar = LLMatcher.grammar_from_json_schema(source, layout)  # type: ignore[arg-type]
         else:
-            grammar = LLMatcher.grammar_from_lark(gbnf_to_lark(source))
+            grammar = LLMatcher.grammar_from_lark(to_lark(source))
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     except Exception as error:  # the parser of GBNF raises plain ones
         failed, messages = True, [str(error) or type(error).__name__]
     if failed:
         raise refusal(what, messages[0])
     return grammar
+
+
+def to_lark(gbnf: str) -> str:
+    """llguidance reads a rule without recursion as one greedy word. If the root is such a word too, it is exact."""
+    from llguidance import gbnf_to_lark as gbnf_parts
+
+    rules = gbnf_parts.GrammarParser().parse(gbnf)
+    if root := rules.get("root"):
+        rules["whole-reply"] = gbnf_parts.RuleNode("whole-reply", root.alternatives, "")
+        root.alternatives = gbnf_parts.RuleRefNode("whole-reply")
+    gbnf_parts.resolve(rules)
+    nodes: list[gbnf_parts.ASTNode] = list(rules.values())
+    for node in nodes:
+        nodes += node.children()
+        if isinstance(node, gbnf_parts.RegexNode) and node.rx == ".":
+            node.rx = "(?s:.)"  # as in llama.cpp, it matches a new line too
+    return "\n".join(map(str, rules.values()))
 
 
 def refusal(what: str, reason: str) -> EdgespecError:

@@ -19,6 +19,7 @@ class Conversation:
         self.system = messages[0].content if has_system else None
         self.turns = list(messages[has_system:])
         self.start = 0
+        self._start_before: dict[int, int] = {}  # each turn that moved it
 
     @property
     def messages(self) -> list[Message]:
@@ -36,7 +37,7 @@ class Conversation:
         earlier = self.questions()
         cut = earlier.pop() if earlier else len(self.turns)
         self.turns, taken = self.turns[:cut], self.turns[cut:]
-        self.start = min(self.start, earlier[-1] if earlier else 0)
+        self.start = min(self._start_before.pop(cut, self.start), earlier[-1] if earlier else 0)
         return taken
 
     def prompt(self, encode: Encode, context_size: int, reply_tokens: int) -> list[int]:
@@ -53,5 +54,7 @@ class Conversation:
             first_to_fit = bisect.bisect(later, False, key=lambda index: fits(index, KEPT_SHARE * context_size))
             start = later[min(first_to_fit, len(later) - 1)]
         tokens = encode(self.window(start))
+        if start > self.start:
+            self._start_before.setdefault(later[-1], self.start)
         self.start = start
         return tokens

@@ -11,7 +11,7 @@ from edgespec.constraints import GrammarConstraint, grammar_of
 from edgespec.decoding.rounds import Planner, Token, generate
 from edgespec.draft_loading import load_draft, load_mtp
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError
-from edgespec.fitting import Fitting, for_drafting
+from edgespec.fitting import Fitting, Plan, for_drafting
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import rpc, runtime
 from edgespec.llama.context import LlamaModel, PassCancelledError, Watch
@@ -51,39 +51,19 @@ class Pipeline:
         with ExitStack() as resources, ExitStack() as while_loading:
             self.file = resources.enter_context(closing(ModelFile(target)))
             self.vocabulary = self.file.vocabulary
-            if loading.chat_template is not None and not self.template.shows_messages:
-                self.template.render([Message("user", "Hello")])  # it may have a reason to give
-                raise EdgespecError(
-                    "--chat-template-file leaves the messages out. Give a Jinja template that has them."
-                )
+            self._check_own_template()
             if draft_file := self._open_draft(draft):
                 while_loading.callback(draft_file.close)
             elif loading.draft_gpu_layers:
                 raise SettingsError("--draft-gpu-layers needs a draft model. Give one with --draft.")
-            self.workers = rpc.connect(loading.rpc)
-            fitting = Fitting(self.file, loading, [device for worker in self.workers for device in worker.devices])
+            workers = rpc.connect(loading.rpc)
+            fitting = Fitting(self.file, loading, [device for worker in workers for device in worker.devices])
             plan = fitting.plan(draft_file, bool(draft_file) and draft == "auto", notify)
             self._warn(plan.target)
-
-            self.target = resources.enter_context(
-                closing(LlamaModel(self.file, plan.target, self._loading_of(self.file)))
-            )
-            loaded = []
-            if draft_file and plan.draft:
-                loaded.append(
-                    load_draft(draft_file, plan.draft, self.file, self.target, resources, self._loading_of(draft_file))
-                )
-            self.draft_path = loaded[0].runs_on.path if loaded else None
-            self.draft = next(
-                (one.runs_on for one in loaded if isinstance(one.runs_on, LlamaModel)), None
-            )  # not a head
-            if plan.target.with_mtp:
-                loaded.append(load_mtp(self.file, for_drafting(plan.target, self.file), self.target, resources))
-            for worker in self.workers:
+            self._load(plan, draft_file, resources)
+            for worker in workers:
                 worker.notice_silence()
             self._shelves = self._make_shelves()
-            self.speculator = Speculator(self.target, loaded, self.vocabulary.is_end, notify)
-            resources.callback(self.speculator.save_costs)
             self._resources = resources.pop_all()
 
     def close(self) -> None:
@@ -103,8 +83,7 @@ class Pipeline:
             raise EdgespecError(
                 f"{self.file.path} has no chat template. Give one with --chat-template-file, or use --raw."
             )
-        bos, eos = (self.vocabulary.spelling(token) for token in (self.vocabulary.bos, self.vocabulary.eos))
-        return ChatTemplate(source, bos, eos, self.vocabulary.controls)
+        return self.vocabulary.template(source)
 
     def encode(self, prompt: str | Sequence[Message]) -> list[int]:
         """A conversation goes through the chat template. A string is taken as it is, control tokens included."""
@@ -183,14 +162,33 @@ class Pipeline:
         )
 
     def _make_shelves(self) -> list[Shelf]:
-        if not (
-            capacity := self._loading.saved_cache_bytes
-            and min(self._loading.saved_cache_bytes, memory.available() // 2)
-        ):
+        if not self._loading.saved_cache_bytes:
             return []
+        capacity = min(self._loading.saved_cache_bytes, memory.available() // 2)
         if not self.draft:
             return [Shelf(self.target, capacity)]
         return [Shelf(self.target, int(capacity * (1 - DRAFT_SHARE))), Shelf(self.draft, int(capacity * DRAFT_SHARE))]
+
+    def _check_own_template(self) -> None:
+        if self._loading.chat_template is not None and not self.template.shows_messages:
+            self.template.render([Message("user", "Hello")])  # it may have a reason to give
+            raise EdgespecError("--chat-template-file leaves the messages out. Give a Jinja template that has them.")
+
+    def _load(self, plan: Plan, draft_file: Header | None, resources: ExitStack) -> None:
+        self.target = LlamaModel(self.file, plan.target, self._loading_of(self.file))
+        resources.callback(self.target.close)
+        self.draft: LlamaModel | None = None  # stays so for a head
+        self.draft_path: Path | None = None
+        loaded = []
+        if draft_file and plan.draft:
+            given = load_draft(draft_file, plan.draft, self.file, self.target, resources, self._loading_of(draft_file))
+            self.draft = given.runs_on if isinstance(given.runs_on, LlamaModel) else None
+            self.draft_path = draft_file.path
+            loaded.append(given)
+        if plan.target.with_mtp:
+            loaded.append(load_mtp(self.file, for_drafting(plan.target, self.file), self.target, resources))
+        self.speculator = Speculator(self.target, loaded, self.vocabulary.is_end, self._notify)
+        resources.callback(self.speculator.save_costs)
 
     def _open_draft(self, draft: Path | Literal["auto"] | None) -> Header | None:
         if draft == "auto":

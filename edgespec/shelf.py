@@ -10,6 +10,12 @@ MAX_ENTRIES = 8
 WORTH_A_COPY = 32  # tokens that would otherwise be read again
 
 
+def usable(entry: SavedCache, prompt: list[int]) -> int:
+    """How many tokens it would spare."""
+    shared = shared_length(entry.tokens, prompt)
+    return shared if entry.can_be_cut or shared == len(entry.tokens) < len(prompt) else 0
+
+
 class Shelf:
     def __init__(self, model: LlamaModel, capacity: int) -> None:
         """`capacity` is in bytes."""
@@ -22,26 +28,23 @@ class Shelf:
 
     def prepare(self, prompt: list[int]) -> None:
         """Shelves what the prompt would push out of the cache, and brings back the entry that has most of it."""
-        held, kept = self._model.tokens, self._usable(self._model.tokens, prompt)
-        best = max(self._entries, key=lambda entry: self._usable(entry.tokens, prompt), default=None)
-        if best and self._usable(best.tokens, prompt) < kept + WORTH_A_COPY:
+        held = self._model.tokens
+        shared = min(shared_length(held, prompt), len(prompt) - 1)
+        kept = shared if self._model.can_cut_to(shared) else 0
+        best = max(self._entries, key=lambda entry: usable(entry, prompt), default=None)
+        if best and usable(best, prompt) < kept + WORTH_A_COPY:
             best = None
         is_retry = shared_length(held, prompt) == len(prompt)
         if len(held) - kept >= WORTH_A_COPY and not is_retry:
             self._shelve(sparing=best)
         if best:
             self._entries.remove(best)
-            if self._usable(best.tokens, prompt) < len(best.tokens) - WORTH_A_COPY:
+            if usable(best, prompt) < len(best.tokens) - WORTH_A_COPY:
                 self._entries.append(best)  # only its start is wanted, and its own conversation may still go on
             self._model.restore(best)
 
     def clear(self) -> None:
         self._entries.clear()
-
-    def _usable(self, tokens: list[int], prompt: list[int]) -> int:
-        shared = shared_length(tokens, prompt)
-        can_be_cut = self._model.max_rollback is None
-        return shared if can_be_cut or shared == len(tokens) < len(prompt) else 0
 
     def _shelve(self, sparing: SavedCache | None) -> None:
         held, needed = self._model.tokens, self._model.cache_size()

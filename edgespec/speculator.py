@@ -52,8 +52,8 @@ class Speculator:
     def planner(self, speculation: Speculation, constrained: bool = False, prediction: Sequence[int] = ()) -> Planner:
         """For one reply."""
         drafters, length, rollback = self.chosen(speculation), speculation.draft_length, self._target.max_rollback
-        if prediction and self.drafters["lookup"] in drafters:
-            drafters.insert(drafters.index(self.drafters["lookup"]), Prediction(list(prediction)))
+        if prediction and (speculation.methods is None or "lookup" in speculation.methods):
+            drafters.insert(sum(bool(drafter.size) for drafter in drafters), Prediction(list(prediction)))
         if speculation.drafter:
             drafters.insert(0, Custom(speculation.drafter, self._target.vocab_size))
         if constrained and drafters:

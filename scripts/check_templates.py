@@ -13,7 +13,6 @@ from pathlib import Path
 import llama_source
 from llama_server import post, serving
 
-from edgespec.chat_template import ChatTemplate
 from edgespec.cli import files
 from edgespec.errors import EdgespecError
 from edgespec.llama.model_file import ModelFile
@@ -31,7 +30,6 @@ CONVERSATIONS = [TURNS[:1], [SYSTEM, TURNS[0]], TURNS, [SYSTEM, *TURNS]]
 def compare(file: ModelFile, source: Path, address: str) -> str:
     """The first difference, if there is one."""
     vocabulary = file.vocabulary
-    marks = vocabulary.spelling(vocabulary.bos), vocabulary.spelling(vocabulary.eos), vocabulary.controls
     for conversation in CONVERSATIONS:
         try:
             text = post(f"{address}/apply-template", {"messages": conversation})["prompt"]
@@ -39,7 +37,7 @@ def compare(file: ModelFile, source: Path, address: str) -> str:
         except urllib.error.HTTPError:
             continue  # there is nothing to agree with
         try:
-            rendered = ChatTemplate(files.read_text_file(source), *marks).render(parse_messages(conversation))
+            rendered = vocabulary.template(files.read_text_file(source)).render(parse_messages(conversation))
         except EdgespecError as error:
             return str(error)
         if vocabulary.encode(rendered) != theirs:

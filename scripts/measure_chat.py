@@ -18,7 +18,7 @@ from edgespec.cli.screen import Screen
 from edgespec.pipeline import Pipeline
 from edgespec.settings import Loading, Sampling, Speculation
 
-READY = "\x1b[?2004h"  # the line editor starts to read
+READY = "\x1b[?2004h\x1b[?1l"  # the line editor starts to read
 
 
 def waits_after_ctrl_c(flags: list[str], line: str, sign: str, tries: int) -> list[float]:

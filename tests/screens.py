@@ -6,7 +6,7 @@ import re
 import pexpect
 import pyte
 
-READY = "\x1b[?2004h"  # the line editor turns on bracketed paste when it starts to read
+READY = "\x1b[?2004h\x1b[?1l"  # the line editor sets these modes when it starts to read
 
 
 def emulate(output, width=80, height=500):

@@ -72,6 +72,7 @@ def test_wrong_commands_get_a_remedy_and_change_nothing(chat, tiny, tmp_path, ho
         "/sav": "Did you mean /save?",
         "/clear now": "takes nothing",
         "/set heat 1": "top-k",
+        "/set =5": "no setting",
         "/set temp hot": "a number",
         "/set temp -1": "from 0 to 100",
         "/spec magic": "lookup",
@@ -101,10 +102,17 @@ def test_wrong_commands_get_a_remedy_and_change_nothing(chat, tiny, tmp_path, ho
 def test_settings_and_the_system_prompt_reach_the_model(chat, tiny, cli, home):
     model = tiny()
     terminal = chat(model)
-    for line in ("/set temp 1.5", "/set parameter top_k 5", "/set seed=7", "/set max-tokens 9", "/system be brief"):
+    for line in (
+        "/set temp 1.5",
+        "/set parameter top_k 5",
+        "/set seed=7",
+        "/set max-tokens 9",
+        '/system """\rbe brief\r"""',
+        r"/set stop \n\n",
+    ):
         terminal.say(line)
     assert "9 tokens" in terminal.say("hi")
-    flags = "--temp", 1.5, "--top-k", 5, "--seed", 7, "-n", 9, "--system", "be brief"
+    flags = "--temp", 1.5, "--top-k", 5, "--seed", 7, "-n", 9, "--system", "be brief", "--stop", "\n\n"
     expected = json.loads(cli("run", model, "-p", "hi", *flags, "--json").stdout)["text"]
     assert messages(terminal, home) == [("system", "be brief"), ("user", "hi"), ("assistant", expected)]
     terminal.say("/set seed 8")

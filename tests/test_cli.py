@@ -204,11 +204,12 @@ def test_help_has_examples_and_imports_nothing_heavy():
     [
         ("in", ["plain,inspect"]),
         ("run --dra", ["plain,--draft", "plain,--draft-length", "plain,--draft-gpu-layers"]),
-        ("run m --draft smollm2:1", ["plain,smollm2:135m", "plain,smollm2:1.7b"]),
+        ("run m --draft smollm2 : 1", ["plain,135m", "plain,1.7b"]),
+        ("run smollm2 :", ["plain,135m", "plain,360m", "plain,1.7b"]),
         ("run ./m", ["file,./m"]),
     ],
 )
-def test_shell_completion(cli, words, offered):
+def test_shell_completion(cli, user_home, words, offered):
     request = {"_EDGESPEC_COMPLETE": "bash_complete", "COMP_WORDS": f"edgespec {words}"}
     done = cli(env=os.environ | request | {"COMP_CWORD": str(len(words.split()))})
     assert done.stdout.split() == offered

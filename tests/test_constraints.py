@@ -10,7 +10,7 @@ import pytest
 from helpers import AUTO, EIGHT, PLAIN, ask, check_refusal
 from measure_constraints import CASES
 
-from edgespec.constraints import grammar_of
+from edgespec.constraints import GrammarConstraint, grammar_of
 from edgespec.pipeline import Pipeline
 from edgespec.settings import Loading, Sampling, Speculation
 
@@ -54,6 +54,20 @@ def test_a_token_outside_the_drafts_shortlist_can_be_forced(pair):
     rare = next(t for t in range(45_000, 49_000) if pair.vocabulary.piece(t).isalpha())
     word = pair.vocabulary.piece(rare).decode()
     assert ask(pair, "hi", EIGHT, grammar=f'root ::= "1\\n{word}"').text == f"1\n{word}"
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        ('root ::= text "."\ntext ::= [^\\n]+', "Hi. There."),
+        ("root ::= .*", "a\nb"),
+        ('root ::= "(" root? ")"', "(())"),
+    ],
+)
+def test_a_grammar_takes_what_it_takes_in_llama_cpp(pair, grammar, text):
+    vocabulary = pair.vocabulary
+    constraint = GrammarConstraint(grammar_of(Sampling(grammar=grammar)), vocabulary.for_grammars, vocabulary.ends)
+    assert constraint.allowed([vocabulary.encode_text(letter)[0] for letter in text])[vocabulary.eos]
 
 
 def test_llama_cpps_own_grammars_are_taken():

@@ -37,11 +37,11 @@ def test_a_message_that_can_never_fit_costs_no_turn():
     assert conversation.start == 0
 
 
-def test_undoing_the_only_turn_in_the_window_brings_back_the_one_before():
+def test_undoing_a_turn_brings_back_those_that_it_pushed_out():
     conversation = talk("a", "b" * 40, "c" * 60)
     assert len(conversation.prompt(encode, 100, 10)) == 70
     conversation.take_back()
-    assert [message.content for message in conversation.window(conversation.start)] == ["S" * 10, "b" * 40, "....."]
+    assert conversation.window(conversation.start) == conversation.messages and len(conversation.turns) == 4
 
 
 def test_a_save_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

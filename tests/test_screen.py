@@ -78,6 +78,11 @@ def test_the_screen_ends_the_same_however_the_text_is_cut(sizes):
     assert cells(stream(pieces)) == cells(stream([REPLY]))
 
 
+def test_formulas_keep_their_stars_and_a_fence_may_begin_a_list_item():
+    text = "2*3*4 and x**2 + (y)**2\n1. ```c\n*a = *b*;\n```"
+    assert text_of(emulate(stream([text]))) == text
+
+
 def test_plain_prose_is_only_appended():
     words = [f" word{number}" for number in range(200)]
     assert not set(stream(words).replace("\x1b[0m", "")) & {"\x1b", "\r"}

@@ -56,3 +56,15 @@ def test_a_conversation_that_only_shares_a_start_leaves_the_other_on_the_shelf(t
     model, system = engine(tiny(), saved_cache_bytes=1 << 30), opening(9)
     texts = system + opening(0), opening(1), system + opening(2), system + opening(0)
     assert [ask(model, text, PLAIN, **NO_END).stats.prompt_tokens_read for text in texts] == [200, 100, 100, 1]
+
+
+@pytest.mark.parametrize("goes_on_first", [False, True])
+def test_going_back_in_a_conversation_whose_sliding_window_was_shelved(tiny, engine, kernels, goes_on_first):
+    model = engine(tiny("gemma3"), saved_cache_bytes=1 << 30)
+    first = ask(model, opening(0), PLAIN, **NO_END)
+    ask(model, opening(1), PLAIN, **NO_END)
+    if goes_on_first:
+        ask(model, opening(0) + first.tokens + [7], PLAIN, **NO_END)
+    edited = ask(model, [*opening(0)[:70], 7], PLAIN, logprobs=0, **NO_END)
+    model.forget()
+    assert edited.logprobs == ask(model, [*opening(0)[:70], 7], PLAIN, logprobs=0, **NO_END).logprobs

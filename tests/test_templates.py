@@ -7,7 +7,7 @@ import llama_cpp
 import llama_source
 import pytest
 
-from edgespec.chat_template import ChatTemplate, Rendered
+from edgespec.chat_template import Rendered
 from edgespec.llama.model_file import ModelFile
 from edgespec.messages import Message
 
@@ -29,10 +29,7 @@ def vocabularies():
 
 
 def template(name, vocabulary):
-    source = (MODELS / "templates" / f"{name}.jinja").read_text("utf-8")
-    return ChatTemplate(
-        source, vocabulary.spelling(vocabulary.bos), vocabulary.spelling(vocabulary.eos), vocabulary.controls
-    )
+    return vocabulary.template((MODELS / "templates" / f"{name}.jinja").read_text("utf-8"))
 
 
 def built_in(name, messages):

@@ -6,9 +6,8 @@ import signal
 import sys
 
 import click
-from click.shell_completion import shell_complete
 
-from edgespec.cli import options, terminal
+from edgespec.cli import completion, options, terminal
 from edgespec.cli.bench import bench
 from edgespec.cli.check import check
 from edgespec.cli.doctor import doctor
@@ -22,8 +21,6 @@ from edgespec.cli.train import train
 from edgespec.cli.worker import worker
 from edgespec.errors import EdgespecError, SettingsError
 
-COMPLETE = "_EDGESPEC_COMPLETE"  # in the environment, when a shell asks for completions
-
 
 @click.group(
     commands=[
@@ -34,12 +31,12 @@ COMPLETE = "_EDGESPEC_COMPLETE"  # in the environment, when a shell asks for com
         remove,
         inspect,
         doctor,
+        worker,
         bench,
         check,
         simulate,
         make_draft,
         train,
-        worker,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
     epilog=options.examples("run smollm2:1.7b --draft smollm2:135m", 'run model.gguf -p "Hello"', "run --help"),
@@ -49,22 +46,12 @@ def cli() -> None:
     """Run GGUF language models fast on a CPU, with speculation that does not change their output."""
 
 
-@cli.command(
-    epilog=options.examples(
-        "edgespec completion bash >> ~/.bashrc",
-        "edgespec completion zsh >> ~/.zshrc",
-        "edgespec completion fish > ~/.config/fish/completions/edgespec.fish",
-    )
-)
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-def completion(shell: str) -> None:
-    """Print the script that has SHELL complete commands, flags and models' names."""
-    shell_complete(cli, {}, "edgespec", COMPLETE, f"{shell}_source")
+cli.add_command(completion.completion)
 
 
 def exit_status() -> int:
-    if request := os.environ.get(COMPLETE):
-        return shell_complete(cli, {}, "edgespec", COMPLETE, request)
+    if request := os.environ.get(completion.VARIABLE):
+        return completion.answer(cli, request)
     try:
         with cli.make_context("edgespec", sys.argv[1:]) as context:
             cli.invoke(context)

@@ -25,6 +25,7 @@ SYNTAX = {
     **{Name.Builtin: "36", Name.Function: "34", Name.Class: "34", Name.Decorator: "34", Name.Tag: "34"},
 }
 LONGEST_CARRY = 2000  # characters of an unfinished string or comment that are lexed again with each line
+TIMES = "\x01"  # stands in for a star within a formula. A reply's own control characters are escapes by now
 INLINE = MarkdownIt("zero").enable(["emphasis", "backticks", "strikethrough"])
 
 
@@ -50,7 +51,7 @@ class Highlighter:
             if finished:
                 self._reasoning_ends = None if found else end
             return Line([(thought + found, DIM), *inline(rest)])
-        if fence := re.fullmatch(r"\s*(`{3,}|~{3,})\s*([^`\s]*)[^`]*", text):
+        if fence := re.fullmatch(r"\s*(?:(?:[-*+]|\d+[.)]) +)?(`{3,}|~{3,})\s*([^`\s]*)[^`]*", text):
             if finished:
                 self._fence, self._language, self._carry = fence[1], fence[2].lower(), ""
             return Line([(text, DIM)])
@@ -99,9 +100,13 @@ def inline(text: str, base: str = "") -> Iterator[Span]:
         yield text, base
         return
     styles = [base] if base else []
+    text = re.sub(r"(?<=[\w)])\*+(?=[\w(])", lambda stars: TIMES * len(stars[0]), text)
     for token in INLINE.parseInline(text)[0].children or ():
         if token.tag not in EMPHASIS:
-            yield token.content, ";".join([*styles, CODE] if token.type == "code_inline" else styles)
+            yield (
+                token.content.replace(TIMES, "*"),
+                ";".join([*styles, CODE] if token.type == "code_inline" else styles),
+            )
         elif "_" in token.markup:  # more often part of a name, such as __init__, than emphasis
             yield token.markup, ";".join(styles)
         elif token.nesting > 0:

@@ -8,6 +8,7 @@ import edgespec
 from edgespec import Loading, Speculation
 from edgespec.cli import files, terminal
 from edgespec.progress import no_progress
+from edgespec.settings import OF_A_DRAFT
 
 Draft = Path | Literal["auto"] | None
 
@@ -17,6 +18,10 @@ def find_pair(model: str, draft: str, speculation: Speculation, may_switch: bool
     speculation.check_draft(draft != "none")
     named = draft != "auto" and (speculation.may_use_draft or may_switch)
     target, drafts = files.find_models(model, draft if named else None)
+    if draft == "auto" and (kinds := set(speculation.methods or ()) & set(OF_A_DRAFT) - {"draft"}):
+        from edgespec.store.drafts import best_of_kind
+
+        return target, best_of_kind(target, kinds)
     return target, "auto" if draft == "auto" and speculation.may_use_draft else next(iter(drafts), None)
 
 

@@ -63,19 +63,21 @@ def show_llama_log() -> None:
     log.setLevel(logging.DEBUG)
 
 
-def set_echo(on: bool) -> None:
-    """Keys that are typed ahead during a reply would otherwise land in the middle of it."""
+def hold_typing(held: bool) -> None:
+    """Keys that are typed ahead during a reply would otherwise land in the middle of it, and pasted lines be sent."""
     if sys.platform != "win32" and sys.stdin and sys.stdin.isatty():
         import termios
 
         modes = termios.tcgetattr(sys.stdin)
-        modes[3] = modes[3] | termios.ECHO if on else modes[3] & ~termios.ECHO
+        modes[3] = modes[3] & ~termios.ECHO if held else modes[3] | termios.ECHO
         termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+        if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+            print(f"\x1b[?2004{'h' if held else 'l'}", end="", file=sys.stderr, flush=True)  # bracketed paste
 
 
 def restore() -> None:
     """Before an exit that skips all cleaning up."""
-    set_echo(True)
+    hold_typing(False)
     console().show_cursor()
 
 

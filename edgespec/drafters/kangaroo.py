@@ -1,4 +1,4 @@
-"""Guesses with the target's first layers and an adapter, and stops when it is unsure (Kangaroo; Liu et al., 2024).
+"""Guesses with the target's first layers and an adapter, and stops when it is unsure, as Kangaroo does.
 
 Its file is an ordinary small model, so the target computes those layers again: llama.cpp cannot start a pass halfway.
 """

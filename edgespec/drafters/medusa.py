@@ -1,4 +1,4 @@
-"""Guesses the next few positions at once from the target's last hidden state, as Medusa does (Cai et al., 2024).
+"""Guesses the next few positions at once from the target's last hidden state, as Medusa does.
 
 A position's candidates are the same under every parent, so the planner's tree is made of their combinations.
 """

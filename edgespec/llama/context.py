@@ -41,6 +41,7 @@ class SavedCache:
     tokens: list[int]
     state: mmap.mmap  # which goes straight back to the system when it is freed
     hidden: States | None  # for a head
+    can_be_cut: bool
 
     @property
     def size(self) -> int:
@@ -60,6 +61,7 @@ class LlamaModel:
         self.context_size = placement.context_size
         self.tokens: list[int] = []
         self._unsettled = False  # whether the cache may hold more than `tokens`, after an error or Ctrl-C
+        self._least = 0  # that a restored cache can be cut to, short of emptying it
         self._checkpoint: tuple[int, ctypes.Array[ctypes.c_uint8]] | None = None
 
         self.attached = Attached(placement, self.vocab_size)
@@ -75,6 +77,7 @@ class LlamaModel:
         self._sequences = Sequences(llama_cpp.llama_get_memory(self.context))
         self.max_rollback: int | None = llama_cpp.llama_n_rs_seq(self.context) if is_recurrent(self.model) else None
         self.kernels = self.attached.name
+        self._window: int = llama_cpp.llama_model_n_swa(self.model)
         self.trace = Trace(self.model, self.context, placement.taps, self.context_size) if placement.taps else None
 
     @property
@@ -126,6 +129,9 @@ class LlamaModel:
     def expect(self, tokens: Sequence[int]) -> None:
         self.attached.shortlist.add(tokens)
 
+    def can_cut_to(self, length: int) -> bool:
+        return length >= self._least and (self.max_rollback is None or length == len(self.tokens))
+
     def cache_size(self) -> int:
         """The bytes that `save` would take."""
         hidden = self.trace.rows[: len(self.tokens)].nbytes if self.trace else 0
@@ -136,7 +142,9 @@ class LlamaModel:
             self._cut(len(self.tokens))
         size = llama_cpp.llama_state_seq_get_size(self.context, 0)
         hidden = self.trace.rows[: len(self.tokens)].copy() if self.trace else None
-        saved = SavedCache(self.tokens.copy(), mmap.mmap(-1, size), hidden)
+        # Of a sliding window's layers, llama.cpp saves only what the next token will see.
+        can_be_cut = self.max_rollback is None and not 0 < self._window <= len(self.tokens)
+        saved = SavedCache(self.tokens.copy(), mmap.mmap(-1, size), hidden, can_be_cut)
         return saved if llama_cpp.llama_state_seq_get_data(self.context, saved.bytes, size, 0) == size else None
 
     def restore(self, saved: SavedCache) -> None:
@@ -146,6 +154,7 @@ class LlamaModel:
         if llama_cpp.llama_state_seq_set_data(self.context, saved.bytes, len(saved.state), 0):
             if self.trace:
                 self.trace.rows[: len(saved.tokens)] = saved.hidden
+            self._least = 0 if saved.can_be_cut else len(saved.tokens)
             self.tokens, self._unsettled = saved.tokens.copy(), False
             self.expect(self.tokens)
 
@@ -156,6 +165,8 @@ class LlamaModel:
 
     def _cut(self, length: int) -> None:
         self._unsettled = True
+        if length < self._least:
+            length = self._least = 0
         del self.tokens[length:]
         if self._checkpoint and self._checkpoint[0] > length:
             self._checkpoint = None

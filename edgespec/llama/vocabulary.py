@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import llama_cpp
 
 from edgespec import reasoning
-from edgespec.chat_template import Rendered
+from edgespec.chat_template import ChatTemplate, Rendered
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -50,6 +50,9 @@ class Vocabulary:
 
     def spelling(self, token: int) -> str:
         return self.entries[token].decode(errors="replace") if token >= 0 else ""
+
+    def template(self, source: str) -> ChatTemplate:
+        return ChatTemplate(source, self.spelling(self.bos), self.spelling(self.eos), self.controls)
 
     def is_end(self, token: int) -> bool:
         return bool(llama_cpp.llama_vocab_is_eog(self._vocab, token))

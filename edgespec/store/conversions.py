@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from filelock import FileLock
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from edgespec.errors import EdgespecError
@@ -16,7 +15,7 @@ from edgespec.llama.quantize import quantize
 from edgespec.progress import Progress
 from edgespec.store.catalog import Entry
 from edgespec.store.convert import FILES, convert
-from edgespec.store.hub import explained
+from edgespec.store.hub import explained, taking_turns
 
 
 def reporting_to(progress: Progress) -> Any:  # noqa: ANN401 - tqdm has no types
@@ -61,7 +60,7 @@ def pull(entry: Entry, progress: Progress) -> Path:
     """The file appears under its name only once it is whole."""
     store = entry.path.parent
     store.mkdir(parents=True, exist_ok=True)
-    with FileLock(store / ".lock"):
+    with taking_turns(progress):
         if entry.path.exists():
             return entry.path
         for abandoned in store.glob(".pull-*"):  # by a pull that was killed

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -65,6 +65,7 @@ def candidates(target: Header) -> Iterator[LocalModel]:
     for _, model in sorted(ranked, key=lambda pair: pair[0]):
         with suppress(EdgespecError, OSError):
             if not first_difference(target, Header(model.path)):
+                draft_kinds.open_draft(model.path).close()  # raises for one that llama.cpp cannot run
                 yield model
 
 
@@ -120,13 +121,15 @@ def open_checked(target: Header, path: Path) -> Header:
     return draft
 
 
+def best_of_kind(target: Path, methods: Collection[str]) -> Path | None:
+    return next((m.path for m in candidates(Header(target)) if draft_kinds.method_of(Header(m.path)) in methods), None)
+
+
 def open_best(target: Header, notify: Callable[[str], None]) -> Header | None:
     """It never downloads."""
-    for model in candidates(target):
-        with suppress(EdgespecError):  # one that llama.cpp cannot run
-            draft = draft_kinds.open_draft(model.path)
-            notify(f"The draft is {model.name}.")
-            return draft
+    if model := next(candidates(target), None):
+        notify(f"The draft is {model.name}.")
+        return draft_kinds.open_draft(model.path)
     if name := to_pull(target):
         notify(f"No draft model on this machine fits. With one, replies come faster: edgespec pull {name}")
     return None

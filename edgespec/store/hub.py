@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
@@ -69,6 +69,22 @@ def explained(repository: str, destination: Path | str, variable: str) -> Iterat
         huggingface_hub.logging.set_verbosity(verbosity)
 
 
+@contextmanager
+def taking_turns(progress: Progress) -> Iterator[None]:
+    """With other pulls into the store."""
+    lock = FileLock(models_folder() / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        progress("Waiting for another pull", 0, 1)
+        lock.acquire()
+        progress("Waiting for another pull", 1, 1)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def download(name: HubName, progress: Progress) -> Path:
     """Into the store. Each file appears under its name only once it is whole, and a stopped download goes on."""
     with explained(name.repository, models_folder(), "EDGESPEC_HOME"):
@@ -82,7 +98,7 @@ def download(name: HubName, progress: Progress) -> Path:
         if not (name.folder / first).resolve().is_relative_to(name.folder.resolve()):
             raise EdgespecError(f"{name} names a file outside its repository, {first}. Choose another repository.")
         (name.folder / first).parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(models_folder() / ".lock"):
+        with taking_turns(progress):
             wanted = [Download(name, file) for file in parts_of(first) if not (name.folder / file).exists()]
             needed, free = sum(part.size - part.done for part in wanted), shutil.disk_usage(name.folder).free
             if needed > free:

@@ -19,6 +19,7 @@ from edgespec.training.corpus import TOP, Corpus, Example, to_bfloat16
 
 REPLY_TOKENS = 224
 HELD_OUT_EVERY = 25  # sources
+OVERTIME = 60  # seconds, to get an example for each side
 TEMPERATURE = 0.7  # so that a prompt that comes again gets another answer. Held-out answers are greedy
 
 # The tokens of a prompt or of a passage, or None if it is too long; and whether it is to be answered.
@@ -83,15 +84,16 @@ class Collector:
 
     def run(self, tasks: Iterator[Task], tokens: int, seconds: float, progress: Progress) -> None:
         """Until the corpus has that many tokens or has taken that long, and has something on both sides."""
-        started, finished = time.monotonic() - self._corpus.seconds, False
+        started, finished = time.monotonic() - self._corpus.seconds, 0
         try:
             while self._fill(tasks):
                 self._step()
                 share = max(self._scored / tokens, (time.monotonic() - started) / seconds)
                 progress("Writing text", min(1000, int(1000 * share)), 1000)
-                if share >= 1 and len(self._sides) == 2:
+                is_overdue = time.monotonic() - started > seconds + OVERTIME
+                if is_overdue or (share >= 1 and len(self._sides) == 2):
                     break
-            finished = True
+            finished = tokens
         finally:
             for task in self._running.values():
                 self._keep(task)

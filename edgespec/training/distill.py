@@ -1,7 +1,7 @@
 """Tunes an existing draft toward the target.
 
 Small changes to weights would be lost when they are quantised again. So the quantised values stay as they are, and what
-is learned is each block's scale, with the norms (as in PEQA, Kim et al., 2023). The file keeps its size and its speed.
+is learned is each block's scale, with the norms. The file keeps its size and its speed.
 """
 
 import gguf

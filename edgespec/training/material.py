@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-from edgespec.chat_template import ChatTemplate, Rendered
+from edgespec.chat_template import Rendered
 from edgespec.errors import EdgespecError
 from edgespec.fitting import Fitting
 from edgespec.llama.context import LlamaModel
@@ -55,8 +55,7 @@ def write_corpus(
     progress: Progress,
 ) -> None:
     vocabulary = target.vocabulary
-    marks = vocabulary.spelling(vocabulary.bos), vocabulary.spelling(vocabulary.eos), vocabulary.controls
-    template = ChatTemplate(target.chat_template, *marks) if target.chat_template else None
+    template = vocabulary.template(target.chat_template) if target.chat_template else None
 
     def encode(messages: Sequence[Message], limit: int) -> list[int] | None:
         found = vocabulary.encode(template.render(messages) if template else Rendered(messages[-1].content, None))

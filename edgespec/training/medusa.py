@@ -1,6 +1,6 @@
 """Medusa's heads for the next few positions; llama/medusa.py has the formula and runs them.
 
-Unlike the paper's, they also see the token that the target has just chosen, which is known by then.
+Beside the hidden state, they see the token that the target has just chosen, which is known by then.
 """
 
 import torch

@@ -96,12 +96,15 @@ def train(order: Order, notify: Callable[[str], None], progress: Progress) -> Re
         record = trained.Record(
             order.kind, trained.name_of(target), trained.fingerprint(target), round(fitting.acceptance(), 3)
         )
-        write_file(student, record, order.output)
-        checkpoint.unlink()
+        scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix=".train-", dir=order.output.parent))
+        write_file(student, record, made := Path(scratch, order.output.name))
         del student, fitting
         loading = Loading(context_size=material.LONGEST_EXAMPLE, threads=order.threads)
-        with closing(Pipeline(order.target, order.output, loading, lambda _: None)) as pipeline:
-            return Result(before, record.acceptance, try_out(pipeline, corpus, progress))
+        with closing(Pipeline(order.target, made, loading, lambda _: None)) as pipeline:
+            trial = try_out(pipeline, corpus, progress)
+        made.replace(order.output)
+        checkpoint.unlink()
+        return Result(before, record.acceptance, trial)
 
 
 def check_models(kind: str | None, target: ModelFile, draft: Header | None) -> None:
@@ -116,13 +119,13 @@ def check_models(kind: str | None, target: ModelFile, draft: Header | None) -> N
 def write_text(order: Order, target: ModelFile, corpus: Corpus, progress: Progress) -> float:
     """Unless the corpus is finished, or as large as was asked. Returns the seconds that count against this run."""
     has = corpus.tokens()
-    is_enough = has >= order.tokens if order.tokens else corpus.finished
+    is_enough = max(has, corpus.finished) >= order.tokens if order.tokens else corpus.finished
     missing = 0 if is_enough else max(0, (order.tokens or TOKENS) - has)
     check_room(order, target, corpus, int(missing * STORED_PER_SCORED) * material.bytes_per_token(target))
     if is_enough:
         return 0
     if corpus.finished:
-        corpus.note(0, finished=False)
+        corpus.note(0, finished=0)
     seconds = 60 * order.minutes * (TEXT_SHARE if order.kind else 1)
     material.write_corpus(target, order.material, corpus, order.tokens or TOKENS, seconds, order.threads, progress)
     return min(corpus.seconds, seconds)
@@ -152,6 +155,4 @@ def check_room(order: Order, target: ModelFile, corpus: Corpus, corpus_bytes: in
 def write_file(student: Student, record: trained.Record, output: Path) -> None:
     metadata, tensors = student.export()
     metadata |= gguf_files.typed(record.metadata() | {"general.name": f"{record.kind} draft for {record.target_name}"})
-    with tempfile.TemporaryDirectory(prefix=".train-", dir=output.parent) as scratch:
-        gguf_files.write_gguf(made := Path(scratch, "draft"), metadata, tensors)
-        made.replace(output)
+    gguf_files.write_gguf(output, metadata, tensors)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from edgespec import settings
 from edgespec.cli import display, files, options, terminal
 from edgespec.cli.chat import saved
+from edgespec.cli.chat.editor import without_block_quotes
 from edgespec.cli.chat.state import Chat
 from edgespec.conversation import Conversation
 from edgespec.errors import EdgespecError, PromptTooLongError
@@ -21,13 +22,22 @@ from edgespec.messages import Message
 KEYS = """\
 Enter sends. Alt-Enter, or \\ and Enter, begins a new line; \"\"\" encloses several.
 Tab completes, Up and Ctrl-R recall, Ctrl-C stops a reply, and Ctrl-D leaves."""
+
+
+def parse_stops(text: str) -> tuple[str, ...]:
+    r"""Words, or texts in quotes. \n and \t stand for a new line and a tab."""
+    words = shlex.shlex(text, posix=True)
+    words.escape, words.commenters, words.whitespace_split = "", "", True
+    return tuple(word.replace(r"\n", "\n").replace(r"\t", "\t") for word in words)
+
+
 # By the flag's name: the field of Sampling, and the type of its value.
 SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "temp": ("temperature", float),
     **{name: (name.replace("-", "_"), int) for name in ("top-k", "seed", "max-tokens")},
     **{name: (name.replace("-", "_"), float) for name in ("top-p", "min-p")},
     **{f"{name}-penalty": (f"{name}_penalty", float) for name in ("repeat", "presence", "frequency")},
-    "stop": ("stop", lambda text: tuple(shlex.split(text))),
+    "stop": ("stop", parse_stops),
 }
 OTHER_NAMES = {"temperature": "temp", "num-predict": "max-tokens"}  # Ollama's
 
@@ -67,8 +77,10 @@ def retry(chat: Chat, _: str) -> None:
     if len(turn) > 1 and (chat.sampling.seed is not None or not chat.sampling.temperature):
         terminal.tell("With a seed, or at temperature 0, the same settings give the same reply; /set changes them.")
     try:
+        chat.replaced = turn[1:]
         chat.reply_to(turn[0])
     finally:
+        chat.replaced = []
         if chat.conversation.turns[-1] is turn[0]:  # no new reply came, so the old one stays
             chat.conversation.turns += turn[1:]
 
@@ -97,9 +109,9 @@ def change_setting(chat: Chat, text: str) -> None:
     name = name.lstrip("-").replace("_", "-")
     name = OTHER_NAMES.get(name, name)
     if name == "system":
-        return system(chat, value.strip())
-    if name and name not in SETTINGS:
-        raise EdgespecError(f"There is no setting {name}. Choose one of {', '.join(SETTINGS)}.")
+        return system(chat, without_block_quotes(value.strip()))
+    if text and name not in SETTINGS:
+        raise EdgespecError(f"There is no setting {name!r}. Choose one of {', '.join(SETTINGS)}.")
     if value := value.strip():
         field, parse = SETTINGS[name]
         default = getattr(settings.Sampling(), field)

@@ -1,6 +1,7 @@
 """Reads what the user types: editing, history, several lines, paste and completion."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -66,7 +67,7 @@ def key_bindings() -> KeyBindings:
     @keys.add("enter", filter=~is_searching)
     def send_or_go_on(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
-        text = buffer.text.strip()
+        text = re.sub(r"^/(set +)?system +", "", buffer.text.strip())
         if text.startswith(BLOCK) and BLOCK not in text[len(BLOCK) :]:
             buffer.newline(copy_margin=False)
         elif buffer.document.text_before_cursor.endswith("\\"):

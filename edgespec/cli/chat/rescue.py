@@ -21,7 +21,8 @@ def rescue(chat: Chat, message: str, worker_was_lost: bool) -> None:
     messages = chat.conversation.messages
     if chat.answer:
         chat.answer.display.make_way()
-        messages += [Message("assistant", chat.answer.reply.text)] if chat.answer.reply.text else []
+    text = chat.answer.reply.text if chat.answer else ""
+    messages += [Message("assistant", text)] if text else chat.replaced
     terminal.complain(message)
     try:
         saved.save(path := saved.new_path(), messages)

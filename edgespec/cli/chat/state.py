@@ -28,6 +28,8 @@ class Chat:
     raw: bool  # the model continues all the text so far, and no template is used
     by_source: bool = False  # colour each token by where it came from
     attached: list[str] = field(default_factory=list)  # files, which go with the next message
+    asked_with_files: Message | None = None
+    replaced: list[Message] = field(default_factory=list)  # the reply that /retry is making again
     replaceable: set[Path] = field(default_factory=set)  # files that /save may write over
     answer: Answer | None = None  # while one is being given
     last_reply: Reply | None = None
@@ -47,9 +49,11 @@ class Chat:
     def ask(self, text: str) -> None:
         turns = self.conversation.turns
         if turns and turns[-1].role == "user":
-            self.conversation.take_back()
-            terminal.tell("The last message had no reply, and is left out.")
+            had_files = self.conversation.take_back()[0] is self.asked_with_files
+            also = ", with its files; /file attaches them again" * had_files
+            terminal.tell(f"The last message had no reply, and is left out{also}.")
         question = Message("user", "\n\n".join([*self.attached, text]))
+        self.asked_with_files = question if self.attached else None
         self.attached.clear()
         self.reply_to(question)
 
@@ -57,7 +61,7 @@ class Chat:
         """The question stays in the conversation, with as much of a reply as was shown."""
         self.conversation.turns.append(question)
         try:
-            terminal.set_echo(False)
+            terminal.hold_typing(True)
             room = min(int(REPLY_SHARE * self.engine.context_size), self.sampling.max_tokens or 1 << 30)
             prompt = self._prompt(room)
             shown = Display(not self.raw, self.engine.decode(prompt[-16:]), self.by_source)
@@ -72,7 +76,7 @@ class Chat:
             answer, self.answer = self.answer, None
             if answer and (answer.reply.text or answer.reply.finish_reason):
                 self.conversation.turns.append(Message("assistant", answer.reply.text))
-            terminal.set_echo(True)
+            terminal.hold_typing(False)
         if answer:
             self.last_reply = answer.reply
             terminal.tell(display.summary(answer.reply))
