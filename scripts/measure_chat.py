@@ -18,7 +18,7 @@ from edgespec.cli.screen import Screen
 from edgespec.pipeline import Pipeline
 from edgespec.settings import Loading, Sampling, Speculation
 
-READY = "\x1b[?2004h\x1b[?1l"  # the line editor starts to read
+READY = r"\x1b\[\?2004h(?=[^\n]*>>>)"  # the line editor turns on bracketed paste, and draws its prompt
 
 
 def waits_after_ctrl_c(flags: list[str], line: str, sign: str, tries: int) -> list[float]:
@@ -27,17 +27,17 @@ def waits_after_ctrl_c(flags: list[str], line: str, sign: str, tries: int) -> li
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "long.txt").write_text(" ".join(f"Line {number} is here." for number in range(450)))
         chat = pexpect.spawn(sys.executable, ["-m", "edgespec", "run", *flags], cwd=folder, encoding="utf-8")
-        chat.expect_exact(READY)
+        chat.expect(READY)
         for _ in range(tries):
             for command in ("/clear", *line.split("\n")[:-1]):
                 chat.send(f"{command}\r")
-                chat.expect_exact(READY)
+                chat.expect(READY)
             chat.send(line.split("\n")[-1] + "\r")
             chat.expect(sign)
             time.sleep(rng.uniform(0, 1))
             started = time.perf_counter()
             chat.sendintr()
-            chat.expect_exact(READY)
+            chat.expect(READY)
             waits += [time.perf_counter() - started] if "interrupted" in chat.before else []
         chat.close(force=True)
     return waits

@@ -6,7 +6,7 @@ import re
 import pexpect
 import pyte
 
-READY = "\x1b[?2004h\x1b[?1l"  # the line editor sets these modes when it starts to read
+READY = r"\x1b\[\?2004h(?=[^\n]*>>>)"  # the line editor turns on bracketed paste, and draws its prompt
 
 
 def emulate(output, width=80, height=500):
@@ -36,7 +36,7 @@ class Terminal:
 
     def wait(self):
         """For the next prompt. Returns what was shown until then."""
-        self.child.expect_exact(self._ready)
+        self.child.expect(self._ready)
         self.raw = self.child.before
         assert "Traceback" not in self.raw
         return text_of(emulate(self.raw, 300, 150))
