@@ -75,7 +75,7 @@ def test_nothing_fits_and_no_weights_load(real, engine, monkeypatch):
 def test_with_mmap_a_model_larger_than_the_memory_stays_on_disk(real, engine, monkeypatch):
     monkeypatch.setattr(memory, "available", lambda: 200_000_000)
     mapped = engine(real("360m"), mmap=True, **ON_THE_CPU)
-    assert ask(mapped, "hello", max_tokens=3).kernels == "stock"
+    assert ask(mapped, "hello", max_tokens=3).stats.kernels == "stock"
     assert sys.platform != "linux" or str(real("360m")) in {area.path for area in psutil.Process().memory_maps()}
 
 
