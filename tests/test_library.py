@@ -18,6 +18,7 @@ from edgespec import EdgespecError, Loading, Message, PromptTooLongError, Sampli
 
 ROOT = Path(__file__).parent.parent
 TWENTY = Sampling(temperature=0, max_tokens=20)
+ENDLESS = Sampling(logit_bias=dict.fromkeys(range(5), -100))  # for a tiny model, whose first tokens end a reply
 OFF = Speculation(methods=())
 
 
@@ -76,7 +77,7 @@ def test_a_pull_prints_nothing(hub, tiny):
 
 def test_a_closed_engine_raises(tiny):
     with edgespec.load(tiny()) as engine:
-        begun, fresh = engine.stream("hi"), engine.stream("ho")
+        begun, fresh = engine.stream("hi", ENDLESS), engine.stream("ho")
         next(begun)
     engine.close()
     uses = begun.__next__, fresh.__next__, engine.forget, engine.time_passes, lambda: engine.decode([5])
@@ -90,7 +91,7 @@ def test_a_closed_engine_raises(tiny):
 
 def test_an_engine_that_is_dropped_with_a_stream_unfinished_is_freed(tiny):
     engine = edgespec.load(tiny())
-    next(engine.stream("hi"))
+    next(engine.stream("hi", ENDLESS))
     free = engine._free
     del engine
     gc.collect()
@@ -99,9 +100,8 @@ def test_an_engine_that_is_dropped_with_a_stream_unfinished_is_freed(tiny):
 
 def test_closing_from_another_thread_cancels_the_reply(tiny):
     engine, started = edgespec.load(tiny(), None, Loading(context_size=100_000)), threading.Event()
-    never_ends = Sampling(logit_bias={token: -100 for token in range(5)})
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(engine.generate, "hi", never_ends, Speculation(drafter=lambda _: started.set() or []))
+        reply = pool.submit(engine.generate, "hi", ENDLESS, Speculation(drafter=lambda _: started.set() or []))
         assert started.wait(60)
         engine.close()
     assert reply.result().finish_reason is None

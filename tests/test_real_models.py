@@ -17,7 +17,7 @@ from edgespec.cli.bench_runs import BUILT_IN, read_prompts
 from edgespec.llama.context import LlamaModel, PassCancelledError, Watch
 from edgespec.llama.model_file import ModelFile
 from edgespec.pipeline import Pipeline
-from edgespec.settings import METHODS, Loading, Sampling, Speculation
+from edgespec.settings import FREE, Loading, Sampling, Speculation
 
 COUNTING = "Count from 1 to 30, separated by commas."
 
@@ -46,13 +46,13 @@ def prose(real):
 def test_greedy_tokens_do_not_change_with_a_draft(pair, kernels, prompt):
     drafted = ask(pair, prompt.messages, Speculation(draft_length=4), max_tokens=48)
     assert 0 < drafted.stats.accepted <= drafted.stats.drafted
-    for way in (PLAIN, AUTO, Speculation(methods=METHODS[1:])):
+    for way in (PLAIN, AUTO, Speculation(methods=FREE)):
         pair.forget()
         assert ask(pair, prompt.messages, way, max_tokens=48).tokens == drafted.tokens
 
 
 def test_seeded_text_depends_on_the_seed_alone(pair, kernels):
-    ways = [PLAIN, AUTO, EIGHT, *(Speculation(methods=(method,)) for method in METHODS)]
+    ways = [PLAIN, AUTO, EIGHT, *(Speculation(methods=(method,)) for method in ("draft", *FREE))]
     texts = [ask(pair, "Tell me a story.", way, 0.8, seed=7, max_tokens=48).text for way in ways]
     assert len(set(texts)) == 1
     assert ask(pair, "Tell me a story.", AUTO, 0.8, seed=8, max_tokens=48).text != texts[0]

@@ -59,6 +59,7 @@ class Answering(Response):
         while isinstance(event := await self._job.events.get(), list):
             text, logprobs = "".join(chunk.text for chunk in event), [chunk.logprob for chunk in event if chunk.logprob]
             await emit([self._shape.piece(text, logprobs)] if text or logprobs else [])
+            await asyncio.sleep(0)  # with rounds queued up nothing else yields, and a hang-up would go unnoticed
         self._line.leave(self._job)
         if isinstance(event, ApiError):
             await emit([event.body()], "")
