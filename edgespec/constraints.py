@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 MAX_SOURCE = 1 << 18  # characters
+MAX_PARTS = 1000  # objects, or rules and groups. Each may hold the next, and llguidance overflows its stack near 2,000
 REMEMBERED = 64  # masks: those of one round's nodes
 
 
@@ -23,6 +24,8 @@ def grammar_of(sampling: Sampling) -> str | None:
         return None
     try:
         from llguidance import LLMatcher
+
+        from edgespec.gbnf import to_lark
     except ImportError as error:
         raise EdgespecError("Schemas and grammars need llguidance. Install it: pip install llguidance") from error
     what = "JSON schema" if sampling.grammar is None else "grammar"
@@ -30,6 +33,9 @@ def grammar_of(sampling: Sampling) -> str | None:
         source = json.dumps(sampling.json_schema, allow_nan=False) if sampling.grammar is None else sampling.grammar
         if len(source) > MAX_SOURCE:
             raise ValueError(f"it is longer than the limit of {MAX_SOURCE:,} characters")
+        signs, parts = (["{"], "objects") if sampling.grammar is None else (["::=", "("], "rules and groups")
+        if sum(map(source.count, signs)) > MAX_PARTS:
+            raise ValueError(f"it has more than the limit of {MAX_PARTS:,} {parts}")
         if sampling.grammar is None:
             # With free white space a small model may write nothing else, and fewer tokens would be forced.
             layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -42,23 +48,6 @@ def grammar_of(sampling: Sampling) -> str | None:
     if failed:
         raise refusal(what, messages[0])
     return grammar
-
-
-def to_lark(gbnf: str) -> str:
-    """llguidance reads a rule without recursion as one greedy word. If the root is such a word too, it is exact."""
-    from llguidance import gbnf_to_lark as gbnf_parts
-
-    rules = gbnf_parts.GrammarParser().parse(gbnf)
-    if root := rules.get("root"):
-        rules["whole-reply"] = gbnf_parts.RuleNode("whole-reply", root.alternatives, "")
-        root.alternatives = gbnf_parts.RuleRefNode("whole-reply")
-    gbnf_parts.resolve(rules)
-    nodes: list[gbnf_parts.ASTNode] = list(rules.values())
-    for node in nodes:
-        nodes += node.children()
-        if isinstance(node, gbnf_parts.RegexNode) and node.rx == ".":
-            node.rx = "(?s:.)"  # as in llama.cpp, it matches a new line too
-    return "\n".join(map(str, rules.values()))
 
 
 def refusal(what: str, reason: str) -> EdgespecError:

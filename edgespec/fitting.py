@@ -84,13 +84,18 @@ class Fitting:
         loading, needs = self._loading, Footprint(scratch=RESERVE)
         plain = Placement(context_size, self._threads, self._kernels, cache_type)
         taps = draft_kinds.taps_of(draft) if draft else ()
-        with_mtp = not taps and draft_kinds.has_mtp(self._target)
+        with_mtp = draft_kinds.uses_mtp(self._target, draft)
         taps = (draft_kinds.depth_of(self._target),) if with_mtp else taps
         first = replace(plain, rollback_states=ROLLBACK_STATES, taps=taps, with_mtp=with_mtp)
         if loading.mmap:
             first = replace(first, kernels=None, mapped=True)
         shared = self._remote + self._gpus
         first, here, away = self._offload(self._target, first, loading.gpu_layers, shared, 1.0)
+        if self._remote and not first.offloaded_layers:
+            raise EdgespecError(
+                f"The workers of --rpc have {in_words(sum(map(self._free, self._remote)))} to spare, which holds no "
+                f"layer of {self._target.path.name}. Free some memory there, or say how many with --gpu-layers."
+            )
         if not draft:
             return Plan(first, None, needs + here)
         second = plain  # a head follows its target to the end, and has a short vocabulary of its own

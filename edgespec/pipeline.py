@@ -24,7 +24,7 @@ from edgespec.model import rewind
 from edgespec.progress import Progress, no_progress
 from edgespec.replies import Chunk, Reply, Stats
 from edgespec.sampling import Sampler
-from edgespec.settings import Loading, Sampling, Speculation, check_range
+from edgespec.settings import Loading, Sampling, Speculation, check_range, is_coupled
 from edgespec.shelf import Shelf
 from edgespec.speculator import Speculator
 from edgespec.store import draft_kinds, drafts
@@ -113,7 +113,7 @@ class Pipeline:
         grammar = grammar_of(sampling)
         constraint = GrammarConstraint(grammar, self.vocabulary.for_grammars, self.vocabulary.ends) if grammar else None
         planner = self.speculator.planner(speculation, bool(constraint), prediction)
-        sampler = Sampler(sampling, speculation.is_coupled(sampling), constraint)
+        sampler = Sampler(sampling, is_coupled(speculation, sampling), constraint)
         reply = Reply(len(prompt), stats=Stats(kernels=self.target.kernels))
         tokens = self._tokens(reply, prompt, planner, sampler, watch, make_room)
         return reply, write(reply, tokens, self.vocabulary, sampling, prediction)

@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from edgespec.errors import SettingsError
@@ -52,6 +52,13 @@ def freeze_texts(settings: object, name: str) -> None:
         object.__setattr__(settings, name, texts)
 
 
+def refuse_none(settings: "Sampling | Speculation | Loading") -> None:
+    """Only a field whose default is None takes it."""
+    for entry in fields(settings):
+        if getattr(settings, entry.name) is None and entry.default is not None:
+            raise SettingsError(f"{entry.name} cannot be None. Leave it out to get its default.")
+
+
 def check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise SettingsError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
@@ -77,6 +84,7 @@ class Sampling:
     grammar: str | None = None  # likewise, in GBNF
 
     def __post_init__(self) -> None:
+        refuse_none(self)
         freeze_texts(self, "stop")
         check_count("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         for token, bias in self.logit_bias.items():
@@ -106,35 +114,38 @@ class Speculation:
     methods: Sequence[str] | None = None  # None is automatic; () is none of them
     draft_length: int | None = None  # None is automatic
     verify: str = "auto"
-    prediction: str | None = None  # a text that the reply is expected to resemble; it is part of `lookup`
-    drafter: Callable[[Sequence[int]], Sequence[int]] | None = None  # from the tokens so far to some that may follow
+    prediction: str | None = None  # a text that the reply is expected to resemble
+    drafter: Callable[[Sequence[int]], Sequence[int] | None] | None = None  # from the tokens so far to a guess
 
     def __post_init__(self) -> None:
+        refuse_none(self)
         freeze_texts(self, "methods")
         for method in self.methods or ():
             check_choice("Each method of --spec", method, METHODS)
         check_count("--draft-length", self.draft_length, 0, MAX_DRAFT_LENGTH)
         check_choice("--verify", self.verify, RULES)
-        if self.methods == () and self.draft_length and not self.drafter:
+        if self.methods == () and self.draft_length and not (self.drafter or self.prediction):
             raise SettingsError(f"--draft-length {self.draft_length} contradicts --spec off. Leave one of them out.")
         if "lookahead" in (self.methods or ()) and self.draft_length is not None:
             raise SettingsError(
                 "--spec lookahead needs a tree, and --draft-length makes a chain. Leave one of them out."
             )
 
-    @property
-    def may_use_draft(self) -> bool:
-        return self.methods is None or any(method in OF_A_DRAFT for method in self.methods)
 
-    def check_draft(self, present: bool) -> None:
-        if self.methods and self.may_use_draft and not present:
-            raise SettingsError(f"--spec {','.join(self.methods)} needs a draft model. Give one with --draft.")
+def may_use_draft(speculation: Speculation) -> bool:
+    return speculation.methods is None or any(method in OF_A_DRAFT for method in speculation.methods)
 
-    def is_coupled(self, sampling: Sampling) -> bool:
-        """The planner merges and prunes its trees, which only the coupled rule allows."""
-        return self.verify == "coupled" or (
-            self.verify == "auto" and (sampling.seed is not None or self.draft_length is None)
-        )
+
+def check_draft(speculation: Speculation, present: bool) -> None:
+    if speculation.methods and may_use_draft(speculation) and not present:
+        raise SettingsError(f"--spec {','.join(speculation.methods)} needs a draft model. Give one with --draft.")
+
+
+def is_coupled(speculation: Speculation, sampling: Sampling) -> bool:
+    """The planner merges and prunes its trees, which only the coupled rule allows."""
+    if speculation.verify == "auto":
+        return sampling.seed is not None or speculation.draft_length is None
+    return speculation.verify == "coupled"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +164,7 @@ class Loading:
     saved_cache_bytes: int = 0  # at most, for the caches of earlier conversations; and at most half the memory left
 
     def __post_init__(self) -> None:
+        refuse_none(self)
         freeze_texts(self, "rpc")
         check_count("saved_cache_bytes", self.saved_cache_bytes, 0)
         check_count("--ctx-size", self.context_size, 2, MAX_CONTEXT)

@@ -29,12 +29,12 @@ class Shelf:
     def prepare(self, prompt: list[int]) -> None:
         """Shelves what the prompt would push out of the cache, and brings back the entry that has most of it."""
         held = self._model.tokens
-        shared = min(shared_length(held, prompt), len(prompt) - 1)
-        kept = shared if self._model.can_cut_to(shared) else 0
+        shared = shared_length(held, prompt)
+        is_retry, kept = shared == len(prompt), min(shared, len(prompt) - 1)  # the last token is always read
+        kept = kept if self._model.can_cut_to(kept) else 0
         best = max(self._entries, key=lambda entry: usable(entry, prompt), default=None)
         if best and usable(best, prompt) < kept + WORTH_A_COPY:
             best = None
-        is_retry = shared_length(held, prompt) == len(prompt)
         if len(held) - kept >= WORTH_A_COPY and not is_retry:
             self._shelve(sparing=best)
         if best:

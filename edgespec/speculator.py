@@ -23,7 +23,7 @@ from edgespec.llama.context import LlamaModel
 from edgespec.llama.heads import LayerHead
 from edgespec.llama.medusa import MedusaHeads
 from edgespec.machine import cpu
-from edgespec.settings import OF_A_DRAFT, WITHOUT_DRAFT, Speculation
+from edgespec.settings import OF_A_DRAFT, WITHOUT_DRAFT, Speculation, check_draft
 from edgespec.store.catalog import home
 
 
@@ -52,7 +52,7 @@ class Speculator:
     def planner(self, speculation: Speculation, constrained: bool = False, prediction: Sequence[int] = ()) -> Planner:
         """For one reply."""
         drafters, length, rollback = self.chosen(speculation), speculation.draft_length, self._target.max_rollback
-        if prediction and (speculation.methods is None or "lookup" in speculation.methods):
+        if prediction:
             drafters.insert(sum(bool(drafter.size) for drafter in drafters), Prediction(list(prediction)))
         if speculation.drafter:
             drafters.insert(0, Custom(speculation.drafter, self._target.vocab_size))
@@ -84,7 +84,7 @@ class Speculator:
     def chosen(self, speculation: Speculation) -> list[Drafter]:
         costly = [name for name, drafter in self.drafters.items() if drafter.size]
         given = next((name for name in costly if name in OF_A_DRAFT), None)
-        speculation.check_draft(bool(given))
+        check_draft(speculation, bool(given))
         names = [given if name == "draft" else name for name in speculation.methods or ()]
         if speculation.methods is None:
             # A fixed length with a draft means the textbook method.

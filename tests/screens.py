@@ -46,8 +46,7 @@ class Terminal:
         self.child.send(keys + "\r")
         return self.wait().partition("\n")[2]
 
-    def interrupt(self, keys, after=r"\?2004l.*[a-z]{3} "):
-        """By default, at the reply's first word."""
+    def interrupt(self, keys, after):
         self.child.send(keys + "\r")
         self.child.expect(after)
         self.child.sendintr()

@@ -2,12 +2,20 @@
 
 import json
 import re
+import shlex
 import stat
+from contextlib import closing
 
 import psutil
 import pytest
+from conftest import EDGESPEC
+from screens import Terminal
+
+from edgespec import Message
+from edgespec.cli.chat import saved
 
 STORY = "Tell me a long story about a lighthouse."
+IN_THE_STORY = r"\?2004l.*lighthouse"  # after the line editor has let go of the question
 
 
 def messages(terminal, folder):
@@ -137,18 +145,26 @@ def test_a_saved_chat_and_a_plain_list_of_messages_load_and_go_on_alike(chat, re
     terminal.say("My name is Zoë.")
     terminal.say("/save ma conversation.json")
     expected = terminal.say("What is my name?").splitlines()[0]
-    saved = json.loads((tmp_path / "ma conversation.json").read_text("utf-8"))
-    assert saved["version"] == 1 and [message["role"] for message in saved["messages"]] == [
-        "system",
-        "user",
-        "assistant",
-    ]
-    saved["messages"][1]["content"] = [{"type": "text", "text": "My name is Zoë."}]
-    (tmp_path / "list.json").write_text(json.dumps(saved["messages"], indent=1), "utf-8-sig", newline="\r\n")
+    stored = json.loads((tmp_path / "ma conversation.json").read_text("utf-8"))
+    assert stored["version"] == 1 and [m["role"] for m in stored["messages"]] == ["system", "user", "assistant"]
+    stored["messages"][1]["content"] = [{"type": "text", "text": "My name is Zoë."}]
+    (tmp_path / "list.json").write_text(json.dumps(stored["messages"], indent=1), "utf-8-sig", newline="\r\n")
     terminal = chat(real("135m"), "-n", 12)
     for name in ("ma conversation.json", "list.json"):
         assert "Loaded 3 messages" in terminal.say(f"/load {name}")
         assert terminal.say("What is my name?").splitlines()[0] == expected
+
+
+def test_a_saved_chat_loads_with_an_accent_after_a_line_break(tmp_path):
+    saved.save(tmp_path / "chat.json", turns := [Message("user", "a\n\u0301")])
+    assert saved.load(tmp_path / "chat.json") == turns
+
+
+def test_the_prompt_is_shown_when_stderr_goes_to_a_file(tiny, tmp_path):
+    command = shlex.join([*EDGESPEC, "run", str(tiny())])
+    with closing(Terminal(["sh", "-c", f"{command} 2>log"], tmp_path, {})) as terminal:
+        terminal.wait()
+        terminal.leave()
 
 
 def test_spec_switches_methods_in_mid_chat_and_colours_tokens_by_source(chat, real):
@@ -177,7 +193,7 @@ def test_ctrl_c_while_reading_and_while_replying_and_the_next_turn_equals_a_fres
     (tmp_path / "long.txt").write_text(" ".join(f"Line {n} is here." for n in range(450)))
     terminal.say("/file long.txt")
     assert "interrupted while reading" in terminal.interrupt("Summarise.", after="Reading")
-    assert "interrupted]" in terminal.interrupt(STORY, after="left out.*\n.*[a-z]{3} ")
+    assert "interrupted]" in terminal.interrupt(STORY, after="left out.*lighthouse")
     (question, partial) = messages(terminal, home)
     assert question == ("user", STORY) and partial[1]
     terminal.say("/undo")
@@ -209,7 +225,7 @@ def test_thirty_turns_with_overflows_interrupts_retries_and_a_save_and_load(chat
     for turn in range(30):
         if turn % 10 == 4:
             terminal.say("/set max-tokens none")
-            assert "interrupted" in terminal.interrupt(STORY)
+            assert "interrupted]" in terminal.interrupt(STORY, IN_THE_STORY)
             terminal.say("/set max-tokens 24")
             asked.append(STORY)
         else:

@@ -48,6 +48,11 @@ def test_a_prompt_is_the_same_from_a_flag_a_pipe_and_a_file_as_people_save_it(cl
     assert len({(answer["prompt_tokens"], answer["text"]) for answer in answers}) == 1
 
 
+def test_piped_input_beside_a_prompt_is_not_dropped_in_silence(cli, tiny):
+    for stdin in (b"a report", b""):
+        assert ("not read" in cli("run", tiny(), "-p", "hi", *GREEDY, stdin=stdin).stderr) == bool(stdin)
+
+
 def test_the_system_prompt_and_the_seed_reach_the_model(cli, tiny):
     model = tiny()
     flags = [("--seed", 1), ("--seed", 1), ("--seed", 2), ("--seed", 1, "--system", "be brief")]

@@ -62,6 +62,8 @@ def test_a_token_outside_the_drafts_shortlist_can_be_forced(pair):
         ('root ::= text "."\ntext ::= [^\\n]+', "Hi. There."),
         ("root ::= .*", "a\nb"),
         ('root ::= "(" root? ")"', "(())"),
+        (r'root ::= [\u0061-\u0063]+ [\u00e0abc] "\[\u0022\]\U000000e9" [a\-z] "\\u0041"', 'abc["]é-\\u0041'),
+        ('root ::= start Start 1st\nstart ::= "a" start?\nStart ::= "b"\n1st ::= "c"', "aabc"),
     ],
 )
 def test_a_grammar_takes_what_it_takes_in_llama_cpp(pair, grammar, text):
@@ -102,6 +104,8 @@ def test_the_flags_take_files_as_people_save_them(cli, tiny, tmp_path):
         ("--grammar-file", "root ::= missing", "missing"),
         ("--grammar-file", 'root ::= "open', "grammar cannot be used"),
         ("--grammar-file", "", "grammar cannot be used"),
+        pytest.param("--grammar-file", "".join(f"r{n} ::= r{n + 1}\n" for n in range(4000)), "limit", id="rules"),
+        pytest.param("--json-schema-file", json.dumps({"anyOf": [{}] * 4000}), "limit", id="objects"),
     ],
 )
 def test_a_bad_schema_or_grammar_is_refused_before_any_model_is_looked_at(cli, tmp_path, flag, content, words):

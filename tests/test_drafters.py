@@ -115,3 +115,4 @@ def test_a_prediction_is_followed_through_an_edit_and_past_lines_that_repeat():
     ]
     assert [token for token, guess in zip(new, guesses, strict=True) if guess.tokens != (token,)] == [99, 30, 31, 5]
     assert count_kept(old, new) == len(old) - 2
+    assert count_kept([0, 5] * 3000, [5, 1] * 2000) == 2000 and count_kept([1, 2, 3], [3, 2, 1]) == 1

@@ -13,9 +13,12 @@ from tiny_models import TOKENS, WITH_MTP, write_eagle
 
 from edgespec.errors import EdgespecError, SettingsError
 from edgespec.llama import architectures
+from edgespec.llama.header import Header
 from edgespec.model import Branch
+from edgespec.proof.texts import find_difference
 from edgespec.sampling import Sampler
 from edgespec.settings import Sampling, Speculation
+from edgespec.store.gguf_files import copy_metadata, copy_tensors, write_gguf
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 140).tolist()
 FEW = list(range(261, 269))
@@ -26,6 +29,12 @@ NARROW = {"logit_bias": dict.fromkeys(FEW[:3], 100), "max_tokens": 60, "seed": 1
 def chances(pipeline, name, text, path=()):
     guesses = pipeline.speculator.drafters[name].guess(text, path, Sampler(Sampling(temperature=0), True))
     return dict(zip(guesses.tokens, guesses.chances, strict=True))
+
+
+def is_same_text(pipeline, plain, reply, temperature=0.0):
+    """Where the kernels are not batch-invariant, a near tie may turn."""
+    difference = find_difference(pipeline, TEXT, Sampling(temperature=temperature, **NARROW), plain, reply)
+    return not difference or (difference.is_rounding and difference.margin < 0.05)
 
 
 @pytest.fixture(params=["eagle", *WITH_MTP])
@@ -42,7 +51,7 @@ def test_the_text_is_that_of_plain_decoding(headed, temperature):
     plain, chain, planned = (
         ask(pipeline, TEXT, way, temperature, **NARROW) for way in (PLAIN, Speculation(draft_length=3), AUTO)
     )
-    assert plain.tokens == chain.tokens == planned.tokens
+    assert all(is_same_text(pipeline, plain, reply, temperature) for reply in (chain, planned))
     assert 0 < chain.stats.sources[name] == chain.stats.accepted < chain.stats.drafted
     assert ask(pipeline, TEXT, Speculation(draft_length=2, verify="rejection"), 1.0, **NARROW).stats.accepted > 0
 
@@ -91,12 +100,13 @@ def test_a_tap_is_the_layers_input_and_changes_no_logit(tiny, load, kernels, eng
         {"kind": Kind.F16},
     ],
 )
-@pytest.mark.parametrize("kernels", ["auto", "stock"])
-def test_the_forms_in_which_eagle_heads_are_published(tiny, engine, tmp_path, options, kernels):
-    pipeline = engine(tiny("qwen3"), write_eagle(tmp_path / "head.gguf", **options), kernels=kernels)
+@pytest.mark.parametrize("loading", [{}, {"kernels": "stock"}, {"cache_type": "q8_0"}])
+def test_the_forms_in_which_eagle_heads_are_published(tiny, engine, tmp_path, options, loading):
+    pipeline = engine(tiny("qwen3"), write_eagle(tmp_path / "head.gguf", **options), **loading)
     reply = ask(pipeline, TEXT, Speculation(methods=("eagle",), draft_length=2), **NARROW)
-    assert reply.tokens == ask(pipeline, TEXT, PLAIN, **NARROW).tokens and reply.stats.drafted > 50
-    assert set(chances(pipeline, "eagle", TEXT + reply.tokens)) <= set(options.get("vocabulary", range(len(TOKENS))))
+    guessed = set(chances(pipeline, "eagle", TEXT + reply.tokens))
+    assert guessed and (guessed <= set(FEW)) == ("vocabulary" in options)
+    assert is_same_text(pipeline, ask(pipeline, TEXT, PLAIN, **NARROW), reply) and reply.stats.drafted > 50
 
 
 @pytest.mark.parametrize(
@@ -126,14 +136,21 @@ def test_methods_that_the_files_cannot_give(tiny, engine, cli, tmp_path):
 
 def test_mtp_needs_no_flag_and_check_passes_with_it(cli, tiny):
     model = tiny("mellum", layers=3)
-    assert (
-        json.loads(cli("run", model, "-p", "hi", "-n", 9, "--seed", 1, "--draft-length", 1, "--json").stdout)["stats"][
-            "drafted"
-        ]
-        >= 4
-    )
+    done = cli("run", model, "-p", "hi", "-n", 9, "--seed", 1, "--draft-length", 1, "--json")
+    assert json.loads(done.stdout)["stats"]["drafted"] >= 4
+    assert "edgespec, mtp" in cli("bench", model, "-n", 2, "--kernels", "auto").stdout
     assert "multi-token prediction" in cli("inspect", model).stdout
     assert cli("check", model, "--spec", "mtp", "-n", 8, "--samples", 300).stdout.count(" fits\n") == 2
+
+
+def test_an_mtp_layer_in_a_file_of_its_own_is_refused_and_auto_passes_it_over(cli, tiny, user_home):
+    target, whole = tiny(layers=16), Header(tiny("qwen35", layers=3))
+    tensors = copy_tensors(whole, [name for name in whole.tensors if not name.startswith(("blk.0.", "blk.1."))])
+    write_gguf(head := whole.path.with_name("mtp.gguf"), copy_metadata(whole.path), tensors)
+    whole.path.unlink()
+    check_refusal(cli("run", target, "--draft", head, "-p", "hi"), 1, "cannot run", "own file")
+    done = cli("run", target, "-p", "hi", "-n", 2, "--json")
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(
@@ -141,7 +158,7 @@ def test_mtp_needs_no_flag_and_check_passes_with_it(cli, tiny):
     [
         (architectures.WITH_LAYER_INPUTS, "t_layer_inp"),
         (architectures.WITH_LAST_STATE, "t_h_nextn"),
-        (architectures.WITH_MTP, "DECODER_MTP"),
+        (architectures.WITH_MTP, "<graph_mtp"),
     ],
 )
 def test_the_lists_of_architectures_are_those_in_llama_cpps_source(listed, sign):
@@ -152,4 +169,10 @@ def test_the_lists_of_architectures_are_those_in_llama_cpps_source(listed, sign)
     )
     graphs = [text for path in source.glob("models/*.cpp") if sign in (text := path.read_text("utf-8"))]
     having = set(re.findall(r"llama_model_(\w+)::build_arch_graph", "".join(graphs)))
+    if listed is not architectures.WITH_MTP:  # some take another's main graph
+        header = (source / "models/models.h").read_text("utf-8")
+        borrowers = re.findall(
+            r"struct llama_model_(\w+) :(?:(?!\nstruct).)*using graph = llama_model_(\w+)::", header, re.S
+        )
+        having |= {name for name, lender in borrowers if lender in having}
     assert listed == {names[architecture] for architecture, name in classes if name in having}

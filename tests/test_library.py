@@ -34,14 +34,17 @@ def test_the_public_names_and_fields():
     members = {"Engine": "chat close decode encode forget generate stream time_passes", "Stream": "cancel"}
     assert {name: " ".join(m for m in dir(getattr(edgespec, name)) if m[0] != "_") for name in members} == members
     documented = (ROOT / "docs/library.md").read_text("utf-8")
-    for kind in (Sampling, Speculation, Loading, edgespec.Reply):
+    for kind in (Sampling, Speculation, Loading, edgespec.Reply, edgespec.Stats, edgespec.Chunk, edgespec.Logprob):
         row = re.search(rf"\n\| `{kind.__name__}` \|(.*)", documented)[1]
         assert re.findall(r"`(\w+)`", row) == [field.name for field in dataclasses.fields(kind)]
 
 
 @pytest.mark.parametrize(
     ("page", "outputs"),
-    [("README.md", [r"Paris.*\n 4, 5, 6"]), ("docs/library.md", [r"(stop|length) \d.*\.", r"6, 7, 8, .* [23]\d\n"])],
+    [
+        ("README.md", [r"Paris.*\n 4, 5, 6"]),
+        ("docs/library.md", [r"(stop|length) [\d.]+\n.*[a-z]\.", r"6, 7, 8, .* [23]\d\n"]),
+    ],
 )
 def test_the_examples_in_the_docs(real, home, page, outputs):
     (home / "models").mkdir(parents=True)
@@ -180,6 +183,8 @@ def test_logprobs_and_logit_bias(small, kernels):
         (lambda engine: Sampling(max_tokens=2.5), SettingsError),
         (lambda engine: Sampling(temperature="hot"), SettingsError),
         (lambda engine: Sampling(stop=[1]), SettingsError),
+        (lambda engine: Sampling(stop=None), SettingsError),
+        (lambda engine: Sampling(temperature=None), SettingsError),
         (lambda engine: edgespec.load(shutil.which("sh")), EdgespecError),
     ],
 )

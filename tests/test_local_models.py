@@ -15,7 +15,7 @@ from edgespec.llama.model_file import ModelFile
 from edgespec.store import catalog, drafts
 
 FOREIGN = [*TOKENS[:-50], *reversed(TOKENS[-50:])]
-ASK = "-p", "hi", "-n", 12, "--draft-length", 2, "--spec", "auto", "--json"
+ASK = "-p", "hi", "-n", 12, "--temp", 0, "--draft-length", 2, "--spec", "auto", "--json"
 
 
 def put(source, path):
@@ -32,6 +32,7 @@ def give_to_ollama(user_home, source, name):
     ]
     (manifest := models / "manifests/registry.ollama.ai/library" / name).parent.mkdir(parents=True)
     manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
+    shutil.copy(manifest, manifest.with_name("same"))
     manifest.with_name("damaged").write_text("{")
 
 
@@ -54,6 +55,7 @@ def test_other_programs_models_are_listed_and_run_and_never_changed(cli, tiny, u
     owners = {row["name"]: row["owner"] for row in json.loads(cli("list", "--json").stdout)}
     assert owners == {
         "little:latest": "Ollama",
+        "little:same": "Ollama",
         "hf.co/maker/studio-GGUF:Q4_0": "LM Studio",
         "hf.co/maker/moved:Q6_K": "LM Studio",
         "hf.co/maker/cached-GGUF:Q8_0": "Hugging Face cache",
@@ -145,5 +147,7 @@ def test_the_catalogs_families_match_real_vocabularies(vocabulary, family):
     entries, families = catalog.read_catalog()
     assert all(entries[known.draft].family == name for name, known in families.items())
     with closing(ModelFile(llama_source.source_folder() / "models" / f"ggml-vocab-{vocabulary}.gguf")) as file:
-        file.parameters = 8e9
+        file.size = 5e9
         assert drafts.to_pull(file) == families[family].draft
+        file.size = 5e8  # --draft auto would not take it
+        assert drafts.to_pull(file) is None

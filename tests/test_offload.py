@@ -13,6 +13,7 @@ from conftest import EDGESPEC
 from helpers import EIGHT, PLAIN, ask, check_refusal
 
 from edgespec import fitting
+from edgespec.errors import EdgespecError
 from edgespec.llama import devices, rpc
 from edgespec.llama.devices import Device
 from edgespec.llama.model_file import ModelFile
@@ -100,7 +101,7 @@ def test_a_worker_lost_during_one_answer_is_named(worker, real):
 def test_a_chat_outlives_a_worker_that_is_lost_in_mid_reply(worker, real, chat):
     lost, kept = worker(), worker()
     terminal = chat(real("135m"), *GREEDY, "--rpc", f"{lost.name},{kept.name}")
-    terminal.say("/set stop 40")
+    terminal.say("/set stop 400")
     terminal.child.send(COUNTING + "\r")
     terminal.child.expect("9,")
     lost.kill()
@@ -111,7 +112,9 @@ def test_a_chat_outlives_a_worker_that_is_lost_in_mid_reply(worker, real, chat):
     assert question == COUNTING and partial.startswith(" 7, 8, 9")
     assert f"Cannot reach the worker {lost.name}" in terminal.say("/retry")
     worker(lost.name.split(":")[1])
-    assert re.search(r"7, 8, .*, 39,\n\[", terminal.say("/retry"))
+    assert "400" in terminal.say("/set")
+    terminal.say("/set max-tokens 40")
+    assert "7, 8, 9, 10, 11" in terminal.say("/retry")
     terminal.leave()
 
 
@@ -131,6 +134,12 @@ def test_a_gpu_gets_the_layers_that_fit_unless_they_are_given(real, monkeypatch,
         plan = fitting.Fitting(target, Loading(**loading)).plan(draft, True, print)
     assert (plan.target.offloaded_layers, plan.draft.offloaded_layers) == layers
     assert (bool(plan.target.devices), bool(plan.draft.devices)) == tuple(map(bool, layers))
+
+
+def test_workers_that_can_hold_no_layer_are_not_passed_over_in_silence(tiny, monkeypatch):
+    monkeypatch.setattr(Device, "free_memory", lambda _: 400 * 10**6)
+    with closing(ModelFile(tiny())) as target, pytest.raises(EdgespecError, match="holds no layer"):
+        fitting.Fitting(target, Loading(), [Device(1)]).plan(None, False, print)
 
 
 @pytest.mark.skipif(not devices.gpus(), reason="this build finds no GPU")

@@ -78,6 +78,21 @@ def test_it_backs_off_when_the_text_turns_unpredictable_and_then_comes_back():
     assert speeds[0] > 1.4 and speeds[1] > 0.93 and speeds[2] > 1.4 and steps[3] < steps[1] / 2
 
 
+@pytest.mark.parametrize("model", ["target", "draft"])
+@pytest.mark.parametrize("stalled_pass", range(6))
+def test_one_stall_while_costs_are_first_learned_does_not_end_speculation(model, stalled_pass, monkeypatch):
+    simulation = Simulation("knee", VOCAB)
+    replayed = getattr(simulation, model)
+    feed = replayed.feed
+
+    def stalling(*arguments, **options):
+        simulation.clock.now += 10 * (len(replayed.passes) == stalled_pass)
+        return feed(*arguments, **options)
+
+    monkeypatch.setattr(replayed, "feed", stalling)
+    assert simulation.run(recording((300, CODE)))[0] > 1.6
+
+
 def test_the_first_token_does_not_wait_for_the_draft():
     simulation = Simulation("knee", VOCAB)
     for seed in range(2):  # the second time, costs are known

@@ -6,12 +6,14 @@ import subprocess
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 from helpers import check_refusal
 from scipy import stats
 
-from edgespec import theory
-from edgespec.proof import fit, toy
+from edgespec import Reply, Sampling, theory
+from edgespec.proof import fit, texts, toy
+from edgespec.sampling import Sampler
 
 BREAKS = {
     "always accepts": "verify.accepts = lambda *_: True",
@@ -57,6 +59,20 @@ main()"""
     flags = "check", tiny(), "--draft", tiny(), "--kernels", "stock", "--samples", "100", "--temp", "0"
     done = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, text=True)
     assert done.returncode == 1 and "near tie" in done.stderr and ": rounding" in done.stdout, done
+
+
+def test_a_token_at_the_edge_of_top_k_may_be_lost_to_rounding_but_not_one_well_inside(tiny, engine, monkeypatch):
+    pipeline, sampling = engine(tiny()), Sampling(seed=0, top_k=2, top_p=1, min_p=0, temperature=100)
+    prompt, ids = [5, 6], np.arange(10, 300)
+    by_noise = ids[Sampler(sampling, True).noise(len(prompt), ids).argsort()].tolist()
+    lucky, best, third = by_noise[-1], by_noise[1], by_noise[0]
+    monkeypatch.setattr(texts, "fresh_reply", lambda *_: None)
+    for gap, is_rounding in ((0.1, True), (2.0, False)):
+        logits = np.full((1, pipeline.vocabulary.size), -50, np.float32)
+        logits[0, [best, lucky, third]] = 5, 1 + gap, 1
+        monkeypatch.setattr(pipeline.target, "feed", lambda *_, logits=logits: logits)
+        found = texts.find_difference(pipeline, prompt, sampling, Reply(2, tokens=[lucky]), Reply(2, tokens=[best]))
+        assert found.margin > texts.ROUNDING and found.is_rounding == is_rounding
 
 
 @pytest.mark.parametrize("degrees", [3, 7, 40])

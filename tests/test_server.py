@@ -18,6 +18,7 @@ from conftest import EDGESPEC
 from helpers import check_refusal
 
 from edgespec.server.guards import Access
+from edgespec.server.listening import listen
 
 HELLO = [{"role": "user", "content": "Name three rivers."}]
 ENDLESS = {"prompt": "hi", "max_tokens": 90_000, "logit_bias": dict.fromkeys("01234", -100)}
@@ -250,6 +251,16 @@ def test_foreign_hosts_and_web_pages_are_refused_by_default(server):
     hosts = [*own, "192.0.2.1:8080", "localhost.example", "[", ""]
     assert list(filter(Access().knows_host, hosts)) == own
     assert list(filter(Access(beyond_loopback=True).knows_host, hosts)) == hosts[:4]
+    assert all(Access(hosts=(name,)).knows_host("Box:8080") for name in ("box", "box:8080"))
+
+
+def test_connections_send_small_writes_at_once():
+    with (
+        listen("127.0.0.1", 0) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as one,
+    ):
+        assert one.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_a_key_and_allowed_names(tiny):

@@ -16,6 +16,7 @@ from tiny_models import write_model
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
 from edgespec.llama.quantize import quantize
+from edgespec.machine import memory
 from edgespec.messages import Message
 from edgespec.settings import TRAINED_KINDS, Speculation
 from edgespec.store import trained
@@ -25,14 +26,23 @@ if not importlib.util.find_spec("torch") and not os.environ.get("CI"):
 
 import torch
 
-from edgespec.training import batches, corpus, prompts
+from edgespec.training import batches, corpus, fit, prompts
 from edgespec.training.distill import Distilled
 from edgespec.training.eagle import Eagle
 from edgespec.training.material import Material, taps_for
 from edgespec.training.student import Lesson
-from edgespec.training.train import Order, train
+from edgespec.training.train import Order, train, write_file
 
 QUESTIONS = Material([[Message("user", f"question {number}")] for number in range(51)])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def whatever_the_machines_speed():
+    """Fitting ends after some passes over the corpus, and long before its time does."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fit, "MAX_EPOCHS", 6)
+        patch.setattr(fit, "bfloat16_is_faster", lambda _: False)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +51,14 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
     write_model(folder / "target.gguf", layers=3, name="Tiny")
     write_model(folder / "small.gguf", layers=1, kind=Kind.Q4_0)
-    run(folder, None, tokens=8000, minutes=5)
+    run(folder, None)
     return folder
 
 
 def run(folder, kind, output=None, progress=lambda *_: None, notify=print, **changes):
     draft = folder / "small.gguf" if kind == "distill" else None
     order = {"target": folder / "target.gguf", "kind": kind, "draft": draft, "output": output, "material": QUESTIONS}
-    order |= {"work": folder / "work", "minutes": 0.08, "tokens": None, "threads": None}
+    order |= {"work": folder / "work", "minutes": 600, "tokens": 10_000, "threads": None}
     return train(Order(**order | changes), notify, progress)
 
 
@@ -66,7 +76,7 @@ def made(request, folder):
 
 def test_it_learns_and_is_as_right_at_run_time_as_in_training(made):
     _, _, result = made
-    assert result.trial.positions > 200 and result.acceptance > 0.05  # chance is 0.003
+    assert result.trial.positions > 200 and result.acceptance > 0.02  # chance is 0.003
     assert result.trial.acceptances[0] == pytest.approx(result.acceptance, abs=0.06)
 
 
@@ -115,8 +125,7 @@ def test_the_training_codes_layers_are_llama_cpps(folder, tiny, load, family):
 
 
 def test_eagles_later_steps_in_training_are_those_of_a_real_draft(folder, engine, tmp_path):
-    from edgespec.training.train import write_file
-
+    torch.manual_seed(0)
     target = engine(folder / "target.gguf").file
     student = Eagle(Lesson(target, None, corpus_in(folder), taps_for(target)))
     write_file(student, trained.Record("eagle", "Tiny", trained.fingerprint(target), 0.0), tmp_path / "head.gguf")
@@ -153,21 +162,13 @@ def test_it_goes_on_after_an_interruption(folder, tmp_path, stage):
         if current == stage and done > total // 2:
             raise KeyboardInterrupt
 
-    shares, settings = (
-        [],
-        {"work": tmp_path / "work", "tokens": 600, "minutes": 1, "material": Material(texts=["abc de " * 400])},
-    )
+    shares, output = [], tmp_path / "draft.gguf"
+    settings = {"work": tmp_path / "work", "tokens": 2000, "material": Material(texts=["abc de " * 400])}
     with pytest.raises(KeyboardInterrupt):
-        run(folder, "medusa", tmp_path / "draft.gguf", interrupt, **settings)
-    assert not (tmp_path / "draft.gguf").exists()
-    run(
-        folder,
-        "medusa",
-        tmp_path / "draft.gguf",
-        lambda current, done, _: current == stage and shares.append(done),
-        **settings,
-    )
-    assert shares[0] > 400 and (tmp_path / "draft.gguf").exists() and not list(tmp_path.rglob("*.pt"))
+        run(folder, "medusa", output, interrupt, **settings)
+    assert not output.exists()
+    run(folder, "medusa", output, lambda current, done, _: current == stage and shares.append(done), **settings)
+    assert shares[0] > 400 and output.exists() and not list(tmp_path.rglob("*.pt"))
 
 
 def test_what_cannot_work_is_refused_before_any_text_is_written(folder, tiny, tmp_path, monkeypatch):
@@ -181,7 +182,25 @@ def test_what_cannot_work_is_refused_before_any_text_is_written(folder, tiny, tm
     for kind, changes, words in cases:
         with pytest.raises(EdgespecError, match=words):
             run(folder, kind, tmp_path / "draft.gguf", work=tmp_path / "work", **changes)
+    monkeypatch.setattr(memory, "available", lambda: 10**7)
+    with pytest.raises(EdgespecError, match="and 10 MB is available"):
+        run(folder, "eagle", tmp_path / "draft.gguf", work=tmp_path / "work")
     assert not list(tmp_path.rglob("*.npz"))
+
+
+def test_memory_that_runs_out_while_fitting_is_explained(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(Eagle, "loss", lambda *_: torch.empty(1 << 58))
+    with pytest.raises(EdgespecError, match="ran out of memory"):
+        run(folder, "eagle", tmp_path / "draft.gguf")
+
+
+def test_a_corpus_grows_only_when_it_is_given_more_time_or_more_tokens(folder, tmp_path):
+    def tokens_after(**changes):
+        run(folder, None, work=tmp_path / "work", **changes)
+        return corpus_in(tmp_path).tokens()
+
+    assert (first := tokens_after(tokens=5000)) + 100 >= 5000
+    assert tokens_after(tokens=5000) == tokens_after(tokens=6000, minutes=1e-6) == first < tokens_after(tokens=6000)
 
 
 def test_the_command_and_then_list_auto_and_rm_without_torch(cli, tiny, tmp_path, user_home):

@@ -11,7 +11,7 @@ import click
 from edgespec import settings
 from edgespec.cli import files, options, terminal
 from edgespec.errors import SettingsError
-from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.settings import Loading, Sampling, Speculation, check_draft, may_use_draft
 
 LABELS = {"stock": "stock", "auto": "edgespec"}
 WIDEST_DRAWN = 12
@@ -22,7 +22,7 @@ class Setting:
     kernels: str
     spec: str  # as --spec takes it
     draft: Path | None = None
-    beside_draft: bool = False  # its process holds one for other settings
+    automatic: tuple[str, ...] | None = None  # what `auto` stands for, where its process holds an unused draft
 
     def name(self, drafts: Sequence[Path]) -> str:
         name = f"{LABELS[self.kernels]}, {'plain' if self.spec == 'off' else self.spec}"
@@ -33,8 +33,7 @@ class Setting:
 
     def speculation(self, base: Speculation) -> Speculation:
         methods = options.parse_methods(self.spec)
-        if methods is None and self.beside_draft:
-            methods = settings.WITHOUT_DRAFT
+        methods = self.automatic if methods is None else methods
         return dataclasses.replace(base, methods=methods, draft_length=None if methods == () else base.draft_length)
 
     def flags(self, base: Speculation) -> list[str]:
@@ -48,21 +47,28 @@ class Setting:
 
 
 def plan_settings(
-    drafts: Sequence[Path], specs: Sequence[str], kernels: str, brief: bool, base: Speculation
+    drafts: Sequence[Path], own: Sequence[str], specs: Sequence[str], kernels: str, brief: bool, base: Speculation
 ) -> Iterator[Setting]:
-    """With `brief`, only what serves as a yardstick."""
+    """`own` are the methods in the target's own file. With `brief`, only what serves as a yardstick."""
     yield Setting(kernels, "off")
     if brief and not specs:
         yield Setting(kernels, "auto", next(iter(drafts), None))
         return
-    alone = [method for method in ("draft", *settings.FREE) if method != "lookahead" or base.draft_length is None]
+    alone = [method for method in ("draft", *own, *settings.FREE) if method != "lookahead" or base.draft_length is None]
     for spec in specs or [*alone, "auto"]:
         speculation = dataclasses.replace(base, methods=options.parse_methods(spec))
-        speculation.check_draft(bool(drafts) or not specs)
-        if speculation.methods is None or not speculation.may_use_draft:
-            yield Setting(kernels, spec, beside_draft=bool(drafts))
-        if speculation.may_use_draft:
+        check_draft(speculation, bool(drafts) or not specs)
+        if speculation.methods is None or not may_use_draft(speculation):
+            yield Setting(kernels, spec, automatic=(*own, *settings.WITHOUT_DRAFT) if drafts else None)
+        if may_use_draft(speculation):
             yield from (Setting(kernels, spec, draft) for draft in drafts)
+
+
+def own_methods(target: Path, draft: Path | None) -> list[str]:
+    from edgespec.llama.header import Header
+    from edgespec.store import draft_kinds
+
+    return ["mtp"] * draft_kinds.uses_mtp(Header(target), Header(draft) if draft else None)
 
 
 @click.command(
@@ -115,12 +121,13 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
 
     prompts = bench_runs.read_prompts(flags["prompts"] or bench_runs.BUILT_IN)
     target, drafts = files.find_models(flags["model"], *flags["drafts"])
+    own = own_methods(target, next(iter(drafts), None))
     kernel_choices = [flags["only_kernels"]] if flags["only_kernels"] else list(LABELS)
     planned = {
         setting.name(drafts): setting
         for kernels in kernel_choices
         for setting in plan_settings(
-            drafts, flags["specs"], kernels, kernels == "stock" != flags["only_kernels"], speculation
+            drafts, own, flags["specs"], kernels, kernels == "stock" != flags["only_kernels"], speculation
         )
     }
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from edgespec.cli import aborts, files, opening
 from edgespec.errors import EdgespecError
-from edgespec.messages import Message, parse_messages
+from edgespec.messages import Message
 from edgespec.replies import Reply
 from edgespec.settings import Loading, Sampling, Speculation
 
@@ -34,17 +34,20 @@ Results = dict[str, list[list[Reply]]]  # [setting][prompt][repeat]
 
 def read_prompts(path: Path) -> list[Prompt]:
     prompts = []
-    for number, line in enumerate(files.composed(files.read_text_file(path)).split("\n"), 1):
+    for number, line in enumerate(files.read_text_file(path).split("\n"), 1):
         if not line.strip():
             continue
         try:
             fields = json.loads(line)
-            if not (messages := tuple(parse_messages(fields["messages"]))):
+            if not (messages := tuple(files.as_messages(fields["messages"]))):
                 raise ValueError("it has no messages")
         except (EdgespecError, ValueError, KeyError, TypeError, RecursionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise EdgespecError(f"{path}, line {number}: {problem}. Each line must look like {EXAMPLE}") from error
-        prompts.append(Prompt(str(fields.get("id", f"line-{number}")), str(fields.get("category", "all")), messages))
+        name, category = (
+            files.composed(str(fields.get(*key))) for key in (("id", f"line-{number}"), ("category", "all"))
+        )
+        prompts.append(Prompt(name, category, messages))
     if not prompts:
         raise EdgespecError(f"{path} has no prompts. Each line must look like {EXAMPLE}")
     return prompts

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from edgespec.cli import terminal
 from edgespec.errors import EdgespecError
+from edgespec.messages import Message, parse_messages
 
 MAX_TEXT_BYTES = 16 << 20
 
@@ -36,6 +37,11 @@ def read_text_file(path: Path) -> str:
 def composed(text: str) -> str:
     """Some systems save an accent apart from its letter, which a model has seldom seen."""
     return unicodedata.normalize("NFC", text)
+
+
+def as_messages(items: object) -> list[Message]:
+    """From a file's JSON."""
+    return [Message(message.role, composed(message.content)) for message in parse_messages(items)]
 
 
 def as_prompt(text: str) -> str:

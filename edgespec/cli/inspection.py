@@ -26,10 +26,11 @@ def inspect(model: str, draft: str | None) -> None:
     With --draft, the exit status is 1 if that file cannot draft for it.
     """
     from edgespec.llama.header import Header
+    from edgespec.store import drafts
 
     aborts.report()
     target = Header(local_file(model))
-    fits, verdict = judge(target, draft) if draft not in (None, "auto") else (True, suggest(target))
+    fits, verdict = judge(target, draft) if draft not in (None, "auto") else (True, drafts.advice(target))
     terminal.write(terminal.columns([*describe(target), *assess(target.path), ("draft", verdict)]) + "\n")
     if not fits:
         raise click.exceptions.Exit(1)
@@ -59,7 +60,7 @@ def describe(model: "Header") -> Rows:
     total = sum(model.weight_types.values())
     shares = (f"{kind} {size / total:.0%}" for kind, size in model.weight_types.items() if size > total / 200)
     yield "weights", ", ".join(shares) or "none"
-    yield "context", f"trained for {model.count('context_length'):,} tokens"
+    yield "context", f"trained for {model.trained_context:,} tokens"
     tokenizer = ", ".join(filter(None, (model.metadata(f"tokenizer.ggml.{key}") for key in ("model", "pre"))))
     yield "vocabulary", f"{model.vocab_size:,} tokens ({tokenizer})"
     yield (
@@ -85,22 +86,14 @@ def assess(path: Path) -> Rows:
     yield "runs here", " ".join([f"yes, in {sizes}, with a context of {plan.target.context_size:,}.", *notices])
 
 
-def suggest(target: "Header") -> str:
-    from edgespec.store import drafts
-
-    return drafts.advice(target)
-
-
 def judge(target: "Header", name: str) -> tuple[bool, str]:
     from edgespec.store import draft_kinds, drafts
 
     path = local_file(name)
     try:
         with closing(draft_kinds.open_draft(path)) as draft:
-            if reason := draft_kinds.mismatch(target, draft):
+            if reason := drafts.why_not(target, draft):
                 raise EdgespecError(f"{reason[0].upper()}{reason[1:]}.")
-            if difference := drafts.first_difference(target, draft):
-                raise EdgespecError(f"The vocabularies differ: {difference}.")
     except EdgespecError as error:
         return False, f"{name} does not fit. {error} {drafts.advice(target)}"
     renamed = sum(ours != theirs for ours, theirs in zip(target.tokens, draft.tokens, strict=False))
@@ -119,6 +112,6 @@ def judge(target: "Header", name: str) -> tuple[bool, str]:
         )
     if draft_kinds.taps_of(draft):
         reasons.append(f"It is a head, for --spec {draft_kinds.method_of(draft)}.")
-    elif 0 < draft.trained_context < target.count("context_length"):
+    elif 0 < draft.trained_context < target.trained_context:
         reasons.append(f"It stops drafting after {draft.trained_context:,} tokens.")
     return True, " ".join([f"{name} fits.", *reasons])

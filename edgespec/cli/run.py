@@ -28,6 +28,8 @@ def read_prompt(prompt: str | None, file: Path | None) -> str | None:
     """The one prompt to answer, or None for a chat."""
     if prompt is not None and file:
         raise SettingsError("--prompt and --file both give the prompt. Leave one of them out.")
+    if (prompt is not None or file) and terminal.has_piped_input():
+        terminal.notify("The piped input is not read. To ask about it, give the question with --system in place of -p.")
     if prompt is None:
         if not file and sys.stdin and sys.stdin.isatty():
             return None

@@ -75,9 +75,9 @@ def costs(model: str | None, draft: str | None, step_cost: float | None, gamma: 
     aborts.report()
     with opening.open_engine(*models, Loading()) as engine:
         seconds = engine.time_passes(max(gamma, LONGEST_MEASURED) + 1)
-    if draft and "draft" not in seconds:
+    if engine.draft and "draft" not in seconds:
         raise SettingsError(
-            f"{draft} is a head, which cannot be timed alone. Give --cost, as `edgespec train` reported it."
+            f"{engine.draft} is a head, which cannot be timed alone. Give --cost, as `edgespec train` reported it."
         )
     one = seconds["target"][0]
     return seconds["draft"][0] / one if "draft" in seconds else step_cost, [time / one for time in seconds["target"]]

@@ -75,6 +75,19 @@ def hold_typing(held: bool) -> None:
             print(f"\x1b[?2004{'h' if held else 'l'}", end="", file=sys.stderr, flush=True)  # bracketed paste
 
 
+def has_piped_input() -> bool:
+    """It neither waits nor takes any: a pipe may never be closed, or be meant for the script that runs this."""
+    if sys.platform == "win32" or not sys.stdin or sys.stdin.isatty():
+        return False
+    import fcntl
+    import termios
+
+    try:
+        return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except OSError:  # as for /dev/null
+        return False
+
+
 def restore() -> None:
     """Before an exit that skips all cleaning up."""
     hold_typing(False)
@@ -108,5 +121,5 @@ def progress_bars(passing: bool = False) -> Iterator[Progress]:
     try:
         yield update
     finally:
-        if stages:
+        if bars.live.is_started:
             bars.stop()

@@ -31,7 +31,7 @@ WORTHWHILE = 1.05
 )
 @click.option("--text", "texts", type=options.TEXT_FILE, multiple=True, help="A file for MODEL to read. Repeatable.")
 @click.option("--minutes", default=30.0, help="For writing the corpus, which takes at most half, and for fitting.")
-@click.option("--tokens", type=int, help="The corpus's size, at most.  [default: 500000, or one that is finished]")
+@click.option("--tokens", default=500_000, help="The corpus grows no further than this.")
 @click.option("--corpus-only", is_flag=True, help="Spend all the time on the corpus, for later runs of any kind.")
 @click.option(
     "--work", type=click.Path(path_type=Path, file_okay=False), help="Where corpora are kept.  [default: in the store]"
@@ -45,8 +45,11 @@ def train(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     check_usage(flags)
 
     from edgespec.cli import bench_runs
+    from edgespec.machine import disk
     from edgespec.store import catalog, local
 
+    if flags["output"]:
+        disk.check_is_new(flags["output"])
     prompts = [prompt.messages for prompt in bench_runs.read_prompts(flags["prompts"])] if flags["prompts"] else []
     texts = [files.as_prompt(files.read_text_file(path)) for path in flags["texts"]]
     target, drafts = files.find_models(flags["model"], flags["draft"])
@@ -78,9 +81,6 @@ def check_usage(flags: dict[str, Any]) -> None:
         raise SettingsError("Give --kind and -o, or else --corpus-only.")
     if (kind == "distill") != (flags["draft"] not in (None, "none")):
         raise SettingsError("--kind distill tunes the model that --draft names. Give both, or neither.")
-    if output and (output.exists() or not output.parent.is_dir()):
-        problem = "exists already" if output.exists() else "is in a folder that does not exist"
-        raise EdgespecError(f"{output} {problem}. Choose another path for the draft.")
     if not importlib.util.find_spec("torch"):
         raise EdgespecError("Training needs torch. Install it: pip install torch")
 

@@ -32,6 +32,7 @@ class CostCache:
         seconds = {
             band: {width: curve.level * shape for width, shape in curve.shape.items()}
             for band, curve in costs.curves.items()
+            if curve.shape
         }
         scratch = self._path.with_suffix(f".{os.getpid()}")
         with suppress(OSError):

@@ -26,6 +26,7 @@ class Curve:
     level: float
     shape: dict[int, float] = field(default_factory=dict)
     samples: dict[int, int] = field(default_factory=dict)
+    _first: dict[int, float] = field(default_factory=dict)  # samples that wait for a second
     _passes: int = 0
     _last_seen: dict[int, int] = field(default_factory=dict)
     _table: list[float] | None = None
@@ -35,8 +36,11 @@ class Curve:
         seen, known = seconds / self.level, self.shape.get(width, math.inf)
         samples = self.samples[width] = min(self.samples.get(width, 0) + 1, MEMORY if self.trusts(width) else TRUSTED)
         self._passes = self._last_seen[width] = self._passes + 1
-        if samples <= 2:  # noise only ever adds time, and a width's first pass is slow
-            self.shape[width] = min(seen, known)
+        # Noise only ever adds time, and a width that one hiccup made dear would never be tried again.
+        if samples == 1 and width <= MAX_WIDTH:
+            self._first[width] = seen
+        elif samples <= 2:
+            self.shape[width] = min(seen, known, self._first.pop(width, math.inf))
         else:
             surprise = min(max(seen / known, 0.7), 1.3)
             self.shape[width] *= surprise ** (1 / samples)
@@ -47,7 +51,7 @@ class Curve:
 
     @property
     def widest(self) -> int:
-        """Of the narrow passes seen; 0 if there was none."""
+        """Of the narrow passes seen twice; 0 if there was none."""
         return max((width for width in self.shape if width <= MAX_WIDTH), default=0)
 
     def table(self) -> list[float]:
@@ -99,7 +103,7 @@ class Costs:
         self.curves[band].record(width, seconds)
 
     def curve(self, context: int) -> Curve | None:
-        """The nearest to this context; None before the first narrow pass."""
+        """The nearest to this context; None until a narrow pass has been seen twice."""
         band = self._band(context)
         known = [other for other, curve in self.curves.items() if curve.widest]
         return self.curves[min(known, key=lambda other: abs(other - band))] if known else None

@@ -32,7 +32,7 @@ class AutoPlanner:
 
     def plan(self, text: list[int], sampler: Sampler, room: int, unread: int) -> Node:
         curve = self._experience.costs[TARGET].curve(len(text))
-        if not curve or unread >= MAX_WIDTH:  # the first narrow pass is plain, and gives the scale
+        if not curve or unread >= MAX_WIDTH:  # the first narrow passes are plain, and give the scale
             return Node()
         brief = Brief(self.drafters, self._experience, self._limits, self._clock, self._generated)
         self._growth = Growth(brief, curve, text, sampler, room, unread)

@@ -17,7 +17,7 @@ class Custom(Drafter):
 
     name = "custom"
 
-    def __init__(self, function: Callable[[Sequence[int]], Sequence[int]], vocab_size: int) -> None:
+    def __init__(self, function: Callable[[Sequence[int]], Sequence[int] | None], vocab_size: int) -> None:
         self._function, self._vocab_size = function, vocab_size
         self._chain: Path = ()
         self._length = 0  # of the text that it follows
@@ -29,7 +29,8 @@ class Custom(Drafter):
         return Guesses((self._chain[len(path)],), (OPINION,)) if goes_on else Guesses()
 
     def _ask(self, text: list[int]) -> Path:
-        chain = tuple(islice(self._function(tuple(text)), MAX_DRAFT_LENGTH))
+        guessed = self._function(tuple(text))
+        chain = tuple(islice(() if guessed is None else guessed, MAX_DRAFT_LENGTH))
         for token in chain:
             if not isinstance(token, numbers.Integral) or not 0 <= token < self._vocab_size:
                 raise EdgespecError(

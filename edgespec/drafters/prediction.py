@@ -4,8 +4,7 @@ Where several places match equally, `lookup` takes the latest. Here the reply wa
 is taken.
 """
 
-import difflib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import NamedTuple
 
 from edgespec.drafters.base import Drafter, Guesses, Path
@@ -13,7 +12,6 @@ from edgespec.sampling import Sampler
 
 ODDS_PER_TOKEN, LONGEST_THAT_COUNTS = 1.0, 32
 ODDS_WITHOUT_MATCH = 0.4  # that the reply takes the text up again where it left it
-MOST_PAIRS = 500_000  # of equal tokens, in a prediction and its reply
 SURE = 3  # matching tokens, after which the reply is taken to have reached a place
 
 
@@ -65,8 +63,13 @@ class Prediction(Drafter):
 
 
 def count_kept(prediction: list[int], reply: list[int]) -> int:
-    """The prediction's tokens that the reply has, in the same order."""
-    counts = Counter(prediction)
-    # difflib's short cut skips frequent tokens, which miscounts a table of numbers. It is the last resort.
-    is_slow = sum(counts[token] for token in reply) > MOST_PAIRS
-    return sum(block.size for block in difflib.SequenceMatcher(None, prediction, reply, is_slow).get_matching_blocks())
+    """The length of their longest common subsequence, with a bit for each place in the prediction."""
+    places = dict.fromkeys(reply, 0)
+    for place, token in enumerate(prediction):
+        if token in places:
+            places[token] |= 1 << place
+    unmatched = everywhere = (1 << len(prediction)) - 1
+    for token in reply:
+        matches = unmatched & places[token]
+        unmatched = ((unmatched + matches) | (unmatched - matches)) & everywhere
+    return len(prediction) - unmatched.bit_count()

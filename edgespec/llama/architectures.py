@@ -6,22 +6,22 @@ llama.cpp has no call that tells, so a test compares these with its source.
 # ruff: noqa: SIM905
 WITH_LAYER_INPUTS = frozenset(
     """
-    bailingmoe3 clover_moe deepseek4 deepseek41 flint gemma4 gpt-oss granite granite_swa granitehybrid graniteswitch
-    hunyuan_vl k2-horizon lfm2 lfm3 llama maion-coder mimo2 minimax-01 minimax-m2 minimax-m3 mistral-large4
-    muse-glimmer muse-spark nanbeige nemotron_h qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen4exp ricursive
-    sensenova_u1 zaya1
+    bailingmoe3 clover_moe deepseek4 deepseek41 flint gemma4 gpt-oss granite granite_swa granitehybrid granitemoe
+    graniteswitch hunyuan-dense hunyuan_vl k2-horizon lfm2 lfm2moe lfm3 llama llama-embed maion-coder mimo2 minicpm
+    minimax-01 minimax-m2 minimax-m3 mistral-large4 muse-glimmer muse-spark nanbeige nemotron_h nemotron_h_moe qwen3
+    qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen4exp ricursive sensenova_u1 zaya1
     """.split()
 )
 WITH_LAST_STATE = frozenset(  # the state after the last layer
     """
-    bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 dflash eagle3 gemma4 gemma4-assistant glm-dsa glm4moe
-    glm5-next gpt-oss hy_v3 mellum mimo2 nemotron_h nemotron_h_moe qwen35 qwen35moe qwen3next qwen4exp step35
-    xing4_0
+    bailingmoe3 cohere2moe deepseek2 deepseek2-ocr deepseek32 deepseek4 dflash eagle3 gemma4 gemma4-assistant glm-dsa
+    glm4moe glm5-next gpt-oss hy_v3 mellum mimo2 mistral4 nemotron_h nemotron_h_moe qwen35 qwen35moe qwen3next
+    qwen4exp step35 xing4_0
     """.split()
 )
 WITH_MTP = frozenset(
     """
-    bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next hy_v3 mellum mimo2
-    nemotron_h_moe qwen35 qwen35moe qwen3next qwen4exp step35 xing4_0
+    bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 glm-dsa glm4moe glm5-next hy_v3 mellum mimo2 nemotron_h_moe
+    qwen35 qwen35moe qwen3next qwen4exp step35 xing4_0
     """.split()
 )

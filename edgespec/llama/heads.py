@@ -34,7 +34,7 @@ class LayerHead:
     first_position = 0  # of pair 0
 
     def __init__(self, file: Header, target: LlamaModel, placement: Placement) -> None:
-        self.path, self.placement = file.path, replace(placement, chunk=MAX_OUTPUTS, cache_type="f16", sequences=1)
+        self.path, self.placement = file.path, replace(placement, chunk=MAX_OUTPUTS, sequences=1)
         self._vocab_size = file.vocab_size
         self._attached = Attached(placement, file.vocab_size)
         with ExitStack() as resources:
@@ -113,9 +113,8 @@ class LayerHead:
 
     def _outputs(self, rows: int) -> tuple[Logits, States]:
         logits = view(llama_cpp.llama_get_logits(self._context), rows, self._vocab_size)
-        return logits[-1].copy(), view(llama_cpp.llama_get_embeddings_nextn(self._context), rows, self._width)[
-            -1
-        ].copy()
+        states = view(llama_cpp.llama_get_embeddings_nextn(self._context), rows, self._width)
+        return logits[-1].copy(), states[-1].copy()
 
 
 class EagleHead(LayerHead):

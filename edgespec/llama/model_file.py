@@ -13,6 +13,7 @@ from edgespec.llama.header import DAMAGED, Header
 from edgespec.llama.vocabulary import Vocabulary
 
 EAGLE, MEDUSA = "eagle3", "edgespec-medusa"  # architectures
+UNSUPPORTED_HEADS = ("gemma4-assistant", "dflash")
 
 
 def load_model(path: Path, params: Any, progress: Callable[[float], None] = lambda _: None) -> int:  # noqa: ANN401
@@ -54,6 +55,13 @@ class ModelFile(Header):
             raise self._wrong_kind("an embedding model")
         if self.architecture == "clip" or self.metadata("general.type") in ("adapter", "imatrix"):
             raise self._wrong_kind("an addition to a model, and not one itself")
+        # llama.cpp loads these, and then fails or crashes without their target.
+        lacks_trunk = self.count("nextn_predict_layers") and not any(name.startswith("blk.0.") for name in self.tensors)
+        if self.architecture in UNSUPPORTED_HEADS or (self.tensors and lacks_trunk):
+            raise EdgespecError(
+                f"{path} is a kind of head that edgespec cannot run ({self.architecture}). It takes EAGLE-3 heads, "
+                "and layers for multi-token prediction that are inside the model's own file."
+            )
         params = llama_cpp.llama_model_default_params()
         params.vocab_only = not self.tensors
         params.no_alloc, params.load_mode, params.use_extra_bufts = True, llama_cpp.LLAMA_LOAD_MODE_NONE, False

@@ -13,6 +13,7 @@ from edgespec.errors import EdgespecError
 from edgespec.llama import devices, runtime
 from edgespec.llama.devices import Device
 from edgespec.llama.runtime import function
+from edgespec.machine import ports
 
 PATIENCE = 10  # seconds for a worker to answer
 KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPALIVE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}  # those that the system has
@@ -105,12 +106,8 @@ def connect(names: Sequence[str]) -> list[Worker]:
 def serve(host: str, port: int, threads: int, on_ready: Callable[[str, int, list[Device]], None]) -> None:
     """Lends this machine's GPUs, or else its CPU, until Ctrl-C. Port 0 takes any free one."""
     check_is_built()
-    try:
-        with socket.create_server((host, port)) as trial:  # ggml would not say why it cannot listen
-            address, port = trial.getsockname()
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise EdgespecError(f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port.") from error
+    with ports.listen(host, port, socket.AF_INET) as trial:  # ggml would not say why it cannot listen
+        address, port = trial.getsockname()
     lent = devices.gpus() or devices.of_kind(devices.CPU)
     start = function("ggml_backend_rpc_start_server", None, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p)
     arguments = f"{address}:{port}".encode(), None, threads, len(lent), devices.as_list(lent)

@@ -72,12 +72,10 @@ def check(
 
 def least_certain_place(replies: list[tuple[list[int], Reply]]) -> list[int]:
     """Where the target has most choice, and so where a bias shows best."""
-    places = [
-        (
-            sum(entry.top[0].logprob for entry in reply.logprobs[at : at + frequencies.LENGTH]),
-            [*prompt, *reply.tokens[:at]],
-        )
+    places = (
+        (sum(entry.top[0].logprob for entry in reply.logprobs[at : at + frequencies.LENGTH]), prompt, reply.tokens, at)
         for prompt, reply in replies
         for at in range(max(1, len(reply.tokens)))
-    ]
-    return min(places)[1]
+    )
+    _, prompt, tokens, at = min(places)
+    return prompt + tokens[:at]

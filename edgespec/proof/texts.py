@@ -42,11 +42,14 @@ def find_difference(
     fresh_reply(pipeline, prompt, replace(sampling, max_tokens=position + 1), PLAIN)  # the same passes round alike
     logits = pipeline.target.feed(rewind(pipeline.target, history), 1)[0]
     second, first = np.partition(logits, -2)[-2:].tolist()
-    # Rounding can also move a token across the edge of top-k, top-p or min-p, so none of them is applied.
+    # Rounding can also let a token in at the edge of top-k, top-p or min-p, so none of them is applied.
     ranked = Sampler(replace(sampling, top_k=0, top_p=1, min_p=0), coupled=True).preferences(logits, history)
     ours, theirs = (reply.tokens[position : position + 1] for reply in (plain, drafted))
     chances = [max(map(ranked.prob, tokens or vocabulary.ends), default=0) for tokens in (ours, theirs)]
     margin = math.log(chances[0] / chances[1]) if all(chances) else math.inf
     texts = [b"".join(map(vocabulary.piece, tokens)).decode(errors="replace") for tokens in (ours, theirs)]
-    is_rounding = not drafted.stats.batch_invariant and margin < ROUNDING
+    lowered = logits.copy()  # or it can push plain decoding's token out there
+    lowered[ours or vocabulary.ends] -= ROUNDING
+    is_pushed_out = Sampler(sampling, coupled=True).choose(lowered, history) in (theirs or vocabulary.ends)
+    is_rounding = not drafted.stats.batch_invariant and (margin < ROUNDING or is_pushed_out)
     return Difference(position, texts[0], texts[1], first - second, margin, is_rounding)

@@ -1,7 +1,6 @@
 """Searches for layers to drop, writes the draft, and measures what it is worth."""
 
 import itertools
-import shutil
 import tempfile
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
@@ -16,6 +15,7 @@ from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.quantize import quantize
 from edgespec.llama.skipping import Skipper
+from edgespec.machine import disk
 from edgespec.messages import Message
 from edgespec.model import Logits
 from edgespec.pipeline import Pipeline
@@ -111,11 +111,8 @@ def make_draft(
     drops = max(1, layers // 4) if drops is None else drops
     if not 1 <= drops <= layers - 2:
         raise SettingsError(f"--drop must be from 1 to {layers - 2} for a model of {layers} layers, not {drops}.")
-    if output.exists() or not output.parent.is_dir():
-        problem = "exists already" if output.exists() else "is in a folder that does not exist"
-        raise EdgespecError(f"{output} {problem}. Choose another path for the draft.")
-    if shutil.disk_usage(output.parent).free < (needed := source.stat().st_size * (2 if kind else 1)):
-        raise EdgespecError(f"The draft needs up to {needed / 1e9:.1f} GB in {output.parent}. Free some space.")
+    disk.check_is_new(output)
+    disk.check_room("The draft", source.stat().st_size * (2 if kind else 1), output.parent)
 
     with closing(Pipeline(source, None, Loading(context_size=CONTEXT, threads=threads), notify)) as pipeline:
         progress("Writing examples", 0, 1)

@@ -27,7 +27,7 @@ class Access:
         try:
             name = urlsplit(f"//{header}").hostname or ""
             own = ["localhost", *([socket.gethostname()] if self.beyond_loopback else []), *self.hosts]
-            if name in (host.lower() for host in own) or "*" in own:
+            if {name, header.lower()} & {host.lower() for host in own} or "*" in own:
                 return True
             return ipaddress.ip_address(name).is_loopback or self.beyond_loopback
         except ValueError:

@@ -11,6 +11,8 @@ import platformdirs
 from edgespec.errors import EdgespecError
 from edgespec.settings import WEIGHT_TYPES
 
+ANOTHER_STORE = "set EDGESPEC_HOME to a folder on another disk"
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -23,6 +25,11 @@ class Entry:
     # for the way that the tokenizer splits text.
     pre_tokenizer: str | None = None
     tried: bool = False  # whether edgespec has been run with it
+
+    @property
+    def rough_size(self) -> float:
+        """In bytes, for the types that the catalog's drafts have."""
+        return self.billions * 1e9 * (8.5 if self.kind == "q8_0" else 5.5) / 8
 
     @property
     def path(self) -> Path:

@@ -12,8 +12,9 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.quantize import quantize
+from edgespec.machine import disk
 from edgespec.progress import Progress
-from edgespec.store.catalog import Entry
+from edgespec.store.catalog import ANOTHER_STORE, Entry
 from edgespec.store.convert import FILES, convert
 from edgespec.store.hub import explained, taking_turns
 
@@ -48,12 +49,7 @@ def download(entry: Entry, progress: Progress) -> dict[str, Path]:
 def check_room(entry: Entry, source_bytes: int) -> None:
     # The converted file, and the quantised one beside it: at most 8.5 bits for each 16, unless it stays 16.
     needed = source_bytes * (2 if entry.kind in ("f16", "bf16") else 1.55)
-    free = shutil.disk_usage(entry.path.parent).free
-    if free < needed:
-        raise EdgespecError(
-            f"Making {entry.name} needs {needed / 1e9:.1f} GB in {entry.path.parent}, and {free / 1e9:.1f} GB is free. "
-            "Free some space, or set EDGESPEC_HOME to a folder on another disk."
-        )
+    disk.check_room(f"Making {entry.name}", needed, entry.path.parent, ANOTHER_STORE)
 
 
 def pull(entry: Entry, progress: Progress) -> Path:

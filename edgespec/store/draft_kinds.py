@@ -36,6 +36,11 @@ def taps_of(draft: Header) -> tuple[int, ...]:
     return tuple(draft.integers("target_layers")) if draft.architecture in HEADS else ()
 
 
+def uses_mtp(target: Header, draft: Header | None) -> bool:
+    """A target's states serve one head."""
+    return has_mtp(target) and not (draft and taps_of(draft))
+
+
 def why_no_states(target: Header) -> str | None:
     if target.architecture in architectures.WITH_LAYER_INPUTS:
         return None

@@ -4,12 +4,14 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from enum import IntEnum, auto
 from pathlib import Path
 
 from edgespec import theory
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
 from edgespec.parts import parts_of
+from edgespec.settings import OF_A_DRAFT
 from edgespec.store import catalog, draft_kinds, local, trained
 from edgespec.store.local import LocalModel
 
@@ -21,6 +23,17 @@ LARGEST_SHARE, LARGE_SHARE, BEST_SHARE = 0.5, 0.25, 1 / 16
 STEP_OVERHEAD, PASS_COSTS, USUAL_GAIN = 0.03, (1.0, 1.03, 1.06, 1.1, 1.2), 1.7
 # Those that our kernels run, the quickest to unpack first.
 FAST_TYPES = ("q4_0", "q8_0", "q4_k", "iq4_nl", "iq4_xs", "q4_1", "q5_0", "q5_1", "q5_k", "q6_k")
+
+
+class Tier(IntEnum):
+    """Of drafts, best first."""
+
+    DISTILLED = auto()
+    STRONG_HEAD = auto()  # its record promises more than a usual small model gives
+    SMALL = auto()
+    WEAK_HEAD = auto()
+    LARGE = auto()
+    SLOW = auto()  # of a type that our kernels do not run
 
 
 def first_difference(target: Header, draft: Header) -> str | None:
@@ -47,9 +60,9 @@ def neighbours(target: Path) -> Iterator[LocalModel]:
                 yield LocalModel(str(path), path, "")
 
 
-def candidates(target: Header) -> Iterator[LocalModel]:
-    """The compatible models that are small enough to pay, best first."""
-    ranked, seen = [], set()
+def candidates(target: Header) -> list[tuple[str, Header]]:
+    """The files that may fit and are small enough to pay, with their names, best first."""
+    found, seen = [], set()
     for model in (*local.models(), *neighbours(target.path)):
         with suppress(EdgespecError, OSError):
             if (real := os.path.realpath(model.path)) in seen or os.path.getsize(real) > LARGEST_SHARE * target.size:
@@ -58,33 +71,32 @@ def candidates(target: Header) -> Iterator[LocalModel]:
             header = Header(model.path)
             similar = abs(header.vocab_size - target.vocab_size) <= MAX_PADDING
             # A published head does not say which model it is for, so only the user can choose one.
-            is_known = header.architecture not in draft_kinds.HEADS or trained.record_of(header)
-            is_small = header.tensors and header.size <= LARGEST_SHARE * target.size
-            if similar and is_known and is_small and not draft_kinds.mismatch(target, header):
-                ranked.append((rank(target, header), model))
-    for _, model in sorted(ranked, key=lambda pair: pair[0]):
-        with suppress(EdgespecError, OSError):
-            if not first_difference(target, Header(model.path)):
-                draft_kinds.open_draft(model.path).close()  # raises for one that llama.cpp cannot run
-                yield model
+            is_known = trained.record_of(header) or header.architecture not in draft_kinds.HEADS
+            if similar and is_known and header.tensors and header.size <= LARGEST_SHARE * target.size:
+                found.append((model.name, header))
+    return sorted(found, key=lambda pair: rank(target, pair[1]))
 
 
-def rank(target: Header, draft: Header) -> tuple[float, ...]:
-    """Lower is better. A draft that was tuned for the target leads, and a head does if it beats a usual small model."""
+def rank(target: Header, draft: Header) -> tuple[Tier, tuple[float, ...]]:
+    """Lower is better."""
     if record := trained.record_of(draft):
         gain = max(theory.speed_ups(record.acceptance, STEP_OVERHEAD + draft.size / target.size, PASS_COSTS))
-        return -2 if record.kind == "distill" else -1 if gain > USUAL_GAIN else 0.5, -gain
+        head = Tier.STRONG_HEAD if gain > USUAL_GAIN else Tier.WEAK_HEAD
+        return Tier.DISTILLED if record.kind == "distill" else head, (-gain,)
     kind = next(iter(draft.weight_types))
+    tier = Tier.SLOW if kind not in FAST_TYPES else Tier.LARGE if draft.size > LARGE_SHARE * target.size else Tier.SMALL
     chats = [bool(file.metadata("tokenizer.chat_template")) for file in (target, draft)]
     doublings = round(abs(math.log2(draft.size / target.size / BEST_SHARE)))
-    is_large = draft.size > LARGE_SHARE * target.size
-    return (
-        2 * (kind not in FAST_TYPES) + is_large,
-        chats[0] != chats[1],
-        doublings,
-        (*FAST_TYPES, kind).index(kind),
-        draft.size,
-    )
+    return tier, (chats[0] != chats[1], doublings, (*FAST_TYPES, kind).index(kind), draft.size)
+
+
+def best(target: Header, methods: Collection[str] = OF_A_DRAFT) -> tuple[str, Header] | None:
+    """Its name and its file, which the caller closes."""
+    for name, header in candidates(target):
+        with suppress(EdgespecError, OSError):  # opening raises for one that llama.cpp cannot run
+            if draft_kinds.method_of(header) in methods and not why_not(target, header):
+                return name, draft_kinds.open_draft(header.path)
+    return None
 
 
 def to_pull(target: Header) -> str | None:
@@ -96,21 +108,24 @@ def to_pull(target: Header) -> str | None:
         related = (
             family.architecture == target.architecture and abs(family.vocab_size - target.vocab_size) <= MAX_PADDING
         )
-        if related and entries[family.draft].billions * 1e9 <= LARGEST_SHARE * target.parameters:
+        if related and entries[family.draft].rough_size <= LARGEST_SHARE * target.size:
             return family.draft
     return None
 
 
 def advice(target: Header) -> str:
-    if best := next(candidates(target), None):
-        return f"On this machine, {best.name} fits."
+    if found := best(target):
+        found[1].close()
+        return f"On this machine, {found[0]} fits."
     if name := to_pull(target):
         return f"`edgespec pull {name}` fetches one that is made for its family."
     return "Use a small model of the same family."
 
 
 def why_not(target: Header, draft: Header) -> str | None:
-    return draft_kinds.mismatch(target, draft) or first_difference(target, draft)
+    if reason := draft_kinds.mismatch(target, draft):
+        return reason
+    return (difference := first_difference(target, draft)) and f"the vocabularies differ: {difference}"
 
 
 def open_checked(target: Header, path: Path) -> Header:
@@ -122,14 +137,16 @@ def open_checked(target: Header, path: Path) -> Header:
 
 
 def best_of_kind(target: Path, methods: Collection[str]) -> Path | None:
-    return next((m.path for m in candidates(Header(target)) if draft_kinds.method_of(Header(m.path)) in methods), None)
+    if found := best(Header(target), methods):
+        found[1].close()
+    return found[1].path if found else None
 
 
 def open_best(target: Header, notify: Callable[[str], None]) -> Header | None:
     """It never downloads."""
-    if model := next(candidates(target), None):
-        notify(f"The draft is {model.name}.")
-        return draft_kinds.open_draft(model.path)
+    if found := best(target):
+        notify(f"The draft is {found[0]}.")
+        return found[1]
     if name := to_pull(target):
         notify(f"No draft model on this machine fits. With one, replies come faster: edgespec pull {name}")
     return None

@@ -5,7 +5,6 @@ import glob
 import hashlib
 import logging
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,10 +15,10 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from edgespec.errors import EdgespecError
-from edgespec.machine.memory import in_words
+from edgespec.machine import disk
 from edgespec.parts import parts_of
 from edgespec.progress import Progress
-from edgespec.store.catalog import models_folder
+from edgespec.store.catalog import ANOTHER_STORE, models_folder
 from edgespec.store.hub_names import HubName, is_model, name_for
 
 HTTPError: type[Exception] = errors.HTTPError  # type: ignore[attr-defined]  # of whichever client the package uses
@@ -100,12 +99,7 @@ def download(name: HubName, progress: Progress) -> Path:
         (name.folder / first).parent.mkdir(parents=True, exist_ok=True)
         with taking_turns(progress):
             wanted = [Download(name, file) for file in parts_of(first) if not (name.folder / file).exists()]
-            needed, free = sum(part.size - part.done for part in wanted), shutil.disk_usage(name.folder).free
-            if needed > free:
-                raise EdgespecError(
-                    f"{name} needs {in_words(needed)} in {models_folder()}, and {in_words(free)} is free. "
-                    "Free some space, or set EDGESPEC_HOME to a folder on another disk."
-                )
+            disk.check_room(str(name), sum(part.size - part.done for part in wanted), models_folder(), ANOTHER_STORE)
             for part in wanted:
                 part.finish(progress)
     return name.folder / first

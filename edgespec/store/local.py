@@ -16,7 +16,7 @@ from edgespec.settings import WEIGHT_TYPES
 from edgespec.store import catalog, hub_names
 from edgespec.store.catalog import models_folder
 
-OWN = "edgespec"
+OWN, OLLAMA = "edgespec", "Ollama"
 OLLAMA_MODEL = "application/vnd.ollama.image.model"
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError)  # another program's file may be anything
 
@@ -31,10 +31,10 @@ class LocalModel:
 
 
 def models() -> list[LocalModel]:
-    """Our own first. A file that can be reached in two ways is listed once."""
+    """Our own first. A file that can be reached in two ways is listed once, but under each of Ollama's tags."""
     found: dict[str, LocalModel] = {}
     for model in (*in_store(), *in_hub_cache(), *in_ollama(), *in_lm_studio()):
-        found.setdefault(os.path.realpath(model.path), model)
+        found.setdefault(model.name if model.owner == OLLAMA else os.path.realpath(model.path), model)
     return list(found.values())
 
 
@@ -123,7 +123,7 @@ def in_ollama() -> Iterator[LocalModel]:
                 layers = json.loads(manifest.read_bytes())["layers"]
                 (digest,) = (layer["digest"] for layer in layers if layer["mediaType"] == OLLAMA_MODEL)
                 if (blob := folder / "blobs" / str(digest).replace(":", "-")).is_file():
-                    yield LocalModel(name, blob, "Ollama")
+                    yield LocalModel(name, blob, OLLAMA)
 
 
 def in_lm_studio() -> Iterator[LocalModel]:

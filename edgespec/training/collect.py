@@ -39,6 +39,10 @@ class Task:
         self.first_scored = len(self.tokens) - 1 if self.answers else 0
         self.rng = np.random.default_rng(self.number)
 
+    @property
+    def is_worth_keeping(self) -> bool:
+        return len(self.tops) > 1
+
     def example(self) -> Example:
         length = self.first_scored + len(self.tops)  # an interrupted pass may have added states, and no more
         ids, probs = np.zeros((length, TOP), np.int32), np.zeros((length, TOP), np.float16)
@@ -84,20 +88,22 @@ class Collector:
 
     def run(self, tasks: Iterator[Task], tokens: int, seconds: float, progress: Progress) -> None:
         """Until the corpus has that many tokens or has taken that long, and has something on both sides."""
-        started, finished = time.monotonic() - self._corpus.seconds, 0
+        started = time.monotonic() - self._corpus.seconds
         try:
             while self._fill(tasks):
                 self._step()
                 share = max(self._scored / tokens, (time.monotonic() - started) / seconds)
                 progress("Writing text", min(1000, int(1000 * share)), 1000)
                 is_overdue = time.monotonic() - started > seconds + OVERTIME
-                if is_overdue or (share >= 1 and len(self._sides) == 2):
+                if is_overdue or (share >= 1 and self._has_both_sides()):
                     break
-            finished = tokens
         finally:
             for task in self._running.values():
                 self._keep(task)
-            self._corpus.note(time.monotonic() - started, finished)
+            self._corpus.note(time.monotonic() - started)
+
+    def _has_both_sides(self) -> bool:
+        return len(self._sides | {task.held_out for task in self._running.values() if task.is_worth_keeping}) == 2
 
     def _fill(self, tasks: Iterator[Task]) -> bool:
         for sequence in set(range(self._model.placement.sequences)) - set(self._running):
@@ -111,11 +117,12 @@ class Collector:
         llama.cpp would cut a pass that mixes the two into many.
         """
         unread = {sequence: range(len(task.states), len(task.tokens)) for sequence, task in self._running.items()}
-        if len(unread[longest := max(unread, key=lambda sequence: len(unread[sequence]))]) > 1:
-            end = max(unread[longest].start, self._running[longest].first_scored) + MAX_OUTPUTS
-            unread = {
-                longest: range(unread[longest].start, min(unread[longest].stop, end))[: self._model.placement.chunk]
-            }
+        # The shortest comes first, so that an interruption finds only one passage half read.
+        if readers := [sequence for sequence in unread if len(unread[sequence]) > 1]:
+            reader = min(readers, key=lambda sequence: len(unread[sequence]))
+            start, stop = unread[reader].start, unread[reader].stop
+            last_with_room = max(start, self._running[reader].first_scored) + MAX_OUTPUTS
+            unread = {reader: range(start, min(stop, last_with_room, start + self._model.placement.chunk))}
         silent: list[Slot] = []
         scored: list[Slot] = []
         for sequence, positions in sorted(unread.items()):
@@ -145,6 +152,6 @@ class Collector:
                 self._waiting.append(Task(task.number + 1, task.held_out, prompt, answers=True))
 
     def _keep(self, task: Task) -> None:
-        if len(task.tops) > 1:
+        if task.is_worth_keeping:
             self._corpus.add(task.number, task.held_out, task.example())
             self._sides.add(task.held_out)

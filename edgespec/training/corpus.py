@@ -43,7 +43,6 @@ class Corpus:
         self.folder, self._manifest = folder, folder / "corpus.json"
         state = json.loads(self._manifest.read_bytes()) if self._manifest.exists() else {}
         self.seconds: float = state.get("seconds", 0.0)  # spent on writing it
-        self.finished: int = state.get("finished", 0)  # once it is, the number of tokens that it was meant to reach
 
     def files(self, side: str = "*") -> list[Path]:
         """`side` is "train" or "held"."""
@@ -60,7 +59,7 @@ class Corpus:
             np.savez(file, **{field.name: getattr(example, field.name) for field in fields(example)})
         os.replace(scratch, self.folder / f"{'held' if held_out else 'train'}-{number:08}-{example.scored.sum()}.npz")
 
-    def note(self, seconds: float, finished: int) -> None:
-        self.seconds, self.finished = seconds, finished
-        (scratch := self.folder / "unfinished").write_text(json.dumps({"seconds": seconds, "finished": finished}))
+    def note(self, seconds: float) -> None:
+        self.seconds = seconds
+        (scratch := self.folder / "unfinished").write_text(json.dumps({"seconds": seconds}))
         os.replace(scratch, self._manifest)

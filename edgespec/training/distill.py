@@ -40,6 +40,8 @@ class Distilled(Student):
         self.epsilon, self._padding = self._shape.epsilon, max(0, lesson.target.vocab_size - draft.vocab_size)
         self.rows = torch.cat([self.rows, torch.full((self._padding,), -1)])
         for name, tensor in draft.tensors.items():
+            if name == "output.weight":  # every student holds that
+                continue
             self.register_buffer(name.replace(".", "/"), values := torch.tensor(draft.values(name)), persistent=False)
             if is_tuned(name):
                 block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(tensor.number)][0]

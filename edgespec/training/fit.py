@@ -33,7 +33,7 @@ def bfloat16_is_faster(device: torch.device) -> bool:
     return seconds[torch.bfloat16] < seconds[torch.float32]
 
 
-class Fitting:
+class Trainer:
     def __init__(self, student: Student, corpus: Corpus, checkpoint: Path, seconds: float) -> None:
         self.device = best_device()
         self._student, self._corpus, self._checkpoint = student.to(self.device), corpus, checkpoint

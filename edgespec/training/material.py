@@ -10,6 +10,7 @@ from edgespec.chat_template import Rendered
 from edgespec.errors import EdgespecError
 from edgespec.fitting import Fitting
 from edgespec.llama.context import LlamaModel
+from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile, is_recurrent
 from edgespec.llama.placement import MAX_OUTPUTS
 from edgespec.messages import Message
@@ -31,17 +32,18 @@ class Material:
     texts: Sequence[str] = ()
 
     def key(self, target: ModelFile) -> str:
-        """Names its corpus."""
-        return hashlib.sha256(repr((corpus.VERSION, trained.fingerprint(target), self)).encode()).hexdigest()[:16]
+        """Names its corpus. A model with a merged LoRA has its base's fingerprint, so the name counts too."""
+        identity = corpus.VERSION, trained.fingerprint(target), target.metadata("general.name"), self
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
 
-def taps_for(target: ModelFile) -> tuple[int, ...]:
+def taps_for(target: Header) -> tuple[int, ...]:
     """An early, a middle and the last layer, if llama.cpp shows them."""
     depth = draft_kinds.depth_of(target)
     return () if draft_kinds.why_no_states(target) else (min(2, depth // 2), depth // 2, depth - 1)
 
 
-def bytes_per_token(target: ModelFile) -> int:
+def bytes_per_token(target: Header) -> int:
     return 2 * len(taps_for(target)) * target.count("embedding_length") + 6 * corpus.TOP + 4
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from edgespec.cli import files
 from edgespec.errors import EdgespecError
-from edgespec.messages import Message, parse_messages
+from edgespec.messages import Message
 from edgespec.store.catalog import home
 
 VERSION = 1
@@ -53,7 +53,7 @@ def save(path: Path, messages: Sequence[Message]) -> None:
 def load(path: Path) -> list[Message]:
     """Also takes a plain list of messages, and a request for a chat completion."""
     try:
-        chat = json.loads(files.composed(files.read_text_file(path)))
+        chat = json.loads(files.read_text_file(path))
     except (ValueError, RecursionError) as error:
         raise EdgespecError(
             f"{path} is not JSON: {error}. Give a chat that /save wrote, or a list of messages."
@@ -63,6 +63,6 @@ def load(path: Path) -> list[Message]:
             f"{path} has version {chat['version']!r}, not the number {VERSION}. If a newer edgespec wrote it, upgrade."
         )
     try:
-        return parse_messages(chat.get("messages") if isinstance(chat, dict) else chat)
+        return files.as_messages(chat.get("messages") if isinstance(chat, dict) else chat)
     except EdgespecError as error:
         raise EdgespecError(f"{path} is not a chat. {error}") from error
