@@ -15,7 +15,7 @@ from edgespec import Message
 from edgespec.cli.chat import saved
 
 STORY = "Tell me a long story about a lighthouse."
-IN_THE_STORY = r"\?2004l.*lighthouse"  # after the line editor has let go of the question
+IN_THE_STORY = r"\?2004l.*[Ll]ighthouse"  # after the line editor has let go of the question
 
 
 def messages(terminal, folder):
@@ -193,7 +193,7 @@ def test_ctrl_c_while_reading_and_while_replying_and_the_next_turn_equals_a_fres
     (tmp_path / "long.txt").write_text(" ".join(f"Line {n} is here." for n in range(450)))
     terminal.say("/file long.txt")
     assert "interrupted while reading" in terminal.interrupt("Summarise.", after="Reading")
-    assert "interrupted]" in terminal.interrupt(STORY, after="left out.*lighthouse")
+    assert "interrupted]" in terminal.interrupt(STORY, after="left out.*[Ll]ighthouse")
     (question, partial) = messages(terminal, home)
     assert question == ("user", STORY) and partial[1]
     terminal.say("/undo")
