@@ -64,9 +64,9 @@ def against_run(flags: list[str], prompts: Path, repeats: int) -> None:
     print(f"  {same} of {len(texts)} texts the same; each ratio: {' '.join(f'{ratio:.2f}' for ratio in ratios)}")
 
 
-def predictions(flags: list[str]) -> None:
+def predictions(flags: list[str], repeats: int) -> None:
     rows = []
-    for number, (request, function) in enumerate(EDITS.items()):
+    for number, (request, function) in enumerate([*EDITS.items()] * repeats):
         code = re.sub(r' +""".*?"""\n', "", inspect.getsource(function), count=1, flags=re.DOTALL)
         text = f"{request} Reply with the whole file.\n```python\n{code}```"
         ways = {
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
     flags = [args.model, "--draft", args.draft]
-    against_run(flags, args.prompts, args.repeats) if args.what == "speed" else predictions(flags)
+    against_run(flags, args.prompts, args.repeats) if args.what == "speed" else predictions(flags, args.repeats)
 
 
 if __name__ == "__main__":

@@ -44,10 +44,8 @@ def read_prompts(path: Path) -> list[Prompt]:
         except (EdgespecError, ValueError, KeyError, TypeError, RecursionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise EdgespecError(f"{path}, line {number}: {problem}. Each line must look like {EXAMPLE}") from error
-        name, category = (
-            files.composed(str(fields.get(*key))) for key in (("id", f"line-{number}"), ("category", "all"))
-        )
-        prompts.append(Prompt(name, category, messages))
+        name, category = fields.get("id", f"line-{number}"), fields.get("category", "all")
+        prompts.append(Prompt(files.composed(str(name)), files.composed(str(category)), messages))
     if not prompts:
         raise EdgespecError(f"{path} has no prompts. Each line must look like {EXAMPLE}")
     return prompts

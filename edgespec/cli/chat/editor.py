@@ -86,7 +86,8 @@ def key_bindings() -> KeyBindings:
 @contextmanager
 def editor(arguments: Arguments) -> Iterator[Callable[[], str]]:
     """Gives the function that reads a message. That raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C."""
-    output = create_output(sys.stderr if sys.stderr.isatty() else sys.stdout)  # stdout is rather kept for the replies
+    # stdout is kept for the replies, unless it is the only way to the terminal.
+    output = create_output(sys.stderr if sys.stderr.isatty() else sys.stdout)
     output.enable_cpr = False  # type: ignore[attr-defined]  # nothing here needs the cursor's place
     commands = Commands(arguments)
     with create_app_session(output=output):
