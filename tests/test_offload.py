@@ -113,8 +113,8 @@ def test_a_chat_outlives_a_worker_that_is_lost_in_mid_reply(worker, real, chat):
     assert f"Cannot reach the worker {lost.name}" in terminal.say("/retry")
     worker(lost.name.split(":")[1])
     assert "400" in terminal.say("/set")
-    terminal.say("/set max-tokens 40")
-    assert "7, 8, 9, 10, 11" in terminal.say("/retry")
+    terminal.say("/set stop 40")
+    assert re.search(r"7, 8, .*, 39,\n\[", terminal.say("/retry"))
     terminal.leave()
 
 

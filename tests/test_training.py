@@ -40,7 +40,7 @@ QUESTIONS = Material([[Message("user", f"question {number}")] for number in rang
 def whatever_the_machines_speed():
     """Fitting ends after some passes over the corpus, and long before its time does."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fit, "MAX_EPOCHS", 6)
+        patch.setattr(fit, "MAX_EPOCHS", 9)
         patch.setattr(fit, "bfloat16_is_faster", lambda _: False)
         yield
 
@@ -76,7 +76,7 @@ def made(request, folder):
 
 def test_it_learns_and_is_as_right_at_run_time_as_in_training(made):
     _, _, result = made
-    assert result.trial.positions > 200 and result.acceptance > 0.02  # chance is 0.003
+    assert result.trial.positions > 200 and result.acceptance > 0.05  # chance is 0.003
     assert result.trial.acceptances[0] == pytest.approx(result.acceptance, abs=0.06)
 
 

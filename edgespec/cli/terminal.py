@@ -18,8 +18,12 @@ VISIBLE = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))
 REDRAW_SECONDS = 0.1  # of progress bars
 
 
+def takes_escapes(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+
+
 def is_styled(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") not in ("dumb", "unknown")
+    return takes_escapes(stream) and not os.environ.get("NO_COLOR")
 
 
 def console() -> "Console":
@@ -71,7 +75,7 @@ def hold_typing(held: bool) -> None:
         modes = termios.tcgetattr(sys.stdin)
         modes[3] = modes[3] & ~termios.ECHO if held else modes[3] | termios.ECHO
         termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
-        if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+        if takes_escapes(sys.stderr):
             print(f"\x1b[?2004{'h' if held else 'l'}", end="", file=sys.stderr, flush=True)  # bracketed paste
 
 

@@ -139,8 +139,9 @@ def check_models(kind: str, target: ModelFile, draft: Header | None) -> None:
 def write_text(order: Order, target: ModelFile, corpus: Corpus, progress: Progress) -> float:
     """Until the corpus has its tokens, or has taken its share of the time over all runs. Returns the seconds added."""
     seconds, spent = 60 * order.minutes * (TEXT_SHARE if order.kind else 1), corpus.seconds
-    is_enough = spent >= seconds or corpus.tokens() >= NEARLY * order.tokens
-    room.check_corpus(target, corpus.folder, 0 if is_enough else order.tokens - corpus.tokens(), bool(order.kind))
+    has = corpus.tokens()
+    is_enough = spent >= seconds or has >= NEARLY * order.tokens
+    room.check_corpus(target, corpus.folder, 0 if is_enough else order.tokens - has, bool(order.kind))
     if not is_enough:
         material.write_corpus(target, order.material, corpus, order.tokens, seconds, order.threads, progress)
     return corpus.seconds - spent
