@@ -2,20 +2,17 @@
 
 import json
 import math
-import re
-import signal
 import socket
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import httpx
 import openai
 import psutil
 import pytest
-from conftest import EDGESPEC
 from helpers import check_refusal
+from servers import check_error, raw_request, serving, wait_for_requests
 
 from edgespec.server.guards import Access
 from edgespec.server.listening import listen
@@ -23,22 +20,6 @@ from edgespec.server.listening import listen
 HELLO = [{"role": "user", "content": "Name three rivers."}]
 ENDLESS = {"prompt": "hi", "max_tokens": 90_000, "logit_bias": dict.fromkeys("01234", -100)}
 FILE = "".join(f"def scale_{name}(value):\n    return value * {n}\n\n\n" for n, name in enumerate("abc", 2))
-
-
-@contextmanager
-def serving(*arguments):
-    command = [*EDGESPEC, "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ExitStack() as stack:
-        stack.callback(process.kill)
-        process.url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+(?=/v1)", line)))
-        process.http = stack.enter_context(httpx.Client(base_url=process.url, trust_env=False, timeout=120))
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        process.client = stack.enter_context(
-            openai.OpenAI(base_url=f"{process.url}/v1", api_key="-", max_retries=0, http_client=direct)
-        )
-        yield process
-        process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=60)[1] == "" and process.returncode == 130
 
 
 @pytest.fixture(scope="module")
@@ -51,30 +32,6 @@ def chat(server, messages=HELLO, **options):
     return server.client.chat.completions.create(
         model="any", messages=messages, **{"temperature": 0, "max_tokens": 24} | options
     )
-
-
-def check_error(response, status, *words):
-    error = response.json()["error"]
-    assert response.status_code == status and set(error) == {"message", "type", "param", "code"}, error
-    assert all(word in error["message"] for word in words), error
-
-
-def wait_for_requests(server, count):
-    deadline = time.monotonic() + 60
-    while server.http.get("/health").json()["requests"] != count:
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-@contextmanager
-def raw_request(server, body):
-    """It is sent, and hung up at the end of the block."""
-    data = json.dumps(body).encode()
-    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
-        connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
-        )
-        yield connection
 
 
 @pytest.mark.parametrize(

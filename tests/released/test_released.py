@@ -1,0 +1,41 @@
+"""Programs and files from the last release keep working. The files in this folder were written by commit 638f21f."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from surface import surface
+
+from edgespec import Message
+from edgespec.cli.chat import saved
+from edgespec.decoding.cost_cache import CostCache
+
+HERE = Path(__file__).parent
+
+
+def test_nothing_is_missing_from_the_released_surface(tiny):
+    model = tiny()
+    released = set((HERE / "surface.txt").read_text("utf-8").splitlines())
+    assert len(released) > 600 and released - surface(model.rename(model.with_name("tiny.gguf"))) == set()
+
+
+def test_a_saved_chat_opens_whole():
+    assert saved.load(HERE / "chat.json") == [
+        Message("system", "Be brief."),
+        Message("user", "Un café ☕?\n\tTwo lines."),
+        Message("assistant", "<think>hm</think>Oui."),
+    ]
+
+
+def test_a_trained_head_still_drafts(cli, tiny, kernels):
+    command = "run", tiny(layers=3, name="Tiny"), "-p", "question 7", "--temp", 0, "-n", 200, "--json"
+    plain = json.loads(cli(*command, "--spec", "off").stdout)
+    drafted = json.loads(cli(*command, "--draft", HERE / "medusa.gguf", "--draft-length", 1).stdout)
+    assert drafted["tokens"] == plain["tokens"] and drafted["stats"]["accepted"] > 3
+
+
+def test_a_cost_cache_is_read(tmp_path):
+    cache = CostCache(tmp_path, "this")
+    shutil.copy(HERE / "costs.json", cache._path)
+    assert cache.load().curve(100).seconds(128) == pytest.approx(0.076415, rel=1e-4)

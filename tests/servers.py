@@ -1,0 +1,53 @@
+"""Runs `edgespec serve` on loopback, and talks to it."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import openai
+
+
+@contextmanager
+def serving(*arguments):
+    command = [sys.executable, "-m", "edgespec", "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ExitStack() as stack:
+        stack.callback(process.kill)
+        process.url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+(?=/v1)", line)))
+        process.http = stack.enter_context(httpx.Client(base_url=process.url, trust_env=False, timeout=120))
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        process.client = stack.enter_context(
+            openai.OpenAI(base_url=f"{process.url}/v1", api_key="-", max_retries=0, http_client=direct)
+        )
+        yield process
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[1] == "" and process.returncode == 130
+
+
+def check_error(response, status, *words):
+    error = response.json()["error"]
+    assert response.status_code == status and set(error) == {"message", "type", "param", "code"}, error
+    assert all(word in error["message"] for word in words), error
+
+
+def wait_for_requests(server, count):
+    deadline = time.monotonic() + 60
+    while server.http.get("/health").json()["requests"] != count:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextmanager
+def raw_request(server, body):
+    """It is sent, and hung up at the end of the block."""
+    data = json.dumps(body).encode()
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+        )
+        yield connection
