@@ -20,7 +20,7 @@ endif()
 add_subdirectory(edgespec/kernels)
 
 set(plugin api backend ggml_abi operations program weights)
-list(TRANSFORM plugin REPLACE ".+" "edgespec/kernels/src/\\0.cpp")
+list(TRANSFORM plugin REPLACE ".+" "edgespec/kernels/src/ggml/\\0.cpp")
 add_library(edgespec_kernels MODULE ${plugin})
 target_link_libraries(edgespec_kernels PRIVATE edgespec_compute ${CMAKE_DL_LIBS})
 set_target_properties(edgespec_kernels PROPERTIES CXX_VISIBILITY_PRESET hidden SUFFIX ".so")

@@ -5,13 +5,13 @@ The names in __all__ are the whole public interface; see docs/library.md.
 
 from typing import TYPE_CHECKING
 
+from edgespec.chat.messages import Message
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError
-from edgespec.messages import Message
 from edgespec.replies import Chunk, Logprob, Reply, Stats
 from edgespec.settings import Loading, Sampling, Speculation
 
 if TYPE_CHECKING:
-    from edgespec.engine import Engine, Stream, load
+    from edgespec.engine.api import Engine, Stream, load
 
 __all__ = [
     "Chunk",
@@ -36,6 +36,6 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'edgespec' has no attribute {name!r}")
 
-    from edgespec import engine
+    from edgespec.engine import api
 
-    return getattr(engine, name)
+    return getattr(api, name)

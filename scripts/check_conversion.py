@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from edgespec.chat.messages import Message
 from edgespec.cli import files
-from edgespec.messages import Message
-from edgespec.pipeline import Pipeline
+from edgespec.engine.pipeline import Pipeline
 from edgespec.settings import Loading
 from edgespec.store import catalog
 

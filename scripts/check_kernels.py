@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec.chat_template import Rendered
+from edgespec.chat.template import Rendered
 from edgespec.cli import files
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime

@@ -13,10 +13,10 @@ from pathlib import Path
 import llama_source
 from llama_server import post, serving
 
+from edgespec.chat.messages import parse_messages
 from edgespec.cli import files
 from edgespec.errors import EdgespecError
 from edgespec.llama.model_file import ModelFile
-from edgespec.messages import parse_messages
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 TURNS = [

@@ -16,7 +16,7 @@ from llama_source import build_server
 
 from edgespec.cli import bench_report, bench_runs, files, terminal
 from edgespec.cli.bench_runs import Prompt, Runner
-from edgespec.fitting import DEFAULT_CONTEXT
+from edgespec.engine.memory_plan import DEFAULT_CONTEXT
 from edgespec.llama.header import Header
 from edgespec.machine import cpu
 from edgespec.replies import Reply, Stats

@@ -15,7 +15,7 @@ import pexpect
 from edgespec.cli import bench_runs, files
 from edgespec.cli.markdown import Highlighter
 from edgespec.cli.screen import Screen
-from edgespec.pipeline import Pipeline
+from edgespec.engine.pipeline import Pipeline
 from edgespec.settings import Loading, Sampling, Speculation
 
 READY = r"\x1b\[\?2004h(?=[^\n]*>>>)"  # the line editor turns on bracketed paste, and draws its prompt

@@ -12,7 +12,7 @@ import llama_cpp
 import numpy as np
 
 from edgespec.cli import bench_runs, files
-from edgespec.pipeline import Pipeline
+from edgespec.engine.pipeline import Pipeline
 from edgespec.settings import Loading, Sampling, Speculation
 from edgespec.store.gguf_files import read_metadata, write_gguf
 

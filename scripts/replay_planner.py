@@ -17,9 +17,9 @@ from simulation import MACHINES, Recording, Simulation, Top
 
 from edgespec.cli import bench_runs, files
 from edgespec.cli.bench_report import show_tables, table_of
+from edgespec.engine.pipeline import Pipeline
 from edgespec.llama.context import LlamaModel
-from edgespec.pipeline import Pipeline
-from edgespec.sampling import top_ids
+from edgespec.sampling.sampler import top_ids
 from edgespec.settings import Loading, Sampling, Speculation
 
 TUNING_PROMPTS = Path(__file__).with_name("tuning_prompts.jsonl")  # the benchmark's are kept for measuring

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgespec.decoding.chain import ChainPlanner
-from edgespec.decoding.experience import Experience
-from edgespec.decoding.growth import Limits
-from edgespec.decoding.planner import AutoPlanner
-from edgespec.decoding.rounds import generate
+from edgespec.decoding.round import generate
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.lookup import Lookup
 from edgespec.drafters.recycle import Recycle
 from edgespec.model import Branch, Logits
+from edgespec.planner.adaptive import AutoPlanner
+from edgespec.planner.allocator import Limits
+from edgespec.planner.experience import Experience
+from edgespec.planner.fixed import ChainPlanner
 from edgespec.replies import Stats
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling
 
 # What a pass of each width costs, in one-token passes.

@@ -13,12 +13,12 @@ from mock_hub import MockHub
 from screens import Terminal
 from tiny_models import write_model
 
+from edgespec.engine.pipeline import Pipeline
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.placement import Placement
-from edgespec.pipeline import Pipeline
 from edgespec.settings import Loading
 from edgespec.store import catalog
 from edgespec.store.conversions import pull

@@ -1,4 +1,4 @@
-from edgespec.messages import Message
+from edgespec.chat.messages import Message
 from edgespec.settings import Sampling, Speculation
 
 PLAIN = Speculation(methods=())

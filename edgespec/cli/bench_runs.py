@@ -11,9 +11,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from edgespec.chat.messages import Message
 from edgespec.cli import aborts, files, opening
 from edgespec.errors import EdgespecError
-from edgespec.messages import Message
 from edgespec.replies import Reply
 from edgespec.settings import Loading, Sampling, Speculation
 

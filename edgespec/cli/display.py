@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from edgespec import Chunk, Reply, Stream, reasoning
+from edgespec import Chunk, Reply, Stream
+from edgespec.chat import reasoning
 from edgespec.cli import terminal
 from edgespec.cli.markdown import Highlighter
 from edgespec.cli.screen import RESET, Screen, sgr

@@ -5,9 +5,9 @@ import unicodedata
 from pathlib import Path
 from typing import BinaryIO
 
+from edgespec.chat.messages import Message, parse_messages
 from edgespec.cli import terminal
 from edgespec.errors import EdgespecError
-from edgespec.messages import Message, parse_messages
 
 MAX_TEXT_BYTES = 16 << 20
 

@@ -71,7 +71,7 @@ def describe(model: "Header") -> Rows:
 
 def assess(path: Path) -> Rows:
     """How it would run here, alone and with the default settings."""
-    from edgespec.fitting import Fitting
+    from edgespec.engine.memory_plan import Fitting
     from edgespec.llama.model_file import ModelFile
     from edgespec.machine import memory
 

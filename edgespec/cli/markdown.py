@@ -14,7 +14,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Name, Number, Operator, String, _TokenType, is_token_subtype
 from pygments.util import ClassNotFound
 
-from edgespec import reasoning
+from edgespec.chat import reasoning
 
 Span = tuple[str, str]  # text, and its style as parameters of the terminal's SGR sequence
 DIM, HEADING, CODE = "2", "1;35", "36"

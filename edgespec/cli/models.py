@@ -9,7 +9,7 @@ import click
 
 from edgespec.cli import options, terminal
 from edgespec.errors import EdgespecError
-from edgespec.parts import parts_of
+from edgespec.llama.parts import parts_of
 
 
 @click.command(epilog=options.examples("pull smollm2:1.7b-q4_k_m", "pull hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M"))

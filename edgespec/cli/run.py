@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from edgespec.chat.messages import Message, is_text
 from edgespec.cli import aborts, files, opening, options, terminal
 from edgespec.errors import EdgespecError, SettingsError
-from edgespec.messages import Message, is_text
 from edgespec.settings import Loading, Sampling, Speculation
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
         raise SettingsError("--json prints one answer. Give a prompt with -p, -f or a pipe.")
 
     from edgespec.cli import display
-    from edgespec.constraints import grammar_of
+    from edgespec.sampling.grammar import grammar_of
 
     grammar_of(sampling)  # a bad one is refused before any model is pulled or loaded
     models = opening.find_pair(flags["model"], flags["draft"], speculation, may_switch=prompt is None)
@@ -79,9 +79,9 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
             return resources.enter_context(opening.open_engine(*models, loading))
 
         if prompt is None:
+            from edgespec.chat.conversation import Conversation
             from edgespec.cli.chat.loop import converse
             from edgespec.cli.chat.state import Chat
-            from edgespec.conversation import Conversation
 
             converse(Chat(open_engine, Conversation(system), sampling, speculation, flags["raw"]), loading.rpc)
             return

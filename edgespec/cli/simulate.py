@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgespec import Loading, SettingsError, Speculation, theory
+from edgespec import Loading, SettingsError, Speculation
 from edgespec.cli import aborts, opening, options, terminal
+from edgespec.planner import theory
 from edgespec.settings import MAX_DRAFT_LENGTH, check_range
 
 if TYPE_CHECKING:
-    from edgespec.proof.toy import Simulation
+    from edgespec.tools.simulate import Simulation
 
 STEP_COST = 0.1
 LONGEST_SHOWN = 8  # unless --gamma or the best length is longer
@@ -47,12 +48,12 @@ def simulate(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by 
     if flags["draft"] and (not flags["measure"] or flags["cost"] is not None):
         raise SettingsError("--draft is timed beside --measure, in place of --cost. Give --measure, and no --cost.")
 
-    from edgespec.proof import toy
+    from edgespec.tools import simulate as simulator
 
     step_cost, pass_costs = costs(flags["measure"], flags["draft"], flags["cost"], gamma)
     speed_ups = theory.speed_ups(alpha, step_cost, pass_costs)
     best = speed_ups.index(max(speed_ups))
-    simulation = toy.simulate(alpha, gamma, flags["rounds"], flags["seed"])
+    simulation = simulator.simulate(alpha, gamma, flags["rounds"], flags["seed"])
     figures = {
         **{"alpha": alpha, "gamma": gamma, "cost": step_cost, "tokens_per_pass": theory.tokens_per_pass(alpha, gamma)},
         **{"simulated_tokens_per_pass": simulation.tokens_per_pass, "standard_error": simulation.standard_error},

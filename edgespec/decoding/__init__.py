@@ -1,1 +1,1 @@
-"""The round: plan a draft, score it, verify it, roll back."""
+"""One round of speculation: the tree of guesses, and its verification."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from edgespec.drafters.base import Path
-from edgespec.sampling import Distribution
+from edgespec.sampling.sampler import Distribution
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ import numpy as np
 
 from edgespec.decoding.tree import Node
 from edgespec.model import Logits
-from edgespec.sampling import Distribution, Sampler
+from edgespec.sampling.sampler import Distribution, Sampler
 
 
 def verify(root: Node, logits: Logits, text: list[int], sampler: Sampler) -> tuple[list[Node], int]:

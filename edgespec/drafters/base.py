@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgespec.model import Logits
-from edgespec.sampling import Distribution, NoChoiceError, Sampler
+from edgespec.sampling.sampler import Distribution, NoChoiceError, Sampler
 
 Path = tuple[int, ...]  # drafted tokens that follow the committed text
 

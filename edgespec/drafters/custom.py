@@ -6,7 +6,7 @@ from itertools import islice
 
 from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.errors import EdgespecError
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 from edgespec.settings import MAX_DRAFT_LENGTH
 
 OPINION = 0.8  # of each token, until the planner has learned better

@@ -2,7 +2,7 @@
 
 from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.model import Logits, Model, rewind, shared_length
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 
 CANDIDATES = 4
 MODESTY = 2.5  # the target leaves a draft's candidates this many times as often as the draft itself would

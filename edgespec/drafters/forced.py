@@ -3,7 +3,7 @@
 import numpy as np
 
 from edgespec.drafters.base import Drafter, Guesses, Path
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 
 
 class Forced(Drafter):

@@ -6,7 +6,7 @@ Its file is an ordinary small model, so the target computes those layers again: 
 from edgespec.drafters.base import Guesses, Path
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.model import Model
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 
 SURE = 0.4  # a guess with a lower chance is the last of its line
 

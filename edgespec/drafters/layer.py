@@ -3,7 +3,7 @@
 from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.drafters.draft_model import guesses_from
 from edgespec.model import Head, Logits, States, Traced, shared_length
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 
 
 class LayerDrafter(Drafter):

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.drafters.recent import Recent
 from edgespec.model import Logits
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 
 LANES, LEVELS = 3, 2
 MAX_ENTRIES = 32_768

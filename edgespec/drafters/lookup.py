@@ -5,7 +5,7 @@ import itertools
 from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.drafters.suffix_automaton import SuffixAutomaton
 from edgespec.model import shared_length
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 
 MAX_TOKENS = 32_768  # remembered, at about 500 bytes each
 BREAK = -1  # stands between texts, so that no match runs from one into the next

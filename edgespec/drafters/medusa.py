@@ -6,7 +6,7 @@ A position's candidates are the same under every parent, so the planner's tree i
 from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.drafters.draft_model import guesses_from
 from edgespec.model import Logits, ParallelHeads, Traced
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 
 
 class Medusa(Drafter):

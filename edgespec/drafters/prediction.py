@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from edgespec.drafters.base import Drafter, Guesses, Path
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 
 ODDS_PER_TOKEN, LONGEST_THAT_COUNTS = 1.0, 32
 ODDS_WITHOUT_MATCH = 0.4  # that the reply takes the text up again where it left it

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.drafters.recent import Recent
 from edgespec.model import Logits
-from edgespec.sampling import Sampler, softmax, top_ids
+from edgespec.sampling.sampler import Sampler, softmax, top_ids
 
 MAX_ENTRIES = 32_768  # at about 600 bytes each
 CANDIDATES = 4

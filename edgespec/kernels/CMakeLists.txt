@@ -2,7 +2,7 @@
 include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 
-add_library(edgespec_compute STATIC src/isa.cpp src/pack.cpp src/jobs.cpp src/schedule.cpp)
+add_library(edgespec_compute STATIC src/isa/isa.cpp src/compute/pack.cpp src/compute/jobs.cpp src/compute/schedule.cpp)
 target_include_directories(edgespec_compute PUBLIC src)
 target_compile_features(edgespec_compute PUBLIC cxx_std_17)
 target_link_libraries(edgespec_compute PUBLIC Threads::Threads)
@@ -11,8 +11,8 @@ target_compile_options(edgespec_compute PRIVATE -ffp-contract=off)
 set_target_properties(edgespec_compute PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
 function(add_isa name)
-  target_sources(edgespec_compute PRIVATE src/isa_${name}.cpp)
-  set_source_files_properties(src/isa_${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  target_sources(edgespec_compute PRIVATE src/isa/isa_${name}.cpp)
+  set_source_files_properties(src/isa/isa_${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
 if(EDGESPEC_ARCH STREQUAL "x86")

@@ -1,4 +1,4 @@
-"""Loads the native kernels and hooks them into llama.cpp. src/api.cpp is the other side."""
+"""Loads the native kernels and hooks them into llama.cpp. src/ggml/api.cpp is the other side."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ class KernelsUnavailableError(EdgespecError):
 
 
 class Attachment(ctypes.Structure):
-    """One model's use of the kernels; see src/plugin.h. It must outlive the model."""
+    """One model's use of the kernels; see src/ggml/plugin.h. It must outlive the model."""
 
     _fields_ = (
         ("isa", ctypes.c_void_p),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-GROUP = 32  # ids that share a flag; see src/jobs.h
+GROUP = 32  # ids that share a flag; see src/compute/jobs.h
 TOLERATED_MISSES, TOLERATED_SHARE = 16, 0.2
 
 

@@ -20,7 +20,7 @@ from edgespec.llama.trace import Trace, view
 from edgespec.model import Branch, Logits, States, shared_length
 
 RECURRENT_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-WATCHED_WIDTH = 17  # tokens; a pass of this many or more can be stopped halfway. kernels/src/program.cpp has it too
+WATCHED_WIDTH = 17  # a pass of this many tokens or more can be stopped halfway, as kernels/src/ggml/program.cpp knows
 ABORTED = 2  # llama_decode's status
 
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError
 from edgespec.llama import runtime
+from edgespec.llama.parts import parts_of
 from edgespec.llama.runtime import function
-from edgespec.parts import parts_of
 
 # By GGUF's number for each type.
 SCALARS: dict[int, Any] = {

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import llama_cpp
 
-from edgespec import reasoning
-from edgespec.chat_template import ChatTemplate, Rendered
+from edgespec.chat import reasoning
+from edgespec.chat.template import ChatTemplate, Rendered
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from edgespec import EdgespecError, Message, Sampling, Speculation
-from edgespec.messages import parse_content, parse_messages
+from edgespec.chat.messages import parse_content, parse_messages
 from edgespec.server.errors import ApiError
 
 # These are for OpenAI's billing, caches and records.

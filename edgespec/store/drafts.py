@@ -7,10 +7,10 @@ from contextlib import suppress
 from enum import IntEnum, auto
 from pathlib import Path
 
-from edgespec import theory
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
-from edgespec.parts import parts_of
+from edgespec.llama.parts import parts_of
+from edgespec.planner import theory
 from edgespec.settings import OF_A_DRAFT
 from edgespec.store import catalog, draft_kinds, local, trained
 from edgespec.store.local import LocalModel

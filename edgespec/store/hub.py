@@ -15,8 +15,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from edgespec.errors import EdgespecError
+from edgespec.llama.parts import parts_of
 from edgespec.machine import disk
-from edgespec.parts import parts_of
 from edgespec.progress import Progress
 from edgespec.store.catalog import ANOTHER_STORE, models_folder
 from edgespec.store.hub_names import HubName, is_model, name_for

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from edgespec.errors import EdgespecError
-from edgespec.parts import parts_of
+from edgespec.llama.parts import parts_of
 from edgespec.store.catalog import models_folder
 
 PREFIX = re.compile(r"(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)

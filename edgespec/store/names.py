@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgespec.errors import EdgespecError
-from edgespec.parts import parts_of
+from edgespec.llama.parts import parts_of
 from edgespec.progress import Progress
 from edgespec.store import catalog, hub_names, local
 from edgespec.store.catalog import Entry, models_folder

@@ -14,7 +14,7 @@ from edgespec.llama.sequences import Slot
 from edgespec.llama.vocabulary import Vocabulary
 from edgespec.model import Logits, States
 from edgespec.progress import Progress
-from edgespec.sampling import Distribution, softmax, top_ids
+from edgespec.sampling.sampler import Distribution, softmax, top_ids
 from edgespec.training.corpus import TOP, Corpus, Example, to_bfloat16
 
 REPLY_TOKENS = 224

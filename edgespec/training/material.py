@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-from edgespec.chat_template import Rendered
+from edgespec.chat.messages import Message
+from edgespec.chat.template import Rendered
+from edgespec.engine.memory_plan import Fitting
 from edgespec.errors import EdgespecError
-from edgespec.fitting import Fitting
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile, is_recurrent
 from edgespec.llama.placement import MAX_OUTPUTS
-from edgespec.messages import Message
 from edgespec.progress import Progress
 from edgespec.settings import Loading
 from edgespec.store import draft_kinds, trained

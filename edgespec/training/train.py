@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
+from edgespec.engine.pipeline import Pipeline
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile
 from edgespec.machine import cpu
-from edgespec.pipeline import Pipeline
 from edgespec.progress import Progress
 from edgespec.settings import Loading
 from edgespec.store import draft_kinds, drafts, gguf_files, trained

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgespec import timing
-from edgespec.pipeline import Pipeline
+from edgespec.engine import timing
+from edgespec.engine.pipeline import Pipeline
 from edgespec.progress import Progress
-from edgespec.sampling import Sampler
+from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling
 from edgespec.training.corpus import Corpus, load
 

@@ -1,6 +1,6 @@
 // Compiles only if ggml_abi.h agrees with the real headers, and then checks the order of the virtual methods.
 // clang-format off
-#include "ggml_abi.h"
+#include "ggml/ggml_abi.h"
 
 #include <cstdio>
 

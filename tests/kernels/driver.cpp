@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "schedule.h"
+#include "compute/schedule.h"
 
 using namespace edgespec;
 

@@ -9,7 +9,7 @@ from surface import surface
 
 from edgespec import Message
 from edgespec.cli.chat import saved
-from edgespec.decoding.cost_cache import CostCache
+from edgespec.planner.cost_cache import CostCache
 
 HERE = Path(__file__).parent
 

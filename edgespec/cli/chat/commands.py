@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgespec import settings
+from edgespec.chat.conversation import Conversation
+from edgespec.chat.messages import Message
 from edgespec.cli import display, files, options, terminal
 from edgespec.cli.chat import saved
 from edgespec.cli.chat.editor import without_block_quotes
 from edgespec.cli.chat.state import Chat
-from edgespec.conversation import Conversation
 from edgespec.errors import EdgespecError, PromptTooLongError
-from edgespec.messages import Message
 
 KEYS = """\
 Enter sends. Alt-Enter, or \\ and Enter, begins a new line; \"\"\" encloses several.

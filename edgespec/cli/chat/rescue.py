@@ -6,12 +6,12 @@ import os
 import sys
 from pathlib import Path
 
+from edgespec.chat.conversation import Conversation
+from edgespec.chat.messages import Message
 from edgespec.cli import terminal
 from edgespec.cli.chat import saved
 from edgespec.cli.chat.state import Chat
-from edgespec.conversation import Conversation
 from edgespec.errors import EdgespecError
-from edgespec.messages import Message
 from edgespec.settings import Sampling, Speculation
 
 HANDOVER = "_EDGESPEC_HANDOVER"  # in the environment of the new process

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+from edgespec.chat.messages import Message
 from edgespec.cli import files
 from edgespec.errors import EdgespecError
-from edgespec.messages import Message
 from edgespec.store.catalog import home
 
 VERSION = 1

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgespec import Engine, Message, Reply, Sampling, Speculation
+from edgespec.chat.conversation import Conversation
 from edgespec.cli import display, terminal
 from edgespec.cli.display import Display
-from edgespec.conversation import Conversation
 
 REPLY_SHARE = 0.125  # of the context, that is free when a reply starts. A longer one makes more room as it goes
 

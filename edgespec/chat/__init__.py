@@ -1,0 +1,1 @@
+"""Messages, chat templates, reasoning marks, and turning tokens into text."""

@@ -1,0 +1,1 @@
+"""The public Engine, and the requests, scheduler and caches behind it."""

@@ -1,0 +1,101 @@
+// Reads one row's unit as a GGUF file stores it. This is all that differs from type to type.
+//
+//   Q4_0, IQ4_NL   | scale | 16 nibble bytes |
+//   Q4_1           | scale | min | 16 nibble bytes |
+//   Q5_0           | scale | 32 top bits | 16 nibble bytes |
+//   Q5_1           | scale | min | 32 top bits | 16 nibble bytes |
+//   Q8_0           | scale | 32 bytes |
+//   Q4_K           | scale | -min | 12 factor bytes | 128 nibble bytes |
+//   Q5_K           | scale | -min | 12 factor bytes | 256 top bits | 128 nibble bytes |
+//   Q6_K           | 128 nibble bytes | 256 top bit pairs | 16 factors | scale |
+//   IQ4_XS         | scale | 8 top bit pairs of factors | 8 factor nibbles | 128 nibble bytes |
+#pragma once
+
+#include <cstring>
+
+#include "compute/formats.h"
+
+namespace edgespec {
+
+struct Unit {
+    uint16_t scale, min;  // half-precision floats
+    int8_t factors[16];
+    uint8_t min_factors[8];
+    uint8_t values[256];
+};
+
+namespace file {
+
+template <class T>
+inline T read(const uint8_t* bytes) {
+    T value;
+    std::memcpy(&value, bytes, sizeof value);
+    return value;
+}
+
+// N bytes give 2N values: first all low nibbles, then all high ones.
+template <int N>
+inline void split_nibbles(const uint8_t* __restrict bytes, uint8_t* __restrict values) {
+    for (int i = 0; i < N; i++) values[i] = bytes[i] & 15;
+    for (int i = 0; i < N; i++) values[N + i] = bytes[i] >> 4;
+}
+
+// Bit i of `bits` becomes bit 4 of value i.
+inline void add_top_bits(uint32_t bits, uint8_t* values) {
+    for (int group = 0; group < kGroups; group++) {
+        const uint32_t spread = ((bits >> 4 * group & 15) * 0x00204081u & 0x01010101u) << 4;
+        const uint32_t word = read<uint32_t>(values + 4 * group) | spread;
+        std::memcpy(values + 4 * group, &word, 4);
+    }
+}
+
+inline void read_k_factors(const uint8_t* bytes, Unit& unit) {
+    for (int i = 0; i < 4; i++) {
+        unit.factors[i] = bytes[i] & 63;
+        unit.min_factors[i] = bytes[4 + i] & 63;
+        unit.factors[4 + i] = (bytes[8 + i] & 15) | (bytes[i] >> 6 << 4);
+        unit.min_factors[4 + i] = (bytes[8 + i] >> 4) | (bytes[4 + i] >> 6 << 4);
+    }
+}
+
+}  // namespace file
+
+template <int F>
+inline void read_unit(const uint8_t* __restrict bytes, Unit& __restrict unit) {
+    using namespace file;
+    constexpr Format format = kFormats[F];
+    unit.scale = read<uint16_t>(bytes + (format.type == Type::Q6_K ? 208 : 0));
+    if constexpr (format.has_min) unit.min = read<uint16_t>(bytes + 2);
+
+    if constexpr (format.type == Type::Q8_0) {
+        std::memcpy(unit.values, bytes + 2, kBlock);
+    } else if constexpr (format.factors == Factors::None) {
+        split_nibbles<16>(bytes + format.file_bytes - 16, unit.values);
+        if constexpr (format.bits == 5) add_top_bits(read<uint32_t>(bytes + format.file_bytes - 20), unit.values);
+    } else if constexpr (format.factors == Factors::ScaleAndMin) {
+        unit.min ^= 0x8000;  // these types subtract their min
+        read_k_factors(bytes + 4, unit);
+        for (int i = 0; i < 4; i++) split_nibbles<32>(bytes + format.file_bytes - 128 + 32 * i, unit.values + 64 * i);
+        if constexpr (format.bits == 5) {
+            for (int block = 0; block < 8; block++) {
+                for (int i = 0; i < kBlock; i++) unit.values[kBlock * block + i] |= (bytes[16 + i] >> block & 1) << 4;
+            }
+        }
+    } else if constexpr (format.type == Type::Q6_K) {
+        std::memcpy(unit.factors, bytes + 192, 16);
+        for (int i = 0; i < 2; i++) split_nibbles<64>(bytes + 64 * i, unit.values + 128 * i);
+        for (int block = 0; block < 8; block++) {
+            const uint8_t* top = bytes + 128 + 32 * (block / 4);
+            for (int i = 0; i < kBlock; i++) unit.values[kBlock * block + i] |= (top[i] >> 2 * (block % 4) & 3) << 4;
+        }
+    } else {
+        static_assert(format.type == Type::IQ4_XS);
+        const uint32_t top = read<uint16_t>(bytes + 2), low = read<uint32_t>(bytes + 4);
+        for (int block = 0; block < 8; block++) {
+            unit.factors[block] = int((low >> 4 * block & 15) | (top >> 2 * block & 3) << 4) - 32;
+            split_nibbles<16>(bytes + 8 + 16 * block, unit.values + kBlock * block);
+        }
+    }
+}
+
+}  // namespace edgespec

@@ -1,0 +1,144 @@
+// The kernels cut into items that any thread may run, in any order, with the same result.
+#pragma once
+
+#include <vector>
+
+#include "isa/isa.h"
+#include "compute/pack.h"
+
+namespace edgespec {
+
+// A stretch of memory.
+struct Bytes {
+    const uint8_t* begin = nullptr;
+    const uint8_t* end = nullptr;
+
+    Bytes() = default;
+    Bytes(const void* data, size_t size) : begin(static_cast<const uint8_t*>(data)), end(begin + size) {}
+    bool overlaps(const Bytes& other) const { return begin < other.end && other.begin < end; }
+};
+
+// Rows of T in up to three dimensions, as ggml lays them out: row(i) counts through all of them.
+template <class T>
+struct Rows {
+    uint8_t* data;
+    int64_t counts[3];
+    size_t strides[3];
+
+    int64_t size() const { return counts[0] * counts[1] * counts[2]; }
+    T* at(int64_t i, int64_t j, int64_t k) const {
+        return reinterpret_cast<T*>(data + i * strides[0] + j * strides[1] + k * strides[2]);
+    }
+    T* row(int64_t i) const { return at(i % counts[0], i / counts[0] % counts[1], i / counts[0] / counts[1]); }
+};
+
+// Floats below which a job stays on one thread: waking the others would cost more than it saves.
+constexpr int64_t kSoloFloats = 4096;
+
+struct Weights {
+    Tile start = {};
+    size_t bytes = 0;  // in each of the two streams
+};
+
+class Job {
+  public:
+    virtual ~Job() = default;
+    virtual void run(int item, float* scratch) const = 0;
+    virtual size_t scratch_floats() const { return 0; }
+    // The weights from an item on, which an idle thread may fetch early.
+    virtual Weights weights_from(int /*item*/) const { return {}; }
+
+    int items = 1;
+};
+
+// Quantises a pass's input for one format. The result is [group of kMaxTokens][block][token].
+class QuantizeJob : public Job {
+  public:
+    QuantizeJob(const MatrixKernels& kernels, Rows<const float> input, int64_t columns, Activation* out, int threads);
+    void run(int item, float* scratch) const override;
+
+  private:
+    const MatrixKernels& kernels_;
+    Rows<const float> input_;
+    int64_t blocks_;
+    Activation* out_;
+};
+
+struct Product {
+    PackedMatrix matrix;
+    const Activation* input;
+    float* out;    // [token][matrix.rows]
+    int64_t rows;  // to compute: all of them, or a multiple of the tile
+};
+
+// Several matrices times the same tokens, as one run of tiles.
+class MultiplyJob : public Job {
+  public:
+    MultiplyJob(const Isa& isa, std::vector<Product> products, int64_t tokens, int threads);
+    void run(int item, float* scratch) const override;
+    Weights weights_from(int item) const override;
+
+  private:
+    int items_of(const Product& product) const;
+    // The product that an item belongs to; `item` becomes its number within that product.
+    const Product& locate(int& item) const;
+
+    const Isa& isa_;
+    std::vector<Product> products_;
+    int64_t tokens_, tiles_per_item_;
+};
+
+constexpr int kShortlistGroup = 32;  // rows; a multiple of every instruction set's tile
+
+// The rows past product.rows of a draft's output matrix: those in a wanted group are computed, the rest are -infinity.
+class ShortlistJob : public Job {
+  public:
+    ShortlistJob(const Isa& isa, const Product& product, const uint8_t* wanted, int64_t tokens, int threads);
+    void run(int item, float* scratch) const override;
+
+  private:
+    const Isa& isa_;
+    Product product_;
+    const uint8_t* wanted_;  // a flag for each group of the whole matrix; may change between passes
+    int64_t tokens_;
+};
+
+// Looks tokens up in a packed embedding matrix.
+class EmbedJob : public Job {
+  public:
+    EmbedJob(const Isa& isa, PackedMatrix matrix, const int32_t* ids, int count, float* out);
+    void run(int item, float* scratch) const override;
+
+  private:
+    const Isa& isa_;
+    PackedMatrix matrix_;
+    const int32_t* ids_;
+    float* out_;
+};
+
+struct AttentionLayer {
+    Attention attention;
+    Rows<const float> queries;  // [query][head]
+    Rows<const uint16_t> mask;  // [query]
+    Rows<float> out;            // [head][query]
+    const float* sinks;         // one for each head, or null
+    int kv_heads;
+};
+
+// An item takes all queries of whole key-value heads where it can, so that each key and value is read once.
+class AttentionJob : public Job {
+  public:
+    AttentionJob(const Isa& isa, const AttentionLayer& layer, int threads);
+    void run(int item, float* scratch) const override;
+    size_t scratch_floats() const override { return attention_scratch(layer_.attention.columns); }
+
+  private:
+    const Isa& isa_;
+    AttentionLayer layer_;
+    int group_;           // heads that share a key-value head
+    int rows_per_head_;   // of a key-value head: queries * group
+    int heads_per_item_;  // 1 where a head has several parts
+    int parts_;
+};
+
+}  // namespace edgespec

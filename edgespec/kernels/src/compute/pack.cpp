@@ -1,0 +1,105 @@
+#include "compute/pack.h"
+
+#include <algorithm>
+#include <atomic>
+#include <system_error>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "compute/file_units.h"
+
+namespace edgespec {
+namespace {
+
+constexpr size_t kBytesPerThread = 1 << 20;  // less than this is packed sooner than a thread starts
+
+// The 32 values of a block as one lane of each of its planes.
+template <int Bits>
+void to_planes(const uint8_t* values, uint32_t (&planes)[Bits]) {
+    uint32_t groups[kGroups];
+    std::memcpy(groups, values, kBlock);
+    if constexpr (Bits == 8) {
+        std::memcpy(planes, groups, kBlock);
+    } else {
+        for (int g = 0; g < 4; g++) planes[g] = (groups[g] & 0x0f0f0f0f) | (groups[g + 4] & 0x0f0f0f0f) << 4;
+        for (int g = 0; g < kGroups; g++) {
+            if constexpr (Bits == 5) planes[4] |= (groups[g] >> 4 & 0x01010101) << g;
+            if constexpr (Bits == 6) planes[4 + g / 4] |= (groups[g] >> 4 & 0x03030303) << 2 * (g % 4);
+        }
+    }
+}
+
+template <int F>
+void write_unit(const Unit& unit, int row, int tile_rows, uint8_t* packed) {
+    constexpr Format format = kFormats[F];
+    const auto write_planes = [&](int at, const uint32_t* planes, int count) {
+        for (int p = 0; p < count; p++) std::memcpy(packed + (at + 4 * p) * tile_rows + 4 * row, planes + p, 4);
+    };
+    std::memcpy(packed + 2 * row, &unit.scale, 2);
+    if constexpr (format.has_min) std::memcpy(packed + 2 * (tile_rows + row), &unit.min, 2);
+
+    uint32_t factors[4] = {};
+    if constexpr (format.factors == Factors::ScaleAndMin) {
+        for (int block = 0; block < 8; block++) {
+            factors[block / 4] |= uint32_t(unit.factors[block] | unit.min_factors[block] >> 4 << 6) << 8 * (block % 4);
+            factors[2] |= uint32_t(unit.min_factors[block] & 15) << 4 * block;
+        }
+    } else {
+        std::memcpy(factors, unit.factors, 4 * format.factor_planes());
+    }
+    write_planes(format.factors_at(), factors, format.factor_planes());
+
+    for (int block = 0; block < format.blocks(); block++) {
+        uint32_t planes[format.bits] = {};
+        to_planes<format.bits>(unit.values + kBlock * block, planes);
+        write_planes(format.block_at(block), planes, format.bits);
+    }
+}
+
+template <int F>
+void pack_tile(const PackedMatrix& matrix, const uint8_t* file, int64_t tile) {
+    constexpr Format format = kFormats[F];
+    const int64_t units = matrix.units(), first = tile * matrix.tile_rows;
+    const int tile_rows = matrix.tile_rows, rows = int(std::min<int64_t>(tile_rows, matrix.rows - first));
+    for (int64_t index = 0; index < units; index++) {
+        uint8_t* packed = matrix.unit(tile * units + index);
+        if (rows < tile_rows) std::memset(packed, 0, matrix.unit_bytes());
+        for (int row = 0; row < rows; row++) {
+            Unit unit;
+            read_unit<F>(file + ((first + row) * units + index) * format.file_bytes, unit);
+            write_unit<F>(unit, row, tile_rows, packed);
+        }
+    }
+}
+
+template <int... F>
+auto packer_of(int format, std::integer_sequence<int, F...>) {
+    constexpr decltype(&pack_tile<0>) packers[] = {pack_tile<F>...};
+    return packers[format];
+}
+
+}  // namespace
+
+void pack(const PackedMatrix& matrix, const uint8_t* file, int threads) {
+    const auto packer = packer_of(matrix.format, std::make_integer_sequence<int, kFormatCount>());
+    const int64_t tiles = matrix.tiles(), batch = 1 + kBytesPerThread / 8 / matrix.tile_bytes();
+    std::atomic<int64_t> next{0};
+    const auto work = [&] {
+        for (int64_t first; (first = next.fetch_add(batch)) < tiles;) {
+            for (int64_t tile = first; tile < std::min(first + batch, tiles); tile++) packer(matrix, file, tile);
+        }
+    };
+    std::vector<std::thread> helpers;
+    try {
+        while (helpers.size() + 1 < std::min<size_t>(threads, matrix.bytes() / kBytesPerThread)) {
+            helpers.emplace_back(work);
+        }
+    } catch (const std::system_error&) {
+        // The threads that did start share the work.
+    }
+    work();
+    for (auto& helper : helpers) helper.join();
+}
+
+}  // namespace edgespec

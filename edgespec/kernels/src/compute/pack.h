@@ -1,0 +1,28 @@
+// Rewrites a matrix from the file's rows into tiles. formats.h draws the layout.
+#pragma once
+
+#include "compute/formats.h"
+
+namespace edgespec {
+
+struct PackedMatrix {
+    int format;  // index into kFormats
+    int64_t rows, columns;
+    int tile_rows;
+    uint8_t* data;
+
+    int64_t tiles() const { return (rows + tile_rows - 1) / tile_rows; }
+    int64_t units() const { return columns / kFormats[format].columns(); }
+    size_t unit_bytes() const { return size_t(kFormats[format].packed_bytes()) * tile_rows; }
+    size_t tile_bytes() const { return units() * unit_bytes(); }
+    size_t half_bytes() const { return (tiles() * units() / 2 + 1) * unit_bytes(); }
+    size_t bytes() const { return 2 * half_bytes(); }
+    // Units are counted through all tiles.
+    uint8_t* unit(int64_t index) const { return data + index % 2 * half_bytes() + index / 2 * unit_bytes(); }
+    Tile tile(int64_t index) const { return {unit(index * units()), unit(index * units() + 1)}; }
+};
+
+// Fills matrix.data from `file`, on up to `threads` threads. Rows past the last are zero.
+void pack(const PackedMatrix& matrix, const uint8_t* file, int threads);
+
+}  // namespace edgespec

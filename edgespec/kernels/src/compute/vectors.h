@@ -1,0 +1,57 @@
+// Vector types and helpers for one instruction set, which defines EDGESPEC_LANES before including this.
+//
+//   Floats, Ints, Words   | lane 0 | lane 1 | ... | lane kLanes-1 |     32 bits each
+//
+// Everything that is compiled once per set has internal linkage and avoids the standard library's
+// inline functions: the linker would keep one copy, possibly one that this CPU cannot run.
+#pragma once
+
+#include <utility>
+
+#include "isa/isa.h"
+
+namespace edgespec {
+namespace {
+
+constexpr int kLanes = EDGESPEC_LANES;
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+
+template <class T>
+inline T load(const void* from) {
+    T value;
+    __builtin_memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+inline void store(void* to, T value) {
+    __builtin_memcpy(to, &value, sizeof value);
+}
+
+inline Floats splat(float value) { return value - Floats{}; }
+inline Ints splat(int32_t value) { return value - Ints{}; }
+inline Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+// Locality is that of __builtin_prefetch. The address need not be valid.
+template <int Locality>
+inline void prefetch(const void* base, ptrdiff_t offset) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, Locality);
+    asm volatile("");  // GCC drops calls to a function that does nothing but prefetch
+}
+
+template <class Body, int... I>
+inline void unroll_each(Body& body, std::integer_sequence<int, I...>) {
+    (body(std::integral_constant<int, I>()), ...);
+}
+
+// Calls body(0) ... body(N - 1) with constants, so that arrays indexed by them stay in registers.
+template <int N, class Body>
+inline void unroll(Body body) {
+    unroll_each(body, std::make_integer_sequence<int, N>());
+}
+
+}  // namespace
+}  // namespace edgespec

@@ -1,0 +1,44 @@
+#include "ggml/ggml_abi.h"
+
+#include <dlfcn.h>
+
+#include <cstring>
+
+namespace edgespec::abi {
+
+Library ggml;
+
+const char* resolve(void* library) {
+    const char* missing = nullptr;
+    const auto find = [&](auto& function, const char* symbol) {
+        void* address = dlsym(library, symbol);
+        if (!address) missing = symbol;
+        std::memcpy(&function, &address, sizeof address);
+    };
+    const char* (*version)();
+    const char* (*op_name)(Op);
+    void* (*cpu_registry)();
+    Device* (*device_of)(void*, size_t);
+    BufferType* (*cpu_buffer_type)();
+    std::vector<BufferType*>& (*extra_buffer_types)();
+    find(version, "ggml_version");
+    find(op_name, "ggml_op_name");
+    find(cpu_registry, "ggml_backend_cpu_reg");
+    find(device_of, "ggml_backend_reg_dev_get");
+    find(cpu_buffer_type, "ggml_backend_cpu_buffer_type");
+    find(extra_buffer_types, "_Z39ggml_backend_cpu_get_extra_buffer_typesv");
+    find(ggml.nbytes, "ggml_nbytes");
+    for (int i = 0; i < kBorrowedCount; i++) find(ggml.forward[i], kBorrowed[i].symbol);
+    if (missing) return missing;
+
+    if (std::strcmp(version(), kVersion) != 0) return "ggml_version";
+    for (const Borrowed& borrowed : kBorrowed) {
+        if (std::strcmp(op_name(borrowed.op), borrowed.name) != 0) return "ggml_op";
+    }
+    ggml.cpu = device_of(cpu_registry(), 0);
+    ggml.cpu_buffer_type = cpu_buffer_type();
+    ggml.extra_buffer_types = &extra_buffer_types();
+    return nullptr;
+}
+
+}  // namespace edgespec::abi

@@ -1,0 +1,163 @@
+// All that the kernels know about ggml. Much of it is private to ggml, so llama-cpp-python is pinned,
+// tests/kernels/check_abi.cpp compares each declaration with the real headers, and resolve() checks
+// the library at run time. Slots that we never call are plain pointers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "compute/formats.h"
+
+namespace edgespec::abi {
+
+constexpr const char* kVersion = "1.0.0";
+
+enum class Op : int {
+    None = 0,
+    Add = 2,
+    Mul = 6,
+    Norm = 23,
+    RmsNorm = 24,
+    MulMat = 28,
+    MulMatId = 29,
+    Scale = 31,
+    Reshape = 35,
+    View = 36,
+    Permute = 37,
+    Transpose = 38,
+    GetRows = 39,
+    SetRows = 41,
+    SoftMax = 43,
+    Rope = 45,
+    FlashAttention = 71,
+    Unary = 89,
+    Custom = 93,
+    Glu = 98,
+};
+constexpr int kComputeFlag = 16;
+constexpr int kHadamardHint = 1;  // op_params[1] of a MulMat that only rotates each row
+constexpr int kAllThreads = -1;
+constexpr int kOutOfMemory = -2;
+
+struct Buffer;
+struct BufferType;
+struct Backend;
+
+struct Tensor {
+    Type type;
+    Buffer* buffer;
+    int64_t ne[4];
+    size_t nb[4];
+    Op op;
+    int32_t op_params[16];
+    int32_t flags;
+    Tensor* src[10];
+    Tensor* view_src;
+    size_t view_offs;
+    void* data;
+    char name[64];
+    void* extra;
+    char padding[8];
+};
+
+struct Graph {
+    int size, n_nodes, n_leafs;
+    Tensor** nodes;
+    void* unused[8];
+    uint64_t uid;  // changes whenever the graph is built again; 0 if unknown
+};
+
+struct CustomParams {
+    void (*fun)(Tensor* node, int thread, int threads, void* userdata);
+    int n_tasks;
+    void* userdata;
+};
+
+struct ComputeParams {
+    int ith, nth;
+    size_t wsize;
+    void* wdata;
+    void* threadpool;
+    bool use_ref;
+};
+
+struct Device {
+    void* before[5];
+    Backend* (*init_backend)(Device*, const char* params);
+};
+
+struct Backend {
+    void *guid, *get_name;
+    void (*free)(Backend*);
+    void* before[10];
+    int (*graph_compute)(Backend*, Graph*);
+    void* after[2];
+    void (*graph_optimize)(Backend*, Graph*, void* params);  // may reorder nodes, before they are given memory
+    void *device, *context;
+};
+
+struct Buffer {
+    void* free_buffer;
+    void* (*get_base)(Buffer*);
+    void *init_tensor, *memset_tensor;
+    void (*set_tensor)(Buffer*, Tensor*, const void* data, size_t offset, size_t size);
+    void *get_tensor, *set_tensor_2d, *get_tensor_2d, *cpy_tensor, *clear, *reset, *set_tensor_n, *get_tensor_n,
+        *cpy_tensor_n;
+    BufferType* buft;
+};
+
+// ggml::cpu::extra_buffer_type
+struct ExtraBufferType {
+    virtual ~ExtraBufferType() = default;
+    virtual bool supports_op(Device*, const Tensor* op) = 0;
+    virtual void* get_tensor_traits(const Tensor* op) = 0;
+};
+
+struct BufferType {
+    const char* (*get_name)(BufferType*);
+    Buffer* (*alloc_buffer)(BufferType*, size_t size);
+    void* alloc_buffer_n;
+    size_t (*get_alignment)(BufferType*);
+    void* get_max_size;
+    size_t (*get_alloc_size)(BufferType*, const Tensor*);
+    void *get_alloc_size_n, *is_host;
+    Device* device;
+    ExtraBufferType* context;
+};
+
+using Forward = void (*)(const ComputeParams*, Tensor*);
+
+// Small operations that keep ggml's own code, but run in our schedule. On floats, none of them has a barrier inside.
+struct Borrowed {
+    Op op;
+    const char *name, *symbol;
+};
+constexpr Borrowed kBorrowed[] = {
+    {Op::Add, "ADD", "ggml_compute_forward_add"},
+    {Op::Mul, "MUL", "ggml_compute_forward_mul"},
+    {Op::Norm, "NORM", "ggml_compute_forward_norm"},
+    {Op::RmsNorm, "RMS_NORM", "ggml_compute_forward_rms_norm"},
+    {Op::Scale, "SCALE", "ggml_compute_forward_scale"},
+    {Op::GetRows, "GET_ROWS", "ggml_compute_forward_get_rows"},
+    {Op::SetRows, "SET_ROWS", "ggml_compute_forward_set_rows"},
+    {Op::Rope, "ROPE", "ggml_compute_forward_rope"},
+    {Op::Unary, "UNARY", "ggml_compute_forward_unary"},
+    {Op::Glu, "GLU", "ggml_compute_forward_glu"},
+};
+constexpr int kBorrowedCount = sizeof(kBorrowed) / sizeof(kBorrowed[0]);
+
+struct Library {
+    Device* cpu;
+    BufferType* cpu_buffer_type;
+    std::vector<BufferType*>* extra_buffer_types;
+    size_t (*nbytes)(const Tensor*);
+    Forward forward[kBorrowedCount];
+};
+
+extern Library ggml;
+
+// Fills `ggml` from a loaded libllama. Returns null, or what does not match.
+const char* resolve(void* library);
+
+}  // namespace edgespec::abi

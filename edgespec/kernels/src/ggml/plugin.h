@@ -1,0 +1,33 @@
+// The two hooks into ggml: a buffer type that packs weights, and a CPU backend that runs our schedule.
+#pragma once
+
+#include <optional>
+
+#include "ggml/ggml_abi.h"
+#include "isa/isa.h"
+#include "compute/pack.h"
+
+namespace edgespec {
+
+// One model's use of the kernels. Python owns it, and mirrors it in loader.py.
+struct Attachment {
+    const Isa* isa;
+    int threads;
+    int packed_matrices;   // counted while the model loads
+    int stock_operations;  // in the last pass: those left to ggml whose rounding may depend on the pass's width
+    // A draft may score only part of its vocabulary: the first groups of ids, and the later ones that are flagged.
+    // Both fields are set before the first pass.
+    int common_groups;
+    const uint8_t* wanted_groups;  // null to score everything
+};
+
+// The model that this thread is loading or making a context for; null for one on the stock kernels.
+extern thread_local Attachment* loading;
+
+void install_weights();
+void install_backend();
+
+// The matrix behind a tensor, if it is in our buffer.
+std::optional<PackedMatrix> packed_matrix(const abi::Tensor* tensor, const Isa& isa);
+
+}  // namespace edgespec

@@ -1,0 +1,160 @@
+#include "ggml/program.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "ggml/operations.h"
+
+namespace edgespec {
+namespace {
+
+using namespace abi;
+
+constexpr size_t kMaxProducts = 3;  // that share an input: query, key and value
+constexpr int kLookAhead = 16;      // nodes, in search of them
+// ggml can stop a pass only between its nodes, so in a pass this wide each product begins a new one.
+constexpr int64_t kWatchedWidth = 17;
+
+bool is_product(const Tensor* node, const Isa& isa) {
+    return node->op == Op::MulMat && packed_matrix(node->src[0], isa);
+}
+
+bool is_output_matrix(const Tensor* weight) {
+    return std::strcmp(weight->name, "output.weight") == 0 || std::strcmp(weight->name, "token_embd.weight") == 0;
+}
+
+size_t activations_of(const Tensor* input) { return rows_of<float>(input).size() * (input->ne[0] / kBlock); }
+
+// nodes[first], and the products right after it that can run beside it.
+std::vector<Tensor*> products_at(const std::vector<Tensor*>& nodes, size_t first, const Isa& isa) {
+    std::vector<Tensor*> products = {nodes[first]};
+    for (size_t next = first + 1; next < std::min(nodes.size(), first + kMaxProducts); next++) {
+        Tensor* node = nodes[next];
+        const auto shares_memory = [&](const Tensor* other) { return bytes_of(other).overlaps(bytes_of(node)); };
+        if (node->src[1] != products[0]->src[1] || !is_product(node, isa)) break;
+        if (std::any_of(products.begin(), products.end(), shares_memory)) break;
+        products.push_back(node);
+    }
+    return products;
+}
+
+}  // namespace
+
+Program::Program(Attachment& attachment)
+    : attachment_(attachment), team_(attachment.threads), scratch_(attachment.threads) {}
+
+void Program::reorder(Graph& graph) const {
+    Tensor** const end = graph.nodes + graph.n_nodes;
+    for (Tensor** node = graph.nodes; node != end; node++) {
+        if (!is_product(*node, *attachment_.isa)) continue;
+        const Tensor* input = (*node)->src[1];
+        const Tensor* storage = input->view_src ? input->view_src : input;
+        for (Tensor** later = node + 1; later != end && later - node < kLookAhead; later++) {
+            if ((*later)->view_src == storage) break;  // it may change the input in place
+            if ((*later)->src[1] == input && is_product(*later, *attachment_.isa))
+                std::rotate(++node, later, later + 1);
+        }
+    }
+}
+
+Graph Program::translate(const Graph& graph) {
+    if (graph.uid == 0 || graph.uid != uid_) {
+        uid_ = 0;
+        rebuild(graph);
+        uid_ = graph.uid;
+    }
+    Graph translated = graph;
+    translated.nodes = nodes_.data();
+    translated.n_nodes = int(nodes_.size());
+    return translated;
+}
+
+void Program::rebuild(const Graph& graph) {
+    const Isa& isa = *attachment_.isa;
+    segments_.clear();
+    nodes_.clear();
+    attachment_.stock_operations = 0;
+
+    std::vector<Tensor*> nodes;
+    std::copy_if(graph.nodes, graph.nodes + graph.n_nodes, std::back_inserter(nodes), computes);
+    for (const Tensor* node : nodes) {
+        if (is_product(node, isa)) activations_.reserve(kMaxProducts * activations_of(node->src[1]));
+    }
+    for (size_t index = 0; index < nodes.size(); index++) {
+        Tensor* node = nodes[index];
+        if (is_product(node, isa)) {
+            const std::vector<Tensor*> products = products_at(nodes, index, isa);
+            if (int64_t(rows_of<float>(node->src[1]).size()) >= kWatchedWidth) begin_segment();
+            add_products(products);
+            index += products.size() - 1;
+            continue;
+        }
+        auto jobs = jobs_for(node, isa, team_.capacity());
+        for (auto& job : jobs) add(std::move(job), access_of(node));
+        if (jobs.empty()) {
+            nodes_.push_back(node);
+            attachment_.stock_operations += depends_on_width(node);
+        }
+    }
+    for (const Segment& segment : segments_) {
+        for (Arena<float>& scratch : scratch_) scratch.reserve(segment.schedule.scratch_floats());
+    }
+}
+
+void Program::begin_segment() {
+    Segment& segment = segments_.emplace_back(Segment{this, {}, {}});
+    const CustomParams params = {run_segment, kAllThreads, &segment};
+    segment.node.op = Op::Custom;
+    segment.node.flags = kComputeFlag;
+    std::fill_n(segment.node.ne, 4, 1);
+    std::memcpy(segment.node.op_params, &params, sizeof params);
+    nodes_.push_back(&segment.node);
+}
+
+void Program::add(std::unique_ptr<Job> job, const Access& access) {
+    if (segments_.empty() || nodes_.back() != &segments_.back().node) begin_segment();
+    segments_.back().schedule.add(std::move(job), access);
+}
+
+// The input is quantised once for each format among the products.
+void Program::add_products(const std::vector<Tensor*>& nodes) {
+    const Isa& isa = *attachment_.isa;
+    const Tensor* input = nodes[0]->src[1];
+    const size_t count = activations_of(input);
+    const int64_t tokens = rows_of<float>(input).size();
+    Activation* quantized[kFormatCount] = {};
+    Activation* free = activations_.data();
+    std::vector<Product> products;
+    Access access;
+    for (const Tensor* node : nodes) {
+        const PackedMatrix matrix = *packed_matrix(node->src[0], isa);
+        Activation*& activations = quantized[matrix.format];
+        if (!activations) {
+            activations = std::exchange(free, free + count);
+            const Bytes memory(activations, count * sizeof(Activation));
+            access.reads.add(memory);
+            add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], rows_of<const float>(input), matrix.columns,
+                                              activations, team_.capacity()),
+                {{bytes_of(input)}, {memory}});
+        }
+        Product product = {matrix, activations, static_cast<float*>(node->data), matrix.rows};
+        const int64_t common_rows = int64_t(attachment_.common_groups) * kShortlistGroup;
+        if (attachment_.wanted_groups && common_rows < matrix.rows && is_output_matrix(node->src[0])) {
+            product.rows = common_rows;
+            add(std::make_unique<ShortlistJob>(isa, product, attachment_.wanted_groups, tokens, team_.capacity()),
+                {access.reads, {bytes_of(node)}});
+        }
+        products.push_back(product);
+        access.writes.add(bytes_of(node));
+    }
+    add(std::make_unique<MultiplyJob>(isa, std::move(products), tokens, team_.capacity()), access);
+}
+
+void Program::run_segment(Tensor*, int thread, int threads, void* segment) {
+    const auto& [program, schedule, node] = *static_cast<Segment*>(segment);
+    threads = std::min(threads, program->team_.capacity());
+    if (thread < threads) schedule.run(program->team_, thread, threads, program->scratch_[thread].data());
+}
+
+}  // namespace edgespec

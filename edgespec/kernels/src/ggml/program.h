@@ -1,0 +1,67 @@
+// A ggml graph, translated. Each run of nodes that we have jobs for becomes one custom node that runs a
+// Schedule on ggml's threads; every other node stays as it is.
+#pragma once
+
+#include <deque>
+
+#include "ggml/plugin.h"
+#include "compute/schedule.h"
+
+namespace edgespec {
+
+// Memory that only grows, and is not touched before it is used.
+template <class T>
+class Arena {
+  public:
+    T* reserve(size_t count) {
+        const size_t lines = (count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line);
+        if (lines > lines_) {
+            memory_.reset(new Line[lines]);
+            lines_ = lines;
+        }
+        return data();
+    }
+    T* data() const { return reinterpret_cast<T*>(memory_.get()); }
+
+  private:
+    struct alignas(128) Line {
+        uint8_t bytes[128];
+    };
+    std::unique_ptr<Line[]> memory_;
+    size_t lines_ = 0;
+};
+
+class Program {
+  public:
+    explicit Program(Attachment& attachment);
+
+    // Makes neighbours of the products that share an input, so that they can run as one job.
+    void reorder(abi::Graph& graph) const;
+
+    // The graph to give to ggml in place of `graph`. It is valid until the next call.
+    abi::Graph translate(const abi::Graph& graph);
+
+  private:
+    struct Segment {
+        Program* program;
+        Schedule schedule;
+        abi::Tensor node;
+    };
+
+    void rebuild(const abi::Graph& graph);
+    void begin_segment();
+    void add(std::unique_ptr<Job> job, const Access& access);
+    void add_products(const std::vector<abi::Tensor*>& nodes);
+    static void run_segment(abi::Tensor* node, int thread, int threads, void* segment);
+
+    Attachment& attachment_;
+    Team team_;
+    std::vector<Arena<float>> scratch_;  // one for each thread
+    Arena<Activation> activations_;
+
+    uint64_t uid_ = 0;
+    std::deque<Segment> segments_;
+    std::vector<abi::Tensor*> nodes_;
+};
+
+}  // namespace edgespec

@@ -1,0 +1,87 @@
+// A ggml buffer type that is offered every weight first, takes those it has a format for, and packs them as they load.
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "ggml/plugin.h"
+
+namespace edgespec {
+namespace {
+
+using namespace abi;
+
+BufferType packed_type;
+Buffer* (*stock_alloc)(BufferType*, size_t);
+
+PackedMatrix matrix_of(const Tensor* tensor, const Isa& isa) {
+    return {format_of(tensor->type), tensor->ne[1], tensor->ne[0], isa.tile_rows, static_cast<uint8_t*>(tensor->data)};
+}
+
+bool is_packed(const Tensor* tensor) { return tensor && tensor->buffer && tensor->buffer->buft == &packed_type; }
+
+// Weights and caches are streamed from end to end in every pass, which small pages slow down.
+Buffer* alloc_in_huge_pages(BufferType* type, size_t size) {
+    Buffer* buffer = stock_alloc(type, size);
+#ifdef MADV_HUGEPAGE
+    constexpr uintptr_t page = 2 << 20;
+    if (loading && buffer && size >= 2 * page) {
+        const uintptr_t base = uintptr_t(buffer->get_base(buffer)), begin = (base + page - 1) & -page,
+                        end = (base + size) & -page;
+        madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: a refusal costs speed
+    }
+#endif
+    return buffer;
+}
+
+void set_tensor(Buffer*, Tensor* tensor, const void* data, size_t, size_t) {
+    pack(matrix_of(tensor, *loading->isa), static_cast<const uint8_t*>(data), loading->threads);
+    loading->packed_matrices++;
+}
+
+Buffer* alloc_packed(BufferType*, size_t size) {
+    Buffer* buffer = alloc_in_huge_pages(ggml.cpu_buffer_type, size);
+    if (!buffer) return nullptr;
+    buffer->buft = &packed_type;
+    buffer->set_tensor = set_tensor;
+    buffer->get_tensor = buffer->cpy_tensor = nullptr;
+    return buffer;
+}
+
+struct Offer : ExtraBufferType {
+    bool supports_op(Device*, const Tensor* op) override {
+        const Tensor *weight = op->src[0], *input = op->src[1];
+        // A weight with no data yet is on offer. One with data was taken, and this is a graph that uses it.
+        if (!is_packed(weight) || (!weight->data && !loading) || weight->view_src) return false;
+        if (format_of(weight->type) < 0 || weight->ne[2] * weight->ne[3] != 1) return false;
+        // Packing the embeddings lets a model with a tied output matrix keep one copy.
+        if (op->op == Op::GetRows)
+            return std::strcmp(weight->name, "token_embd.weight") == 0 && input->ne[1] * input->ne[2] == 1;
+        return op->op == Op::MulMat && input->type == Type::F32 && input->nb[0] == sizeof(float);
+    }
+
+    void* get_tensor_traits(const Tensor*) override { return nullptr; }  // backend.cpp runs our operations
+};
+
+}  // namespace
+
+std::optional<PackedMatrix> packed_matrix(const Tensor* tensor, const Isa& isa) {
+    if (!is_packed(tensor)) return std::nullopt;
+    return matrix_of(tensor, isa);
+}
+
+void install_weights() {
+    stock_alloc = ggml.cpu_buffer_type->alloc_buffer;
+    ggml.cpu_buffer_type->alloc_buffer = alloc_in_huge_pages;
+
+    packed_type.get_name = [](BufferType*) { return "EDGESPEC"; };
+    packed_type.alloc_buffer = alloc_packed;
+    packed_type.get_alignment = [](BufferType*) -> size_t { return 64; };
+    packed_type.get_alloc_size = [](BufferType*, const Tensor* tensor) {
+        return loading ? matrix_of(tensor, *loading->isa).bytes() : ggml.nbytes(tensor);
+    };
+    packed_type.device = ggml.cpu;
+    packed_type.context = new Offer;
+    ggml.extra_buffer_types->insert(ggml.extra_buffer_types->begin(), &packed_type);
+}
+
+}  // namespace edgespec

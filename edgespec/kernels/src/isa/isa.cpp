@@ -1,0 +1,52 @@
+// Asks the CPU which instruction sets it runs.
+#include "isa/isa.h"
+
+#include <vector>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#else
+#include <sys/auxv.h>
+#endif
+
+namespace edgespec {
+namespace {
+
+std::vector<const Isa*> detect() {
+    std::vector<const Isa*> sets;
+#if defined(__x86_64__)
+    // These built-ins also check that the system saves the registers. Every CPU with AVX2 has F16C.
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl")) {
+        sets.push_back(&kAvx512);
+    }
+#ifdef EDGESPEC_AVX_VNNI
+    unsigned eax, ebx, ecx, edx;
+    if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1) sets.push_back(&kAvxVnni);
+#endif
+    sets.push_back(&kAvx2);
+#else
+#if defined(__APPLE__)
+    int has_dot = 0;
+    size_t size = sizeof has_dot;
+    sysctlbyname("hw.optional.arm.FEAT_DotProd", &has_dot, &size, nullptr, 0);
+#else
+    const bool has_dot = getauxval(AT_HWCAP) >> 20 & 1;  // HWCAP_ASIMDDP
+#endif
+    if (has_dot) sets.push_back(&kNeonDot);
+    sets.push_back(&kNeon);
+#endif
+    return sets;
+}
+
+}  // namespace
+
+const Isa* supported_isa(int index) {
+    static const std::vector<const Isa*> sets = detect();
+    return size_t(index) < sets.size() ? sets[index] : nullptr;
+}
+
+}  // namespace edgespec

@@ -1,0 +1,88 @@
+// What an instruction set provides. Each isa_*.cpp defines a few vector primitives, and
+// isa_table.h builds these functions from them. None of them knows about threads or ggml.
+#pragma once
+
+#include "compute/formats.h"
+
+namespace edgespec {
+
+// 32 activations of one token as int8. A pass's activations are stored [block][token].
+//
+// With binary scales, `scale` holds a bias instead: 1.5 * 2^23 times the scale, so that its last bit is worth the
+// scale. The integer dot product starts from the bias's bits. Read as a float, less the bias, it is then already
+// scaled.
+struct alignas(16) Activation {
+    int8_t values[kBlock];
+    float scale;
+    float sum;         // of the activations, as rounded; a format's min multiplies it
+    int32_t start[2];  // of the integer dot product, less zero * the sum of the values; two for Factors::PerHalf
+};
+
+constexpr int kMaxTokens = 32;  // that one call to multiply takes
+
+// Where a tile's results go: data[token * stride + row], for its first `rows` rows.
+struct Output {
+    float* data;
+    int64_t stride;
+    int rows;
+};
+
+struct MatrixKernels {
+    // Quantises `blocks` blocks of one token into out[0], out[stride], ...
+    void (*quantize)(const float* input, int64_t blocks, Activation* out, int stride);
+    // One tile times `tokens` tokens. It also prefetches the units that follow the tile.
+    void (*multiply)(Tile tile, int64_t blocks, const Activation* input, int tokens, const Output& out);
+    // Dequantises one row of a tile.
+    void (*read_row)(Tile tile, int64_t blocks, int row, float* out);
+};
+
+// The keys or the values of a layer, F16 or Q8_0.
+struct CacheView {
+    Type type;
+    int size;  // of a head; a multiple of 16
+    const uint8_t* data;
+    size_t cell_stride, head_stride;
+};
+
+// One query of one head.
+struct AttentionRow {
+    const float* query;
+    const uint16_t* mask;  // a half-precision float for each column; -infinity hides it
+    float* out;
+    float sink;  // a logit that takes part in the softmax and has no value; -infinity if there is none
+    int kv_head;
+};
+
+struct Attention {
+    CacheView keys, values;
+    const int32_t* cells;  // the cell of each column, negative for padding; null if they are the same
+    int columns;
+    float scale, softcap;
+};
+
+constexpr int kMaxAttentionRows = 48;  // that one call to attend takes
+constexpr int kAttentionSpan = 16;     // columns that are converted to floats at a time
+constexpr int kMaxHeadSize = 512;
+
+// Floats of scratch memory that one call to attend needs.
+constexpr size_t attention_scratch(int columns) {
+    return size_t(kMaxAttentionRows) * (columns + 3 * kAttentionSpan + kMaxHeadSize) + kAttentionSpan * kMaxHeadSize;
+}
+
+struct Isa {
+    const char* name;
+    int tile_rows;
+    MatrixKernels matrix[kFormatCount];
+    // Rows that share a kv_head must be neighbours.
+    void (*attend)(const Attention& attention, const AttentionRow* rows, int count, float* scratch);
+    // For measuring the machine: reads in one of 4 ways; returns the multiply-adds that it did.
+    void (*read_memory)(const uint8_t* data, size_t size, int way);
+    int64_t (*multiply_add)(int64_t rounds);
+};
+
+extern const Isa kAvx2, kAvxVnni, kAvx512, kNeon, kNeonDot;
+
+// The index-th set that this CPU runs, fastest first; null past the last.
+const Isa* supported_isa(int index);
+
+}  // namespace edgespec

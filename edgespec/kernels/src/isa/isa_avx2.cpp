@@ -1,0 +1,40 @@
+// AVX2. A tile is one vector of 8 rows:   | row 0: 4 weights | ... | row 7: 4 weights |
+// vpmaddubsw multiplies by four broadcast activations and leaves two int16 a lane.
+#include <immintrin.h>
+
+#define EDGESPEC_LANES 8
+#include "compute/vectors.h"
+#include "isa/x86.h"
+
+namespace edgespec {
+namespace {
+
+constexpr int kVectors = 1;
+constexpr int kTokensAtOnce = 4;
+constexpr bool kUnsignedWeights = false;
+
+template <int Bits>
+struct Dot {
+    // Groups whose products fit in int16, before they must be widened: 2 * 127 * largest weight each.
+    static constexpr int kRun = Bits == 4 ? 8 : Bits == 5 ? 4 : Bits == 6 ? 2 : 1;
+    Ints sum;
+    __m256i pairs;
+
+    template <int Group>
+    void add(Words words, const int8_t* activations) {
+        const __m256i weights = __m256i(words), four = _mm256_set1_epi32(load<int32_t>(activations + 4 * Group));
+        const __m256i products = Bits == 8
+                                     ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights))
+                                     : _mm256_maddubs_epi16(weights, four);
+        pairs = Group % kRun == 0 ? products : _mm256_add_epi16(pairs, products);
+        asm("" : "+x"(pairs));  // or the compiler puts off the additions, and runs out of registers
+        if ((Group + 1) % kRun == 0) sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    }
+};
+
+}  // namespace
+}  // namespace edgespec
+
+#include "isa/isa_table.h"
+
+const edgespec::Isa edgespec::kAvx2 = make_isa("avx2");

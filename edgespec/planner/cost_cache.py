@@ -1,0 +1,52 @@
+"""Keeps measured costs between runs. The files hold only timings, and any of them may be deleted."""
+
+import hashlib
+import json
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from edgespec.planner.costs import HEARSAY, WIDE, Costs, Curve
+
+VERSION = 1
+MAX_FILES = 200
+
+
+class CostCache:
+    def __init__(self, folder: Path, identity: object) -> None:
+        """`identity` is all that the costs depend on: the machine, the file and the settings."""
+        self._path = folder / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.json"
+
+    def load(self) -> Costs:
+        """What is missing, damaged or of another version is measured again."""
+        costs = Costs()
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+            stored = json.loads(self._path.read_bytes())
+            if stored["version"] == VERSION:
+                costs.curves = {int(band): to_curve(seconds) for band, seconds in stored["seconds"].items()}
+        return costs
+
+    def save(self, costs: Costs) -> None:
+        """A cache that cannot be written only costs a few rounds of the next run."""
+        seconds = {
+            band: {width: curve.level * shape for width, shape in curve.shape.items()}
+            for band, curve in costs.curves.items()
+            if curve.shape
+        }
+        scratch = self._path.with_suffix(f".{os.getpid()}")
+        with suppress(OSError):
+            if seconds:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                scratch.write_text(json.dumps({"version": VERSION, "seconds": seconds}))
+                scratch.replace(self._path)
+                for old in sorted(self._path.parent.iterdir(), key=os.path.getmtime)[:-MAX_FILES]:
+                    old.unlink()
+
+
+def to_curve(stored: dict[str, float]) -> Curve:
+    seconds = {int(width): float(value) for width, value in stored.items()}
+    if not all(1 <= width <= WIDE and 1e-9 < value < math.inf for width, value in seconds.items()):
+        raise ValueError("not a cost")
+    level = min(seconds.values())
+    return Curve(level, {width: value / level for width, value in seconds.items()}, dict.fromkeys(seconds, HEARSAY))

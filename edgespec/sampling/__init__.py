@@ -1,0 +1,1 @@
+"""From logits to tokens: the sampler, JSON schemas and grammars."""

@@ -1,0 +1,1 @@
+"""What `check`, `bench`, `simulate` and `make-draft` compute."""

@@ -1,0 +1,81 @@
+"""All of `edgespec check` but what it prints."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from edgespec.chat.messages import Message
+from edgespec.engine.pipeline import Pipeline
+from edgespec.progress import Progress
+from edgespec.replies import Reply, Stats
+from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.tools import frequencies
+from edgespec.tools.texts import PLAIN, Difference, find_difference, fresh_reply
+
+CHAIN = 4  # the planner may find that nothing pays, so a chain of this length is drafted as well
+
+
+@dataclass(frozen=True)
+class Comparison:
+    prompt: str
+    sampling: str  # "greedy" or "seeded"
+    draft_length: int | None
+    tokens: int
+    stats: Stats
+    difference: Difference | None
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: Sequence[tuple[str, Sequence[Message]]]  # each with its name
+    sampling: Sampling  # with a seed
+    methods: Sequence[str] | None
+    samples: int
+
+
+def check(
+    target: Path,
+    draft: Path | Literal["auto"] | None,
+    loading: Loading,
+    request: Request,
+    notify: Callable[[str], None],
+    progress: Progress,
+) -> tuple[list[Comparison], list[frequencies.Sampled]]:
+    with closing(Pipeline(target, draft, loading, notify, progress)) as pipeline:
+        has_template = bool(loading.chat_template or pipeline.file.chat_template)
+        prompts = [(name, pipeline.encode(m if has_template else m[-1].content)) for name, m in request.prompts]
+        ways = [Speculation(methods=request.methods)]
+        if "lookahead" not in (request.methods or ()):
+            ways.append(replace(ways[0], draft_length=CHAIN))
+        comparisons, replies = [], []
+        for done, (name, prompt) in enumerate(prompts):
+            progress("Comparing texts", done, len(prompts))
+            for kind, sampling in (("greedy", replace(request.sampling, temperature=0)), ("seeded", request.sampling)):
+                plain = fresh_reply(pipeline, prompt, replace(sampling, logprobs=1), PLAIN)
+                replies.append((prompt, plain))
+                for way in ways:
+                    reply = fresh_reply(pipeline, prompt, sampling, way)
+                    difference = find_difference(pipeline, prompt, sampling, plain, reply)
+                    comparisons.append(
+                        Comparison(name, kind, way.draft_length, len(reply.tokens), reply.stats, difference)
+                    )
+        progress("Comparing texts", len(prompts), len(prompts))
+        text = least_certain_place(replies)[: pipeline.target.context_size - frequencies.LENGTH]
+        drafters = pipeline.speculator.chosen(ways[-1])
+        seed = request.sampling.seed or 0
+        return comparisons, frequencies.sample(
+            pipeline.target, drafters, text, request.samples, seed, lambda *counts: progress("Sampling", *counts)
+        )
+
+
+def least_certain_place(replies: list[tuple[list[int], Reply]]) -> list[int]:
+    """Where the target has most choice, and so where a bias shows best."""
+    places = (
+        (sum(entry.top[0].logprob for entry in reply.logprobs[at : at + frequencies.LENGTH]), prompt, reply.tokens, at)
+        for prompt, reply in replies
+        for at in range(max(1, len(reply.tokens)))
+    )
+    _, prompt, tokens, at = min(places)
+    return prompt + tokens[:at]

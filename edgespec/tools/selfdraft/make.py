@@ -1,0 +1,140 @@
+"""Searches for layers to drop, writes the draft, and measures what it is worth."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from edgespec.chat.messages import Message
+from edgespec.engine import timing
+from edgespec.engine.pipeline import Pipeline
+from edgespec.errors import EdgespecError, SettingsError
+from edgespec.llama.context import LlamaModel
+from edgespec.llama.model_file import ModelFile
+from edgespec.llama.quantize import quantize
+from edgespec.llama.skipping import Skipper
+from edgespec.machine import disk
+from edgespec.model import Logits
+from edgespec.planner import theory
+from edgespec.progress import Progress
+from edgespec.sampling.sampler import softmax
+from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.tools.selfdraft import cut, search
+
+SEARCH_PROMPTS = (
+    "Why is the sea salty?",
+    "Write a JavaScript function that reverses the words in a sentence.",
+    "Invent a fable about a fox and a kettle.",
+    "A train covers 210 km in 3 hours. How far does it go in 5 hours?",
+    "Draft a short email that asks a landlord to repair a heater.",
+)
+HELD_OUT_PROMPTS = (
+    "How do I keep basil alive indoors?",
+    "Write a SQL query that finds the three customers with the most orders.",
+    "Describe an abandoned railway station at dawn.",
+    "What is 15% of 240? Explain.",
+    "Compare tea and coffee in a few sentences.",
+    "What did the printing press change in Europe?",
+)
+REPLY_TOKENS = 48
+CONTEXT = 512
+LONGEST_DRAFT = 4
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: list[int]
+    reply: list[int]  # the target's, greedy
+
+    def logits(self, model: LlamaModel) -> Logits:
+        """Before each token of the reply."""
+        model.truncate(0)
+        return model.feed([*self.prompt, *self.reply[:-1]], len(self.reply))
+
+
+@dataclass(frozen=True)
+class Report:
+    layers: int
+    dropped: list[int]
+    acceptance: float  # greedy, on prompts that the search did not see
+    step_cost: float  # in passes of the target
+    gain: float  # predicted, at the best length of draft
+
+
+def write_examples(pipeline: Pipeline, prompts: Collection[str]) -> list[Example]:
+    examples = []
+    for prompt in prompts:
+        tokens = pipeline.encode([Message("user", prompt)] if pipeline.file.chat_template else prompt)
+        reply, chunks = pipeline.stream(
+            tokens, Sampling(temperature=0, max_tokens=REPLY_TOKENS), Speculation(methods=())
+        )
+        list(chunks)
+        if reply.tokens:
+            examples.append(Example(tokens, reply.tokens))
+    if not examples:
+        raise EdgespecError(
+            f"{pipeline.file.path} answers every prompt with nothing, so there is no text to fit a draft to."
+        )
+    return examples
+
+
+def find_layers(
+    target: LlamaModel, skipper: Skipper, examples: list[Example], layers: int, drops: int, progress: Progress
+) -> list[int]:
+    candidates, done = range(1, layers - 1), itertools.count(1)
+
+    def agreement(dropped: Collection[int]) -> float:
+        """The mean probability of the target's tokens: smoother than counting the right ones."""
+        skipper.skip(dropped)
+        probs = [softmax(row)[token] for e in examples for row, token in zip(e.logits(target), e.reply, strict=True)]
+        progress("Searching", next(done), search.evaluations(len(candidates), drops))
+        return float(np.mean(probs))
+
+    return search.choose_layers(candidates, drops, agreement)
+
+
+def make_draft(
+    source: Path,
+    output: Path,
+    drops: int | None,
+    kind: str | None,
+    threads: int | None,
+    progress: Progress,
+    notify: Callable[[str], None],
+) -> Report:
+    """Drops a quarter of the layers unless told otherwise, and requantises to `kind` if that is given."""
+    with closing(ModelFile(source)) as file:
+        layers = cut.count_layers(file)
+    drops = max(1, layers // 4) if drops is None else drops
+    if not 1 <= drops <= layers - 2:
+        raise SettingsError(f"--drop must be from 1 to {layers - 2} for a model of {layers} layers, not {drops}.")
+    disk.check_is_new(output)
+    disk.check_room("The draft", source.stat().st_size * (2 if kind else 1), output.parent)
+
+    with closing(Pipeline(source, None, Loading(context_size=CONTEXT, threads=threads), notify)) as pipeline:
+        progress("Writing examples", 0, 1)
+        examples, held_out = write_examples(pipeline, SEARCH_PROMPTS), write_examples(pipeline, HELD_OUT_PROMPTS)
+        progress("Writing examples", 1, 1)
+        placement = pipeline.target.placement
+        pipeline.target.close()
+        skipper = Skipper()
+        with closing(LlamaModel(pipeline.file, replace(placement, watcher=skipper.callback))) as target:
+            dropped = find_layers(target, skipper, examples, layers, drops, progress)
+
+    with tempfile.TemporaryDirectory(prefix=".make-draft-", dir=output.parent) as scratch:
+        cut.write_without(source, made := Path(scratch, "cut"), dropped)
+        if kind:
+            quantize(made, made := Path(scratch, "quantized"), kind, lambda *counts: progress("Quantising", *counts))
+        made.replace(output)
+
+    with ExitStack() as stack:
+        files = [stack.enter_context(closing(ModelFile(path))) for path in (source, output)]
+        target, draft = (stack.enter_context(closing(LlamaModel(file, placement))) for file in files)
+        acceptance = float(np.concatenate([e.logits(draft).argmax(axis=1) == e.reply for e in held_out]).mean())
+        seconds = timing.time_passes(target, draft, LONGEST_DRAFT + 1)
+    gain = max(theory.speed_ups(acceptance, seconds["draft"][0], seconds["target"]))
+    return Report(layers, dropped, acceptance, seconds["draft"][0] / seconds["target"][0], gain)

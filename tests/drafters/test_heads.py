@@ -1,0 +1,178 @@
+"""Heads that read the target's hidden states, in the formats that are published: EAGLE-3 and MTP."""
+
+import json
+import re
+
+import llama_source
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+from helpers import AUTO, PLAIN, ask, check_refusal
+from numpy.testing import assert_allclose, assert_array_equal
+from tiny_models import TOKENS, WITH_MTP, write_eagle
+
+from edgespec.errors import EdgespecError, SettingsError
+from edgespec.llama import architectures
+from edgespec.llama.header import Header
+from edgespec.model import Branch
+from edgespec.sampling.sampler import Sampler
+from edgespec.settings import Sampling, Speculation
+from edgespec.store.gguf_files import copy_metadata, copy_tensors, write_gguf
+from edgespec.tools.texts import find_difference
+
+TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 140).tolist()
+FEW = list(range(261, 269))
+# Random models agree only by chance, so both are kept to a few tokens.
+NARROW = {"logit_bias": dict.fromkeys(FEW[:3], 100), "max_tokens": 60, "seed": 1}
+
+
+def chances(pipeline, name, text, path=()):
+    guesses = pipeline.speculator.drafters[name].guess(text, path, Sampler(Sampling(temperature=0), True))
+    return dict(zip(guesses.tokens, guesses.chances, strict=True))
+
+
+def is_same_text(pipeline, plain, reply, temperature=0.0):
+    """Where the kernels are not batch-invariant, a near tie may turn."""
+    difference = find_difference(pipeline, TEXT, Sampling(temperature=temperature, **NARROW), plain, reply)
+    return not difference or (difference.is_rounding and difference.margin < 0.05)
+
+
+@pytest.fixture(params=["eagle", *WITH_MTP])
+def headed(request, tiny, engine, tmp_path):
+    """The method's name, and a pipeline that has it."""
+    if request.param == "eagle":
+        return "eagle", engine(tiny(), write_eagle(tmp_path / "head.gguf"), saved_cache_bytes=1 << 28)
+    return "mtp", engine(tiny(request.param, layers=3), "auto", saved_cache_bytes=1 << 28)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_text_is_that_of_plain_decoding(headed, temperature):
+    name, pipeline = headed
+    plain, chain, planned = (
+        ask(pipeline, TEXT, way, temperature, **NARROW) for way in (PLAIN, Speculation(draft_length=3), AUTO)
+    )
+    assert all(is_same_text(pipeline, plain, reply, temperature) for reply in (chain, planned))
+    assert 0 < chain.stats.sources[name] == chain.stats.accepted < chain.stats.drafted
+    assert ask(pipeline, TEXT, Speculation(draft_length=2, verify="rejection"), 1.0, **NARROW).stats.accepted > 0
+
+
+def test_a_guess_depends_on_the_text_and_not_on_how_the_caches_got_there(headed):
+    name, pipeline = headed
+    text = TEXT + ask(pipeline, TEXT, Speculation(draft_length=3), 1.0, **NARROW).tokens
+    ask(pipeline, TEXT[::-1], Speculation(draft_length=3), **NARROW)
+    text += ask(pipeline, text, Speculation(draft_length=3), **NARROW | {"max_tokens": 5}).tokens  # from the shelf
+    paths = [(), (7, 8), (9,), (7, 9), (7,)]
+    winding = [chances(pipeline, name, text, path) for path in paths]
+    for path, found in zip(paths, winding, strict=True):
+        pipeline.forget()
+        pipeline.target.feed(text[:-1], 0)
+        assert found and chances(pipeline, name, text, path) == pytest.approx(found, rel=0.1)
+    pipeline.target.truncate(0)
+    pipeline.target.feed([*text[:-3], 5, 6], 0)
+    assert chances(pipeline, name, [*text[:-3], 5, 6, text[-1]]) != pytest.approx(winding[0], rel=0.1)
+
+
+def test_the_states_of_an_accepted_branch_are_kept(tiny, load, kernels):
+    model = load(tiny(), kernels, taps=(0, 1))
+    text = [*TEXT[:20], 30, 41, 42, 43]
+    model.feed(text[:-1], 0)
+    expected = model.states_before_last(text).copy()
+    model.truncate(0)
+    model.feed([*TEXT[:20], 30, 31, 32], 4, [Branch(40, 1), Branch(41, 1), Branch(42, 5)])
+    model.truncate(21)
+    assert_array_equal(model.states_before_last(text), expected)
+    assert model.states_before_last([*text, 44]) is None
+
+
+def test_a_tap_is_the_layers_input_and_changes_no_logit(tiny, load, kernels, engine):
+    path = tiny()
+    tapped = load(path, kernels, taps=(0, 1))
+    assert_array_equal(tapped.feed(TEXT, 4), load(path, kernels).feed(TEXT, 4))
+    embeddings = engine(path).file.values("token_embd.weight", np.array(TEXT))
+    assert_allclose(tapped.states_before_last([*TEXT, 0])[:, :256], embeddings, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"vocabulary": FEW, "own_embeddings": True, "norm_before_residual": True},
+        {"vocabulary": FEW, "kind": Kind.BF16, "norm_before_fc": True},  # not packed, beside embeddings that are
+        {"kind": Kind.F16},
+    ],
+)
+@pytest.mark.parametrize("loading", [{}, {"kernels": "stock"}, {"cache_type": "q8_0"}])
+def test_the_forms_in_which_eagle_heads_are_published(tiny, engine, tmp_path, options, loading):
+    pipeline = engine(tiny("qwen3"), write_eagle(tmp_path / "head.gguf", **options), **loading)
+    reply = ask(pipeline, TEXT, Speculation(methods=("eagle",), draft_length=2), **NARROW)
+    guessed = set(chances(pipeline, "eagle", TEXT + reply.tokens))
+    assert guessed and (guessed <= set(FEW)) == ("vocabulary" in options)
+    assert is_same_text(pipeline, ask(pipeline, TEXT, PLAIN, **NARROW), reply) and reply.stats.drafted > 50
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "words"),
+    [
+        *((family, {}, f"hidden states of {family} models") for family in ("qwen2", "gemma3", "phi3")),
+        ("llama", {"width": 512}, "width 512"),
+        ("llama", {"taps": (0, 1, 2)}, "shows 0 to 1"),
+    ],
+)
+def test_a_head_that_does_not_suit_the_target_is_refused_first(tiny, engine, tmp_path, family, options, words):
+    with pytest.raises(EdgespecError, match=words):
+        engine(tiny(family), write_eagle(tmp_path / "head.gguf", **options))
+
+
+def test_methods_that_the_files_cannot_give(tiny, engine, cli, tmp_path):
+    head = write_eagle(tmp_path / "head.gguf")
+    for draft, method, words in (
+        (head, "medusa", "is for --spec eagle"),
+        (None, "eagle", "needs a draft"),
+        (None, "mtp", "multi-token"),
+    ):
+        with pytest.raises(SettingsError, match=words):
+            ask(engine(tiny(), draft), TEXT, Speculation(methods=(method,)))
+    check_refusal(cli("run", head, "-p", "hi"), 1, "is a head", "--draft")
+
+
+def test_mtp_needs_no_flag_and_check_passes_with_it(cli, tiny):
+    model = tiny("mellum", layers=3)
+    done = cli("run", model, "-p", "hi", "-n", 9, "--seed", 1, "--draft-length", 1, "--json")
+    assert json.loads(done.stdout)["stats"]["drafted"] >= 4
+    assert "edgespec, mtp" in cli("bench", model, "-n", 2, "--kernels", "auto").stdout
+    assert "multi-token prediction" in cli("inspect", model).stdout
+    assert cli("check", model, "--spec", "mtp", "-n", 8, "--samples", 300).stdout.count(" fits\n") == 2
+
+
+def test_an_mtp_layer_in_a_file_of_its_own_is_refused_and_auto_passes_it_over(cli, tiny, user_home):
+    target, whole = tiny(layers=16), Header(tiny("qwen35", layers=3))
+    tensors = copy_tensors(whole, [name for name in whole.tensors if not name.startswith(("blk.0.", "blk.1."))])
+    write_gguf(head := whole.path.with_name("mtp.gguf"), copy_metadata(whole.path), tensors)
+    whole.path.unlink()
+    check_refusal(cli("run", target, "--draft", head, "-p", "hi"), 1, "cannot run", "own file")
+    done = cli("run", target, "-p", "hi", "-n", 2, "--json")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("listed", "sign"),
+    [
+        (architectures.WITH_LAYER_INPUTS, "t_layer_inp"),
+        (architectures.WITH_LAST_STATE, "t_h_nextn"),
+        (architectures.WITH_MTP, "<graph_mtp"),
+    ],
+)
+def test_the_lists_of_architectures_are_those_in_llama_cpps_source(listed, sign):
+    source = llama_source.source_folder() / "src"
+    names = dict(re.findall(r'\{ (LLM_ARCH_\w+),\s+"([^"]+)"', (source / "llama-arch.cpp").read_text("utf-8")))
+    classes = re.findall(
+        r"case (LLM_ARCH_\w+):\s+return new llama_model_(\w+)\(", (source / "llama-model.cpp").read_text("utf-8")
+    )
+    graphs = [text for path in source.glob("models/*.cpp") if sign in (text := path.read_text("utf-8"))]
+    having = set(re.findall(r"llama_model_(\w+)::build_arch_graph", "".join(graphs)))
+    if listed is not architectures.WITH_MTP:  # some take another's main graph
+        header = (source / "models/models.h").read_text("utf-8")
+        borrowers = re.findall(
+            r"struct llama_model_(\w+) :(?:(?!\nstruct).)*using graph = llama_model_(\w+)::", header, re.S
+        )
+        having |= {name for name, lender in borrowers if lender in having}
+    assert listed == {names[architecture] for architecture, name in classes if name in having}

@@ -1,0 +1,197 @@
+"""The public interface."""
+
+import dataclasses
+import gc
+import math
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import edgespec
+from edgespec import EdgespecError, Loading, Message, PromptTooLongError, Sampling, SettingsError, Speculation
+
+ROOT = Path(__file__).parents[2]
+TWENTY = Sampling(temperature=0, max_tokens=20)
+ENDLESS = Sampling(logit_bias=dict.fromkeys(range(5), -100))  # for a tiny model, whose first tokens end a reply
+OFF = Speculation(methods=())
+
+
+@pytest.fixture(scope="module")
+def small(real):
+    with edgespec.load(real("135m"), None, Loading(context_size=1024)) as engine:
+        yield engine
+
+
+def test_the_public_names_and_fields():
+    """Programs are written against these, so one may be added but none may go."""
+    assert all(getattr(edgespec, name) for name in edgespec.__all__)
+    members = {"Engine": "chat close decode encode forget generate stream time_passes", "Stream": "cancel"}
+    assert {name: " ".join(m for m in dir(getattr(edgespec, name)) if m[0] != "_") for name in members} == members
+    documented = (ROOT / "docs/library.md").read_text("utf-8")
+    for kind in (Sampling, Speculation, Loading, edgespec.Reply, edgespec.Stats, edgespec.Chunk, edgespec.Logprob):
+        row = re.search(rf"\n\| `{kind.__name__}` \|(.*)", documented)[1]
+        assert re.findall(r"`(\w+)`", row) == [field.name for field in dataclasses.fields(kind)]
+
+
+@pytest.mark.parametrize(
+    ("page", "outputs"),
+    [
+        ("README.md", [r"Paris.*\n 4, 5, 6"]),
+        ("docs/library.md", [r"(stop|length) [\d.]+\n.*[a-z]\.", r"6, 7, 8, .* [23]\d\n"]),
+    ],
+)
+def test_the_examples_in_the_docs(real, home, page, outputs):
+    (home / "models").mkdir(parents=True)
+    for model in (real("135m"), real("360m")):
+        (home / "models" / model.name).symlink_to(model)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    for example, output in zip(examples, outputs, strict=True):
+        done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "") and re.search(output, done.stdout, re.DOTALL), done
+
+
+def test_generate_chat_and_stream_agree_and_print_nothing(real, capfd):
+    notices, stages = [], set()
+    with edgespec.load(
+        real("360m"), on_notice=notices.append, on_progress=lambda stage, *_: stages.add(stage)
+    ) as engine:
+        messages = [{"role": "user", "content": "Name three rivers."}]
+        stream = engine.stream([Message("user", "Name three rivers.")], TWENTY)
+        texts = {"".join(chunk.text for chunk in stream), engine.decode(stream.reply.tokens)}
+        texts |= {engine.chat(prompt, TWENTY).text for prompt in (messages, "Name three rivers.")}
+        texts.add(engine.generate(engine.encode(messages), TWENTY, OFF).text)
+        assert texts == {stream.reply.text} and list(stream) == []
+        assert "135m" in engine.draft.name and "The draft is" in notices[0] and len(stages) == 2
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_pull_prints_nothing(hub, tiny):
+    hub.repositories["maker/tiny"] = {"tiny-Q8_0.gguf": tiny().read_bytes()}
+    program = "import edgespec; edgespec.load('hf.co/maker/tiny').chat('hi', edgespec.Sampling(max_tokens=2))"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_a_closed_engine_raises(tiny):
+    with edgespec.load(tiny()) as engine:
+        begun, fresh = engine.stream("hi", ENDLESS), engine.stream("ho")
+        next(begun)
+    engine.close()
+    uses = begun.__next__, fresh.__next__, engine.forget, engine.time_passes, lambda: engine.decode([5])
+    for use in (
+        *uses,
+        *(lambda call=call: call("hi") for call in (engine.generate, engine.chat, engine.stream, engine.encode)),
+    ):
+        with pytest.raises(EdgespecError, match="closed"):
+            use()
+
+
+def test_an_engine_that_is_dropped_with_a_stream_unfinished_is_freed(tiny):
+    engine = edgespec.load(tiny())
+    next(engine.stream("hi", ENDLESS))
+    free = engine._free
+    del engine
+    gc.collect()
+    assert not free.alive
+
+
+def test_closing_from_another_thread_cancels_the_reply(tiny):
+    engine, started = edgespec.load(tiny(), None, Loading(context_size=100_000)), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(engine.generate, "hi", ENDLESS, Speculation(drafter=lambda _: started.set() or []))
+        assert started.wait(60)
+        engine.close()
+    assert reply.result().finish_reason is None
+
+
+@pytest.mark.parametrize("misuse", ["close", "forget"])
+def test_a_callback_cannot_pull_the_model_from_under_its_reply(small, misuse):
+    with pytest.raises(EdgespecError, match="inside one of its"):
+        small.generate("1, 2,", TWENTY, Speculation(drafter=lambda _: getattr(small, misuse)(), draft_length=1))
+    assert small.generate("1, 2,", TWENTY).text.startswith(" 3, 4")
+
+
+def test_cancelling_while_reading_and_while_writing(small):
+    prompt = small.encode("1, 2, 3, " * 80)
+    small.forget()
+    stream = small.stream(prompt, TWENTY, on_reading=lambda done, _: done > 200 and stream.cancel())
+    assert list(stream) == [] and (stream.reply.finish_reason, stream.reply.stats.rounds) == (None, 0)
+    with small.stream(prompt, TWENTY) as stream:
+        start = next(stream).text + next(stream).text
+    assert list(stream) == [] and (stream.reply.text, stream.reply.finish_reason) == (start, None)
+    assert 0 < stream.reply.stats.prompt_tokens_read < len(prompt) - 200
+    small.forget()
+    assert small.generate(prompt, TWENTY).text.startswith(start)
+
+
+def test_a_second_reply_takes_the_engine_from_an_unfinished_stream(small):
+    next(first := small.stream("1, 2,", TWENTY))
+    assert small.generate("a, b, c,", TWENTY).text.startswith(" d, e")
+    with pytest.raises(EdgespecError, match="Finish one reply"):
+        next(first)
+
+
+def test_threads_get_their_own_replies(small):
+    prompts = [f"{n}, {n + 1}, {n + 2}," for n in range(10, 90, 10)]
+    with ThreadPoolExecutor(4) as pool:
+        texts = list(pool.map(lambda prompt: small.generate(prompt, TWENTY).text, prompts))
+    assert texts == [small.generate(prompt, TWENTY).text for prompt in prompts] and len(set(texts)) == 8
+
+
+@pytest.mark.parametrize("sampling", [TWENTY, Sampling(seed=5, max_tokens=20)])
+def test_a_drafter_of_ones_own_cannot_change_the_text(small, sampling):
+    prompt = small.encode("The history of the bicycle")
+    text = prompt + small.generate(prompt, sampling, OFF).tokens
+    for drafter, is_right in ((lambda tokens: text[len(tokens) :], True), (lambda tokens: [49151] * 99, False)):
+        reply = small.generate(prompt, sampling, Speculation(methods=(), drafter=drafter, draft_length=4))
+        assert prompt + reply.tokens == text and reply.stats.drafted
+        assert reply.stats.sources["custom"] == reply.stats.drafted * is_right
+    with pytest.raises(EdgespecError, match="gave 49152"):
+        small.generate(prompt, sampling, Speculation(drafter=lambda _: [49152], draft_length=1))
+
+
+def test_logprobs_and_logit_bias(small, kernels):
+    sampling = dataclasses.replace(TWENTY, logprobs=3)
+    plain, drafted = (small.generate("1, 2, 3, 1, 2,", sampling, way) for way in (OFF, Speculation(draft_length=4)))
+    assert plain.logprobs == drafted.logprobs and drafted.stats.accepted
+    first, second, third = plain.logprobs[1].top
+    assert dataclasses.replace(plain.logprobs[1], top=()) == first and first.logprob > second.logprob > third.logprob
+    assert 0.5 < sum(math.exp(entry.logprob) for entry in (first, second, third)) < 1
+    biased = small.generate("1, 2, 3, 1, 2,", dataclasses.replace(sampling, logit_bias={first.token: -100}))
+    assert first.token not in biased.tokens and dataclasses.replace(biased.logprobs[1], top=()) == second
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda engine: engine.generate([5, 49152]), SettingsError),
+        (lambda engine: engine.generate([5, -1]), SettingsError),
+        (lambda engine: engine.generate([5, "a"]), SettingsError),
+        (lambda engine: engine.generate(b"hi"), SettingsError),
+        (lambda engine: engine.generate([5] * 1024), PromptTooLongError),
+        (lambda engine: engine.generate(""), EdgespecError),
+        (lambda engine: engine.chat([]), EdgespecError),
+        (lambda engine: engine.chat([Message("robot", "hi")]), EdgespecError),
+        (lambda engine: engine.decode([1 << 40]), SettingsError),
+        (lambda engine: engine.stream("hi", Sampling(logit_bias={49152: 1})), SettingsError),
+        (lambda engine: Sampling(max_tokens=2.5), SettingsError),
+        (lambda engine: Sampling(temperature="hot"), SettingsError),
+        (lambda engine: Sampling(stop=[1]), SettingsError),
+        (lambda engine: Sampling(stop=None), SettingsError),
+        (lambda engine: Sampling(temperature=None), SettingsError),
+        (lambda engine: edgespec.load(shutil.which("sh")), EdgespecError),
+    ],
+)
+def test_bad_input_raises_our_errors(small, call, error):
+    with pytest.raises(error):
+        call(small)
+
+
+def test_one_text_is_taken_for_a_list_of_one():
+    assert Sampling(stop="end").stop == ("end",) and Speculation(methods=[]) == OFF

@@ -1,0 +1,106 @@
+"""What is loaded when memory is short."""
+
+import json
+import re
+import resource
+import sys
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+from helpers import ask, check_refusal
+
+from edgespec.engine.memory_plan import Fitting
+from edgespec.errors import EdgespecError
+from edgespec.llama.context import LlamaModel
+from edgespec.llama.model_file import ModelFile
+from edgespec.llama.placement import Placement, footprint
+from edgespec.machine import memory
+from edgespec.settings import Loading
+
+ON_THE_CPU = {"gpu_layers": 0, "draft_gpu_layers": 0}
+
+
+@pytest.fixture(scope="module")
+def pair(real):
+    with ExitStack() as stack:
+        yield [stack.enter_context(closing(ModelFile(real(name)))) for name in ("360m", "135m")]
+
+
+@pytest.fixture
+def plan(pair, notices, monkeypatch):
+    def within(megabytes, optional=True, **loading):
+        monkeypatch.setattr(memory, "available", lambda: int(megabytes * 1e6))
+        return Fitting(pair[0], Loading(**ON_THE_CPU, **loading)).plan(pair[1], optional, notices.append)
+
+    return within
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "context", "cache", "drafts", "words"),
+    [
+        (800, 4096, "f16", True, None),
+        (620, 2048, "f16", True, "the context is 2,048 tokens instead of 4,096."),
+        (560, 2048, "q8_0", True, "2,048 tokens instead of 4,096, and the cache is quantised to q8_0."),
+        (525, 4096, "f16", False, "so the draft model is dropped."),
+        (366, 512, "q8_0", False, "512 tokens instead of 4,096, and the cache is quantised to q8_0, and the draft"),
+    ],
+)
+def test_the_defaults_give_way_step_by_step_and_the_user_is_told(
+    plan, notices, megabytes, context, cache, drafts, words
+):
+    found = plan(megabytes)
+    assert (found.target.context_size, found.target.cache_type, bool(found.draft)) == (context, cache, drafts)
+    assert found.needs.total <= megabytes * 1e6
+    assert [words in notice and f"{megabytes} MB is available" in notice for notice in notices] == [True] * bool(words)
+
+
+def test_what_was_asked_for_is_never_changed(plan):
+    assert plan(620, context_size=4096).target.context_size == 4096
+    assert plan(560, cache_type="f16").target.cache_type == "f16"
+    assert plan(525, optional=False).draft
+    with pytest.raises(EdgespecError, match="--draft none"):
+        plan(420, optional=False)
+    with pytest.raises(EdgespecError, match=r"GB for a q8_0 cache of 16,000,000 tokens.*lower --ctx-size"):
+        plan(8000, context_size=16_000_000)
+
+
+def test_nothing_fits_and_no_weights_load(real, engine, monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda: 200_000_000)
+    monkeypatch.setattr(LlamaModel, "__init__", lambda *_: pytest.fail("weights were loaded"))
+    with pytest.raises(EdgespecError, match=r"needs 3\d\d MB of memory, and 200 MB is available: 229 MB for weights"):
+        engine(real("360m"), **ON_THE_CPU)
+
+
+def test_with_mmap_a_model_larger_than_the_memory_stays_on_disk(real, engine, monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda: 200_000_000)
+    mapped = engine(real("360m"), mmap=True, **ON_THE_CPU)
+    assert ask(mapped, "hello", max_tokens=3).stats.kernels == "stock"
+    assert sys.platform != "linux" or str(real("360m")) in {area.path for area in psutil.Process().memory_maps()}
+
+
+@pytest.mark.parametrize(
+    ("family", "context", "cache"),
+    [
+        ("llama", 4096, 4096 * 2 * 512),
+        ("gemma3", 4096, 4096 * 2 * 512),
+        ("hybrid", 4096, 4096 * 512),
+        ("llama", 100000, 100000 * 2 * 512),
+        ("recurrent", 100000, 2 * 512 * (3 + 16) * 4),
+    ],
+)
+def test_the_cache_is_estimated_for_any_architecture(tiny, family, context, cache):
+    with closing(ModelFile(tiny(family))) as file:
+        assert footprint(file, Placement(context, 1, None)).cache == pytest.approx(cache, abs=20_000)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's RLIMIT_DATA")
+def test_under_a_real_limit_it_fills_a_smaller_context_or_is_refused(cli, real):
+    def run(megabytes, prompt):
+        limit = lambda: resource.setrlimit(resource.RLIMIT_DATA, (megabytes << 20,) * 2)  # noqa: E731
+        flags = "--draft", real("135m"), "--gpu-layers", 0, "-t", 2, "--raw", "-n", 40, "--json"
+        return cli("run", real("360m"), *flags, stdin=prompt, preexec_fn=limit)
+
+    check_refusal(run(400, b"hi"), 1, "is available", "for weights")
+    done = run(840, b"1, 2, 3, 4, 5, 6, " * 50)
+    assert re.search("Memory is short.*the context is", done.stderr) and json.loads(done.stdout)["tokens"]

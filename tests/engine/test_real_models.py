@@ -1,0 +1,223 @@
+"""SmolLM2-360M with the 135M draft. As its own draft, a model gives the long accepted runs that some cases need."""
+
+import itertools
+import signal
+from contextlib import closing
+
+import check_kernels
+import llama_cpp
+import llama_source
+import numpy as np
+import psutil
+import pytest
+from helpers import AUTO, EIGHT, PLAIN, ask
+
+from edgespec.chat.template import Message, Rendered
+from edgespec.cli.bench_runs import BUILT_IN, read_prompts
+from edgespec.engine.pipeline import Pipeline
+from edgespec.llama.context import LlamaModel, PassCancelledError, Watch
+from edgespec.llama.model_file import ModelFile
+from edgespec.settings import FREE, Loading, Sampling, Speculation
+
+COUNTING = "Count from 1 to 30, separated by commas."
+
+
+@pytest.fixture(scope="module")
+def pair(real):
+    with closing(Pipeline(real("360m"), real("135m"), Loading(), print)) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def twins(real):
+    with closing(Pipeline(real("360m"), real("360m"), Loading(context_size=512), print)) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def prose(real):
+    """Some thousands of tokens of English."""
+    text = (llama_source.source_folder() / "docs" / "build.md").read_text("utf-8")
+    with closing(ModelFile(real("135m"))) as file:
+        return file.vocabulary.encode(Rendered(text, None))
+
+
+@pytest.mark.parametrize("prompt", read_prompts(BUILT_IN)[::2], ids=lambda prompt: prompt.id)
+def test_greedy_tokens_do_not_change_with_a_draft(pair, kernels, prompt):
+    drafted = ask(pair, prompt.messages, Speculation(draft_length=4), max_tokens=48)
+    assert 0 < drafted.stats.accepted <= drafted.stats.drafted
+    for way in (PLAIN, AUTO, Speculation(methods=FREE)):
+        pair.forget()
+        assert ask(pair, prompt.messages, way, max_tokens=48).tokens == drafted.tokens
+
+
+def test_seeded_text_depends_on_the_seed_alone(pair, kernels):
+    ways = [PLAIN, AUTO, EIGHT, *(Speculation(methods=(method,)) for method in ("draft", *FREE))]
+    texts = [ask(pair, "Tell me a story.", way, 0.8, seed=7, max_tokens=48).text for way in ways]
+    assert len(set(texts)) == 1
+    assert ask(pair, "Tell me a story.", AUTO, 0.8, seed=8, max_tokens=48).text != texts[0]
+
+
+def test_the_rejection_rule_repeats_with_a_seed_and_a_fixed_length(pair):
+    way = Speculation(methods=("draft",), draft_length=3, verify="rejection")
+    first, second = (pair.forget() or ask(pair, "Tell me a story.", way, 0.8, seed=7, max_tokens=48) for _ in range(2))
+    assert first.tokens == second.tokens and 0 < first.stats.accepted < first.stats.drafted
+
+
+def test_an_end_token_inside_an_accepted_draft(twins):
+    question = [Message("user", "What is the capital of France? Answer in one word.")]
+    plain, drafted = (ask(twins, question, way) for way in (PLAIN, EIGHT))
+    assert (drafted.text, drafted.finish_reason) == (plain.text, "stop") and "Paris" in drafted.text
+    assert drafted.stats.accepted <= drafted.stats.drafted <= len(drafted.tokens)
+    assert twins.target.tokens == twins.encode(question) + drafted.tokens
+
+
+@pytest.mark.parametrize("way", [PLAIN, EIGHT])
+def test_stop_strings_inside_a_draft_and_across_tokens(twins, way):
+    prompt = twins.encode("1, 2, 3,")
+    reply = ask(twins, prompt, way, stop=("9", "7, 8"))
+    assert (reply.text, reply.finish_reason) == (" 4, 5, 6, ", "stop")
+    assert twins.target.tokens == (prompt + reply.tokens)[:-1]
+
+
+@pytest.mark.parametrize("limit", range(1, 11))
+def test_token_limit(twins, limit):
+    reply = ask(twins, COUNTING, EIGHT, max_tokens=limit)
+    assert (len(reply.tokens), reply.finish_reason) == (limit, "length")
+    assert reply.stats.rounds + reply.stats.accepted == limit
+
+
+def test_a_nearly_full_context_shrinks_the_draft_and_ends_cleanly(real, engine, prose):
+    reply = ask(engine(real("135m"), real("135m"), context_size=256), prose[:250], EIGHT)
+    assert (len(reply.tokens), reply.finish_reason, reply.stats.drafted) == (6, "length", 4)
+
+
+def test_a_draft_with_a_smaller_context_drops_out(tiny, engine, monkeypatch):
+    models = engine(tiny(), tiny(context=256))
+    prompt, way = [5 + index % 250 for index in range(240)], Speculation(methods=("draft",), draft_length=8)
+    drafted = ask(models, prompt, way, max_tokens=60)
+    assert drafted.tokens == ask(models, prompt, PLAIN, max_tokens=60).tokens and len(drafted.tokens) == 60
+    assert 0 < drafted.stats.drafted <= 17
+
+    monkeypatch.setattr(models.draft, "feed", lambda *_, **__: pytest.fail("the draft ran past its context"))
+    assert ask(models, prompt * 2, way, max_tokens=5).stats.drafted == 0
+
+
+@pytest.mark.parametrize("penalty", [{"repeat_penalty": 1.8}, {"presence_penalty": 8.0}, {"frequency_penalty": 1.0}])
+def test_penalties_count_committed_tokens_only(pair, kernels, penalty):
+    prompt = pair.encode("The word apple, fifty times: apple apple apple apple")
+    plain, drafted = (ask(pair, prompt, way, max_tokens=40, **penalty) for way in (PLAIN, EIGHT))
+    assert drafted.tokens == plain.tokens != ask(pair, prompt, EIGHT, max_tokens=40).tokens
+    assert drafted.stats.accepted < drafted.stats.drafted
+
+
+def test_characters_split_across_tokens(twins):
+    prompt = twins.encode("你好世界🙂é" * 4)
+    texts = []
+    for limit in range(1, 16):
+        reply = ask(twins, prompt, EIGHT, max_tokens=limit)
+        assert reply.text == b"".join(map(twins.vocabulary.piece, reply.tokens)).decode(errors="replace")
+        texts.append(reply.text)
+    assert any(text.endswith("\ufffd") for text in texts) and texts[-1].startswith("你好世界🙂")
+
+
+def test_a_second_turn_reads_only_the_new_part_and_equals_a_fresh_run(pair, kernels, prose, monkeypatch):
+    document = b"".join(map(pair.vocabulary.piece, prose[:1500])).decode(errors="ignore")
+    messages, way = (
+        [Message("user", f"{document}\nWhat is this about?")],
+        Speculation(methods=("draft",), draft_length=2),
+    )
+    messages += [Message("assistant", ask(pair, messages, way, max_tokens=20).text), Message("user", "Thanks. Why?")]
+
+    read = {pair.target: [], pair.draft: []}
+    feed = LlamaModel.feed
+    monkeypatch.setattr(LlamaModel, "feed", lambda m, new, *a, **k: read[m].append(len(new)) or feed(m, new, *a, **k))
+    cached = ask(pair, messages, way, max_tokens=20)
+    assert cached.prompt_tokens > 1500 and all(0 < max(sizes) < 30 for sizes in read.values())
+    pair.forget()
+    assert ask(pair, messages, way, max_tokens=20).tokens == cached.tokens
+
+
+def test_a_reply_abandoned_in_mid_draft_leaves_a_usable_cache(twins, kernels):
+    prompt = twins.encode([Message("user", COUNTING)])
+    reply, chunks = twins.stream(prompt, Sampling(temperature=0), EIGHT)
+    for _ in range(4):
+        next(chunks)
+    chunks.close()
+    assert reply.finish_reason is None and twins.target.tokens == (prompt + reply.tokens)[:-1]
+    resumed = ask(twins, prompt + reply.tokens, EIGHT, max_tokens=12)
+    twins.forget()
+    assert reply.tokens + resumed.tokens == ask(twins, prompt, PLAIN, max_tokens=len(reply.tokens) + 12).tokens
+
+
+def test_memory_does_not_grow_by_a_row_of_logits_for_each_prompt_token(real, engine, prose):
+    model = engine(real("135m"))
+    ask(model, prose[:200], max_tokens=2)
+    before = psutil.Process().memory_info().rss
+    assert ask(model, prose[:4000], max_tokens=2).prompt_tokens == 4000
+    assert psutil.Process().memory_info().rss - before < 4000 * model.target.vocab_size * 4 / 20
+
+
+@pytest.mark.parametrize("name", ["135m", "135m-q8_0", "360m-q4_k_m"])
+def test_perplexity_is_within_one_percent_of_the_stock_kernels(real, load, kernels, prose, name):
+    ours, stock = (check_kernels.perplexity(load(real(name), choice), prose[:1025]) for choice in (kernels, None))
+    assert ours == pytest.approx(stock, rel=0.01) and ours < 30
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_logits_are_bit_identical_at_any_width_chunking_and_thread_count(real, load, kernels, prose, threads):
+    model = load(real("135m"), kernels, threads=threads, chunk=64)
+    assert check_kernels.differing_widths(model, prose, 100, widths=(*range(2, 17), 64)) == []
+    model.truncate(0)
+    assert model.feed(prose[:300], 8).tobytes() == load(real("135m"), kernels, chunk=512).feed(prose[:300], 8).tobytes()
+
+
+def test_greedy_text_of_q4_k_m_does_not_change_with_a_draft_after_1000_tokens(real, engine, kernels, prose):
+    models = engine(real("360m-q4_k_m"), real("135m"))
+    plain, drafted = (ask(models, prose[:1000], way, max_tokens=64) for way in (PLAIN, EIGHT))
+    assert drafted.tokens == plain.tokens and drafted.stats.batch_invariant and drafted.stats.accepted > 0
+
+
+def test_a_draft_scores_common_tokens_and_those_it_expects_and_nothing_else(real, load, kernels, prose):
+    whole = load(real("135m"), kernels).feed(prose[:20], 2)
+    draft = load(real("135m"), kernels, common_tokens=1024)
+    draft.expect([40_000])
+    logits = draft.feed(prose[:20], 2)
+    scored = [*range(1024), *range(40_000, 40_032)]
+    assert np.flatnonzero(logits[0] > -np.inf).tolist() == scored
+    assert logits[:, scored].tobytes() == whole[:, scored].tobytes()
+
+    draft.expect(range(20_000, 30_000, 100))  # as a text in another language would
+    assert np.isfinite(draft.feed(prose[20:21], 1)).all()
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_wide_pass_can_be_stopped_between_its_layers(real, load, kernels, prose, stock):
+    model = load(real("135m"), None if stock else kernels)
+    expected = model.feed(prose[:100], 1).copy()
+    model.truncate(0)
+    asked = itertools.count()
+    model.watch = Watch(cancelled=lambda: next(asked) == 60)
+    with pytest.raises(PassCancelledError):
+        model.feed(prose[:100], 1)
+    assert model.tokens == [] and model.feed(prose[:100], 1).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("model", ["target", "draft"])
+@pytest.mark.parametrize("passes", [1, 2, 5])
+def test_ctrl_c_during_any_pass_and_the_next_turn_equals_a_fresh_run(pair, kernels, prose, monkeypatch, model, passes):
+    pair.forget()
+    decode, count, context = llama_cpp.llama_decode, itertools.count(1), getattr(pair, model).context
+
+    def interrupted(own, batch):
+        status = decode(own, batch)
+        if own == context and next(count) == passes:
+            signal.raise_signal(signal.SIGINT)
+        return status
+
+    monkeypatch.setattr(llama_cpp, "llama_decode", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ask(pair, prose[:140], Speculation(draft_length=2), max_tokens=20)
+    after = ask(pair, prose[:150], EIGHT, max_tokens=12)
+    pair.forget()
+    assert after.tokens == ask(pair, prose[:150], PLAIN, max_tokens=12).tokens

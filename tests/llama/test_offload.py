@@ -1,0 +1,150 @@
+"""Layers on other devices: two RPC workers on loopback, and a GPU where there is one."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, closing
+
+import pytest
+from conftest import EDGESPEC
+from helpers import EIGHT, PLAIN, ask, check_refusal
+
+from edgespec.engine import memory_plan as fitting
+from edgespec.engine.speculator import cost_cache_of
+from edgespec.errors import EdgespecError
+from edgespec.llama import devices, rpc
+from edgespec.llama.devices import Device
+from edgespec.llama.model_file import ModelFile
+from edgespec.settings import Loading
+
+COUNTING = "1, 2, 3, 4, 5, 6,"
+GREEDY = "--raw", "--temp", "0", "-t", "1"
+
+
+@pytest.fixture
+def worker():
+    """Starts one, and gives its process with its `name`."""
+    if not rpc.is_built():
+        assert not os.environ.get("CI")
+        pytest.skip("llama.cpp was built without GGML_RPC=ON")
+    with ExitStack() as stack:
+
+        def start(port=0):
+            command = [*EDGESPEC, "worker", "--port", str(port), "-t", "1"]
+            process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+            stack.callback(process.kill)
+            process.name = re.search(r"Listening on (127\.0\.0\.1:\d+)", process.stderr.readline())[1]
+            return process
+
+        yield start
+
+
+def test_the_target_is_spread_over_two_workers_and_the_draft_stays_here(worker, real, cli):
+    workers = [worker(), worker()]
+    flags = real("360m"), "--draft", real("135m"), "-p", COUNTING, *GREEDY, "-n", 24, "--draft-length", 3, "--json"
+    done = cli("run", *flags, "--rpc", ",".join(one.name for one in workers), "--draft-gpu-layers", 0, "-v")
+    answer = json.loads(done.stdout)
+    assert answer["text"].startswith(" 7, 8, 9, 10, 11") and answer["stats"]["accepted"] > 10
+    loads = [re.findall(r"(\S+) model buffer size = +[1-9]", part) for part in done.stderr.split("loaded meta data")]
+    target, draft = (" ".join(buffers) for buffers in loads if buffers)
+    assert all(one.name in target for one in workers) and "RPC" not in draft
+    workers[0].send_signal(signal.SIGINT)
+    assert workers[0].wait(60) == 130
+
+
+def test_our_kernels_serve_the_layers_that_stay_and_the_costs_are_kept_apart(worker, real, engine, kernels):
+    name = worker().name
+    with ExitStack() as stack:
+        split, whole = (
+            stack.enter_context(closing(engine(real("135m"), threads=1, **loading)))
+            for loading in ({"rpc": (name,), "gpu_layers": 10}, {"gpu_layers": 0})
+        )
+        prompt = split.encode(COUNTING)
+        replies = [ask(split, prompt, way, max_tokens=20) for way in (PLAIN, EIGHT)]
+        assert {reply.text for reply in replies} == {ask(whole, prompt, max_tokens=20).text}
+        assert replies[0].stats.kernels == kernels.chosen_set() and not replies[0].stats.batch_invariant
+        ask(split, prompt, max_tokens=20)
+        assert split.speculator.experience.costs["target"].curves
+    assert cost_cache_of(whole.target)._path != cost_cache_of(split.target)._path
+    assert cost_cache_of(split.target).load().curves
+
+
+def test_workers_that_cannot_be_used(worker, cli, tiny):
+    run = "run", tiny(), "-p", "hi", "--rpc"
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        name = f"127.0.0.1:{unused.getsockname()[1]}"
+        check_refusal(cli(*run, name), 1, f"Cannot reach the worker {name}", "edgespec worker")
+    name = worker().name
+    check_refusal(cli(*run, f"{name},{name.replace('127.0.0.1', 'localhost')}"), 1, "same worker")
+    check_refusal(cli("worker", "--port", name.split(":")[1]), 1, "Cannot listen", "--port")
+
+
+def test_something_else_on_the_port(hub, worker, cli, tiny):
+    hub.RequestHandlerClass = lambda *_: None  # hangs up
+    check_refusal(cli("run", tiny(), "-p", "hi", "--rpc", f"127.0.0.1:{hub.server_port}"), 1, "is not a worker")
+
+
+def test_a_worker_lost_during_one_answer_is_named(worker, real):
+    kept, lost = worker(), worker()
+    command = [*EDGESPEC, "run", real("135m"), "-p", COUNTING, *GREEDY, "--rpc", f"{kept.name},{lost.name}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stdout.read(5)
+        lost.kill()
+        assert process.communicate(timeout=60)[1].splitlines()[-1].startswith(f"Error: Lost the worker {lost.name}.")
+    assert process.returncode == 1
+
+
+def test_a_chat_outlives_a_worker_that_is_lost_in_mid_reply(worker, real, chat):
+    lost, kept = worker(), worker()
+    terminal = chat(real("135m"), *GREEDY, "--rpc", f"{lost.name},{kept.name}")
+    terminal.say("/set stop 400")
+    terminal.child.send(COUNTING + "\r")
+    terminal.child.expect("9,")
+    lost.kill()
+    shown = terminal.wait()
+    assert f"Lost the worker {lost.name}." in shown and kept.name not in shown
+    with open(re.search("saved in (.+)", shown)[1]) as file:
+        question, partial = (message["content"] for message in json.load(file)["messages"])
+    assert question == COUNTING and partial.startswith(" 7, 8, 9")
+    assert f"Cannot reach the worker {lost.name}" in terminal.say("/retry")
+    worker(lost.name.split(":")[1])
+    assert "400" in terminal.say("/set")
+    terminal.say("/set stop 40")
+    assert re.search(r"7, 8, .*, 39,\n\[", terminal.say("/retry"))
+    terminal.leave()
+
+
+@pytest.mark.parametrize(
+    ("free", "loading", "layers"),
+    [
+        (8000, {}, (33, 31)),
+        (760, {}, (19, 1)),
+        (400, {}, (0, 0)),
+        (8000, {"gpu_layers": 0, "draft_gpu_layers": 5}, (0, 5)),
+    ],
+)
+def test_a_gpu_gets_the_layers_that_fit_unless_they_are_given(real, monkeypatch, free, loading, layers):
+    monkeypatch.setattr(devices, "gpus", lambda: [Device(1)])
+    monkeypatch.setattr(Device, "free_memory", lambda _: free * 10**6)
+    with closing(ModelFile(real("360m"))) as target, closing(ModelFile(real("135m"))) as draft:
+        plan = fitting.Fitting(target, Loading(**loading)).plan(draft, True, print)
+    assert (plan.target.offloaded_layers, plan.draft.offloaded_layers) == layers
+    assert (bool(plan.target.devices), bool(plan.draft.devices)) == tuple(map(bool, layers))
+
+
+def test_workers_that_can_hold_no_layer_are_not_passed_over_in_silence(tiny, monkeypatch):
+    monkeypatch.setattr(Device, "free_memory", lambda _: 400 * 10**6)
+    with closing(ModelFile(tiny())) as target, pytest.raises(EdgespecError, match="holds no layer"):
+        fitting.Fitting(target, Loading(), [Device(1)]).plan(None, False, print)
+
+
+@pytest.mark.skipif(not devices.gpus(), reason="this build finds no GPU")
+@pytest.mark.parametrize("loading", [{}, {"gpu_layers": 10, "draft_gpu_layers": 0}])
+def test_on_a_gpu(real, engine, loading):
+    pair = engine(real("360m"), real("135m"), **loading)
+    assert pair.target.placement.offloaded_layers
+    assert ask(pair, pair.encode(COUNTING), EIGHT, max_tokens=20).text.startswith(" 7, 8, 9, 10")

@@ -1,0 +1,113 @@
+"""Replies that follow a JSON schema or a grammar."""
+
+import json
+import re
+from contextlib import closing
+
+import jsonschema
+import llama_source
+import pytest
+from helpers import AUTO, EIGHT, PLAIN, ask, check_refusal
+from measure_constraints import CASES
+
+from edgespec.engine.pipeline import Pipeline
+from edgespec.sampling.grammar import GrammarConstraint, grammar_of
+from edgespec.settings import Loading, Sampling, Speculation
+
+
+@pytest.fixture(scope="module")
+def pair(real):
+    with closing(Pipeline(real("360m"), real("135m"), Loading(context_size=512), print)) as pipeline:
+        yield pipeline
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_twenty_seeds_give_valid_json_and_the_same_as_without_speculation(pair, kernels, name):
+    prompt, schema = CASES[name]
+    texts, accepted, drafted, forced = set(), 0, 0, 0
+    for seed in range(20):
+        ways = PLAIN, Speculation(draft_length=3) if seed % 2 else AUTO
+        plain, reply = (ask(pair, prompt, way, 1.0, seed=seed, json_schema=schema) for way in ways)
+        jsonschema.validate(json.loads(reply.text), schema)
+        assert (reply.tokens, reply.finish_reason, plain.stats.drafted) == (plain.tokens, "stop", 0)
+        texts.add(reply.text)
+        accepted, drafted = accepted + reply.stats.accepted, drafted + reply.stats.drafted
+        forced += reply.stats.sources["forced"]
+    assert len(texts) > 1 and 0 < forced <= accepted < drafted
+
+
+@pytest.mark.parametrize("way", [Speculation(verify="rejection"), EIGHT, Speculation(methods=("lookahead", "recycle"))])
+def test_a_model_that_would_write_anything_is_held_to_the_grammar(tiny, engine, way):
+    models = engine(tiny(padding=64), tiny(seed=1))
+    for _ in range(5):
+        reply = ask(models, "hi", way, 1.0, grammar='root ::= item{3,6}\nitem ::= ("ab" | "é" | [0-9]{2}) ";"')
+        assert re.fullmatch("((ab|é|[0-9]{2});){3,6}", reply.text) and reply.finish_reason == "stop"
+
+
+def test_forced_tokens_are_drafted_without_any_model_and_always_stand(pair):
+    sentence = "Quixotic zebras juggle vermilion kumquats, obviously."
+    reply = ask(pair, "hi", Speculation(methods=("lookup",), draft_length=32), grammar=f'root ::= "{sentence}"')
+    assert (reply.text, reply.stats.rounds) == (sentence, 2) and reply.stats.accepted == reply.stats.drafted > 10
+
+
+def test_a_token_outside_the_drafts_shortlist_can_be_forced(pair):
+    rare = next(t for t in range(45_000, 49_000) if pair.vocabulary.piece(t).isalpha())
+    word = pair.vocabulary.piece(rare).decode()
+    assert ask(pair, "hi", EIGHT, grammar=f'root ::= "1\\n{word}"').text == f"1\n{word}"
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        ('root ::= text "."\ntext ::= [^\\n]+', "Hi. There."),
+        ("root ::= .*", "a\nb"),
+        ('root ::= "(" root? ")"', "(())"),
+        (r'root ::= [\u0061-\u0063]+ [\u00e0abc] "\[\u0022\]\U000000e9" [a\-z] "\\u0041"', 'abc["]é-\\u0041'),
+        ('root ::= start Start 1st\nstart ::= "a" start?\nStart ::= "b"\n1st ::= "c"', "aabc"),
+    ],
+)
+def test_a_grammar_takes_what_it_takes_in_llama_cpp(pair, grammar, text):
+    vocabulary = pair.vocabulary
+    constraint = GrammarConstraint(grammar_of(Sampling(grammar=grammar)), vocabulary.for_grammars, vocabulary.ends)
+    assert constraint.allowed([vocabulary.encode_text(letter)[0] for letter in text])[vocabulary.eos]
+
+
+def test_llama_cpps_own_grammars_are_taken():
+    files = list((llama_source.source_folder() / "grammars").glob("*.gbnf"))
+    assert len(files) >= 8 and all(grammar_of(Sampling(grammar=file.read_text("utf-8"))) for file in files)
+
+
+def test_the_flags_take_files_as_people_save_them(cli, tiny, tmp_path):
+    model, file = tiny(), tmp_path / "mon schéma"
+    ways = {
+        "--json-schema-file": (
+            '{\r\n"properties": {"é": {"const": 1}}, '
+            '"required": ["é"],\r\n"type": "object", "additionalProperties": false}',
+            '{"é": 1}\n',
+        ),
+        "--grammar-file": ('# a comment\r\n\r\nroot ::= "oui" rest\r\nrest ::= "!"\r\n', "oui!\n"),
+    }
+    for flag, (content, expected) in ways.items():
+        file.write_bytes(content.encode("utf-8-sig"))
+        assert cli("run", model, "-p", "hi", flag, file).stdout.lstrip() == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "content", "words"),
+    [
+        ("--json-schema-file", "{oops", "not a JSON schema"),
+        ("--json-schema-file", "[]", "not an object"),
+        ("--json-schema-file", '{"type": "colour"}', "colour"),
+        ("--json-schema-file", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
+        ("--json-schema-file", '{"$ref": "other.json"}', "other.json"),
+        ("--json-schema-file", '{"type": "integer", "minimum": 2, "maximum": 1}', "minimum"),
+        ("--grammar-file", "root ::= missing", "missing"),
+        ("--grammar-file", 'root ::= "open', "grammar cannot be used"),
+        ("--grammar-file", "", "grammar cannot be used"),
+        pytest.param("--grammar-file", "".join(f"r{n} ::= r{n + 1}\n" for n in range(4000)), "limit", id="rules"),
+        pytest.param("--json-schema-file", json.dumps({"anyOf": [{}] * 4000}), "limit", id="objects"),
+    ],
+)
+def test_a_bad_schema_or_grammar_is_refused_before_any_model_is_looked_at(cli, tmp_path, flag, content, words):
+    (file := tmp_path / "bad").write_text(content)
+    check_refusal(cli("run", "absent.gguf", "-p", "hi", flag, file), 1, words)
