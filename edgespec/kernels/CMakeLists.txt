@@ -2,7 +2,9 @@
 include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 
-add_library(edgespec_compute STATIC src/isa/isa.cpp src/compute/pack.cpp src/compute/jobs.cpp src/compute/schedule.cpp)
+set(compute attention_job jobs pack query_groups schedule)
+list(TRANSFORM compute REPLACE ".+" "src/compute/\\0.cpp")
+add_library(edgespec_compute STATIC src/isa/isa.cpp ${compute})
 target_include_directories(edgespec_compute PUBLIC src)
 target_compile_features(edgespec_compute PUBLIC cxx_std_17)
 target_link_libraries(edgespec_compute PUBLIC Threads::Threads)

@@ -24,6 +24,8 @@ class Attachment(ctypes.Structure):
         ("threads", ctypes.c_int),
         ("packed_matrices", ctypes.c_int),
         ("stock_operations", ctypes.c_int),
+        ("unordered_masks", ctypes.c_int),
+        ("memory", ctypes.c_void_p),
         ("common_groups", ctypes.c_int),
         ("wanted_groups", ctypes.c_void_p),
     )
@@ -31,7 +33,6 @@ class Attachment(ctypes.Structure):
 
 class Kernels:
     def __init__(self, llama_library: ctypes.CDLL, llama_cpp_version: str) -> None:
-        """Must first be called before any model loads: llama.cpp lists its buffer types only once."""
         path = Path(str(distribution("edgespec").locate_file("edgespec/kernels/libedgespec_kernels.so")))
         if not path.exists():
             raise KernelsUnavailableError("edgespec has no kernels for this platform")

@@ -21,6 +21,11 @@ class Attached:
         """Weights and contexts that are made inside it use the kernels."""
         return self._kernels.loading(self._attachment) if self._kernels and self._attachment else nullcontext()
 
+    def follow(self, memory: int) -> None:
+        """Lets attention add each text's cells in the order of their positions, wherever they lie in this KV cache."""
+        if self._attachment:
+            self._attachment.memory = memory
+
     def share_weights_of(self, other: "Attached") -> None:
         """Only a context on our kernels can read packed weights, and it gets them only if it has some."""
         if self._attachment and other._attachment:
@@ -36,3 +41,8 @@ class Attached:
     def ran_everything(self) -> bool:
         """Whether the last pass left nothing to ggml whose rounding may depend on its width."""
         return bool(self._attachment and self._attachment.packed_matrices and not self._attachment.stock_operations)
+
+    @property
+    def kept_order(self) -> bool:
+        """Whether the last pass would have given the same results with its cells anywhere else in the KV cache."""
+        return bool(self._attachment and not self._attachment.unordered_masks)

@@ -75,6 +75,7 @@ class LlamaModel:
             resources.callback(llama_cpp.llama_batch_free, self._batch)
             self._resources = resources.pop_all()
         self._sequences = Sequences(llama_cpp.llama_get_memory(self.context))
+        self.attached.follow(llama_cpp.llama_get_memory(self.context))
         self.max_rollback: int | None = llama_cpp.llama_n_rs_seq(self.context) if is_recurrent(self.model) else None
         self.kernels = self.attached.name
         self._window: int = llama_cpp.llama_model_n_swa(self.model)

@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "ggml-impl.h"
+#include "llama-kv-cache-iswa.h"
 #include "traits.h"
 
 namespace ours = edgespec::abi;
@@ -50,6 +51,7 @@ FIELD(ComputeParams, ggml_compute_params, ith); FIELD(ComputeParams, ggml_comput
 FIELD(ComputeParams, ggml_compute_params, wsize); FIELD(ComputeParams, ggml_compute_params, wdata);
 FIELD(ComputeParams, ggml_compute_params, use_ref);
 
+METHOD(Registry, ggml_backend_reg, get_proc_address);
 METHOD(Device, ggml_backend_device, init_backend);
 
 SAME_SIZE(Backend, ggml_backend);
@@ -58,12 +60,22 @@ METHOD(Backend, ggml_backend, graph_optimize);
 
 METHOD(Buffer, ggml_backend_buffer, get_base); METHOD(Buffer, ggml_backend_buffer, set_tensor);
 METHOD(Buffer, ggml_backend_buffer, get_tensor); METHOD(Buffer, ggml_backend_buffer, cpy_tensor);
-FIELD(Buffer, ggml_backend_buffer, buft);
+METHOD(Buffer, ggml_backend_buffer, clear);
+FIELD(Buffer, ggml_backend_buffer, buft); FIELD(Buffer, ggml_backend_buffer, size);
 
 SAME_SIZE(BufferType, ggml_backend_buffer_type);
 METHOD(BufferType, ggml_backend_buffer_type, get_name); METHOD(BufferType, ggml_backend_buffer_type, alloc_buffer);
 METHOD(BufferType, ggml_backend_buffer_type, get_alignment); METHOD(BufferType, ggml_backend_buffer_type, get_alloc_size);
 FIELD(BufferType, ggml_backend_buffer_type, device); FIELD(BufferType, ggml_backend_buffer_type, context);
+
+#define RETURNS(Result, call) static_assert(std::is_same_v<Result, decltype(call)>)
+FIELD(Cells, llama_kv_cells, pos);
+RETURNS(std::vector<int32_t>, llama_kv_cells::pos);
+RETURNS(std::vector<uint32_t>, std::declval<llama_kv_cache>().get_layer_ids());
+RETURNS(ggml_tensor*, std::declval<llama_kv_cache>().get_k_storage(0));
+RETURNS(const llama_kv_cells&, std::declval<llama_kv_cache>().get_cells(0));
+RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_iswa>().get_base());
+RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_iswa>().get_swa());
 
 struct Probe : ours::ExtraBufferType {
     const char* called = "nothing";

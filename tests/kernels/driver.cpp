@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "compute/attention_job.h"
 #include "compute/schedule.h"
 
 using namespace edgespec;
@@ -75,6 +76,7 @@ void attend(const Isa& isa, int threads) {
     const Type type = Type(number());
     const int key_size = number(), value_size = number(), heads = number(), kv_heads = number(), queries = number();
     const int columns = number(), cell_count = number(), has_cells = number(), has_sinks = number();
+    const int has_positions = number();
     const auto bytes = [&](int size) -> size_t { return type == Type::F16 ? 2 * size : size / kBlock * 34; };
     const auto scalars = receive<float>(2);
     auto query = receive<float>(size_t(heads) * queries * key_size);
@@ -83,22 +85,29 @@ void attend(const Isa& isa, int threads) {
     auto mask = receive<uint16_t>(size_t(queries) * columns);
     const auto cells = receive<int32_t>(has_cells ? columns : 0);
     const auto sinks = receive<float>(has_sinks ? heads : 0);
+    const auto positions = receive<int32_t>(has_positions ? cell_count : 0);
     std::vector<float> out(size_t(queries) * heads * value_size);
 
     const auto view = [&](const std::vector<uint8_t>& cache, int size) {
         return CacheView{type, size, cache.data(), kv_heads * bytes(size), bytes(size)};
     };
     const AttentionLayer layer = {
-        {view(keys, key_size), view(values, value_size), has_cells ? cells.data() : nullptr, columns, scalars[0],
-         scalars[1]},
+        view(keys, key_size),
+        view(values, value_size),
+        scalars[0],
+        scalars[1],
         rows_of<const float>(query, key_size, queries, heads),
-        rows_of<const uint16_t>(mask, columns, queries),
         rows_of<float>(out, value_size, heads, queries),
         has_sinks ? sinks.data() : nullptr,
         kv_heads,
     };
+    auto job = std::make_unique<GroupQueriesJob>(Visibility{rows_of<const uint16_t>(mask, columns, queries), columns,
+                                                            has_cells ? cells.data() : nullptr,
+                                                            has_positions ? positions.data() : nullptr});
+    const GroupQueriesJob& grouping = *job;
     Schedule schedule;
-    schedule.add(std::make_unique<AttentionJob>(isa, layer, threads), {});
+    schedule.add(std::move(job), {{}, {grouping.result()}});
+    schedule.add(std::make_unique<AttentionJob>(isa, layer, grouping, threads), {{grouping.result()}, {}});
     run(schedule, threads);
     send(out);
 }

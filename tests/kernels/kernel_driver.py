@@ -84,8 +84,9 @@ class Driver:
         heads, queries, key_size = case.queries.shape
         cell_count, kv_heads, value_size = case.decoded(case.values).shape
         shape = [key_size, value_size, heads, kv_heads, queries, case.mask.shape[1], cell_count]
-        optional = [array for array in (case.cells, case.sinks) if array is not None]
-        numbers = [1, threads, case.kind, *shape, case.cells is not None, case.sinks is not None]
+        extras = case.cells, case.sinks, case.positions
+        optional = [array for array in extras if array is not None]
+        numbers = [1, threads, case.kind, *shape, *(array is not None for array in extras)]
         scalars = np.float32([case.scale, case.softcap])
         self._send(numbers, scalars, case.queries, case.keys, case.values, case.mask, *optional)
         return self._receive(queries, heads, value_size)

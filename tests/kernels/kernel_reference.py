@@ -28,6 +28,7 @@ class Attention:
     mask: np.ndarray  # [query, column], float16
     cells: np.ndarray | None = None  # [column]
     sinks: np.ndarray | None = None  # [head]
+    positions: np.ndarray | None = None  # [cell]; they decide only the order of the sums
     scale: float = 0.125
     softcap: float = 0.0
 

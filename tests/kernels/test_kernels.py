@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.linalg import block_diag
 
 # Where the half-precision scale, and min, lie in each type's block.
 HALVES = {
@@ -157,6 +158,21 @@ def test_hidden_cells_between_the_visible_ones_change_no_bit(driver, kind):
     assert_array_equal(driver.attend(replace(case, cells=cells, mask=mask)), driver.attend(case))
 
 
+@each_cache
+def test_requests_whose_cells_are_shuffled_together_get_the_bits_that_they_get_alone(driver, kind):
+    rng = np.random.default_rng(7)
+    cases = [attention(rng, kind, queries=queries, length=length) for queries, length in ((3, 90), (1, 5), (30, 40))]
+    keys, values = (np.concatenate([getattr(case, name) for case in cases]) for name in ("keys", "values"))
+    positions = np.concatenate([np.arange(len(case.keys), dtype=np.int32) for case in cases])
+    mask = np.where(block_diag(*(case.mask == 0 for case in cases)), 0, -np.inf).astype(np.float16)
+    queries, order = np.concatenate([case.queries for case in cases], axis=1), rng.permutation(len(keys))
+    mixed = reference.Attention(kind, queries, keys[order], values[order], mask[:, order])
+    alone = np.concatenate([driver.attend(case) for case in cases])
+    for threads in (1, 3, 8):
+        assert_array_equal(driver.attend(replace(mixed, positions=positions[order]), threads), alone)
+    assert not np.array_equal(driver.attend(mixed), alone)  # in the cache's own order, the sums round differently
+
+
 @pytest.mark.skipif(not kernel_driver.IS_X86, reason="emulates ARM on x86")
 @pytest.mark.parametrize(("name", "sets"), [("neon-dot", ["neon-dot", "neon"]), ("neon", ["neon"])])
 def test_an_arm_cpu_is_offered_the_sets_that_it_has(name, sets):
@@ -166,6 +182,7 @@ def test_an_arm_cpu_is_offered_the_sets_that_it_has(name, sets):
 def test_our_declarations_match_llama_cpps_headers(tmp_path):
     ggml, root = llama_source.source_folder() / "ggml", llama_source.ROOT
     folders = [root / "edgespec/kernels/src", ggml / "include", ggml / "src", ggml / "src/ggml-cpu"]
-    command = ["c++", "-std=c++17", "-O1", "-fno-strict-aliasing", *(f"-I{folder}" for folder in folders)]
+    folders += [ggml.parent / "include", ggml.parent / "src"]
+    command = ["c++", "-std=c++17", "-O1", "-fno-strict-aliasing", "-fno-access-control", "-w", *(f"-I{folder}" for folder in folders)]
     subprocess.run([*command, root / "tests/kernels/check_abi.cpp", "-o", tmp_path / "check"], check=True)
     assert subprocess.check_output(tmp_path / "check").split() == [b"supports_op", b"get_tensor_traits"]

@@ -15,7 +15,6 @@ namespace {
 
 constexpr int kSpan = kAttentionSpan;
 constexpr float kHidden = -__builtin_inff();
-constexpr uint16_t kHiddenHalf = 0xfc00;
 
 // e^x for x <= 0, to about 2 units in the last place; exactly 0 below e^-60, which keeps subnormals away.
 inline Floats exp_negative(Floats x) {
@@ -54,9 +53,7 @@ inline Columns visible_columns(const uint16_t* mask, int columns) {
 }
 
 inline const uint8_t* head_at(const CacheView& cache, const int32_t* cells, int column, int head) {
-    // A padding column is hidden, so any cell may stand in for it.
-    const size_t cell = cells ? (cells[column] < 0 ? 0 : cells[column]) : column;
-    return cache.data + cell * cache.cell_stride + head * cache.head_stride;
+    return cache.data + size_t(cells[column]) * cache.cell_stride + head * cache.head_stride;
 }
 
 // Converts a head's span of columns into span[column][size], and prefetches the same head's span at `next`.

@@ -9,8 +9,6 @@ namespace {
 constexpr int64_t kItemBytes = 16 << 10;  // of weights, at least, so that taking an item costs next to nothing
 constexpr int64_t kPromptItemRows = 128;  // rows that reuse a group's activations while those are in the cache
 
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 int64_t tiles_of(const Product& product) { return divide_up(product.rows, product.matrix.tile_rows); }
 
 void multiply_tiles(const Isa& isa, const Product& product, int64_t begin, int64_t end, int64_t tokens) {
@@ -105,31 +103,6 @@ void EmbedJob::run(int item, float*) const {
     const int32_t id = ids_[item];
     isa_.matrix[matrix_.format].read_row(matrix_.tile(id / matrix_.tile_rows), matrix_.columns / kBlock,
                                          id % matrix_.tile_rows, out_ + item * matrix_.columns);
-}
-
-AttentionJob::AttentionJob(const Isa& isa, const AttentionLayer& layer, int threads) : isa_(isa), layer_(layer) {
-    group_ = int(layer.queries.counts[1] / layer.kv_heads);
-    rows_per_head_ = int(layer.queries.counts[0] * group_);
-    const int64_t to_fill_threads = std::min<int64_t>(divide_up(threads, layer.kv_heads), rows_per_head_);
-    parts_ = int(std::max(divide_up(rows_per_head_, kMaxAttentionRows), to_fill_threads));
-    // Neighbouring heads are neighbours in the cache; two items a thread leave room to balance.
-    heads_per_item_ =
-        parts_ > 1 ? 1 : std::clamp(layer.kv_heads / (2 * threads), 1, kMaxAttentionRows / rows_per_head_);
-    items = int(divide_up(layer.kv_heads, heads_per_item_)) * parts_;
-}
-
-void AttentionJob::run(int item, float* scratch) const {
-    const int first_head = item / parts_ * heads_per_item_, part = item % parts_;
-    AttentionRow rows[kMaxAttentionRows];
-    int count = 0;
-    for (int kv_head = first_head; kv_head < std::min(first_head + heads_per_item_, layer_.kv_heads); kv_head++) {
-        for (int row = rows_per_head_ * part / parts_; row < rows_per_head_ * (part + 1) / parts_; row++) {
-            const int query = row / group_, head = kv_head * group_ + row % group_;
-            rows[count++] = {layer_.queries.at(query, head, 0), layer_.mask.at(query, 0, 0),
-                             layer_.out.at(head, query, 0), layer_.sinks ? layer_.sinks[head] : -INFINITY, kv_head};
-        }
-    }
-    isa_.attend(layer_.attention, rows, count, scratch);
 }
 
 }  // namespace edgespec

@@ -35,6 +35,8 @@ struct Rows {
 // Floats below which a job stays on one thread: waking the others would cost more than it saves.
 constexpr int64_t kSoloFloats = 4096;
 
+inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 struct Weights {
     Tile start = {};
     size_t bytes = 0;  // in each of the two streams
@@ -48,7 +50,10 @@ class Job {
     // The weights from an item on, which an idle thread may fetch early.
     virtual Weights weights_from(int /*item*/) const { return {}; }
 
-    int items = 1;
+    // For a job whose items depend on what an earlier job finds.
+    virtual int items_in_this_pass() const { return items; }
+
+    int items = 1;  // if 1, the job runs on the first thread in every pass
 };
 
 // Quantises a pass's input for one format. The result is [group of kMaxTokens][block][token].
@@ -114,31 +119,6 @@ class EmbedJob : public Job {
     PackedMatrix matrix_;
     const int32_t* ids_;
     float* out_;
-};
-
-struct AttentionLayer {
-    Attention attention;
-    Rows<const float> queries;  // [query][head]
-    Rows<const uint16_t> mask;  // [query]
-    Rows<float> out;            // [head][query]
-    const float* sinks;         // one for each head, or null
-    int kv_heads;
-};
-
-// An item takes all queries of whole key-value heads where it can, so that each key and value is read once.
-class AttentionJob : public Job {
-  public:
-    AttentionJob(const Isa& isa, const AttentionLayer& layer, int threads);
-    void run(int item, float* scratch) const override;
-    size_t scratch_floats() const override { return attention_scratch(layer_.attention.columns); }
-
-  private:
-    const Isa& isa_;
-    AttentionLayer layer_;
-    int group_;           // heads that share a key-value head
-    int rows_per_head_;   // of a key-value head: queries * group
-    int heads_per_item_;  // 1 where a head has several parts
-    int parts_;
 };
 
 }  // namespace edgespec

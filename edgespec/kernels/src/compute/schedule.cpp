@@ -83,7 +83,8 @@ void Schedule::run(Team& team, int thread, int threads, float* scratch) const {
             early.aim(step.next_with_weights, thread, threads);
             team.barrier(threads, [&] { return early.fetch_some(); });
         }
-        team.share(number++, step.job->items, thread, threads, [&](int item) { step.job->run(item, scratch); });
+        const int items = step.job->items_in_this_pass();
+        team.share(number++, items, thread, threads, [&](int item) { step.job->run(item, scratch); });
     }
 }
 

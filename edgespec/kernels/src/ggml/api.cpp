@@ -7,7 +7,7 @@ using namespace edgespec;
 
 thread_local Attachment* edgespec::loading = nullptr;
 
-// Hooks into a loaded libllama, once, before its first model loads. Returns null, or what does not match.
+// Hooks into a loaded libllama, once. Returns null, or what does not match.
 EXPORT const char* edgespec_install(void* library) {
     static const char* const mismatch = [&] {
         const char* problem = abi::resolve(library);

@@ -17,7 +17,7 @@ const char* resolve(void* library) {
     };
     const char* (*version)();
     const char* (*op_name)(Op);
-    void* (*cpu_registry)();
+    Registry* (*cpu_registry)();
     Device* (*device_of)(void*, size_t);
     BufferType* (*cpu_buffer_type)();
     std::vector<BufferType*>& (*extra_buffer_types)();
@@ -28,6 +28,11 @@ const char* resolve(void* library) {
     find(cpu_buffer_type, "ggml_backend_cpu_buffer_type");
     find(extra_buffer_types, "_Z39ggml_backend_cpu_get_extra_buffer_typesv");
     find(ggml.nbytes, "ggml_nbytes");
+    find(ggml.layer_ids, "_ZNK14llama_kv_cache13get_layer_idsEv");
+    find(ggml.key_storage, "_ZNK14llama_kv_cache13get_k_storageEi");
+    find(ggml.cells, "_ZNK14llama_kv_cache9get_cellsEi");
+    find(ggml.full_part, "_ZNK19llama_kv_cache_iswa8get_baseEv");
+    find(ggml.window_part, "_ZNK19llama_kv_cache_iswa7get_swaEv");
     for (int i = 0; i < kBorrowedCount; i++) find(ggml.forward[i], kBorrowed[i].symbol);
     if (missing) return missing;
 
@@ -35,7 +40,8 @@ const char* resolve(void* library) {
     for (const Borrowed& borrowed : kBorrowed) {
         if (std::strcmp(op_name(borrowed.op), borrowed.name) != 0) return "ggml_op";
     }
-    ggml.cpu = device_of(cpu_registry(), 0);
+    ggml.registry = cpu_registry();
+    ggml.cpu = device_of(ggml.registry, 0);
     ggml.cpu_buffer_type = cpu_buffer_type();
     ggml.extra_buffer_types = &extra_buffer_types();
     return nullptr;

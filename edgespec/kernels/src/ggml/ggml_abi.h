@@ -1,10 +1,11 @@
-// All that the kernels know about ggml. Much of it is private to ggml, so llama-cpp-python is pinned,
+// All that the kernels know about ggml and llama.cpp. Much of it is private, so llama-cpp-python is pinned,
 // tests/kernels/check_abi.cpp compares each declaration with the real headers, and resolve() checks
 // the library at run time. Slots that we never call are plain pointers.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <set>
 #include <vector>
 
 #include "compute/formats.h"
@@ -82,6 +83,12 @@ struct ComputeParams {
     bool use_ref;
 };
 
+struct Registry {
+    int api_version;
+    void* before[3];
+    void* (*get_proc_address)(Registry*, const char* name);
+};
+
 struct Device {
     void* before[5];
     Backend* (*init_backend)(Device*, const char* params);
@@ -102,9 +109,12 @@ struct Buffer {
     void* (*get_base)(Buffer*);
     void *init_tensor, *memset_tensor;
     void (*set_tensor)(Buffer*, Tensor*, const void* data, size_t offset, size_t size);
-    void *get_tensor, *set_tensor_2d, *get_tensor_2d, *cpy_tensor, *clear, *reset, *set_tensor_n, *get_tensor_n,
-        *cpy_tensor_n;
+    void *get_tensor, *set_tensor_2d, *get_tensor_2d, *cpy_tensor;
+    void (*clear)(Buffer*, uint8_t value);
+    void *reset, *set_tensor_n, *get_tensor_n, *cpy_tensor_n;
     BufferType* buft;
+    void* context;
+    size_t size;
 };
 
 // ggml::cpu::extra_buffer_type
@@ -124,6 +134,19 @@ struct BufferType {
     void *get_alloc_size_n, *is_host;
     Device* device;
     ExtraBufferType* context;
+};
+
+// llama_memory_i. These two of its subclasses are known, by the names that typeid gives.
+struct Memory {
+    virtual ~Memory() = default;
+};
+constexpr const char *kPlainCache = "14llama_kv_cache", *kWindowedCache = "19llama_kv_cache_iswa";
+
+// The start of llama_kv_cells.
+struct Cells {
+    bool has_shift;
+    std::set<uint32_t> used;
+    std::vector<int32_t> pos;
 };
 
 using Forward = void (*)(const ComputeParams*, Tensor*);
@@ -148,11 +171,18 @@ constexpr Borrowed kBorrowed[] = {
 constexpr int kBorrowedCount = sizeof(kBorrowed) / sizeof(kBorrowed[0]);
 
 struct Library {
+    Registry* registry;
     Device* cpu;
     BufferType* cpu_buffer_type;
     std::vector<BufferType*>* extra_buffer_types;
     size_t (*nbytes)(const Tensor*);
     Forward forward[kBorrowedCount];
+    // Methods of llama_kv_cache, and of llama_kv_cache_iswa, which holds two of those.
+    std::vector<uint32_t> (*layer_ids)(const Memory*);
+    const Tensor* (*key_storage)(const Memory*, int layer);
+    const Cells& (*cells)(const Memory*, int sequence);
+    const Memory* (*full_part)(const Memory*);
+    const Memory* (*window_part)(const Memory*);
 };
 
 extern Library ggml;

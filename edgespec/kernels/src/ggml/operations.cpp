@@ -40,7 +40,10 @@ bool covers_cache(const Tensor* cache) {
            cache->ne[0] <= kMaxHeadSize;
 }
 
+}  // namespace
+
 bool covers_attention(const Tensor* node) {
+    if (node->op != Op::FlashAttention) return false;
     const Tensor *query = node->src[0], *keys = node->src[1], *values = node->src[2], *mask = node->src[3];
     const bool alibi = float_param(node, 1) != 0;
     return !alibi && query->type == Type::F32 && covers_cache(keys) && covers_cache(values) &&
@@ -49,29 +52,35 @@ bool covers_attention(const Tensor* node) {
            mask->ne[0] % kAttentionSpan == 0;
 }
 
-// A slice is a run of queries with a mask of its own, and a list of cells or a cache of its own.
+Visibility visibility_of(const Tensor* node, int64_t slice, const int32_t* positions) {
+    const Tensor *mask = node->src[3], *cells = node->src[5];
+    Visibility visibility = {rows_of<const uint16_t>(mask), int(mask->ne[0]),
+                             cells ? rows_of<const int32_t>(cells).at(slice, 0, 0) : nullptr, positions};
+    visibility.mask.data += slice % mask->ne[3] * mask->nb[3];
+    visibility.mask.counts[0] = node->src[0]->ne[1];
+    return visibility;
+}
+
 AttentionLayer attention_layer(const Tensor* node, int64_t slice) {
-    const Tensor *keys = node->src[1], *mask = node->src[3], *sinks = node->src[4], *cells = node->src[5];
+    const Tensor *keys = node->src[1], *sinks = node->src[4];
     const auto view = [slice](const Tensor* cache) {
         const uint8_t* data = static_cast<const uint8_t*>(cache->data) + slice % cache->ne[3] * cache->nb[3];
         return CacheView{cache->type, int(cache->ne[0]), data, cache->nb[1], cache->nb[2]};
     };
     AttentionLayer layer = {
-        {view(keys), view(node->src[2]), cells ? rows_of<const int32_t>(cells).at(slice, 0, 0) : nullptr,
-         int(mask->ne[0]), float_param(node, 0), float_param(node, 2)},
+        view(keys),
+        view(node->src[2]),
+        float_param(node, 0),
+        float_param(node, 2),
         rows_of<const float>(node->src[0]),
-        rows_of<const uint16_t>(mask),
         rows_of<float>(node),
         sinks ? static_cast<const float*>(sinks->data) : nullptr,
         int(keys->ne[2]),
     };
     layer.queries.data += slice * node->src[0]->nb[3];
-    layer.mask.data += slice % mask->ne[3] * mask->nb[3];
     layer.out.data += slice * node->nb[3];
     return layer;
 }
-
-}  // namespace
 
 Bytes bytes_of(const Tensor* tensor) { return {tensor->data, ggml.nbytes(tensor)}; }
 
@@ -95,23 +104,17 @@ bool depends_on_width(const Tensor* node) {
     return node->op == Op::MulMatId || node->op == Op::FlashAttention || node->op == Op::SoftMax;
 }
 
-std::vector<std::unique_ptr<Job>> jobs_for(Tensor* node, const Isa& isa, int threads) {
-    std::vector<std::unique_ptr<Job>> jobs;
-    if (node->op == Op::FlashAttention && covers_attention(node)) {
-        for (int64_t slice = 0; slice < node->ne[3]; slice++) {
-            jobs.push_back(std::make_unique<AttentionJob>(isa, attention_layer(node, slice), threads));
-        }
-    } else if (const auto matrix = packed_matrix(node->src[0], isa)) {
+std::unique_ptr<Job> job_for(Tensor* node, const Isa& isa, int threads) {
+    if (const auto matrix = packed_matrix(node->src[0], isa)) {
         const Tensor* ids = node->src[1];
-        jobs.push_back(std::make_unique<EmbedJob>(isa, *matrix, static_cast<const int32_t*>(ids->data), int(ids->ne[0]),
-                                                  static_cast<float*>(node->data)));
-    } else {
-        for (int i = 0; i < kBorrowedCount; i++) {
-            if (kBorrowed[i].op != node->op || node->src[0]->type != Type::F32) continue;
-            jobs.push_back(std::make_unique<BorrowedJob>(ggml.forward[i], node, threads));
-        }
+        return std::make_unique<EmbedJob>(isa, *matrix, static_cast<const int32_t*>(ids->data), int(ids->ne[0]),
+                                          static_cast<float*>(node->data));
     }
-    return jobs;
+    for (int i = 0; i < kBorrowedCount; i++) {
+        if (kBorrowed[i].op == node->op && node->src[0]->type == Type::F32)
+            return std::make_unique<BorrowedJob>(ggml.forward[i], node, threads);
+    }
+    return nullptr;
 }
 
 }  // namespace edgespec

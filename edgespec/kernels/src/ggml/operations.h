@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "compute/attention_job.h"
 #include "ggml/plugin.h"
 #include "compute/schedule.h"
 
@@ -23,7 +24,12 @@ bool computes(const abi::Tensor* node);
 // Whether ggml's own code for this node may round differently in a wider pass.
 bool depends_on_width(const abi::Tensor* node);
 
-// The jobs of any node but a product with a packed matrix; none if ggml must run it.
-std::vector<std::unique_ptr<Job>> jobs_for(abi::Tensor* node, const Isa& isa, int threads);
+// Whether this is attention of a kind that our kernel computes.
+bool covers_attention(const abi::Tensor* node);
+Visibility visibility_of(const abi::Tensor* node, int64_t slice, const int32_t* positions);
+AttentionLayer attention_layer(const abi::Tensor* node, int64_t slice);
+
+// The job of any node but attention or a product with a packed matrix; null if ggml must run it.
+std::unique_ptr<Job> job_for(abi::Tensor* node, const Isa& isa, int threads);
 
 }  // namespace edgespec

@@ -13,8 +13,10 @@ namespace edgespec {
 struct Attachment {
     const Isa* isa;
     int threads;
-    int packed_matrices;   // counted while the model loads
-    int stock_operations;  // in the last pass: those left to ggml whose rounding may depend on the pass's width
+    int packed_matrices;        // counted while the model loads
+    int stock_operations;       // in the last pass: those left to ggml whose rounding may depend on the pass's width
+    int unordered_masks;        // in the last pass: those whose cells were added in the cache's order, not the text's
+    const abi::Memory* memory;  // the context's KV cache, once it has one
     // A draft may score only part of its vocabulary: the first groups of ids, and the later ones that are flagged.
     // Both fields are set before the first pass.
     int common_groups;
@@ -26,6 +28,9 @@ extern thread_local Attachment* loading;
 
 void install_weights();
 void install_backend();
+
+// For each cell of the cache that `keys` views, its position in its text. Null for a kind of cache that we do not know.
+const int32_t* cell_positions(const abi::Memory* memory, const abi::Tensor* keys);
 
 // The matrix behind a tensor, if it is in our buffer.
 std::optional<PackedMatrix> packed_matrix(const abi::Tensor* tensor, const Isa& isa);

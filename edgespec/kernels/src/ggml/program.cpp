@@ -74,7 +74,8 @@ void Program::rebuild(const Graph& graph) {
     const Isa& isa = *attachment_.isa;
     segments_.clear();
     nodes_.clear();
-    attachment_.stock_operations = 0;
+    groupings_.clear();
+    attachment_.stock_operations = attachment_.unordered_masks = 0;
 
     std::vector<Tensor*> nodes;
     std::copy_if(graph.nodes, graph.nodes + graph.n_nodes, std::back_inserter(nodes), computes);
@@ -90,9 +91,11 @@ void Program::rebuild(const Graph& graph) {
             index += products.size() - 1;
             continue;
         }
-        auto jobs = jobs_for(node, isa, team_.capacity());
-        for (auto& job : jobs) add(std::move(job), access_of(node));
-        if (jobs.empty()) {
+        if (covers_attention(node)) {
+            add_attention(node);
+        } else if (auto job = job_for(node, isa, team_.capacity())) {
+            add(std::move(job), access_of(node));
+        } else {
             nodes_.push_back(node);
             attachment_.stock_operations += depends_on_width(node);
         }
@@ -115,6 +118,27 @@ void Program::begin_segment() {
 void Program::add(std::unique_ptr<Job> job, const Access& access) {
     if (segments_.empty() || nodes_.back() != &segments_.back().node) begin_segment();
     segments_.back().schedule.add(std::move(job), access);
+}
+
+// A slice is a run of queries with a mask of its own, and a list of cells or a cache of its own.
+void Program::add_attention(const Tensor* node) {
+    const Tensor *mask = node->src[3], *cells = node->src[5];
+    for (int64_t slice = 0; slice < node->ne[3]; slice++) {
+        const GroupQueriesJob*& grouping = groupings_[{mask, cells, slice}];
+        if (!grouping) {
+            const int32_t* positions = cell_positions(attachment_.memory, node->src[1]);
+            attachment_.unordered_masks += !positions;
+            auto job = std::make_unique<GroupQueriesJob>(visibility_of(node, slice, positions));
+            grouping = job.get();
+            add(std::move(job), {{bytes_of(mask), bytes_of(cells ? cells : mask)}, {grouping->result()}});
+        }
+        Access access = {{grouping->result()}, {bytes_of(node)}};
+        for (const Tensor* source : {node->src[0], node->src[1], node->src[2], node->src[4]}) {
+            if (source) access.reads.add(bytes_of(source));
+        }
+        const AttentionLayer layer = attention_layer(node, slice);
+        add(std::make_unique<AttentionJob>(*attachment_.isa, layer, *grouping, team_.capacity()), access);
+    }
 }
 
 // The input is quantised once for each format among the products.

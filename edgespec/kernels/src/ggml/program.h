@@ -3,7 +3,10 @@
 #pragma once
 
 #include <deque>
+#include <map>
+#include <tuple>
 
+#include "compute/query_groups.h"
 #include "ggml/plugin.h"
 #include "compute/schedule.h"
 
@@ -51,6 +54,7 @@ class Program {
     void rebuild(const abi::Graph& graph);
     void begin_segment();
     void add(std::unique_ptr<Job> job, const Access& access);
+    void add_attention(const abi::Tensor* node);
     void add_products(const std::vector<abi::Tensor*>& nodes);
     static void run_segment(abi::Tensor* node, int thread, int threads, void* segment);
 
@@ -62,6 +66,8 @@ class Program {
     uint64_t uid_ = 0;
     std::deque<Segment> segments_;
     std::vector<abi::Tensor*> nodes_;
+    // By mask, list of cells and slice.
+    std::map<std::tuple<const abi::Tensor*, const abi::Tensor*, int64_t>, const GroupQueriesJob*> groupings_;
 };
 
 }  // namespace edgespec

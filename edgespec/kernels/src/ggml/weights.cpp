@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <utility>
 
 #include "ggml/plugin.h"
 
@@ -12,6 +13,7 @@ using namespace abi;
 
 BufferType packed_type;
 Buffer* (*stock_alloc)(BufferType*, size_t);
+void* (*stock_proc_address)(Registry*, const char*);
 
 PackedMatrix matrix_of(const Tensor* tensor, const Isa& isa) {
     return {format_of(tensor->type), tensor->ne[1], tensor->ne[0], isa.tile_rows, static_cast<uint8_t*>(tensor->data)};
@@ -19,18 +21,52 @@ PackedMatrix matrix_of(const Tensor* tensor, const Isa& isa) {
 
 bool is_packed(const Tensor* tensor) { return tensor && tensor->buffer && tensor->buffer->buft == &packed_type; }
 
+#ifdef __linux__
+constexpr uintptr_t kHugePage = 2 << 20;
+
+// The whole huge pages inside a buffer.
+std::pair<uint8_t*, uint8_t*> pages_of(Buffer* buffer) {
+    const uintptr_t base = uintptr_t(buffer->get_base(buffer));
+    return {reinterpret_cast<uint8_t*>((base + kHugePage - 1) & -kHugePage),
+            reinterpret_cast<uint8_t*>((base + buffer->size) & -kHugePage)};
+}
+
+// llama.cpp fills a new KV cache with zeros. Untouched pages read as zeros too, and take no memory until they are used.
+void clear_lazily(Buffer* buffer, uint8_t value) {
+    uint8_t* base = static_cast<uint8_t*>(buffer->get_base(buffer));
+    auto [begin, end] = pages_of(buffer);
+    if (value != 0 || madvise(begin, end - begin, MADV_DONTNEED) != 0) end = begin;
+    std::memset(base, value, begin - base);
+    std::memset(end, value, base + buffer->size - end);
+}
+#endif
+
 // Weights and caches are streamed from end to end in every pass, which small pages slow down.
 Buffer* alloc_in_huge_pages(BufferType* type, size_t size) {
     Buffer* buffer = stock_alloc(type, size);
-#ifdef MADV_HUGEPAGE
-    constexpr uintptr_t page = 2 << 20;
-    if (loading && buffer && size >= 2 * page) {
-        const uintptr_t base = uintptr_t(buffer->get_base(buffer)), begin = (base + page - 1) & -page,
-                        end = (base + size) & -page;
-        madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: a refusal costs speed
+#ifdef __linux__
+    if (loading && buffer && size >= 2 * kHugePage) {
+        const auto [begin, end] = pages_of(buffer);
+        madvise(begin, end - begin, MADV_HUGEPAGE);  // only advice: a refusal costs speed
+        buffer->clear = clear_lazily;
     }
 #endif
     return buffer;
+}
+
+// ggml's own function lists the buffer types only once, so a model that the host program loaded first would hide ours.
+BufferType** list_extra_types(Device*) {
+    static std::vector<BufferType*> types = [] {
+        std::vector<BufferType*> all = *ggml.extra_buffer_types;
+        all.push_back(nullptr);
+        return all;
+    }();
+    return types.data();
+}
+
+void* get_proc_address(Registry* registry, const char* name) {
+    const bool is_list = std::strcmp(name, "ggml_backend_dev_get_extra_bufts") == 0;
+    return is_list ? reinterpret_cast<void*>(list_extra_types) : stock_proc_address(registry, name);
 }
 
 void set_tensor(Buffer*, Tensor* tensor, const void* data, size_t, size_t) {
@@ -82,6 +118,7 @@ void install_weights() {
     packed_type.device = ggml.cpu;
     packed_type.context = new Offer;
     ggml.extra_buffer_types->insert(ggml.extra_buffer_types->begin(), &packed_type);
+    stock_proc_address = std::exchange(ggml.registry->get_proc_address, get_proc_address);
 }
 
 }  // namespace edgespec

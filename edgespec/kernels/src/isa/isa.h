@@ -55,7 +55,7 @@ struct AttentionRow {
 
 struct Attention {
     CacheView keys, values;
-    const int32_t* cells;  // the cell of each column, negative for padding; null if they are the same
+    const int32_t* cells;  // the cell of each column
     int columns;
     float scale, softcap;
 };
@@ -63,6 +63,7 @@ struct Attention {
 constexpr int kMaxAttentionRows = 48;  // that one call to attend takes
 constexpr int kAttentionSpan = 16;     // columns that are converted to floats at a time
 constexpr int kMaxHeadSize = 512;
+constexpr uint16_t kHiddenHalf = 0xfc00;  // -infinity
 
 // Floats of scratch memory that one call to attend needs.
 constexpr size_t attention_scratch(int columns) {

@@ -1,0 +1,42 @@
+// One layer's attention, cut into items.
+#pragma once
+
+#include "compute/query_groups.h"
+
+namespace edgespec {
+
+struct AttentionLayer {
+    CacheView keys, values;
+    float scale, softcap;
+    Rows<const float> queries;  // [query][head]
+    Rows<float> out;            // [head][query]
+    const float* sinks;         // one for each head, or null
+    int kv_heads;
+};
+
+// An item takes all of a group's queries for whole key-value heads where it can, so that it reads each cell once.
+class AttentionJob : public Job {
+  public:
+    AttentionJob(const Isa& isa, const AttentionLayer& layer, const GroupQueriesJob& grouping, int threads);
+    void run(int item, float* scratch) const override;
+    int items_in_this_pass() const override;
+    size_t scratch_floats() const override { return attention_scratch(grouping_.most_columns()); }
+
+  private:
+    // How one group of queries is cut.
+    struct Split {
+        int rows_per_head;   // of a key-value head: queries * the heads that share it
+        int parts;           // of each head's rows
+        int heads_per_item;  // 1 where a head has several parts
+        int items;
+    };
+    Split split(const QueryGroup& group) const;
+
+    const Isa& isa_;
+    AttentionLayer layer_;
+    const GroupQueriesJob& grouping_;
+    int sharing_;  // heads for each key-value head
+    int threads_;
+};
+
+}  // namespace edgespec

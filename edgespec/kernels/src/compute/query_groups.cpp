@@ -1,0 +1,72 @@
+#include "compute/query_groups.h"
+
+#include <algorithm>
+
+namespace edgespec {
+namespace {
+
+// Queries of a group share the work of converting its cells, but each one also scans the cells of the others. So a
+// query joins if it differs from the group in few cells: a tree's siblings, or the ends after a long common prefix.
+constexpr int kFewCells = 32, kFewShare = 8;
+
+}  // namespace
+
+GroupQueriesJob::GroupQueriesJob(const Visibility& visibility)
+    : visibility_(visibility),
+      seen_(new uint8_t[visibility.columns]),
+      order_(new uint64_t[visibility.columns]),
+      cells_(new int32_t[visibility.mask.counts[0] * visibility.columns]),
+      masks_(new uint16_t[visibility.mask.counts[0] * visibility.columns]) {
+    groups_.reserve(visibility.mask.counts[0]);
+}
+
+void GroupQueriesJob::run(int, float*) const {
+    const int queries = int(visibility_.mask.counts[0]), columns = visibility_.columns;
+    uint8_t* const seen = seen_.get();
+    groups_.clear();
+    std::fill_n(seen, columns, 0);
+    int first = 0, size = 0;  // of the open group: its first query, and its cells
+    for (int query = 0; query < queries; query++) {
+        const uint16_t* mask = visibility_.mask.at(query, 0, 0);
+        int visible = 0, shared = 0;
+        for (int column = 0; column < columns; column++) {
+            visible += mask[column] != kHiddenHalf;
+            shared += (mask[column] != kHiddenHalf) & seen[column];
+        }
+        if (query > first && visible + size - 2 * shared > kFewCells + shared / kFewShare) {
+            add_group(first, query);
+            std::fill_n(seen, columns, 0);
+            first = query, size = shared = 0;
+        }
+        for (int column = 0; column < columns; column++) seen[column] |= mask[column] != kHiddenHalf;
+        size += visible - shared;
+    }
+    add_group(first, queries);
+}
+
+void GroupQueriesJob::add_group(int first_query, int end_query) const {
+    const auto cell_of = [&](uint32_t column) { return visibility_.cells ? visibility_.cells[column] : column; };
+    uint64_t* const order = order_.get();
+    int size = 0;
+    for (int column = 0; column < visibility_.columns; column++) {
+        if (!seen_[column]) continue;
+        const uint64_t position = visibility_.positions ? visibility_.positions[cell_of(column)] : 0;
+        order[size++] = position << 32 | column;
+    }
+    if (!std::is_sorted(order, order + size)) std::sort(order, order + size);
+
+    const int columns = (size + kAttentionSpan - 1) / kAttentionSpan * kAttentionSpan;
+    int32_t* const cells = cells_.get() + size_t(first_query) * visibility_.columns;
+    uint16_t* const masks = masks_.get() + size_t(first_query) * visibility_.columns;
+    // Padding is hidden, but still read, so it repeats a cell of the group's own.
+    for (int i = 0; i < columns; i++) cells[i] = cell_of(uint32_t(order[i < size ? i : 0]));
+    for (int query = first_query; query < end_query; query++) {
+        const uint16_t* from = visibility_.mask.at(query, 0, 0);
+        uint16_t* to = masks + size_t(query - first_query) * columns;
+        for (int i = 0; i < size; i++) to[i] = from[uint32_t(order[i])];
+        std::fill(to + size, to + columns, kHiddenHalf);
+    }
+    groups_.push_back({first_query, end_query - first_query, columns, cells, masks});
+}
+
+}  // namespace edgespec

@@ -1,0 +1,56 @@
+// Turns a pass's attention mask into groups of queries, each with its own list of cells in the order of the text.
+//
+//   the KV cache   | a0 | a1 | b0 | a3 | b1 | a2 | b2 |      requests a and b take whichever cells are free
+//   group of a       cells 0 1 5 3                           a mask row for each of its queries
+//   group of b       cells 2 4 6
+//
+// Attention adds a row's values in the order of this list, so its result does not depend on where the cells lie.
+// And it reads only this list, so a request does not pay for the context of another.
+#pragma once
+
+#include <memory>
+
+#include "compute/jobs.h"
+
+namespace edgespec {
+
+// What llama.cpp gives for the queries of a pass.
+struct Visibility {
+    Rows<const uint16_t> mask;  // [query][column], half-precision; -infinity hides the column
+    int columns;
+    const int32_t* cells;      // the cell of each column; null if they are the same
+    const int32_t* positions;  // of each cell in its text; null to keep the order of the columns
+};
+
+// Neighbouring queries that see nearly the same cells.
+struct QueryGroup {
+    int first_query, queries;
+    int columns;  // a multiple of kAttentionSpan
+    const int32_t* cells;
+    const uint16_t* mask;  // [query][column]
+};
+
+// It runs once a pass, and serves every layer that has this mask.
+class GroupQueriesJob : public Job {
+  public:
+    explicit GroupQueriesJob(const Visibility& visibility);
+    void run(int item, float* scratch) const override;
+
+    const std::vector<QueryGroup>& groups() const { return groups_; }
+    int most_columns() const { return visibility_.columns; }
+    // Stands for the groups in a schedule, which then puts a barrier between this job and its readers.
+    Bytes result() const { return {&groups_, sizeof groups_}; }
+
+  private:
+    void add_group(int first_query, int end_query) const;
+
+    Visibility visibility_;
+    // All memory is taken beforehand, because a job must not throw. Only the part in use is ever touched.
+    mutable std::vector<QueryGroup> groups_;
+    std::unique_ptr<uint8_t[]> seen_;    // for each column, whether a query of the open group sees it
+    std::unique_ptr<uint64_t[]> order_;  // the open group's columns: | position: 32 bits | column: 32 |
+    std::unique_ptr<int32_t[]> cells_;
+    std::unique_ptr<uint16_t[]> masks_;
+};
+
+}  // namespace edgespec

@@ -1,0 +1,33 @@
+// Asks llama.cpp's KV cache which position of its text each cell holds.
+#include <cstring>
+#include <typeinfo>
+
+#include "ggml/plugin.h"
+
+namespace edgespec {
+namespace {
+
+using namespace abi;
+
+const int32_t* positions_in(const Memory* cache, const Tensor* storage) {
+    for (const uint32_t layer : ggml.layer_ids(cache)) {
+        if (ggml.key_storage(cache, int(layer)) != storage) continue;
+        const std::vector<int32_t>& positions = ggml.cells(cache, 0).pos;
+        const bool is_unified = storage->ne[2] == 1 && int64_t(positions.size()) == storage->ne[1];
+        return is_unified ? positions.data() : nullptr;
+    }
+    return nullptr;
+}
+
+}  // namespace
+
+const int32_t* cell_positions(const Memory* memory, const Tensor* keys) {
+    if (!memory || !keys->view_src || keys->data != keys->view_src->data) return nullptr;
+    const char* kind = typeid(*memory).name();
+    if (std::strcmp(kind, kPlainCache) == 0) return positions_in(memory, keys->view_src);
+    if (std::strcmp(kind, kWindowedCache) != 0) return nullptr;
+    const int32_t* positions = positions_in(ggml.full_part(memory), keys->view_src);
+    return positions ? positions : positions_in(ggml.window_part(memory), keys->view_src);
+}
+
+}  // namespace edgespec
