@@ -11,7 +11,8 @@ from edgespec.replies import Chunk, Logprob, Reply, Stats
 from edgespec.settings import Loading, Sampling, Speculation
 
 if TYPE_CHECKING:
-    from edgespec.engine.api import Engine, Stream, load
+    from edgespec.engine.api import Engine, load
+    from edgespec.engine.stream import Stream
 
 __all__ = [
     "Chunk",

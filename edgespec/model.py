@@ -1,6 +1,9 @@
-"""What the round and the drafters need from a language model. llama/ implements it, and so does the tests' fake."""
+"""What the scheduler and the drafters need from a language model. llama/ implements it, and so do the tests' fakes."""
 
-from collections.abc import Sequence
+import itertools
+import mmap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -8,6 +11,11 @@ from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 States = NDArray[np.float32]  # hidden ones
+MAX_OUTPUTS = 48  # rows of logits in one pass; memory for them is reserved once
+
+
+class PassCancelledError(Exception):
+    """A pass was stopped halfway, as asked. The model can be used again."""
 
 
 class Branch(NamedTuple):
@@ -17,46 +25,133 @@ class Branch(NamedTuple):
     parent: int  # the row of logits of the token that it follows
 
 
+class Feed(NamedTuple):
+    """One slot's part of a pass. It gets logits after the last `outputs` of its tokens, then after each branch."""
+
+    slot: "Slot"
+    tokens: Sequence[int]  # that are appended to the slot
+    outputs: int
+    branches: Sequence[Branch] = ()
+
+    @property
+    def width(self) -> int:
+        return len(self.tokens) + len(self.branches)
+
+
 class Model(Protocol):
     vocab_size: int
-    context_size: int
-    tokens: list[int]  # what the cache holds
-    # None if the cache can be cut anywhere. A recurrent one takes no branches, and can take back only this many
-    # tokens of its last pass, or return to its checkpoint.
+    context_size: int  # tokens in one slot, at most
+    cache_size: int  # cells of the KV cache, which all slots share
+    chunk: int  # tokens in one pass, at most
+    # None if a slot can be cut anywhere. A recurrent model has one slot, takes no branches, and can take back only
+    # this many tokens of its last pass, or return to its checkpoint.
     max_rollback: int | None
 
-    def feed(self, tokens: Sequence[int], outputs: int, branches: Sequence[Branch] = ()) -> Logits:
-        """Appends `tokens` to the cache. Returns the logits after the last `outputs` of them, then after each branch.
+    @property
+    def slots(self) -> Sequence["Slot"]: ...
 
-        The result, one row for each, is valid until the next call.
-        """
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether the last pass ran wholly on kernels whose results do not depend on what else is in it."""
 
-    def truncate(self, length: int) -> None:
-        """Cuts the cache to `length` tokens, or to fewer if it cannot be cut there."""
-
-    def checkpoint(self) -> None:
-        """Remembers a recurrent cache as it is now, in place of its last checkpoint."""
+    def run(self, feeds: Sequence[Feed], cancelled: Callable[[], bool] | None = None) -> list[Logits]:
+        """One pass. The logits of each feed are valid until the next."""
 
     def expect(self, tokens: Sequence[int]) -> None:
-        """Has a model that scores only part of its vocabulary score these too, until its cache is emptied."""
+        """Has a model that scores only part of its vocabulary score these too, until its KV cache is emptied."""
 
 
-class Traced(Protocol):
-    """A target that keeps its hidden states."""
+@dataclass(eq=False)
+class SavedSlot:
+    """A copy of a slot, outside the KV cache."""
 
-    vocab_size: int
+    tokens: list[int]
+    state: mmap.mmap  # which goes straight back to the system when it is freed
+    hidden: States | None  # for a head
+    can_be_cut: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.state) + (0 if self.hidden is None else self.hidden.nbytes)
+
+
+class Slot:
+    """One text in a model's KV cache. This class keeps the books, and a subclass moves the real keys and values."""
+
+    def __init__(self, model: Model, number: int) -> None:
+        self.model, self.number = model, number
+        self.tokens: list[int] = []
+        # A label for each token's cell. Slots that share a prefix have the same labels there, and others nowhere.
+        self.cells: list[int] = []
+        self._labels = itertools.count(number << 48)
+
+    def feed(self, tokens: Sequence[int], outputs: int, branches: Sequence[Branch] = ()) -> Logits:
+        """Reads any number of tokens, in passes that hold nothing else."""
+        # The first pass is the short one, so that all outputs come from the last.
+        chunk = self.model.chunk
+        last = max(0, len(tokens) - (chunk - len(branches)))
+        for end in reversed(range(last, 0, -chunk)):
+            self.model.run([Feed(self, tokens[max(0, end - chunk) : end], 0)])
+        if not tokens:
+            return np.empty((0, self.model.vocab_size), np.float32)
+        return self.model.run([Feed(self, tokens[last:], outputs, branches)])[0]
+
+    def record(self, tokens: Sequence[int]) -> None:
+        """The model calls this once it has read them."""
+        self.cells[len(self.tokens) :] = itertools.islice(self._labels, len(tokens))
+        self.tokens += tokens
+
+    def truncate(self, length: int) -> None:
+        """Cuts it to `length` tokens, or to fewer if it cannot be cut there."""
+        del self.tokens[length:]
+        del self.cells[length:]
+
+    def can_cut_to(self, length: int) -> bool:
+        return True
+
+    def share(self, source: "Slot", length: int) -> None:
+        """Drops its own tokens, and takes the first `length` of another slot. Their cells are not copied."""
+        self.cells, self.tokens = source.cells[:length], source.tokens[:length]
+
+    def checkpoint(self) -> None:
+        """Remembers a recurrent state as it is now, in place of its last checkpoint."""
 
     def states_before_last(self, text: list[int]) -> States | None:
-        """A row for each token but the last; None if it has not computed them all."""
+        """The hidden states of each token but the last, for a head. None if it has not kept them all."""
+        return None
+
+    def saved_size(self) -> int:
+        """The bytes that `save` would take."""
+        return 0
+
+    def save(self) -> SavedSlot | None:
+        return None
+
+    def restore(self, saved: SavedSlot) -> None:
+        raise NotImplementedError
+
+
+class SlotPool(Protocol):
+    """Hands a model's slots to requests; see engine/prefix_cache.py."""
+
+    model: Model
+
+    def acquire(self, text: list[int]) -> Slot | None: ...
+
+    def release(self, slot: Slot) -> None: ...
+
+    def make_room(self, cells: int) -> bool: ...
+
+    def clear(self) -> None: ...
 
 
 class Head(Protocol):
-    """A layer with a cache of pairs: the state at token i with token i + 1. Both calls first cut that cache."""
+    """A layer with a cache of pairs for each slot: the state at token i with token i + 1. Both calls first cut it."""
 
-    def read(self, text: list[int], start: int, states: States) -> tuple[Logits, States]:
+    def read(self, slot: int, text: list[int], start: int, states: States) -> tuple[Logits, States]:
         """Reads the pairs from `start` on. Returns the logits after the text, and its own guess of the last state."""
 
-    def step(self, pair: int, token: int, state: States) -> tuple[Logits, States]:
+    def step(self, slot: int, pair: int, token: int, state: States) -> tuple[Logits, States]:
         """The same for one pair, with a state that it guessed."""
 
 
@@ -70,14 +165,15 @@ class ParallelHeads(Protocol):
 def shared_length(first: list[int], second: list[int]) -> int:
     """The length of the longest common prefix."""
     # Comparing slices runs at C speed, and the lists mostly differ only near their ends.
-    length = min(len(first), len(second))
-    start = max(0, length - 64)
-    if first[:start] != second[:start]:
-        start = 0
-    return next((index for index in range(start, length) if first[index] != second[index]), length)
+    low, high = 0, min(len(first), len(second))
+    middle = high - 32
+    while high - low > 32:
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle)
+        middle = (low + high) // 2
+    return next((index for index in range(low, high) if first[index] != second[index]), high)
 
 
-def rewind(model: Model, text: list[int]) -> list[int]:
-    """Cuts the cache to what it shares with `text`, and returns the rest of `text`: at least its last token."""
-    model.truncate(min(shared_length(model.tokens, text), len(text) - 1))
-    return text[len(model.tokens) :]
+def rewind(slot: Slot, text: list[int]) -> list[int]:
+    """Cuts the slot to what it shares with `text`, and returns the rest of `text`: at least its last token."""
+    slot.truncate(min(shared_length(slot.tokens, text), len(text) - 1))
+    return text[len(slot.tokens) :]

@@ -1,10 +1,26 @@
 """A reply, its statistics, and the pieces in which it arrives."""
 
 from collections import Counter
+from collections.abc import Generator
 from dataclasses import dataclass, field
+from typing import Any
 
 # The target's own token closes each round: after a refused draft, after one that was all accepted, or without any.
 RECOVERED, BONUS, PLAIN = "recovered", "bonus", "plain"
+
+
+class Piece(bytes):
+    """A token's bytes. `dataclasses.asdict` copies them with deepcopy, and so gets numbers, which JSON can hold."""
+
+    def __deepcopy__(self, _memo: object) -> list[int]:
+        return list(self)
+
+
+class Counts(Counter[str]):
+    """`dataclasses.asdict` rebuilds a dictionary from a generator of its items, and a Counter would count those."""
+
+    def __init__(self, given: Any = None, /, **named: int) -> None:  # noqa: ANN401 - whatever a Counter takes
+        super().__init__(dict(given) if isinstance(given, Generator) else given, **named)
 
 
 @dataclass(frozen=True)
@@ -15,6 +31,9 @@ class Logprob:
     piece: bytes  # its text, which may be part of a character
     logprob: float
     top: tuple["Logprob", ...] = ()  # the likeliest tokens at its position, best first
+
+    def __deepcopy__(self, _memo: object) -> "Logprob":
+        return self  # it cannot change, and its piece stays bytes
 
 
 @dataclass(frozen=True)
@@ -36,7 +55,7 @@ class Stats:
     rounds: int = 0  # passes of the target
     drafted: int = 0  # tokens that were guessed and scored
     accepted: int = 0
-    sources: Counter[str] = field(default_factory=Counter)  # of the reply's tokens
+    sources: Counter[str] = field(default_factory=Counts)  # of the reply's tokens
     kernels: str = "stock"  # or the instruction set of ours
     batch_invariant: bool = False  # whether speculation was sure to leave the text as it is
     prompt_tokens_read: int = 0  # the rest were in the cache

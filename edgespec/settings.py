@@ -1,12 +1,17 @@
-"""What a user can set. Each class checks its values once, when it is made."""
+"""What a user can set. Each class checks its values once, when it is made.
+
+An error names a field in backticks, and the command line shows its flag in that place.
+"""
 
 import math
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from types import UnionType
 from typing import Any
 
+from edgespec.drafters.registry import METHODS, OF_A_DRAFT
 from edgespec.errors import SettingsError
 
 MAX_DRAFT_LENGTH = 32
@@ -14,12 +19,8 @@ MAX_THREADS = 512  # ggml's limit
 MAX_WORKERS = 16  # ggml's limit
 MAX_LOGPROBS = 20
 MAX_CONTEXT = 1 << 24
-# "draft" is whatever --draft gives. The others of OF_A_DRAFT also say of which kind it must be.
-OF_A_DRAFT = ("draft", "eagle", "medusa", "kangaroo")
-FREE = ("lookup", "recycle", "lookahead")
-METHODS = (*OF_A_DRAFT, "mtp", *FREE)
+MAX_PARALLEL = 32
 TRAINED_KINDS = ("eagle", "medusa", "kangaroo", "distill")
-WITHOUT_DRAFT = ("lookup", "recycle")  # what `auto` adds to a draft model; lookahead costs a CPU more than it brings
 RULES = ("auto", "rejection", "coupled")
 KERNELS = ("auto", "stock")
 CACHE_TYPES = ("f16", "q8_0")
@@ -43,12 +44,22 @@ def check_count(option: str, value: int | None, low: int, high: float = math.inf
     check_range(option, value, low, high)
 
 
+def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise SettingsError(f"`{name}` must be {wanted}, not {type(value).__name__}.")
+
+
+def check_function(name: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise SettingsError(f"`{name}` must be a function, not {type(value).__name__}.")
+
+
 def freeze_texts(settings: object, name: str) -> None:
     """Makes a tuple of a field that was given as a list, or as one text."""
     if (value := getattr(settings, name)) is not None:
         texts = tuple(value) if isinstance(value, list | tuple) else (value,)
         if not all(isinstance(text, str) for text in texts):
-            raise SettingsError(f"{name} must be a text or a list of texts, not {value!r}.")
+            raise SettingsError(f"`{name}` must be a text or a list of texts, not {value!r}.")
         object.__setattr__(settings, name, texts)
 
 
@@ -56,7 +67,7 @@ def refuse_none(settings: "Sampling | Speculation | Loading") -> None:
     """Only a field whose default is None takes it."""
     for entry in fields(settings):
         if getattr(settings, entry.name) is None and entry.default is not None:
-            raise SettingsError(f"{entry.name} cannot be None. Leave it out to get its default.")
+            raise SettingsError(f"`{entry.name}` cannot be None. Leave it out to get its default.")
 
 
 def check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
@@ -86,25 +97,27 @@ class Sampling:
     def __post_init__(self) -> None:
         refuse_none(self)
         freeze_texts(self, "stop")
-        check_count("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        check_count("`logprobs`", self.logprobs, 0, MAX_LOGPROBS)
+        check_type("logit_bias", self.logit_bias, Mapping, "a dictionary from token ids to numbers")
+        check_type("grammar", self.grammar, str | None, "a text")
         for token, bias in self.logit_bias.items():
-            check_count("A token of logit_bias", token, 0)
-            check_range("A bias of logit_bias", bias, -100, 100)
+            check_count("A token of `logit_bias`", token, 0)
+            check_range("A bias of `logit_bias`", bias, -100, 100)
         if self.json_schema is not None and not isinstance(self.json_schema, dict):
-            raise SettingsError(f"A JSON schema must be an object, not {type(self.json_schema).__name__}.")
+            raise SettingsError(f"`json_schema` must be an object, not {type(self.json_schema).__name__}.")
         if self.json_schema is not None and self.grammar is not None:
             raise SettingsError("A reply can follow a JSON schema or a grammar, but not both. Leave one of them out.")
-        check_range("--temp", self.temperature, 0, 100)
-        check_count("--top-k", self.top_k, 0)
-        check_range("--top-p", self.top_p, 0, 1)
-        check_range("--min-p", self.min_p, 0, 1)
-        check_range("--repeat-penalty", self.repeat_penalty, 0.01, 100)
-        check_range("--presence-penalty", self.presence_penalty, -100, 100)
-        check_range("--frequency-penalty", self.frequency_penalty, -100, 100)
-        check_count("--seed", self.seed, 0, 2**64 - 1)
-        check_count("--max-tokens", self.max_tokens, 1)
+        check_range("`temperature`", self.temperature, 0, 100)
+        check_count("`top_k`", self.top_k, 0)
+        check_range("`top_p`", self.top_p, 0, 1)
+        check_range("`min_p`", self.min_p, 0, 1)
+        check_range("`repeat_penalty`", self.repeat_penalty, 0.01, 100)
+        check_range("`presence_penalty`", self.presence_penalty, -100, 100)
+        check_range("`frequency_penalty`", self.frequency_penalty, -100, 100)
+        check_count("`seed`", self.seed, 0, 2**64 - 1)
+        check_count("`max_tokens`", self.max_tokens, 1)
         if "" in self.stop:
-            raise SettingsError("--stop must not be empty: it would end every reply before it starts.")
+            raise SettingsError("`stop` must not be empty: it would end every reply before it starts.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,14 +134,16 @@ class Speculation:
         refuse_none(self)
         freeze_texts(self, "methods")
         for method in self.methods or ():
-            check_choice("Each method of --spec", method, METHODS)
-        check_count("--draft-length", self.draft_length, 0, MAX_DRAFT_LENGTH)
-        check_choice("--verify", self.verify, RULES)
+            check_choice("Each method of `methods`", method, tuple(METHODS))
+        check_type("prediction", self.prediction, str | None, "a text")
+        check_function("drafter", self.drafter)
+        check_count("`draft_length`", self.draft_length, 0, MAX_DRAFT_LENGTH)
+        check_choice("`verify`", self.verify, RULES)
         if self.methods == () and self.draft_length and not (self.drafter or self.prediction):
-            raise SettingsError(f"--draft-length {self.draft_length} contradicts --spec off. Leave one of them out.")
+            raise SettingsError(f"`draft_length` {self.draft_length} contradicts `methods=()`. Leave one of them out.")
         if "lookahead" in (self.methods or ()) and self.draft_length is not None:
             raise SettingsError(
-                "--spec lookahead needs a tree, and --draft-length makes a chain. Leave one of them out."
+                "`methods` lookahead needs a tree, and `draft_length` makes a chain. Leave one of them out."
             )
 
 
@@ -162,21 +177,24 @@ class Loading:
     mmap: bool = False  # leave the target's weights in their file
     chat_template: str | None = None  # Jinja source, in place of the model's own
     saved_cache_bytes: int = 0  # at most, for the caches of earlier conversations; and at most half the memory left
+    parallel: int | None = None  # requests that run at once: 8, or fewer if memory is short
 
     def __post_init__(self) -> None:
         refuse_none(self)
         freeze_texts(self, "rpc")
-        check_count("saved_cache_bytes", self.saved_cache_bytes, 0)
-        check_count("--ctx-size", self.context_size, 2, MAX_CONTEXT)
-        check_count("--threads", self.threads, 1, MAX_THREADS)
-        check_choice("--kernels", self.kernels, KERNELS)
+        check_type("chat_template", self.chat_template, str | None, "a text")
+        check_count("`parallel`", self.parallel, 1, MAX_PARALLEL)
+        check_count("`saved_cache_bytes`", self.saved_cache_bytes, 0)
+        check_count("`context_size`", self.context_size, 2, MAX_CONTEXT)
+        check_count("`threads`", self.threads, 1, MAX_THREADS)
+        check_choice("`kernels`", self.kernels, KERNELS)
         if self.cache_type is not None:
-            check_choice("--cache-type", self.cache_type, CACHE_TYPES)
-        check_count("--gpu-layers", self.gpu_layers, -1, 100_000)
-        check_count("--draft-gpu-layers", self.draft_gpu_layers, -1, 100_000)
-        check_range("The number of workers in --rpc", len(self.rpc), 0, MAX_WORKERS)
+            check_choice("`cache_type`", self.cache_type, CACHE_TYPES)
+        check_count("`gpu_layers`", self.gpu_layers, -1, 100_000)
+        check_count("`draft_gpu_layers`", self.draft_gpu_layers, -1, 100_000)
+        check_range("The number of workers in `rpc`", len(self.rpc), 0, MAX_WORKERS)
         for worker in self.rpc:
             if not (match := re.fullmatch(r"[\w.-]+:(\d{1,5})", worker)) or not 0 < int(match[1]) < 65536:
-                raise SettingsError(f"Each worker of --rpc must be HOST:PORT, with a name or IPv4, not {worker!r}.")
+                raise SettingsError(f"Each worker of `rpc` must be HOST:PORT, with a name or IPv4, not {worker!r}.")
         if self.rpc and self.gpu_layers == 0:
-            raise SettingsError("--gpu-layers 0 leaves no layers for the workers of --rpc. Leave one of them out.")
+            raise SettingsError("`gpu_layers` 0 leaves no layers for the workers of `rpc`. Leave one of them out.")

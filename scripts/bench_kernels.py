@@ -25,6 +25,7 @@ from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu
+from edgespec.model import Slot
 
 BYTES_PER_VALUE = {"f16": 2, "q8_0": 34 / 32}
 
@@ -49,13 +50,13 @@ class Work:
         return max(reading, (width * self.layers_size + outputs * self.output_size) / peak)
 
 
-def timer(model: LlamaModel, context: int, tokens: list[int], outputs: int, repeats: int) -> Callable[[], float]:
+def timer(slot: Slot, context: int, tokens: list[int], outputs: int, repeats: int) -> Callable[[], float]:
     def measure() -> float:
         times = []
         for _ in range(repeats):
-            model.truncate(context)
+            slot.truncate(context)
             started = time.perf_counter()
-            model.feed(tokens, outputs)
+            slot.feed(tokens, outputs)
             times.append(time.perf_counter() - started)
         return median(times)
 
@@ -94,10 +95,10 @@ def main() -> None:
         size = args.context + max(width for width, _, _ in passes.values())
         tokens = np.random.default_rng(0).integers(file.vocabulary.size, size=size).tolist()
         for name, choice in {"ours": kernels, **({} if args.no_stock else {"stock": None})}.items():
-            model = LlamaModel(file, Placement(size, args.threads, choice, args.cache_type))
-            model.feed(tokens[: args.context], 0)
+            slot = LlamaModel(file, Placement(size, args.threads, choice, args.cache_type)).slots[0]
+            slot.feed(tokens[: args.context], 0)
             for label, (width, outputs, repeats) in passes.items():
-                probes[name, label] = timer(model, args.context, tokens[-width:], outputs, repeats)
+                probes[name, label] = timer(slot, args.context, tokens[-width:], outputs, repeats)
     samples = defaultdict(list)
     for _ in range(args.rounds):
         for key, probe in probes.items():

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from edgespec.chat.messages import Message
 from edgespec.cli import files
-from edgespec.engine.pipeline import Pipeline
+from edgespec.engine.loader import Models
 from edgespec.settings import Loading
 from edgespec.store import catalog
 
@@ -30,9 +30,9 @@ def main() -> None:
     with torch.no_grad():
         model = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
         expected = model(torch.tensor([expected_tokens])).logits[0, -32:].numpy()
-    with closing(Pipeline(path, None, Loading(), print)) as engine:
-        same_tokens = engine.encode([Message("user", QUESTION)]) == expected_tokens
-        logits = engine.target.feed(expected_tokens, 32).copy()
+    with closing(Models(path, None, Loading(), print)) as models:
+        same_tokens = models.prompts.encode([Message("user", QUESTION)]) == expected_tokens
+        logits = models.target.slots[0].feed(expected_tokens, 32).copy()
 
     error = np.linalg.norm(logits - expected) / np.linalg.norm(expected)
     same_choice = (logits.argmax(axis=1) == expected.argmax(axis=1)).sum()

@@ -14,35 +14,36 @@ from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu
+from edgespec.model import Slot
 
 WIDTHS = (*range(2, 17), 64, 512)
 COMPARED = 16  # rows of logits, at most, from each pass
 WINDOW = 512
 
 
-def perplexity(model: LlamaModel, tokens: list[int]) -> float:
+def perplexity(slot: Slot, tokens: list[int]) -> float:
     """Over separate windows of 512 tokens."""
     losses = []
     for start in range(0, len(tokens) - 32, 32):
         if start % WINDOW == 0:
-            model.truncate(0)
-        logits = model.feed(tokens[start : start + 32], 32).astype(np.float64)
+            slot.truncate(0)
+        logits = slot.feed(tokens[start : start + 32], 32).astype(np.float64)
         logits -= logits.max(axis=1, keepdims=True)
         losses += list(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(32), tokens[start + 1 : start + 33]])
     return float(np.exp(np.mean(losses)))
 
 
-def differing_widths(model: LlamaModel, tokens: list[int], context: int, widths: tuple[int, ...] = WIDTHS) -> list[int]:
+def differing_widths(slot: Slot, tokens: list[int], context: int, widths: tuple[int, ...] = WIDTHS) -> list[int]:
     """The widths at which a pass after `context` tokens differs from one-token passes."""
-    model.truncate(0)
-    model.feed(tokens[:context], 0)
+    slot.truncate(0)
+    slot.feed(tokens[:context], 0)
     following = tokens[context : context + max(widths)]
-    expected = np.concatenate([model.feed([token], 1).copy() for token in following])
+    expected = np.concatenate([slot.feed([token], 1).copy() for token in following])
     differing = []
     for width in widths:
-        model.truncate(context)
+        slot.truncate(context)
         rows = min(width, COMPARED)
-        if model.feed(following[:width], rows).tobytes() != expected[width - rows : width].tobytes():
+        if slot.feed(following[:width], rows).tobytes() != expected[width - rows : width].tobytes():
             differing.append(width)
     return differing
 
@@ -68,10 +69,10 @@ def main() -> None:
                     f"{args.text} has {len(tokens)} tokens, and more than {max(size, args.tokens)} are needed."
                 )
             with closing(LlamaModel(file, Placement(WINDOW, cpu.usable_cores(), None))) as model:
-                stock = perplexity(model, tokens[: args.tokens + 1])
+                stock = perplexity(model.slots[0], tokens[: args.tokens + 1])
             with closing(LlamaModel(file, Placement(size, cpu.usable_cores(), kernels, chunk=max(WIDTHS)))) as model:
-                ours = perplexity(model, tokens[: args.tokens + 1])
-                differing = {context: differing_widths(model, tokens, context) for context in args.contexts}
+                ours = perplexity(model.slots[0], tokens[: args.tokens + 1])
+                differing = {context: differing_widths(model.slots[0], tokens, context) for context in args.contexts}
         verdicts = [f"at {context}: {widths or 'identical'}" for context, widths in differing.items()]
         print(
             f"{path.name}: perplexity {ours:.3f}, stock {stock:.3f} ({ours / stock - 1:+.2%})",

@@ -15,13 +15,14 @@ from llama_server import post, serving
 from llama_source import build_server
 
 from edgespec.cli import bench_report, bench_runs, files, terminal
-from edgespec.cli.bench_runs import Prompt, Runner
+from edgespec.drafters.registry import WITHOUT_DRAFT
 from edgespec.engine.memory_plan import DEFAULT_CONTEXT
 from edgespec.llama.header import Header
 from edgespec.machine import cpu
 from edgespec.replies import Reply, Stats
-from edgespec.settings import WITHOUT_DRAFT, Loading, Sampling, Speculation
+from edgespec.settings import Loading, Sampling, Speculation
 from edgespec.store.draft_kinds import method_of
+from edgespec.tools.bench import Prompt, Runner, alternate, speed
 
 # Flash attention is llama-server's default, but on a CPU with a short context it is often faster without.
 NO_FLASH = ["--flash-attn", "off"]
@@ -104,14 +105,14 @@ def main() -> None:
             for length in args.chains:
                 runners[f"edgespec, chain of {length}"] = pair.runner(sampling, Speculation(draft_length=length))
         plain |= {name: "edgespec, --spec off" for name in runners if name not in theirs}
-        results = bench_runs.alternate(runners, prompts, args.repeats, progress)
+        results = alternate(runners, prompts, args.repeats, progress)
 
     for name in theirs:
         if ("draft" in name or "eagle" in name) and not any(
             reply.stats.drafted for repeats in results[name] for reply in repeats
         ):
             raise SystemExit(f"{name} drafted nothing, so the comparison would not be fair.")
-    best = max(theirs, key=lambda name: bench_runs.speed(results[name]) or 0)
+    best = max(theirs, key=lambda name: speed(results[name]) or 0)
     bench_report.show(bench_report.summarize(results, prompts, best, plain), args.json)
 
 

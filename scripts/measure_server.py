@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import json
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -30,12 +31,13 @@ EDITS = {
 
 @contextmanager
 def serving(flags: list[str]) -> Iterator[openai.OpenAI]:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on that it is ignored
     with subprocess.Popen([*EDGESPEC, "serve", *flags, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line)))
             yield openai.OpenAI(base_url=url, api_key="-", http_client=openai.DefaultHttpxClient(trust_env=False))
         finally:
-            server.kill()
+            server.send_signal(signal.SIGINT)  # it then saves the costs that it measured
 
 
 def ask(flags: list[str], text: str, **options: Any) -> tuple[str, float]:  # noqa: ANN401

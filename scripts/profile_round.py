@@ -4,7 +4,6 @@ import argparse
 import tempfile
 import time
 from collections import Counter
-from contextlib import closing
 from pathlib import Path
 
 import gguf
@@ -12,9 +11,11 @@ import llama_cpp
 import numpy as np
 
 from edgespec.cli import bench_runs, files
-from edgespec.engine.pipeline import Pipeline
+from edgespec.engine.api import Engine
+from edgespec.engine.loader import Models
 from edgespec.settings import Loading, Sampling, Speculation
 from edgespec.store.gguf_files import read_metadata, write_gguf
+from edgespec.tools.bench import Prompt
 
 
 def pad_vocabulary(source: Path, target: Path, size: int) -> Path:
@@ -35,7 +36,7 @@ def pad_vocabulary(source: Path, target: Path, size: int) -> Path:
     return target
 
 
-def profile(engine: Pipeline, prompts: list[bench_runs.Prompt], sampling: Sampling) -> Counter[str]:
+def profile(engine: Engine, target: int, prompts: list[Prompt], sampling: Sampling) -> Counter[str]:
     totals: Counter[str] = Counter()
     decode = llama_cpp.llama_decode
 
@@ -43,14 +44,15 @@ def profile(engine: Pipeline, prompts: list[bench_runs.Prompt], sampling: Sampli
         started = time.perf_counter()
         status = decode(context, batch)
         if reply.tokens:
-            part = "target" if context == engine.target.context else "draft" if batch.n_tokens <= 16 else "prompt"
+            part = "target" if context == target else "draft" if batch.n_tokens <= 16 else "prompt"
             totals.update({part: time.perf_counter() - started, f"{part} passes": 1, f"{part} tokens": batch.n_tokens})
         return status
 
     llama_cpp.llama_decode = timed_decode
     for prompt in prompts:
         engine.forget()
-        reply, chunks = engine.stream(engine.encode(prompt.messages), sampling, Speculation())
+        chunks = engine.stream(prompt.messages, sampling, Speculation())
+        reply = chunks.reply
         started = time.perf_counter()
         list(chunks)
         totals.update(
@@ -73,9 +75,9 @@ def main() -> None:
             target, *drafts = (
                 pad_vocabulary(p, Path(scratch, f"{n}.gguf"), size) for n, p in enumerate([target, *drafts])
             )
-        with closing(Pipeline(target, next(iter(drafts), None), Loading(), print)) as engine:
+        with Engine(models := Models(target, next(iter(drafts), None), Loading(), print)) as engine:
             sampling = Sampling(temperature=args.temp, max_tokens=128, seed=0)
-            totals = profile(engine, bench_runs.read_prompts(args.prompts), sampling)
+            totals = profile(engine, models.target.context, bench_runs.read_prompts(args.prompts), sampling)
 
     rounds = totals["target passes"]
     parts = {

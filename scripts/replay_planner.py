@@ -7,7 +7,6 @@ python scripts/replay_planner.py replay recording.json
 import argparse
 import json
 from collections import defaultdict
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from statistics import geometric_mean
@@ -17,7 +16,8 @@ from simulation import MACHINES, Recording, Simulation, Top
 
 from edgespec.cli import bench_runs, files
 from edgespec.cli.bench_report import show_tables, table_of
-from edgespec.engine.pipeline import Pipeline
+from edgespec.engine.api import Engine
+from edgespec.engine.loader import Models
 from edgespec.llama.context import LlamaModel
 from edgespec.sampling.sampler import top_ids
 from edgespec.settings import Loading, Sampling, Speculation
@@ -26,28 +26,27 @@ TUNING_PROMPTS = Path(__file__).with_name("tuning_prompts.jsonl")  # the benchma
 
 
 def tops(model: LlamaModel, prompt: list[int], reply: list[int]) -> list[Top]:
-    model.truncate(0)
+    (slot := model.slots[0]).truncate(0)
     model.expect(prompt)
-    model.feed(prompt[:-1], 0)
+    slot.feed(prompt[:-1], 0)
     inputs, rows = [prompt[-1], *reply[:-1]], []
     # A draft's shortlist must not know tokens before they are committed, so a draft reads them one by one.
     width = 1 if model.placement.common_tokens else 32
     for start in range(0, len(inputs), width):
         model.expect(part := inputs[start : start + width])
-        rows += [[(int(t), float(row[t])) for t in top_ids(row, 8)] for row in model.feed(part, len(part))]
+        rows += [[(int(t), float(row[t])) for t in top_ids(row, 8)] for row in slot.feed(part, len(part))]
     return rows
 
 
 def record(args: argparse.Namespace) -> None:
     target, (draft,) = files.find_models(args.model, args.draft)
     recordings = []
-    with closing(Pipeline(target, draft, Loading(), print)) as engine:
+    with Engine(models := Models(target, draft, Loading(parallel=1), print)) as engine:
         for prompt in bench_runs.read_prompts(args.prompts):
             tokens = engine.encode(prompt.messages)
-            reply, chunks = engine.stream(tokens, Sampling(temperature=0, max_tokens=128), Speculation())
-            list(chunks)
+            reply = engine.generate(tokens, Sampling(temperature=0, max_tokens=128), Speculation())
             if len(reply.tokens) > 1:
-                outputs = (tops(model, tokens, reply.tokens) for model in (engine.target, engine.draft))
+                outputs = (tops(model, tokens, reply.tokens) for model in (models.target, models.draft))
                 recordings.append(asdict(Recording(prompt.category, tokens, *outputs)))
     args.file.write_text(json.dumps(recordings))
 

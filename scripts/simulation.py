@@ -1,22 +1,24 @@
-"""Runs the real planner and round against recorded logits, on a simulated machine."""
+"""Runs the real planner and scheduler against recorded logits, on a simulated machine."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from edgespec.decoding.round import generate
+from edgespec.decoding.round import Drafting, Token
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.lookup import Lookup
 from edgespec.drafters.recycle import Recycle
-from edgespec.model import Branch, Logits
-from edgespec.planner.adaptive import AutoPlanner
-from edgespec.planner.allocator import Limits
+from edgespec.engine.prefix_cache import PrefixCache
+from edgespec.engine.request import Request
+from edgespec.engine.scheduler import Scheduler
+from edgespec.model import Feed, Logits
 from edgespec.planner.experience import Experience
-from edgespec.planner.fixed import ChainPlanner
+from edgespec.planner.planner import Planner
 from edgespec.replies import Stats
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling
+from edgespec.tools.function_model import FunctionModel
 
 # What a pass of each width costs, in one-token passes.
 MACHINES: dict[str, Callable[[int], float]] = {
@@ -26,7 +28,9 @@ MACHINES: dict[str, Callable[[int], float]] = {
     "steep": lambda width: 1 + 0.45 * (width - 1),  # like the stock kernels
     "linear": float,
 }
+PASS = 0.04  # seconds, of the target over one token
 NOISE = 0.08
+SLOTS = 16
 Top = Sequence[tuple[int, float]]  # the best tokens at a position, with their logits
 
 
@@ -44,84 +48,95 @@ class Recording:
 
 class Clock:
     def __init__(self, seed: int) -> None:
-        self.now = 0.0  # what the planner sees, with noise
-        self.exact = 0.0  # what a run is judged by
+        self.now = 0.0  # the seconds that the planner sees, with noise
+        self.exact = 0.0  # the passes that a run is judged by
         self._rng = np.random.default_rng(seed)
 
     def __call__(self) -> float:
         return self.now
 
-    def spend(self, seconds: float) -> None:
-        self.now += seconds * self._rng.normal(1, NOISE)
-        self.exact += seconds
+    def spend(self, passes: float) -> None:
+        self.now += PASS * passes * self._rng.normal(1, NOISE)
+        self.exact += passes
 
 
-class Replayed:
-    """A model that knows the recorded text.
+class Replayed(FunctionModel):
+    """A model that knows the recorded texts, and tells them apart by their prompts.
 
-    Off that text a draft answers as it did at the same position, since only its confidence matters there. A target
+    Off its text a draft answers as it did at the same position, since only its confidence matters there. A target
     says nothing of use, so `recycle` learns less than it would in a real run.
     """
 
-    context_size = 1 << 20
-    max_rollback = None
+    def __init__(self, vocab_size: int, cost: Callable[[int], float], clock: Clock, is_target: bool) -> None:
+        super().__init__(self._logits_after, vocab_size, context_size=1 << 20, slots=SLOTS)
+        self.passes: list[tuple[int, int]] = []  # the length of the first text after each, and its width
+        self._cost, self._clock, self._is_target = cost, clock, is_target
 
-    def __init__(
-        self, vocab_size: int, size: float, cost: Callable[[int], float], clock: Clock, is_target: bool
-    ) -> None:
-        self.vocab_size, self.tokens, self.passes = vocab_size, [], []
-        self._size, self._cost, self._clock, self._is_target = size, cost, clock, is_target
+    def play(self, recordings: Sequence[Recording]) -> None:
+        self._recordings = [(recording, recording.text) for recording in recordings]
 
-    def play(self, recording: Recording) -> None:
-        self._text, self._start = recording.text, len(recording.prompt)
-        self._tops = recording.target if self._is_target else recording.draft
-
-    def feed(self, tokens: Sequence[int], outputs: int, branches: Sequence[Branch] = ()) -> Logits:
-        self.tokens += tokens
-        self.passes.append((len(self.tokens), len(tokens) + len(branches)))
-        self._clock.spend(self._size * self._cost(len(tokens) + len(branches)))
-        texts = [self.tokens[:end] for end in range(len(self.tokens) - outputs + 1, len(self.tokens) + 1)]
-        for branch in branches:
-            texts.append([*texts[branch.parent], branch.token])
-        logits = np.tile(np.linspace(-100, -101, self.vocab_size, dtype=np.float32), (len(texts), 1))
-        for row, text in zip(logits, texts, strict=True):
-            if not self._is_target or text == self._text[: len(text)]:
-                for token, logit in self._tops[min(len(text) - self._start, len(self._tops) - 1)]:
-                    row[token] = logit
+    def run(self, feeds: Sequence[Feed], cancelled: Callable[[], bool] | None = None) -> list[Logits]:
+        logits, width = super().run(feeds), sum(feed.width for feed in feeds)
+        self.passes.append((len(feeds[0].slot.tokens), width))
+        self._clock.spend(self._cost(width))
         return logits
 
-    def truncate(self, length: int) -> None:
-        del self.tokens[length:]
+    def _logits_after(self, text: list[int]) -> Logits:
+        recording, whole = next(pair for pair in self._recordings if text[: len(pair[0].prompt)] == pair[0].prompt)
+        tops = recording.target if self._is_target else recording.draft
+        row = np.linspace(-100, -101, self.vocab_size, dtype=np.float32)
+        if not self._is_target or text == whole[: len(text)]:
+            for token, logit in tops[min(len(text) - len(recording.prompt), len(tops) - 1)]:
+                row[token] = logit
+        return row
 
-    def checkpoint(self) -> None: ...
 
-    def expect(self, tokens: Sequence[int]) -> None: ...
+@dataclass
+class Times:
+    """A request's output: when each token came."""
+
+    clock: Clock
+    times: list[float] = field(default_factory=list)
+
+    def push(self, token: Token) -> bool:
+        self.times.append(self.clock.exact)
+        return False
 
 
 class Simulation:
     """One engine's life on one machine. The draft has `draft_size` of the target's cost; 0 leaves it out."""
 
     def __init__(self, machine: str, vocab_size: int, draft_size: float = 0.11, seed: int = 0) -> None:
-        self.clock, self.experience, self._cost = Clock(seed), Experience(), MACHINES[machine]
-        self.target = Replayed(vocab_size, 1, self._cost, self.clock, is_target=True)
-        self.draft = Replayed(vocab_size, draft_size, self._cost, self.clock, is_target=False)
-        self.drafters = [DraftModel(self.draft, vocab_size, draft_size)] * bool(draft_size) + [Lookup(), Recycle()]
+        self.clock, self.experience, cost = Clock(seed), Experience(), MACHINES[machine]
+        self.target = Replayed(vocab_size, cost, self.clock, is_target=True)
+        self.draft = Replayed(vocab_size, lambda width: draft_size * cost(width), self.clock, is_target=False)
+        draft = DraftModel(PrefixCache(self.draft), vocab_size, draft_size)
+        self.drafters = [draft] * bool(draft_size) + [Lookup(), Recycle()]
 
     def run(self, recording: Recording, length: int | None = None) -> tuple[float, Stats]:
         """The speed-up over plain decoding, from the first token to the last. Only costs carry over between runs."""
+        speed, (stats,) = self.run_together([recording], length)
+        return speed, stats
+
+    def run_together(self, recordings: Sequence[Recording], length: int | None = None) -> tuple[float, list[Stats]]:
+        """The same for several requests at once, from when all have their first token."""
         self.experience.forget_acceptance()
         for drafter in self.drafters:
             drafter.forget()
         for model in (self.target, self.draft):
-            model.play(recording)
-        planner = AutoPlanner(self.drafters, self.experience, Limits(lambda _: False), self.clock)
-        if length is not None:
-            planner = ChainPlanner(self.drafters[:1], length, lambda _: False)
-        sampler, counts = Sampler(Sampling(temperature=0, max_tokens=len(recording.target)), True), Stats()
-        tokens, self.times = [], []
-        for token in generate(self.target, planner, recording.prompt, sampler, counts, self.clock):
-            tokens.append(token.id)
-            self.times.append(self.clock.exact)
-        if recording.prompt + tokens != recording.text:
+            model.play(recordings)
+        (cache := PrefixCache(self.target)).clear()
+        scheduler, requests = Scheduler(cache, Planner(self.experience, self.clock)), []
+        for recording in recordings:
+            sampler = Sampler(Sampling(temperature=0, max_tokens=len(recording.target)), coupled=True)
+            drafting = Drafting(self.drafters if length is None else self.drafters[:1], length)
+            requests.append(Request(recording.prompt.copy(), sampler, drafting, Times(self.clock)))
+            scheduler.add(requests[-1])
+        while not all(request.is_over for request in requests):
+            scheduler.step()
+        if [request.text for request in requests] != [recording.text for recording in recordings]:
             raise AssertionError("speculation changed the text")
-        return (len(tokens) - 1) / (self.times[-1] - self.times[0]), counts
+        self.times = sorted(time for request in requests for time in request.output.times)
+        start = max(request.output.times[0] for request in requests)
+        speed = sum(time > start for time in self.times) / (self.times[-1] - start)
+        return speed, [request.stats for request in requests]

@@ -9,17 +9,16 @@ import threading
 from contextlib import ExitStack, closing
 
 import pytest
+from helpers import OpenEngine
 from mock_hub import MockHub
 from screens import Terminal
 from tiny_models import write_model
 
-from edgespec.engine.pipeline import Pipeline
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.placement import Placement
-from edgespec.settings import Loading
 from edgespec.store import catalog
 from edgespec.store.conversions import pull
 
@@ -75,13 +74,13 @@ def kernels():
 
 @pytest.fixture
 def load():
-    """Loads a LlamaModel for the length of a test."""
+    """Loads a LlamaModel for the length of a test, and gives its first slot."""
     with ExitStack() as stack:
 
         def load_model(path, kernels, context_size=512, threads=2, **options):
             with closing(ModelFile(path)) as file:
                 placement = Placement(context_size, threads, kernels, **options)
-                return stack.enter_context(closing(LlamaModel(file, placement)))
+                return stack.enter_context(closing(LlamaModel(file, placement))).slots[0]
 
         yield load_model
 
@@ -93,10 +92,10 @@ def notices():
 
 @pytest.fixture
 def engine(notices):
-    """Opens a Pipeline for the length of a test."""
+    """Opens an engine for the length of a test."""
     with ExitStack() as stack:
         yield lambda target, draft=None, **loading: stack.enter_context(
-            closing(Pipeline(target, draft, Loading(**loading), notices.append))
+            OpenEngine(target, draft, notices.append, **loading)
         )
 
 

@@ -1,19 +1,29 @@
 from edgespec.chat.messages import Message
-from edgespec.settings import Sampling, Speculation
+from edgespec.engine.api import Engine
+from edgespec.engine.loader import Models
+from edgespec.settings import Loading, Sampling, Speculation
 
 PLAIN = Speculation(methods=())
 AUTO = Speculation()
 EIGHT = Speculation(draft_length=8)
 
 
+class OpenEngine(Engine):
+    """Shows its insides. It has one slot unless told otherwise, so that a test knows where a text is."""
+
+    def __init__(self, target, draft=None, notify=print, parallel=1, **loading):
+        super().__init__(models := Models(target, draft, Loading(parallel=parallel, **loading), notify))
+        self.models, self.vocabulary, self.scheduler = models, models.vocabulary, self._driver.scheduler
+        self.slot, self.draft_slot = models.target.slots[0], models.draft and models.draft.slots[0]
+
+
 def ask(engine, prompt, speculation=AUTO, temperature=0.0, **sampling):
     """The finished reply to a user's message, a list of messages, or a list of tokens."""
     if isinstance(prompt, str):
         prompt = [Message("user", prompt)]
-    tokens = engine.encode(prompt) if isinstance(prompt[0], Message) else prompt
-    reply, chunks = engine.stream(tokens, Sampling(temperature=temperature, **sampling), speculation)
-    assert "".join(chunk.text for chunk in chunks) == reply.text
-    return reply
+    stream = engine.stream(prompt, Sampling(temperature=temperature, **sampling), speculation)
+    assert "".join(chunk.text for chunk in stream) == stream.reply.text
+    return stream.reply
 
 
 def check_refusal(done, status, *words):

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 
 @contextmanager
@@ -51,3 +52,10 @@ def raw_request(server, body):
             b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
         )
         yield connection
+
+
+def metrics_of(server):
+    """By name without its prefix, and then any label's value."""
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return {" ".join([s.name.removeprefix("edgespec_"), *s.labels.values()]): s.value for s in samples}

@@ -68,11 +68,7 @@ def compile_template(source: str, bos: str, eos: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"], undefined=Blank
     )
     environment.filters["tojson"] = to_json
-    today = datetime.now()  # once, or a prompt's start would change at midnight, and all of it be read again
     environment.globals.update(REASONING_SWITCHES, bos_token=bos, eos_token=eos, raise_exception=refuse)
-    environment.globals.update(
-        strftime_now=today.strftime, date_string=f"{today:%d %b %Y}", datetime=f"{today:%b %d %Y}"
-    )
     # Transformers marks the assistant's text with this tag, for training. It renders its body.
     source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source)
     try:
@@ -122,7 +118,9 @@ class ChatTemplate:
         return Rendered(restore(text), [restore(part) for part in self._controls.split(text)] if typed else None)
 
     def _fill(self, messages: Sequence[Message], form: Form) -> str:
-        return self._template.render(messages=list(map(form.of, messages)), add_generation_prompt=True)
+        today = datetime.now()
+        dates = {"strftime_now": today.strftime, "date_string": f"{today:%d %b %Y}", "datetime": f"{today:%b %d %Y}"}
+        return self._template.render(dates, messages=list(map(form.of, messages)), add_generation_prompt=True)
 
     def _shows_probe(self, messages: Sequence[Message], form: Form) -> bool:
         try:

@@ -10,6 +10,7 @@ import click
 
 from edgespec import settings
 from edgespec.cli import files, options, terminal
+from edgespec.drafters import registry
 from edgespec.errors import SettingsError
 from edgespec.settings import Loading, Sampling, Speculation, check_draft, may_use_draft
 
@@ -54,12 +55,12 @@ def plan_settings(
     if brief and not specs:
         yield Setting(kernels, "auto", next(iter(drafts), None))
         return
-    alone = [method for method in ("draft", *own, *settings.FREE) if method != "lookahead" or base.draft_length is None]
+    alone = [method for method in ("draft", *own, *registry.FREE) if method != "lookahead" or base.draft_length is None]
     for spec in specs or [*alone, "auto"]:
         speculation = dataclasses.replace(base, methods=options.parse_methods(spec))
         check_draft(speculation, bool(drafts) or not specs)
         if speculation.methods is None or not may_use_draft(speculation):
-            yield Setting(kernels, spec, automatic=(*own, *settings.WITHOUT_DRAFT) if drafts else None)
+            yield Setting(kernels, spec, automatic=(*own, *registry.WITHOUT_DRAFT) if drafts else None)
         if may_use_draft(speculation):
             yield from (Setting(kernels, spec, draft) for draft in drafts)
 
@@ -118,6 +119,7 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
         sampling = dataclasses.replace(sampling, seed=0)  # every setting then writes the same text
 
     from edgespec.cli import bench_report, bench_runs
+    from edgespec.tools.bench import alternate, speed
 
     prompts = bench_runs.read_prompts(flags["prompts"] or bench_runs.BUILT_IN)
     target, drafts = files.find_models(flags["model"], *flags["drafts"])
@@ -140,12 +142,12 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
                 process = bench_runs.engine_process(target, draft, dataclasses.replace(loading, kernels=kernels))
                 engines[key] = processes.enter_context(process)
             runners[name] = engines[key].runner(sampling, setting.speculation(speculation))
-        results = bench_runs.alternate(runners, prompts, flags["repeats"], progress)
+        results = alternate(runners, prompts, flags["repeats"], progress)
         one_of_each = {LABELS[kernels]: engine for (kernels, _), engine in engines.items() if flags["plot"]}
         pass_seconds = {label: engine.time_passes(WIDEST_DRAWN) for label, engine in one_of_each.items()}
     plain = {name: Setting(setting.kernels, "off").name(drafts) for name, setting in planned.items()}
     summary = bench_report.summarize(results, prompts, next(iter(runners)), plain)
-    fastest = planned[max(results, key=lambda name: bench_runs.speed(results[name]) or 0)]
+    fastest = planned[max(results, key=lambda name: speed(results[name]) or 0)]
     summary["recommended"] = fastest.flags(speculation)
     bench_report.show(summary, flags["as_json"])
     if flags["plot"]:

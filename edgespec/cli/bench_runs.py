@@ -1,35 +1,22 @@
-"""Timed replies to a file of prompts, with each engine in a process of its own."""
+"""What a benchmark runs: a file of prompts, and engines that each have a process of their own."""
 
 import json
 import multiprocessing
 import signal
-import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from edgespec.chat.messages import Message
 from edgespec.cli import aborts, files, opening
 from edgespec.errors import EdgespecError
-from edgespec.replies import Reply
 from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.tools.bench import Prompt, Runner
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 EXAMPLE = '{"id": "hello", "category": "chat", "messages": [{"role": "user", "content": "Hello"}]}'
-
-
-@dataclass(frozen=True)
-class Prompt:
-    id: str
-    category: str
-    messages: tuple[Message, ...]
-
-
-Runner = Callable[[Prompt], Reply]
-Results = dict[str, list[list[Reply]]]  # [setting][prompt][repeat]
 
 
 def read_prompts(path: Path) -> list[Prompt]:
@@ -55,7 +42,7 @@ def serve(pipe: Connection, target: Path, draft: Path | None, loading: Loading) 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     try:
         aborts.report(loading.rpc)
-        with opening.open_engine(target, draft, loading, quiet=True) as engine:
+        with opening.open_engine(target, draft, replace(loading, parallel=1), quiet=True) as engine:
             pipe.send(None)
             while True:
                 method, arguments = pipe.recv()
@@ -110,24 +97,3 @@ def engine_process(target: Path, draft: Path | None, loading: Loading) -> Iterat
     finally:
         process.kill()
         process.join()
-
-
-def alternate(
-    runners: Mapping[str, Runner], prompts: Sequence[Prompt], repeats: int, progress: Callable[[str, int, int], None]
-) -> Results:
-    """All settings answer a prompt before the next one, each time in another order, so that drift hits them alike."""
-    names = list(runners)
-    results: Results = {name: [[] for _ in prompts] for name in names}
-    for turn in range(repeats * len(prompts)):
-        index, first = turn % len(prompts), turn % len(names)
-        progress("Prompts", turn, repeats * len(prompts))
-        for name in names[first:] + names[:first]:
-            results[name][index].append(runners[name](prompts[index]))
-    progress("Prompts", repeats * len(prompts), repeats * len(prompts))
-    return results
-
-
-def speed(replies: Sequence[Sequence[Reply]]) -> float | None:
-    """The geometric mean, over prompts, of each prompt's median tokens a second. A one-token reply has no speed."""
-    medians = [statistics.median(reply.stats.tokens_per_second for reply in repeats) for repeats in replies]
-    return statistics.geometric_mean(timed) if (timed := [median for median in medians if median]) else None

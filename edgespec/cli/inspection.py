@@ -71,14 +71,14 @@ def describe(model: "Header") -> Rows:
 
 def assess(path: Path) -> Rows:
     """How it would run here, alone and with the default settings."""
-    from edgespec.engine.memory_plan import Fitting
+    from edgespec.engine.memory_plan import MemoryPlanner
     from edgespec.llama.model_file import ModelFile
     from edgespec.machine import memory
 
     try:
         with closing(ModelFile(path)) as file:
             notices: list[str] = []
-            plan = Fitting(file, Loading()).plan(None, False, notices.append)
+            plan = MemoryPlanner(file, Loading(parallel=1)).plan(None, notices.append)
     except EdgespecError as error:
         yield "runs here", f"no. {error}"
         return

@@ -8,6 +8,7 @@ import sys
 import click
 
 from edgespec.cli import completion, options, terminal
+from edgespec.cli.batch import batch
 from edgespec.cli.bench import bench
 from edgespec.cli.check import check
 from edgespec.cli.doctor import doctor
@@ -26,6 +27,7 @@ from edgespec.errors import EdgespecError, SettingsError
     commands=[
         run,
         serve,
+        batch,
         pull,
         list_models,
         remove,
@@ -66,7 +68,7 @@ def exit_status() -> int:
     except BrokenPipeError:
         return 0  # the reader has all that it wanted
     except EdgespecError as error:
-        terminal.complain(str(error))
+        terminal.complain(options.with_flags(error))
         return 2 if isinstance(error, SettingsError) else 1
     except OSError as error:
         problem = f"Cannot use {error.filename or 'the output'}: {error.strerror or error}"

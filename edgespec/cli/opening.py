@@ -1,14 +1,20 @@
 """Opens the models that a command names."""
 
-from contextlib import nullcontext
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import edgespec
-from edgespec import Loading, Speculation
-from edgespec.cli import files, terminal
+from edgespec import Loading, Sampling, Speculation
+from edgespec.cli import aborts, files, terminal
+from edgespec.drafters.registry import OF_A_DRAFT
 from edgespec.progress import no_progress
-from edgespec.settings import OF_A_DRAFT, check_draft, may_use_draft
+from edgespec.settings import check_draft, may_use_draft
+
+if TYPE_CHECKING:
+    from edgespec.server.completion import Service
 
 Draft = Path | Literal["auto"] | None
 
@@ -28,3 +34,18 @@ def find_pair(model: str, draft: str, speculation: Speculation, may_switch: bool
 def open_engine(target: Path, draft: Draft, loading: Loading, quiet: bool = False) -> "edgespec.Engine":
     with nullcontext(no_progress) if quiet else terminal.progress_bars(passing=True) as progress:
         return edgespec.load(target, draft, loading, on_notice=terminal.notify, on_progress=progress)
+
+
+@contextmanager
+def open_service(
+    model: str, draft: str, loading: Loading, sampling: Sampling, speculation: Speculation
+) -> Iterator["Service"]:
+    """For a command that takes OpenAI's requests."""
+    from edgespec.server.completion import Service
+
+    models = find_pair(model, draft, speculation)
+    aborts.report(loading.rpc)
+    with open_engine(*models, loading) as engine:
+        engine.stream([0], sampling, speculation)  # refuses settings that these models cannot follow
+        name = os.path.basename(model) if os.path.exists(model) else model
+        yield Service(engine, os.fsencode(name).decode(errors="replace"), sampling, speculation)

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from click.shell_completion import CompletionItem
 
 from edgespec import settings
 from edgespec.cli import files, terminal
+from edgespec.drafters.registry import METHODS
 from edgespec.errors import EdgespecError
 from edgespec.settings import Sampling
 
@@ -32,6 +34,14 @@ def group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 def settings_from(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
     """Flags are named after the fields that they set."""
     return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind) if field.name in flags})
+
+
+def with_flags(error: EdgespecError) -> str:
+    """Its message, with the flag in place of each field of the settings that it names."""
+    kinds = settings.Loading, settings.Sampling, settings.Speculation
+    flags = {field.name: f"--{field.name.replace('_', '-')}" for kind in kinds for field in dataclasses.fields(kind)}
+    flags |= {"temperature": "--temp", "context_size": "--ctx-size", "methods": "--spec", "methods=()": "--spec off"}
+    return re.sub("`([^` ]+)`", lambda match: flags.get(match[1], match[0]), str(error))
 
 
 def parse_methods(value: str) -> tuple[str, ...] | None:
@@ -105,7 +115,9 @@ draft = click.option("--draft", default="auto", metavar="MODEL|auto|none", shell
                      help="A small model of the same family, or a head; auto takes the best on this machine.")
 methods = click.option("--spec", "methods", default="auto", metavar="auto|off|METHOD,...",
                        callback=lambda _context, _option, value: parse_methods(value),
-                       help=f"How to guess tokens: {', '.join(settings.METHODS)}.")
+                       help=f"How to guess tokens: {', '.join(METHODS)}.")
+parallel = click.option("--parallel", type=int, metavar="N",
+                        help="Requests that run at once.  [default: 8, or fewer if memory is short]")
 kernels = click.option("--kernels", type=click.Choice(settings.KERNELS), default="auto",
                        help="stock uses llama.cpp's own.")
 plot = click.option("--plot", type=click.Path(path_type=Path, dir_okay=False), callback=check_plot,

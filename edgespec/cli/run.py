@@ -60,7 +60,7 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     MODEL is the path of a GGUF file, a name from `edgespec list`, a catalog name or hf.co/OWNER/REPO[:QUANT].
     """
     sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
-    loading = options.settings_from(Loading, flags)
+    loading = options.settings_from(Loading, flags | {"parallel": 1})
     check_usage(flags, sampling, speculation)
     prompt = read_prompt(flags["prompt"], flags["file"])
     if prompt is None and flags["as_json"]:

@@ -2,13 +2,12 @@
 
 import dataclasses
 import ipaddress
-import os
 from typing import Any
 
 import click
 
 from edgespec import EdgespecError, Loading, Sampling, SettingsError, Speculation
-from edgespec.cli import aborts, opening, options, terminal
+from edgespec.cli import opening, options, terminal
 from edgespec.settings import check_range
 
 CACHE_RAM = 1024  # MiB, and at most half the memory that the models leave
@@ -29,6 +28,13 @@ CACHE_RAM = 1024  # MiB, and at most half the memory that the models leave
 @click.option(
     "--allow-origin", "origins", multiple=True, metavar="URL", help="Let this web site's pages call. Repeatable."
 )
+@options.parallel
+@click.option(
+    "--client-timeout",
+    default=30.0,
+    metavar="SECONDS",
+    help="Drop a client that stops sending or reading for this long.",
+)
 @click.option("--max-queue", default=16, help="Requests that may wait; any more get 429.")
 @click.option(
     "--cache-ram", default=CACHE_RAM, metavar="MIB", help="At most this much for earlier conversations' caches."
@@ -42,15 +48,18 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     """
     sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
     check_range("--max-queue", flags["max_queue"], 0)
+    check_range("--client-timeout", flags["client_timeout"], 0.1)
     check_range("--cache-ram", flags["cache_ram"], 0)
     loading = dataclasses.replace(options.settings_from(Loading, flags), saved_cache_bytes=flags["cache_ram"] << 20)
     for option, value in (("--api-key", flags["api_key"]), ("--host", flags["host"])):
         if value is not None and not (value and value.isascii() and value.isprintable() and value == value.strip()):
             raise SettingsError(f"{option} must be ASCII text, not empty and with no space around it.")
     try:
-        from edgespec.server import app, guards, line, listening
+        from edgespec.server import app, guards, jobs, listening, metrics
     except ModuleNotFoundError as error:
-        raise EdgespecError("The server needs its extra. Install it: pip install fastapi uvicorn llguidance") from error
+        raise EdgespecError(
+            "The server needs its extra. Install it: pip install fastapi uvicorn llguidance prometheus-client"
+        ) from error
 
     with listening.listen(flags["host"], flags["port"]) as socket:
         address, port = socket.getsockname()[:2]
@@ -59,12 +68,9 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             terminal.notify(f"There is no --api-key, so whoever can reach {address}:{port} can use this server.")
         origins = tuple(origin.rstrip("/") for origin in flags["origins"])
         access = guards.Access(flags["api_key"], (flags["host"], *flags["hosts"]), origins, exposed)
-        models = opening.find_pair(flags["model"], flags["draft"], speculation)
-        aborts.report(loading.rpc)
-        with opening.open_engine(*models, loading) as engine:
-            engine.stream([0], sampling, speculation)  # refuses settings that these models cannot follow
-            name = os.path.basename(flags["model"]) if os.path.exists(flags["model"]) else flags["model"]
-            name, waiting = os.fsencode(name).decode(errors="replace"), line.Line(flags["max_queue"])
-            server = listening.Server(app.make_app(engine, name, sampling, speculation, waiting, access), waiting)
-            terminal.tell(f"Serving {name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1", "")
+        with opening.open_service(flags["model"], flags["draft"], loading, sampling, speculation) as service:
+            queue = jobs.Jobs(service.engine.parallel, flags["max_queue"], metrics.Metrics(service.engine))
+            server = listening.Server(app.make_app(service, queue, access), queue, flags["client_timeout"])
+            url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+            terminal.tell(f"Serving {service.name} at {url} with --parallel {service.engine.parallel}", "")
             server.run([socket])

@@ -74,7 +74,7 @@ def costs(model: str | None, draft: str | None, step_cost: float | None, gamma: 
         return step_cost, [1.0] * (MAX_DRAFT_LENGTH + 1)
     models = opening.find_pair(model, draft or "none", Speculation())
     aborts.report()
-    with opening.open_engine(*models, Loading()) as engine:
+    with opening.open_engine(*models, Loading(parallel=1)) as engine:
         seconds = engine.time_passes(max(gamma, LONGEST_MEASURED) + 1)
     if engine.draft and "draft" not in seconds:
         raise SettingsError(

@@ -1,6 +1,7 @@
 """Everything that is shown. Generated text goes to stdout, the rest to stderr."""
 
 import logging
+import math
 import os
 import sys
 import time
@@ -16,6 +17,7 @@ if TYPE_CHECKING:  # rich is imported where it is used, so that --help and compl
 # Control characters other than tab and newline, as escapes: a terminal would obey them.
 VISIBLE = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"}
 REDRAW_SECONDS = 0.1  # of progress bars
+LOG_SECONDS = 10  # between lines of progress
 
 
 def takes_escapes(stream: TextIO) -> bool:
@@ -98,11 +100,23 @@ def restore() -> None:
     console().show_cursor()
 
 
+def progress_lines() -> Progress:
+    told = -math.inf
+
+    def update(stage: str, done: int, total: int) -> None:
+        nonlocal told
+        if time.monotonic() > told + LOG_SECONDS:
+            told = time.monotonic()
+            tell(f"{stage}: {done:,} of {total:,}")
+
+    return update
+
+
 @contextmanager
-def progress_bars(passing: bool = False) -> Iterator[Progress]:
-    """Each stage gets a bar. Those that are `passing` show only on a terminal, and vanish."""
-    if passing and not (sys.stderr.isatty() and console().is_interactive):
-        yield no_progress
+def progress_bars(passing: bool = False, logged: bool = False) -> Iterator[Progress]:
+    """Each stage gets a bar. Those that are `passing` vanish. Without a terminal, those that are `logged` get lines."""
+    if (passing or logged) and not (sys.stderr.isatty() and console().is_interactive):
+        yield progress_lines() if logged else no_progress
         return
 
     from rich import progress as rich

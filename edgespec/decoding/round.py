@@ -1,98 +1,96 @@
-"""The one loop: draft, score, verify, commit, roll back. Plain decoding is the empty draft."""
+"""One request's part in a pass: a tree of guesses is scored and verified. Plain decoding is the empty tree."""
 
-import time
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from edgespec.decoding.tree import Node
 from edgespec.decoding.verify import verify
-from edgespec.drafters.base import Drafter
-from edgespec.model import Branch, Logits, Model, rewind
-from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
+from edgespec.drafters.base import Drafter, Guesses
+from edgespec.model import Branch, Feed, Logits, Slot
+from edgespec.replies import BONUS, PLAIN, RECOVERED
 from edgespec.sampling.sampler import Sampler
 
-Clock = Callable[[], float]
+UNDERSTUDIES_AFTER = 4  # rounds in which no costly drafter was asked
 
 
 class Token(NamedTuple):
     id: int
     source: str  # the drafter whose guess was accepted, or RECOVERED, BONUS or PLAIN
-    logits: Logits  # the target's at its position; valid until the next round
+    logits: Logits  # the target's at its position; valid until the next pass
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A round, once it is verified."""
+@dataclass(eq=False)
+class Drafting:
+    """How one request's tokens are guessed, and what the planner remembers about it. The default is plain decoding."""
 
-    root: Node
-    accepted: list[Node]
-    last: int  # the recovered or bonus token
-    context: int  # committed tokens before the round
-    width: int  # tokens in the target's pass
-    seconds: float  # that the pass took
+    methods: Sequence[Drafter] = ()  # the engine's drafters that it uses, the most reliable first
+    length: int | None = 0  # of a chain; None lets the planner grow a tree
+    is_end: Callable[[int], bool] = lambda _: False
+    drafters: Sequence[Drafter] = ()  # its own, one for each method, while it has a slot
+    generated: int = 0  # tokens
+    unassisted: int = 0  # rounds in a row without a costly drafter
 
+    def begin(self, slot: Slot) -> None:
+        self.drafters = [method.for_slot(slot) for method in self.methods]
+        if self.length is not None or not any(method.size for method in self.methods):
+            self.unassisted = UNDERSTUDIES_AFTER
 
-class Planner(Protocol):
-    @property
-    def drafters(self) -> Sequence[Drafter]: ...
+    def release(self, text: list[int]) -> None:
+        for drafter in self.drafters:
+            drafter.release(text)
+        self.drafters = ()
 
-    def plan(self, text: list[int], sampler: Sampler, room: int, unread: int) -> Node:
-        """A draft of at most `room` tokens. The pass must also read the last `unread` tokens of the text."""
-
-    def review(self, outcome: Outcome) -> None: ...
-
-
-def score(target: Model, unread: list[int], nodes: list[Node]) -> Logits:
-    """One pass over a walk of the tree. The trunk stays in the cache.
-
-    Branches do not, because their cells are out of order: an accepted one is read again with the next pass.
-    """
-    for row, node in enumerate(nodes):
-        node.row = row
-    trunk = [node.token for node in nodes[1:] if len(node.path) == node.row]
-    parents = {child: node.row for node in nodes for child in node.children}
-    branches = [Branch(node.token, parents[node]) for node in nodes[1 + len(trunk) :]]
-    return target.feed(unread + trunk, outputs=1 + len(trunk), branches=branches)
+    def taking_part(self) -> list[Drafter]:
+        return [d for d in self.drafters if not d.is_understudy or self.unassisted >= UNDERSTUDIES_AFTER]
 
 
-def generate(
-    target: Model,
-    planner: Planner,
-    prompt: list[int],
-    sampler: Sampler,
-    stats: Stats,
-    clock: Clock = time.perf_counter,
-) -> Generator[Token, None, None]:
-    """Yields tokens until the limit or the end of the context, or until it is closed.
+@dataclass(eq=False)
+class Round:
+    slot: Slot
+    text: list[int]  # the committed tokens before it
+    unread: list[int]  # the end of the text, which the slot lacks
+    sampler: Sampler
+    drafting: Drafting
+    room: int  # for guesses
+    root: Node = field(default_factory=Node)
+    nodes: list[Node] = field(default_factory=list)  # that the pass scores
+    decided: list[tuple[Node, int]] = field(default_factory=list)  # each verified node, with the token after it
+    error: Exception | None = None  # that a drafter raised. It ends this request, and no other
 
-    A token is committed, and counted, when it is yielded. However this ends, the target's cache then holds
-    nothing but committed tokens.
-    """
-    text = list(prompt)
-    end = min(target.context_size, len(prompt) + (sampler.settings.max_tokens or target.context_size))
-    try:
-        while len(text) < end:
-            unread = rewind(target, text)
-            # The first token does not wait for a drafter to read the prompt.
-            root = planner.plan(text, sampler, end - len(text) - 1, len(unread)) if stats.rounds else Node()
-            nodes, started = root.walk(), clock()
-            logits = score(target, unread, nodes)
-            seconds = clock() - started
-            accepted, last = verify(root, logits, text, sampler)
+    def __post_init__(self) -> None:
+        self.drafters = self.drafting.taking_part()
 
-            for drafter in planner.drafters:
-                drafter.observe(text, [node.path for node in nodes], logits)
-            planner.review(Outcome(root, accepted, last, len(text), len(unread) + len(nodes) - 1, seconds))
-            stats.rounds += 1
-            stats.drafted += len(nodes) - 1
-            *parents, end_of_path = root, *accepted
-            for parent, node in zip(parents, accepted, strict=True):
-                text.append(node.token)
-                stats.accepted += 1
-                yield Token(node.token, node.source, logits[parent.row])
-            text.append(last)
-            source = RECOVERED if end_of_path.children else BONUS if accepted else PLAIN
-            yield Token(last, source, logits[end_of_path.row])
-    finally:
-        rewind(target, text)
+    def ask(self, drafter: Drafter, node: Node) -> Guesses:
+        try:
+            return Guesses() if self.error else drafter.propose(self.text, node.path, self.sampler)
+        except Exception as error:
+            self.error = error
+            return Guesses()
+
+    def feed(self) -> Feed:
+        """A walk of the tree. Its trunk stays in the slot; an accepted branch is read again with the next pass."""
+        self.nodes = nodes = self.root.walk()
+        for row, node in enumerate(nodes):
+            node.row = row
+        trunk = [node.token for node in nodes[1:] if len(node.path) == node.row]
+        parents = {child: node.row for node in nodes for child in node.children}
+        branches = [Branch(node.token, parents[node]) for node in nodes[1 + len(trunk) :]]
+        return Feed(self.slot, self.unread + trunk, 1 + len(trunk), branches)
+
+    def tokens(self, logits: Logits) -> Iterator[Token]:
+        """The accepted guesses, and then the target's own token. Each is verified only when it is asked for."""
+        if self.error:
+            raise self.error
+        paths = [node.path for node in self.nodes]
+        for drafter in self.drafters:
+            drafter.observe(self.text, paths, logits)
+        node = self.root
+        for outcome in verify(node, logits, self.text, self.sampler):
+            if isinstance(outcome, Node):
+                token = Token(outcome.token, outcome.source, logits[node.row])
+            else:
+                token = Token(outcome, RECOVERED if node.children else BONUS if node.path else PLAIN, logits[node.row])
+            self.decided.append((node, token.id))
+            yield token
+            node = node.child(token.id) or node

@@ -7,6 +7,8 @@ recovered      the target's own token, where it accepted none of a node's childr
 bonus          the target's own token after a node without children: the whole branch was accepted
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from edgespec.decoding.tree import Node
@@ -14,14 +16,13 @@ from edgespec.model import Logits
 from edgespec.sampling.sampler import Distribution, Sampler
 
 
-def verify(root: Node, logits: Logits, text: list[int], sampler: Sampler) -> tuple[list[Node], int]:
-    """Returns the accepted nodes, and the recovered or bonus token that follows them."""
+def verify(root: Node, logits: Logits, text: list[int], sampler: Sampler) -> Iterator[Node | int]:
+    """Yields the accepted nodes, and then the recovered or bonus token that follows them."""
     rule = coupled_rule if sampler.coupled else rejection_rule
-    accepted: list[Node] = []
     node = root
     while isinstance(outcome := rule(node, logits[node.row], [*text, *node.path], sampler), Node):
-        accepted.append(node := outcome)
-    return accepted, outcome
+        yield (node := outcome)
+    yield outcome
 
 
 def coupled_rule(node: Node, logits: Logits, history: list[int], sampler: Sampler) -> Node | int:

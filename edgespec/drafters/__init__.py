@@ -1,1 +1,1 @@
-"""Ways to guess the next tokens, one file each. base.py holds their contract."""
+"""Ways to guess the next tokens, one file each. base.py holds their contract, and registry.py lists them."""

@@ -3,11 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from edgespec.model import Logits
+from edgespec.model import Logits, Slot
 from edgespec.sampling.sampler import Distribution, NoChoiceError, Sampler
 
 Path = tuple[int, ...]  # drafted tokens that follow the committed text
+CANDIDATES = 4  # of a model's guess
+MODESTY = 2.5  # the target leaves a draft's candidates this many times as often as the draft itself would
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,17 @@ class Guesses:
     draft_probs: Distribution | None = None
 
 
+class Question(NamedTuple):
+    drafter: "Drafter"
+    text: list[int]
+    path: Path
+
+
 class Drafter(ABC):
-    """The planner grows a tree one node at a time, and asks each drafter what may follow the node."""
+    """The planner grows a tree one node at a time, and asks each drafter what may follow the node.
+
+    An engine keeps one drafter of each method. Each request that runs gets its own from that one's `for_slot`.
+    """
 
     name: str
     # The work of one guess, as a share of a pass of the target. It stands in until guesses have been timed.
@@ -39,20 +51,34 @@ class Drafter(ABC):
         """Its guesses, less those that a schema or a grammar rules out."""
         try:
             guesses = self.guess(text, path, sampler)
-        except NoChoiceError:  # among the tokens that it scores
+            if not guesses.tokens or not sampler.constraint or (allowed := sampler.allowed([*text, *path])) is None:
+                return guesses
+        except NoChoiceError:  # this matters only if the target accepts the path, and then verification meets it too
             return Guesses()
-        if not guesses.tokens or not sampler.constraint or (allowed := sampler.allowed([*text, *path])) is None:
-            return guesses
         kept = [index for index, token in enumerate(guesses.tokens) if allowed[token]]
         tokens, chances = tuple(guesses.tokens[i] for i in kept), tuple(guesses.chances[i] for i in kept)
         return Guesses(tokens, chances, guesses.draft_probs)
 
+    def for_slot(self, slot: Slot) -> "Drafter":
+        """The drafter for the request in this slot of the target. One that follows no single text can serve all."""
+        return self
+
+    def release(self, text: list[int]) -> None:  # noqa: B027 - optional
+        """Its request has left the slot, with this text."""
+
     def forget(self) -> None:  # noqa: B027 - one that serves a single reply has no need
         """Drops all that it remembers of any text."""
+
+    def prepare(self, questions: Sequence[Question]) -> None:  # noqa: B027 - optional
+        """May do in one pass the work of several requests' drafters of its method. Each is then asked to guess."""
 
     def unread(self, text: list[int], path: Path) -> int | None:
         """How many tokens `guess` would have to read first; None if it cannot guess there."""
         return 1
+
+    def read_ahead(self, text: list[int], count: int) -> int:
+        """Reads up to `count` of the tokens that `guess` would have to read first, and returns how many."""
+        return 0
 
     def riders(self, text: list[int]) -> Sequence[Path]:
         """Paths whose logits it would learn from, if the pass has room for them. Each comes after its parent."""
@@ -60,3 +86,13 @@ class Drafter(ABC):
 
     def observe(self, text: list[int], paths: Sequence[Path], logits: Logits) -> None:  # noqa: B027 - optional
         """Is shown each pass: logits[i] is the target's after `text` and paths[i], whether that was accepted or not."""
+
+
+def guesses_from(logits: Logits, history: list[int], sampler: Sampler) -> Guesses:
+    """For a drafter that computes logits of its own."""
+    ranked = sampler.preferences(logits, history) if sampler.coupled else sampler.distribution(logits, history)
+    probs = ranked.probs[:CANDIDATES]
+    chances = probs / (probs.sum() + MODESTY * (1 - probs.sum()))
+    return Guesses(
+        tuple(ranked.ids[:CANDIDATES].tolist()), tuple(chances.tolist()), None if sampler.coupled else ranked
+    )

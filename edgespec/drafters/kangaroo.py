@@ -5,17 +5,23 @@ Its file is an ordinary small model, so the target computes those layers again: 
 
 from edgespec.drafters.base import Guesses, Path
 from edgespec.drafters.draft_model import DraftModel
-from edgespec.model import Model
+from edgespec.drafters.source import Loaded, Source
+from edgespec.model import SlotPool
 from edgespec.sampling.sampler import Sampler
 
 SURE = 0.4  # a guess with a lower chance is the last of its line
 
 
+def load(source: Source) -> Loaded:
+    model = source.load_model()
+    return Loaded(Kangaroo(source.pool_of(model), source.target.vocab_size, source.size), model)
+
+
 class Kangaroo(DraftModel):
     name = "kangaroo"
 
-    def __init__(self, model: Model, target_vocab_size: int, size: float) -> None:
-        super().__init__(model, target_vocab_size, size)
+    def __init__(self, pool: SlotPool, target_vocab_size: int, size: float) -> None:
+        super().__init__(pool, target_vocab_size, size)
         self._unsure: set[tuple[int, Path]] = set()  # lengths of text, with the paths after which it was
 
     def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:

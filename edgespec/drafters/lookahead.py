@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.drafters.recent import Recent
-from edgespec.model import Logits
+from edgespec.model import Logits, Slot
 from edgespec.sampling.sampler import Sampler
 
 LANES, LEVELS = 3, 2
@@ -26,9 +26,13 @@ CHANCE = {2: 0.3, 1: 0.15}  # of the latest follower, when this many last tokens
 class Lookahead(Drafter):
     name = "lookahead"
 
-    def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
-        self._pool: Recent[tuple[int, ...]] = Recent(max_entries)  # an n-gram's start, to its followers, latest first
+    def __init__(self, pool: Recent[Path] | None = None) -> None:
+        # From an n-gram's start to its followers, latest first. All requests share it.
+        self._pool: Recent[Path] = Recent(MAX_ENTRIES) if pool is None else pool
         self._lanes: list[Path] = []  # each lane's tokens, oldest level first
+
+    def for_slot(self, slot: Slot) -> Drafter:
+        return Lookahead(self._pool)
 
     def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
         ending = (*text[-LEVELS:], *path)

@@ -3,18 +3,29 @@
 A position's candidates are the same under every parent, so the planner's tree is made of their combinations.
 """
 
-from edgespec.drafters.base import Drafter, Guesses, Path
-from edgespec.drafters.draft_model import guesses_from
-from edgespec.model import Logits, ParallelHeads, Traced
+from contextlib import closing
+
+from edgespec.drafters.base import Drafter, Guesses, Path, guesses_from
+from edgespec.drafters.source import Loaded, Source
+from edgespec.llama.medusa import MedusaHeads
+from edgespec.model import Logits, ParallelHeads, Slot
 from edgespec.sampling.sampler import Sampler
+
+
+def load(source: Source) -> Loaded:
+    heads = source.resources.enter_context(closing(MedusaHeads(source.file, source.target_file, source.placement)))
+    return Loaded(Medusa(heads, source.target.slots[0], source.size), heads)
 
 
 class Medusa(Drafter):
     name = "medusa"
 
-    def __init__(self, heads: ParallelHeads, target: Traced, size: float) -> None:
+    def __init__(self, heads: ParallelHeads, target: Slot, size: float) -> None:
         self._heads, self._target, self.size = heads, target, size
         self._latest: tuple[list[int], Logits] | None = None  # a text, and the logits of each position after it
+
+    def for_slot(self, slot: Slot) -> Drafter:
+        return Medusa(self._heads, slot, self.size)
 
     def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
         if len(path) >= self._heads.count:
@@ -27,6 +38,3 @@ class Medusa(Drafter):
 
     def unread(self, text: list[int], path: Path) -> int | None:
         return 1 if len(path) < self._heads.count else None
-
-    def forget(self) -> None:
-        self._latest = None

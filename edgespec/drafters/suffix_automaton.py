@@ -46,9 +46,13 @@ class SuffixAutomaton:
             followers[state][token] = split
             state = link[state]
 
-    def longest_match(self, more: tuple[int, ...]) -> Match:
-        """The longest suffix of the sequence and then `more` that the sequence holds with a token after it."""
-        state, length = self._last, self._length[self._last]
+    def longest_match(self, more: tuple[int, ...], follows_sequence: bool = True) -> Match:
+        """The longest suffix of a text that the sequence holds with a token after it.
+
+        The text is `more`, after the sequence itself if it `follows_sequence`.
+        """
+        state = self._last if follows_sequence else 0
+        length = self._length[state]
         for token in more:
             while state > 0 and token not in self._followers[state]:
                 state, length = self.shorten(state)

@@ -1,27 +1,39 @@
-"""The library: loads a model, and guards it against any order of calls from any thread."""
+"""The library: `load`, and the Engine that it returns."""
 
-import numbers
 import os
-import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence, Sized
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, overload
 
-from edgespec.chat.messages import Message, is_text, parse_messages
+from edgespec.chat.messages import Message
 from edgespec.engine import timing
-from edgespec.engine.pipeline import Pipeline
-from edgespec.errors import EdgespecError, SettingsError
-from edgespec.llama.context import Watch
+from edgespec.engine.driver import Driver
+from edgespec.engine.loader import Models
+from edgespec.engine.output import TextOutput
+from edgespec.engine.prompts import Messages, Prompt
+from edgespec.engine.request import Request
+from edgespec.engine.scheduler import Activity, Scheduler
+from edgespec.engine.stream import Multiplexer, Stream
+from edgespec.errors import PromptTooLongError, SettingsError
 from edgespec.progress import Progress, no_progress
-from edgespec.replies import Chunk, Reply
-from edgespec.settings import Loading, Sampling, Speculation, check_range
+from edgespec.replies import Reply, Stats
+from edgespec.sampling.grammar import GrammarConstraint, grammar_of
+from edgespec.sampling.sampler import Sampler
+from edgespec.settings import (
+    Loading,
+    Sampling,
+    Speculation,
+    check_count,
+    check_function,
+    check_range,
+    check_type,
+    is_coupled,
+)
 from edgespec.store import names
 
-Messages = Sequence[Message | Mapping[str, object]]
-Prompt = str | Sequence[int] | Messages
 LOADING, SAMPLING, SPECULATION = Loading(), Sampling(), Speculation()
+Samplings = Sampling | Sequence[Sampling]  # for all prompts, or one for each
 
 
 def load(
@@ -37,27 +49,31 @@ def load(
     `draft` is a second such model, None, or "auto" for the best one on this machine. `on_notice` hears what was
     chosen for you, and `on_progress` a stage's name, how much of it is done, and its size.
     """
+    check_type("model", model, str | os.PathLike, "a path or a name")
+    check_type("draft", draft, str | os.PathLike | None, "a path, a name or None")
+    check_type("loading", loading, Loading, "an edgespec.Loading")
+    check_function("on_notice", on_notice)
+    check_function("on_progress", on_progress)
     progress, named = on_progress or no_progress, [] if draft is None or draft in ("auto", "none") else [draft]
     target, *drafts = names.fetch([os.fspath(name) for name in (model, *named)], progress)
     chosen: Path | Literal["auto"] | None = drafts[0] if drafts else "auto" if draft == "auto" else None
-    return Engine(Pipeline(target, chosen, loading, on_notice or (lambda _: None), progress))
+    return Engine(Models(target, chosen, loading, on_notice or (lambda _: None), progress))
 
 
 class Engine:
     """A loaded model; `load` makes one. Close it, or use it in a `with` block.
 
-    Any thread may call it, and calls wait for each other. It writes one reply at a time.
+    Any thread may call it. Up to `parallel` replies are generated at once, and share each pass of the model.
     """
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self.model: Path = pipeline.file.path
-        self.draft: Path | None = pipeline.draft_path
-        self.context_size: int = pipeline.target.context_size
-        self._lock = threading.RLock()
-        self._busy = self._closing = False
-        self._writing: Generator[Chunk, None, None] | None = None  # the reply that was last advanced
-        self._free = weakref.finalize(self, pipeline.close)
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self.model: Path = models.file.path
+        self.draft: Path | None = models.draft_path
+        self.context_size: int = models.target.context_size
+        self.parallel: int = len(models.target.slots)
+        self._driver = Driver(Scheduler(models.prefix_cache, models.planner))
+        self._free = weakref.finalize(self, models.close)
         self._free.atexit = False  # another thread may be in the middle of a pass
 
     def __enter__(self) -> "Engine":
@@ -67,28 +83,42 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        """Frees the models. A reply that another thread is writing is cancelled first."""
-        self._closing = True
-        with self._lock:
-            if self._busy:
-                self._closing = False
-                raise EdgespecError("An engine cannot be closed from inside one of its callbacks. Cancel the stream.")
-            self._switch_to(None)
-            self._free()
+        """Frees the models. Replies that other threads are waiting for are cancelled first."""
+        self._driver.close(self._free)
 
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: str | Sequence[int], sampling: Sampling = ..., speculation: Speculation = ...
+    ) -> Reply: ...
+    @overload
     def generate(
-        self, prompt: str | Sequence[int], sampling: Sampling = SAMPLING, speculation: Speculation = SPECULATION
-    ) -> Reply:
-        """Continues a text, or a list of token ids, without the chat template."""
-        return self._whole(prompt, sampling, speculation)
+        self, prompt: Sequence[str | Sequence[int]], sampling: Samplings = ..., speculation: Speculation = ...
+    ) -> list[Reply]: ...
+    def generate(
+        self, prompt: Sequence[Any], sampling: Samplings = SAMPLING, speculation: Speculation = SPECULATION
+    ) -> Reply | list[Reply]:
+        """Continues a text, or a list of token ids, without the chat template. A list of those gets a list."""
+        return self._answer(prompt, is_list_of_prompts(prompt), sampling, speculation)
 
+    @overload
+    def chat(  # type: ignore[overload-overlap]
+        self, messages: str | Messages, sampling: Sampling = ..., speculation: Speculation = ...
+    ) -> Reply: ...
+    @overload
     def chat(
-        self, messages: str | Messages, sampling: Sampling = SAMPLING, speculation: Speculation = SPECULATION
-    ) -> Reply:
-        """Answers a conversation, or one message from the user."""
-        return self._whole(
-            [Message("user", messages)] if isinstance(messages, str) else messages, sampling, speculation
-        )
+        self, messages: Sequence[str | Messages], sampling: Samplings = ..., speculation: Speculation = ...
+    ) -> list[Reply]: ...
+    def chat(
+        self, messages: Sequence[Any], sampling: Samplings = SAMPLING, speculation: Speculation = SPECULATION
+    ) -> Reply | list[Reply]:
+        """Answers a conversation, or one message from the user. A list of those gets a list."""
+
+        def conversation(given: Sequence[Any]) -> Sequence[Any]:
+            return [Message("user", given)] if isinstance(given, str) else given
+
+        is_list = is_list_of_prompts(messages)
+        prompt = list(map(conversation, messages)) if is_list else conversation(messages)
+        return self._answer(prompt, is_list, sampling, speculation)
 
     def stream(
         self,
@@ -98,125 +128,88 @@ class Engine:
         *,
         on_reading: Callable[[int, int], None] | None = None,
         make_room: Callable[[int], Prompt | None] | None = None,
-    ) -> "Stream":
+    ) -> Stream:
         """As `generate` for a text or token ids, and as `chat` for messages. Bad input is refused here, at once.
 
         `on_reading` hears how many tokens of a long prompt are read, and how many there are. `make_room` is told the
         reply's length if the context fills, and may return a shorter prompt to go on from.
         """
-        cancelled, this = threading.Event(), weakref.proxy(self)  # the pipeline must not keep its engine alive
-        watch = Watch(on_reading or (lambda *_: None), lambda: cancelled.is_set() or this._closing)
+        check_type("sampling", sampling, Sampling, "an edgespec.Sampling")
+        check_type("speculation", speculation, Speculation, "an edgespec.Speculation")
+        check_function("on_reading", on_reading)
+        check_function("make_room", make_room)
+        models, vocabulary = self._models, self._models.vocabulary
 
         def shorter(length: int) -> list[int] | None:
             prompt = make_room(length) if make_room else None
-            return None if prompt is None else this.encode(prompt)
+            try:
+                return None if prompt is None else models.prompts.encode(prompt)
+            except PromptTooLongError:
+                return None
 
-        with self._open() as pipeline:
-            return Stream(self, *pipeline.stream(self.encode(prompt), sampling, speculation, watch, shorter), cancelled)
+        with self._driver.reading():
+            tokens = models.prompts.encode(prompt)
+            check_range("A token of `logit_bias`", max(sampling.logit_bias, default=0), 0, vocabulary.size - 1)
+            prediction = models.prompts.encode_prediction(speculation.prediction or "")
+            grammar = grammar_of(sampling)
+            constraint = GrammarConstraint(grammar, vocabulary.for_grammars, vocabulary.ends) if grammar else None
+        drafting = models.speculator.drafting(speculation, bool(constraint), prediction)
+        sampler = Sampler(sampling, is_coupled(speculation, sampling), constraint)
+        reply = Reply(len(tokens), stats=Stats(kernels=models.target.kernels))
+        output = TextOutput(reply, vocabulary, sampling, prediction)
+        request = Request(tokens, sampler, drafting, output, reply.stats, on_reading, shorter if make_room else None)
+        return Stream(self, self._driver, request, output)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The tokens that the model would read. Raises PromptTooLongError if they leave no room for a reply."""
-        with self._open() as pipeline:
-            if isinstance(prompt, str):
-                if not is_text(prompt):
-                    raise EdgespecError("The prompt holds a lone surrogate, which is not text. Remove it.")
-                return pipeline.encode(prompt)
-            if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-                raise SettingsError(
-                    f"A prompt is a text, or a list of messages or token ids, not {type(prompt).__name__}."
-                )
-            if not prompt or isinstance(prompt[0], numbers.Integral):
-                return pipeline.check_length(self._token_ids(prompt))
-            return pipeline.encode(parse_messages(list(prompt)))
+        with self._driver.reading():
+            return self._models.prompts.encode(prompt)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        with self._open() as pipeline:
-            return b"".join(map(pipeline.vocabulary.piece, self._token_ids(tokens))).decode(errors="replace")
+        check_type("tokens", tokens, Sized, "a list of token ids")
+        with self._driver.reading():
+            pieces = map(self._models.vocabulary.piece, self._models.prompts.token_ids(tokens))
+            return b"".join(pieces).decode(errors="replace")
 
     def forget(self) -> None:
         """Empties the caches and the drafters' memories, as if no text had been seen."""
-        with self._alone(None) as pipeline:
-            pipeline.forget()
+        with self._driver.alone():
+            self._models.forget()
 
     def time_passes(self, widest: int = 8) -> dict[str, list[float]]:
         """Seconds for a pass of the "target" over 1 to `widest` tokens, and of a "draft" model (no head) over one."""
-        check_range("The widest pass", widest, 1, min(timing.WIDEST, self.context_size - 1))
-        with self._alone(None) as pipeline:
-            return timing.time_passes(pipeline.target, pipeline.draft, widest)
+        check_count("`widest`", widest, 1, min(timing.WIDEST, self.context_size - 1))
+        with self._driver.alone():
+            return timing.time_passes(self._models.target, self._models.draft, widest)
 
-    def _whole(self, prompt: Prompt, sampling: Sampling, speculation: Speculation) -> Reply:
-        with self._lock, self.stream(prompt, sampling, speculation) as stream:
-            for _ in stream:
-                pass
-        return stream.reply
-
-    def _token_ids(self, tokens: Sequence[object]) -> list[int]:
-        ids = [int(token) for token in tokens if isinstance(token, numbers.Integral)]
-        if len(ids) < len(tokens):
-            raise SettingsError("A list of token ids must hold whole numbers, and nothing else.")
-        for token in (min(ids, default=0), max(ids, default=0)):
-            check_range("A token id", token, 0, self._pipeline.vocabulary.size - 1)
-        return ids
-
-    def _switch_to(self, chunks: Generator[Chunk, None, None] | None) -> None:
-        if self._writing and self._writing is not chunks:
-            self._writing.close()
-        self._writing = chunks
-
-    @contextmanager
-    def _open(self) -> Iterator[Pipeline]:
-        with self._lock:
-            if not self._free.alive:
-                raise EdgespecError("This engine is closed. Load the model again.")
-            yield self._pipeline
-
-    @contextmanager
-    def _alone(self, chunks: Generator[Chunk, None, None] | None) -> Iterator[Pipeline]:
-        """For what changes the models' caches. It ends any reply but this one."""
-        with self._open() as pipeline:
-            if self._busy:
-                raise EdgespecError(
-                    "An engine cannot generate from inside one of its own callbacks. Load a second one."
-                )
-            try:
-                self._busy = True
-                self._switch_to(chunks)
-                yield pipeline
-            finally:
-                self._busy = False
+    def _answer(
+        self, prompt: Sequence[Any], is_list: bool, sampling: Samplings, speculation: Speculation
+    ) -> Reply | list[Reply]:
+        prompts = list(map(self.encode, prompt if is_list else [prompt]))  # a bad one is refused before any work
+        samplings: Sequence[Any] = (
+            sampling if is_list and isinstance(sampling, list | tuple) else [sampling] * len(prompts)
+        )
+        if len(samplings) != len(prompts):
+            raise SettingsError(
+                f"`sampling` has {len(samplings)} entries for {len(prompts)} prompts. Give one for each."
+            )
+        replies: list[Reply] = []
+        with Multiplexer[None]() as reader:
+            while len(replies) < len(prompts) or reader.streams:
+                while len(replies) < len(prompts) and len(reader.streams) < self.parallel:
+                    reader.add(stream := self.stream(prompts[len(replies)], samplings[len(replies)], speculation), None)
+                    replies.append(stream.reply)
+                for _, update in reader.step():
+                    if update.error:
+                        raise update.error
+        return replies if is_list else replies[0]
 
 
-class Stream:
-    """Yields a reply's chunks, and does the work only while it is asked for the next."""
+def is_list_of_prompts(given: object) -> bool:
+    is_list = isinstance(given, list | tuple) and bool(given)
+    return is_list and isinstance(given[0], str | list | tuple)  # type: ignore[index]
 
-    def __init__(
-        self, engine: Engine, reply: Reply, chunks: Generator[Chunk, None, None], cancelled: threading.Event
-    ) -> None:
-        self.reply = reply  # as far as it has come
-        self._engine, self._chunks, self._cancelled = engine, chunks, cancelled
-        self._started = self._ended = False
 
-    def __enter__(self) -> "Stream":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.cancel()
-
-    def __iter__(self) -> "Stream":
-        return self
-
-    def __next__(self) -> Chunk:
-        if self._ended or self._cancelled.is_set():
-            raise StopIteration
-        with self._engine._open():
-            if self._started and self._engine._writing is not self._chunks:
-                raise EdgespecError("Another call took the engine from this stream. Finish one reply before the next.")
-            with self._engine._alone(self._chunks):
-                self._started = self._ended = True
-                chunk = next(self._chunks)
-                self._ended = False
-        return chunk
-
-    def cancel(self) -> None:
-        """From any thread. The stream then ends, and its reply keeps the text so far, with no finish_reason."""
-        self._cancelled.set()
+def activity_of(engine: Engine) -> Activity:
+    """For the server's metrics. It is no part of the public interface."""
+    return engine._driver.scheduler.activity()

@@ -1,7 +1,12 @@
-"""Chooses, before any weights load, where each model runs and how large a context fits."""
+"""Chooses, before any weights load, where each model runs and how large a KV cache fits.
+
+The target's settings can change its text, so they are chosen first, as if it ran alone. Speculation takes what memory
+that leaves, and further requests take part of the rest.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from edgespec.errors import EdgespecError
@@ -9,7 +14,7 @@ from edgespec.kernels.loader import Kernels
 from edgespec.llama import devices, runtime
 from edgespec.llama.devices import Device
 from edgespec.llama.header import Header
-from edgespec.llama.model_file import MEDUSA, ModelFile
+from edgespec.llama.model_file import MEDUSA, ModelFile, is_recurrent
 from edgespec.llama.placement import Footprint, Placement, footprint
 from edgespec.machine import cpu, memory
 from edgespec.machine.memory import in_words
@@ -17,12 +22,14 @@ from edgespec.settings import Loading
 from edgespec.store import draft_kinds
 
 DEFAULT_CONTEXT = 4096
-# What is tried, in order. A draft that nobody asked for is dropped before the context goes below WORTH_A_DRAFT.
+# What is tried, in order.
 LADDER = (
     *((DEFAULT_CONTEXT, "f16"), (3072, "f16")),
     *((size, cache_type) for size in (2048, 1024, 512) for cache_type in ("f16", "q8_0")),
 )
-WORTH_A_DRAFT = 2048
+DEFAULT_PARALLEL = (8, 4)  # the first if all its extra cells fit, and else the second, with those that do
+CELLS_PER_REQUEST = 1024  # that the KV cache gains for each request but the first, which has a whole context
+PARALLEL_SHARE = 0.5  # of the memory that the models leave
 RESERVE = 100_000_000  # bytes: for loading, the drafters, the terminal, and packed weights that outgrow their file
 DEVICE_RESERVE = 500_000_000  # bytes on each device, for its driver and whatever else it runs
 ROLLBACK_STATES = 4  # of a recurrent target, and so its longest draft
@@ -37,10 +44,11 @@ class Plan:
     needs: Footprint  # of this machine's own memory
 
 
-class Fitting:
+class MemoryPlanner:
     def __init__(self, target: ModelFile, loading: Loading, remote: Sequence[Device] = ()) -> None:
         """`remote` are the workers' devices, which only the target uses."""
         self._target, self._loading, self._remote, self._gpus = target, loading, list(remote), devices.gpus()
+        self._shared = self._remote + self._gpus
         if not self._gpus and (loading.draft_gpu_layers or (loading.gpu_layers and not remote)):
             raise EdgespecError(
                 "Layers were asked for on the GPU, but this build of llama.cpp finds none. Leave out --gpu-layers and "
@@ -51,64 +59,108 @@ class Fitting:
         self._threads = loading.threads or cpu.usable_cores()
         self._free = functools.cache(lambda device: max(0, device.free_memory() - DEVICE_RESERVE))
 
-    def plan(self, draft: Header | None, draft_is_optional: bool, notify: Callable[[str], None]) -> Plan:
-        """The first that fits. `notify` hears how it differs from the defaults."""
-        available, plans = memory.available(), self._plans(draft, draft_is_optional)
-        plan = wanted = next(plans)
-        while plan.needs.total > available:
+    def plan(self, draft: Header | None, notify: Callable[[str], None]) -> Plan:
+        """`notify` hears how it differs from the defaults."""
+        available, plans = memory.available(), self._plans_alone()
+        alone = first = next(plans)
+        while alone.needs.total > available:
             if not (smaller := next(plans, None)):
-                raise EdgespecError(self._refusal(plan, available))
-            plan = smaller
-        if changes := list(differences(wanted, plan)):
-            sizes = f"{in_words(wanted.needs.total)} is needed and {in_words(available)} is available"
-            notify(f"Memory is short: {sizes}, so {', and '.join(changes)}.")
-        return plan
+                raise EdgespecError(self._refusal(alone, available))
+            alone = smaller
+        plans = self._plans_with_speculation(alone, draft)
+        plan = fullest = next(plans)
+        while plan.needs.total > available:
+            plan = next(plans, alone)
+        if changes := list(differences(first, fullest, plan)):
+            needed = first.needs.total + fullest.needs.total - alone.needs.total
+            sizes = f"{in_words(needed)} is needed and {in_words(available)} is available"
+            remedy = " A lower --ctx-size would leave more for the draft." * (plan.draft != fullest.draft)
+            notify(f"Memory is short: {sizes}, so {', and '.join(changes)}.{remedy}")
+        return self._with_slots(plan, int(PARALLEL_SHARE * (available - plan.needs.total)))
 
-    def _plans(self, draft: Header | None, draft_is_optional: bool) -> Iterator[Plan]:
-        loading, trained = self._loading, self._target.trained_context
-        steps = [
-            (draft, loading.context_size or min(size, trained or size), loading.cache_type or cache_type)
-            for size, cache_type in LADDER
-            if size >= WORTH_A_DRAFT or not draft_is_optional
-        ]
-        yield self._plan(*steps[0])
-        for step in list(dict.fromkeys(steps))[1:]:
-            try:
-                yield self._plan(*step)
-            except EdgespecError:
-                continue  # not every size of attention head can be quantised
-        if draft_is_optional:
-            yield from self._plans(None, False)
+    def _ladder(self, largest: int | None, cache_type: str | None) -> list[tuple[int, str]]:
+        steps = ((min(size, largest or size), cache_type or usual) for size, usual in LADDER)
+        return list(dict.fromkeys(steps))
 
-    def _plan(self, draft: Header | None, context_size: int, cache_type: str) -> Plan:
-        loading, needs = self._loading, Footprint(scratch=RESERVE)
-        plain = Placement(context_size, self._threads, self._kernels, cache_type)
-        taps = draft_kinds.taps_of(draft) if draft else ()
-        with_mtp = draft_kinds.uses_mtp(self._target, draft)
-        taps = (draft_kinds.depth_of(self._target),) if with_mtp else taps
-        first = replace(plain, rollback_states=ROLLBACK_STATES, taps=taps, with_mtp=with_mtp)
-        if loading.mmap:
-            first = replace(first, kernels=None, mapped=True)
-        shared = self._remote + self._gpus
-        first, here, away = self._offload(self._target, first, loading.gpu_layers, shared, 1.0)
-        if self._remote and not first.offloaded_layers:
+    def _plans_alone(self) -> Iterator[Plan]:
+        loading = self._loading
+        steps = self._ladder(self._target.trained_context, loading.cache_type)
+        first, *others = dict.fromkeys((loading.context_size or size, cache_type) for size, cache_type in steps)
+        yield self._plan_alone(*first)
+        for step in others:
+            with suppress(EdgespecError):  # not every size of attention head can be quantised
+                yield self._plan_alone(*step)
+
+    def _plan_alone(self, context_size: int, cache_type: str) -> Plan:
+        placement = Placement(context_size, self._threads, self._kernels, cache_type)
+        if self._loading.mmap:
+            placement = replace(placement, kernels=None, mapped=True)
+        placement, here, _ = self._offload(self._target, placement, self._loading.gpu_layers, self._shared, 1.0)
+        if self._remote and not placement.offloaded_layers:
             raise EdgespecError(
                 f"The workers of --rpc have {in_words(sum(map(self._free, self._remote)))} to spare, which holds no "
                 f"layer of {self._target.path.name}. Free some memory there, or say how many with --gpu-layers."
             )
-        if not draft:
-            return Plan(first, None, needs + here)
-        second = plain  # a head follows its target to the end, and has a short vocabulary of its own
-        if not draft_kinds.taps_of(draft):
-            second = for_drafting(
-                replace(plain, context_size=min(context_size, draft.trained_context or context_size)), draft
+        return Plan(placement, None, here + Footprint(scratch=RESERVE))
+
+    def _plans_with_speculation(self, alone: Plan, draft: Header | None) -> Iterator[Plan]:
+        """The draft's own context gives way first, then the draft, and then the target's layer for MTP."""
+        if draft:
+            target, away = self._speculating(
+                alone, draft_kinds.taps_of(draft), draft_kinds.uses_mtp(self._target, draft)
             )
+            size, cache_type = alone.target.context_size, alone.target.cache_type
+            if draft_kinds.taps_of(draft):  # a head follows its target to the end
+                yield self._with_draft(target, away, draft, size, cache_type)
+            else:
+                size = min(size, draft.trained_context or size)
+                yield self._with_draft(target, away, draft, size, cache_type)
+                for step in self._ladder(size, self._loading.cache_type):
+                    with suppress(EdgespecError):
+                        yield self._with_draft(target, away, draft, *step)
+        if draft_kinds.has_mtp(self._target):
+            yield self._speculating(alone, (), with_mtp=True)[0]
+        yield self._speculating(alone, (), with_mtp=False)[0]
+
+    def _speculating(self, alone: Plan, taps: tuple[int, ...], with_mtp: bool) -> tuple[Plan, int]:
+        """With what the target itself must keep for its drafters. Also returns the bytes that go to devices."""
+        taps = (draft_kinds.depth_of(self._target),) if with_mtp else taps
+        placement = replace(alone.target, rollback_states=ROLLBACK_STATES, taps=taps, with_mtp=with_mtp)
+        if not (taps or placement.offloaded_layers or is_recurrent(self._target.skeleton)):
+            return replace(alone, target=placement), 0
+        placement, here, away = self._offload(self._target, placement, placement.offloaded_layers, self._shared, 1.0)
+        return Plan(placement, None, here + Footprint(scratch=RESERVE)), away
+
+    def _with_draft(self, plan: Plan, away: int, draft: Header, context_size: int, cache_type: str) -> Plan:
+        placement = Placement(context_size, self._threads, self._kernels, cache_type)
+        if not draft_kinds.taps_of(draft):  # a head has a short vocabulary of its own
+            placement = for_drafting(placement, draft)
         on_gpus = self._gpus if draft.architecture != MEDUSA else []
-        if loading.draft_gpu_layers and not on_gpus:
+        if self._loading.draft_gpu_layers and not on_gpus:
             raise EdgespecError("Medusa's heads run only on the CPU. Leave out --draft-gpu-layers.")
-        left = max(0.0, 1 - away / max(1, sum(map(self._free, shared))))
-        second, beside, _ = self._offload(draft, second, loading.draft_gpu_layers, on_gpus, left)
-        return Plan(first, second, needs + here + beside)
+        left = max(0.0, 1 - away / max(1, sum(map(self._free, self._shared))))
+        placement, beside, _ = self._offload(draft, placement, self._loading.draft_gpu_layers, on_gpus, left)
+        return Plan(plan.target, placement, plan.needs + beside)
+
+    def _with_slots(self, plan: Plan, spare: int) -> Plan:
+        """Adds slots and cells for further requests, within `spare` bytes."""
+        target, asked = plan.target, self._loading.parallel
+        if not target.kernels or target.offloaded_layers or is_recurrent(self._target.skeleton):
+            return plan
+        size = target.context_size
+        cell = plan.needs.cache / size
+        # A head keeps the target's states, and a layer's keys and values, for the whole context of each slot.
+        slot = bool(target.taps) * size * self._target.count("embedding_length") * 4 * (len(target.taps) + 1)
+        most, least = DEFAULT_PARALLEL
+        if asked is None and (most - 1) * (slot + cell * min(size, CELLS_PER_REQUEST)) > spare:
+            asked = min(least, 1 + spare // max(slot, 1))
+        slots = asked or most
+        cells = max(0, min((slots - 1) * min(size, CELLS_PER_REQUEST), int((spare - (slots - 1) * slot) / cell)))
+        draft = plan.draft
+        if draft and not draft.offloaded_layers:
+            draft = replace(draft, extra_cells=cells * draft.context_size // size)
+        needs = plan.needs + Footprint(cache=int(cells * cell) + (slots - 1) * slot)
+        return Plan(replace(target, slots=slots, extra_cells=cells), draft and replace(draft, slots=slots), needs)
 
     def _offload(
         self, file: Header, placement: Placement, asked: int | None, among: list[Device], share_left: float
@@ -130,7 +182,6 @@ class Fitting:
         needs, loading = least.needs, self._loading
         remedies = ["free some memory", "use a smaller model or quantisation"]
         remedies += ["lower --ctx-size"] if loading.context_size else []
-        remedies += ["pass --draft none"] if least.draft else []
         remedies += [] if loading.mmap else ["pass --mmap to read the weights from disk, slowly"]
         return (
             f"{self._target.path.name} needs {in_words(needs.total)} of memory, and {in_words(available)} is "
@@ -145,10 +196,15 @@ def for_drafting(placement: Placement, model: Header) -> Placement:
     return replace(placement, common_tokens=max(COMMON_AT_LEAST, int(COMMON_SHARE * model.vocab_size)), taps=())
 
 
-def differences(wanted: Plan, plan: Plan) -> Iterator[str]:
+def differences(wanted: Plan, fullest: Plan, plan: Plan) -> Iterator[str]:
+    """`wanted` is for the target alone, and `fullest` has all that speculation would like."""
     if plan.target.context_size != wanted.target.context_size:
         yield f"the context is {plan.target.context_size:,} tokens instead of {wanted.target.context_size:,}"
     if plan.target.cache_type != wanted.target.cache_type:
         yield f"the cache is quantised to {plan.target.cache_type}"
-    if wanted.draft and not plan.draft:
+    if fullest.draft and not plan.draft:
         yield "the draft model is dropped"
+    elif plan.draft and plan.draft != fullest.draft:
+        yield f"the draft's context is {plan.draft.context_size:,} tokens, kept as {plan.draft.cache_type}"
+    if fullest.target.with_mtp and not plan.target.with_mtp:
+        yield "multi-token prediction is off"

@@ -1,56 +1,58 @@
-"""Turns the round's tokens into a reply: its text, its end, its log-probabilities and its statistics."""
+"""A request's output parser: turns its tokens into chunks of text, and fills in its reply as those are taken."""
 
-import time
-from collections.abc import Generator
+from collections import deque
 
 import numpy as np
 
 from edgespec.chat.detokenizer import TextStream
 from edgespec.decoding.round import Token
 from edgespec.drafters.prediction import count_kept
-from edgespec.llama.context import PassCancelledError
 from edgespec.llama.vocabulary import Vocabulary
-from edgespec.replies import PLAIN, Chunk, Logprob, Reply
+from edgespec.replies import PLAIN, Chunk, Logprob, Piece, Reply
 from edgespec.sampling.sampler import top_ids
 from edgespec.settings import Sampling
 
 
-def write(
-    reply: Reply,
-    tokens: Generator[Token, None, None],
-    vocabulary: Vocabulary,
-    sampling: Sampling,
-    prediction: list[int],
-) -> Generator[Chunk, None, None]:
-    started, stream, stats, ended = time.perf_counter(), TextStream(sampling.stop), reply.stats, False
-    try:
-        for token in tokens:
-            elapsed = time.perf_counter() - started
-            stats.prompt_seconds = stats.prompt_seconds or elapsed
-            if ended := vocabulary.is_end(token.id):
-                break
-            reply.tokens.append(token.id)
-            stats.sources[token.source] += 1
-            stats.seconds = elapsed - stats.prompt_seconds
-            logprob = None if sampling.logprobs is None else logprob_of(token, vocabulary, sampling.logprobs)
-            reply.logprobs += [logprob] if logprob else []
-            text = stream.push(vocabulary.piece(token.id))
-            reply.text += text
-            yield Chunk(text, token.source, logprob)
-            if stream.stopped:
-                break
-    except PassCancelledError:
-        return
-    finally:
-        tokens.close()
-    rest = stream.push(b"", final=True)
-    reply.text += rest
-    reply.finish_reason = "stop" if ended or stream.stopped else "length"
-    if prediction:
-        stats.accepted_prediction_tokens = count_kept(prediction, reply.tokens)
-        stats.rejected_prediction_tokens = len(prediction) - stats.accepted_prediction_tokens
-    if rest:
-        yield Chunk(rest, PLAIN)
+class TextOutput:
+    """The thread that runs the scheduler pushes, and the reply's reader takes."""
+
+    def __init__(self, reply: Reply, vocabulary: Vocabulary, sampling: Sampling, prediction: list[int]) -> None:
+        self.reply, self._vocabulary, self._prediction = reply, vocabulary, prediction
+        self._text, self._likeliest = TextStream(sampling.stop), sampling.logprobs
+        self.ready: deque[tuple[int, Chunk]] = deque()  # each chunk with its token
+
+    def push(self, token: Token) -> bool:
+        if self._vocabulary.is_end(token.id):
+            return True
+        self.reply.stats.sources[token.source] += 1
+        logprob = None if self._likeliest is None else logprob_of(token, self._vocabulary, self._likeliest)
+        self.ready.append((token.id, Chunk(self._text.push(self._vocabulary.piece(token.id)), token.source, logprob)))
+        return self._text.stopped
+
+    def take(self) -> Chunk:
+        token, chunk = self.ready.popleft()
+        self.reply.tokens.append(token)
+        self.reply.text += chunk.text
+        self.reply.logprobs += [chunk.logprob] if chunk.logprob else []
+        return chunk
+
+    def finish(self, reason: str) -> Chunk | None:
+        """Once every chunk is taken. Returns the text that was still held back, if any."""
+        reply, rest = self.reply, self._text.push(b"", final=True)
+        reply.text += rest
+        reply.finish_reason = "stop" if self._text.stopped else reason
+        if self._prediction:
+            reply.stats.accepted_prediction_tokens = count_kept(self._prediction, reply.tokens)
+            reply.stats.rejected_prediction_tokens = len(self._prediction) - reply.stats.accepted_prediction_tokens
+        return Chunk(rest, PLAIN) if rest else None
+
+
+class TokenList(list[int]):
+    """The output of a tool that needs no text."""
+
+    def push(self, token: Token) -> bool:
+        self.append(token.id)
+        return False
 
 
 def logprob_of(token: Token, vocabulary: Vocabulary, likeliest: int) -> Logprob:
@@ -58,6 +60,6 @@ def logprob_of(token: Token, vocabulary: Vocabulary, likeliest: int) -> Logprob:
     total = float(peak) + float(np.log(np.exp(token.logits - peak).sum(dtype=np.float64)))
 
     def entry(id: int, top: tuple[Logprob, ...] = ()) -> Logprob:
-        return Logprob(id, vocabulary.piece(id), float(token.logits[id]) - total, top)
+        return Logprob(id, Piece(vocabulary.piece(id)), float(token.logits[id]) - total, top)
 
     return entry(token.id, tuple(map(entry, top_ids(token.logits, likeliest).tolist())) if likeliest else ())

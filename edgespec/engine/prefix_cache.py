@@ -1,58 +1,104 @@
-"""Keeps the caches of earlier conversations, so that going back to one does not mean reading it again.
+"""Hands a model's slots to requests, each with as much of its text as has been read before.
 
-A model's cache holds one conversation at a time: two would leave its cells out of order, which changes later sums.
+A slot keeps its text when its request leaves. It is then idle, and is emptied only when its cells or the slot itself
+are needed. A new request shares the cells of the longest prefix that any slot holds, busy or idle.
 """
 
-from edgespec.llama.context import LlamaModel, SavedCache
-from edgespec.model import shared_length
+import bisect
+import itertools
+from collections.abc import Iterable
 
-MAX_ENTRIES = 8
-WORTH_A_COPY = 32  # tokens that would otherwise be read again
-
-
-def usable(entry: SavedCache, prompt: list[int]) -> int:
-    """How many tokens it would spare."""
-    shared = shared_length(entry.tokens, prompt)
-    return shared if entry.can_be_cut or shared == len(entry.tokens) < len(prompt) else 0
+from edgespec.engine.saved_prefixes import WORTH_A_COPY, SavedPrefixes
+from edgespec.model import Model, SavedSlot, Slot, shared_length
 
 
-class Shelf:
-    def __init__(self, model: LlamaModel, capacity: int) -> None:
-        """`capacity` is in bytes."""
-        self._model, self._capacity = model, capacity
-        self._entries: list[SavedCache] = []  # the longest unused first
+def cells_in(slots: Iterable[Slot]) -> int:
+    """A shared cell counts once."""
+    labels = sorted(slot.cells for slot in slots if slot.cells)  # each then shares most with the one before it
+    return sum(map(len, labels)) - sum(itertools.starmap(shared_cells, itertools.pairwise(labels)))
+
+
+def shared_cells(first: list[int], second: list[int]) -> int:
+    return bisect.bisect(range(min(len(first), len(second))), False, key=lambda at: first[at] != second[at])
+
+
+def reusable(slot: Slot, text: list[int]) -> int:
+    """Tokens of the text that the slot can give. The last one is always read, for its logits."""
+    length = min(shared_length(slot.tokens, text), len(text) - 1)
+    return length if slot.can_cut_to(length) else 0
+
+
+class PrefixCache:
+    def __init__(self, model: Model, saved_bytes: int = 0) -> None:
+        self.model = model
+        self.saved = SavedPrefixes(saved_bytes)
+        self._idle = list(model.slots)  # the longest unused first
 
     @property
-    def size(self) -> int:
-        return sum(entry.size for entry in self._entries)
+    def busy(self) -> list[Slot]:
+        return [slot for slot in self.model.slots if slot not in self._idle]
 
-    def prepare(self, prompt: list[int]) -> None:
-        """Shelves what the prompt would push out of the cache, and brings back the entry that has most of it."""
-        held = self._model.tokens
-        shared = shared_length(held, prompt)
-        is_retry, kept = shared == len(prompt), min(shared, len(prompt) - 1)  # the last token is always read
-        kept = kept if self._model.can_cut_to(kept) else 0
-        best = max(self._entries, key=lambda entry: usable(entry, prompt), default=None)
-        if best and usable(best, prompt) < kept + WORTH_A_COPY:
-            best = None
-        if len(held) - kept >= WORTH_A_COPY and not is_retry:
-            self._shelve(sparing=best)
-        if best:
-            self._entries.remove(best)
-            if usable(best, prompt) < len(best.tokens) - WORTH_A_COPY:
-                self._entries.append(best)  # only its start is wanted, and its own conversation may still go on
-            self._model.restore(best)
+    def cells_needed(self, text: list[int]) -> int:
+        """Beyond those of the busy slots."""
+        return len(text) - max((reusable(slot, text) for slot in self.busy), default=0)
+
+    def acquire(self, text: list[int]) -> Slot | None:
+        """None if all are busy. The slot may hold more than the text's prefix, and is then still to be rewound."""
+        if not self._idle:
+            return None
+        source = max([*reversed(self._idle), *self.busy], key=lambda slot: reusable(slot, text))
+        cached, entry = reusable(source, text), None
+        if self.saved.entries and (entry := self.saved.best(text, cached)):
+            has_room = cells_in(self.busy) + max(len(entry.tokens), len(text)) <= self.model.cache_size
+            entry = entry if has_room else None
+        is_retry = shared_length(source.tokens, text) == len(text)
+        if not entry and source in self._idle and (is_retry or len(source.tokens) - cached < WORTH_A_COPY):
+            slot = source  # it loses little
+        else:
+            slot = min(self._idle, key=lambda slot: (bool(slot.tokens), slot is source))
+            self._fill(slot, text, source, entry)
+        self._idle.remove(slot)
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        if slot not in self._idle:
+            self._idle.append(slot)
+
+    def make_room(self, cells: int, sparing: SavedSlot | None = None) -> bool:
+        """Empties idle slots until that many cells are free, and says whether they are."""
+        slots, limit = self.model.slots, self.model.cache_size - cells
+        if sum(len(slot.cells) for slot in slots) <= limit:
+            return True
+        if cells_in(self.busy) > limit:
+            return False
+        for slot in self._idle:
+            if cells_in(slots) > limit:
+                self._save(slot, sparing)
+                slot.truncate(0)
+        return True
 
     def clear(self) -> None:
-        self._entries.clear()
+        """No slot may be in use."""
+        self._idle = list(self.model.slots)
+        for slot in self._idle:
+            slot.truncate(0)
+        self.saved.clear()
 
-    def _shelve(self, sparing: SavedCache | None) -> None:
-        held, needed = self._model.tokens, self._model.cache_size()
-        if needed + (sparing.size if sparing else 0) > self._capacity:
-            return
-        # An entry that the new one continues has nothing to add to it.
-        self._entries = [e for e in self._entries if e is sparing or shared_length(e.tokens, held) < len(e.tokens)]
-        while self.size + needed > self._capacity or len(self._entries) > MAX_ENTRIES - (not sparing):
-            self._entries.remove(next(entry for entry in self._entries if entry is not sparing))
-        if saved := self._model.save():
-            self._entries.append(saved)
+    def _fill(self, slot: Slot, text: list[int], source: Slot, entry: SavedSlot | None) -> None:
+        cached = reusable(source, text)
+        self._save(slot, entry)
+        if entry:
+            slot.truncate(0)
+            self.make_room(len(entry.tokens), entry)
+            self.saved.restore(entry, slot, text)
+        elif slot is not source:
+            slot.truncate(0)
+            if cached:
+                slot.share(source, cached)
+
+    def _save(self, slot: Slot, sparing: SavedSlot | None) -> None:
+        """Unless other slots hold nearly all of it."""
+        others = (other for other in self.model.slots if other is not slot)
+        held = max((shared_cells(slot.cells, other.cells) for other in others), default=0)
+        if len(slot.tokens) - held >= WORTH_A_COPY:
+            self.saved.save(slot, sparing)

@@ -18,9 +18,9 @@ from edgespec.llama.attached import Attached
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import load_model
-from edgespec.llama.placement import MAX_OUTPUTS, Placement, context_params, make_context, model_params
+from edgespec.llama.placement import Placement, context_params, make_context, model_params
 from edgespec.llama.trace import view
-from edgespec.model import Logits, States
+from edgespec.model import MAX_OUTPUTS, Logits, States
 
 DECODE, ENCODE = llama_cpp.LLAMA_PROCESS_TYPE_DECODE, llama_cpp.LLAMA_PROCESS_TYPE_ENCODE
 FEW = 4  # pairs, that are read in the same pass as the last
@@ -34,12 +34,17 @@ class LayerHead:
     first_position = 0  # of pair 0
 
     def __init__(self, file: Header, target: LlamaModel, placement: Placement) -> None:
-        self.path, self.placement = file.path, replace(placement, chunk=MAX_OUTPUTS, sequences=1)
+        slots = len(target.slots)  # with one layer, a whole context for each costs little
+        extra_cells = (slots - 1) * placement.context_size
+        self.path, self.placement = (
+            file.path,
+            replace(placement, chunk=MAX_OUTPUTS, slots=slots, extra_cells=extra_cells),
+        )
         self._vocab_size = file.vocab_size
         self._attached = Attached(placement, file.vocab_size)
         with ExitStack() as resources:
             params = context_params(self.placement, recurrent=False)
-            params.ctx_other = target.context
+            params.ctx_other, params.n_seq_max = target.context, slots
             with self._attached.loading():
                 model = self._open(target, params, resources)
                 self._attached.share_weights_of(target.attached)  # it may use the target's embeddings and output matrix
@@ -52,21 +57,21 @@ class LayerHead:
         self._width = llama_cpp.llama_model_n_embd_out(model)
         llama_cpp.llama_set_embeddings_nextn(self._context, True, True)
 
-    def read(self, text: list[int], start: int, states: States) -> tuple[Logits, States]:
+    def read(self, slot: int, text: list[int], start: int, states: States) -> tuple[Logits, States]:
         if start == 0:
-            self._begin(text)
+            self._begin(slot, text)
         self._attached.shortlist.add(text[start + 1 :])
         # EAGLE's graph cannot pick some rows as outputs, so a pass has all or none, and the last pass is short.
         last = len(states) - 1 if len(states) > FEW else 0
         for first in range(0, last, MAX_OUTPUTS):
             part = self._prepare(states[first : min(first + MAX_OUTPUTS, last)])
-            self._decode(self.first_position + start + first, text[start + first + 1 :], part, wanted=False)
+            self._decode(slot, self.first_position + start + first, text[start + first + 1 :], part, wanted=False)
         part = self._prepare(states[last:])
-        self._decode(self.first_position + start + last, text[start + last + 1 :], part, wanted=True)
+        self._decode(slot, self.first_position + start + last, text[start + last + 1 :], part, wanted=True)
         return self._outputs(len(part))
 
-    def step(self, pair: int, token: int, state: States) -> tuple[Logits, States]:
-        self._decode(self.first_position + pair, [token], state[np.newaxis], wanted=True)
+    def step(self, slot: int, pair: int, token: int, state: States) -> tuple[Logits, States]:
+        self._decode(slot, self.first_position + pair, [token], state[np.newaxis], wanted=True)
         return self._outputs(1)
 
     def close(self) -> None:
@@ -84,14 +89,14 @@ class LayerHead:
         """From the target's states to the layer's."""
         return states
 
-    def _begin(self, text: list[int]) -> None:
+    def _begin(self, slot: int, text: list[int]) -> None:
         self._attached.shortlist.clear()
 
-    def _decode(self, position: int, tokens: Sequence[int], states: States, wanted: bool) -> None:
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, position, -1)
+    def _decode(self, slot: int, position: int, tokens: Sequence[int], states: States, wanted: bool) -> None:
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), slot, position, -1)
         llama_cpp.llama_batch_ext_clear(self._batch)
         for index, (token, state) in enumerate(zip(tokens, states, strict=False)):
-            llama_cpp.llama_batch_ext_add_token(self._batch, 0, token if token < self._vocab_size else 0)
+            llama_cpp.llama_batch_ext_add_token(self._batch, slot, token if token < self._vocab_size else 0)
             if not self._set_state(index, state):
                 raise EdgespecError(
                     f"The head in {self.path} takes states of another width. Use --spec to leave it out."
@@ -149,6 +154,6 @@ class MtpHead(LayerHead):
     def _set_state(self, index: int, state: States) -> bool:
         return bool(llama_cpp.llama_batch_ext_set_embd_state(self._batch, index, as_row(state)))
 
-    def _begin(self, text: list[int]) -> None:
-        super()._begin(text)
-        self._decode(0, text[:1], np.zeros((1, self._width), np.float32), wanted=False)
+    def _begin(self, slot: int, text: list[int]) -> None:
+        super()._begin(slot, text)
+        self._decode(slot, 0, text[:1], np.zeros((1, self._width), np.float32), wanted=False)

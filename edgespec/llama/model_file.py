@@ -22,12 +22,12 @@ def load_model(path: Path, params: Any, progress: Callable[[float], None] = lamb
     with runtime.native_call() as call:
 
         def go_on(share: float, _: object) -> bool:
-            progress(share)
-            return not call.interrupted
+            call.guarded(progress)(share)
+            return not call.raised
 
         params.progress_callback = llama_cpp.llama_progress_callback(go_on)
         model: int | None = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
-        if model and call.interrupted:
+        if model and call.raised:
             llama_cpp.llama_model_free(model)
     if model:
         return model

@@ -13,9 +13,9 @@ from edgespec.llama import runtime
 from edgespec.llama.devices import Device, as_list
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import EAGLE, ModelFile, is_recurrent
-from edgespec.llama.sequences import MAX_SEQUENCES
+from edgespec.llama.sequences import sequences_for
+from edgespec.model import MAX_OUTPUTS
 
-MAX_OUTPUTS = 48  # rows of logits in one pass; memory for them is reserved once
 LARGEST_TRIAL = 32_768  # tokens of context; even without memory for its tensors, a huge one takes much
 CACHE_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
 
@@ -33,11 +33,15 @@ class Placement:
     rollback_states: int = 0  # that a recurrent model keeps, if llama.cpp can; each is as large as its state
     # On our kernels, score only this many first token ids, and those passed to `expect`. For drafts alone.
     common_tokens: int | None = None
-    sequences: int = MAX_SEQUENCES
-    separate_caches: bool = False  # for unrelated texts: each one's cells then lie together, and are read faster
+    slots: int = 1  # texts that the KV cache holds at once
+    extra_cells: int = 0  # of the KV cache, beyond one whole context
     taps: tuple[int, ...] = ()  # layers whose inputs are kept for a head; see trace.py
     with_mtp: bool = False  # load the layers for multi-token prediction too
     watcher: "ctypes._FuncPointer | None" = None  # is shown the nodes of each pass; see skipping.py
+
+    @property
+    def cache_size(self) -> int:
+        return self.context_size + self.extra_cells
 
 
 def model_params(placement: Placement) -> Any:  # noqa: ANN401 - a ctypes structure
@@ -54,15 +58,15 @@ def model_params(placement: Placement) -> Any:  # noqa: ANN401 - a ctypes struct
 
 def context_params(placement: Placement, recurrent: bool) -> Any:  # noqa: ANN401 - a ctypes structure
     params = llama_cpp.llama_context_default_params()
-    params.n_ctx = max(placement.context_size, placement.chunk)
+    params.n_ctx = max(placement.cache_size, placement.chunk)
     params.n_batch = params.n_ubatch = placement.chunk
-    params.n_outputs_max = params.n_outputs_max_per_seq = MAX_OUTPUTS
-    params.n_seq_max = 1 if recurrent else placement.sequences  # each sequence would need a state of its own
+    params.n_seq_max = 1 if recurrent else sequences_for(placement.slots)  # each would need a state of its own
+    params.n_outputs_max = params.n_outputs_max_per_seq = max(MAX_OUTPUTS, params.n_seq_max)  # as llama.cpp demands
     params.n_rs_seq = placement.rollback_states if recurrent else 0
     params.n_threads = params.n_threads_batch = placement.threads
     params.type_k = params.type_v = CACHE_TYPES[placement.cache_type]
     # Without these two, one-token passes round differently from wider ones, and trees are refused.
-    params.kv_unified = not placement.separate_caches
+    params.kv_unified = True
     params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
     params.swa_full = True  # a sliding window that keeps all its cells can be cut like any other cache
     params.no_perf = True

@@ -19,6 +19,7 @@ log = logging.getLogger("edgespec.llama")  # llama.cpp's lines go here, at DEBUG
 LIBRARY: ctypes.CDLL = llama_cpp.llama_cpp._lib
 VERSION: str = llama_cpp.__version__
 ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
+SIGNALS = signal.valid_signals()
 
 
 @dataclass
@@ -27,11 +28,22 @@ class NativeCall:
 
     lines: list[str] = field(default_factory=list)  # of its log
     errors: list[str] = field(default_factory=list)
-    interrupted: bool = False
+    raised: BaseException | None = None  # by a signal handler or a callback
 
     @property
     def reason(self) -> str:
         return self.errors[0].split(": ", 1)[-1] if self.errors else "llama.cpp gave no reason"
+
+    def guarded(self, function: Callable[..., object]) -> Callable[..., None]:
+        """An exception cannot pass through llama.cpp, and ctypes would drop it. This keeps it for the call's end."""
+
+        def call(*arguments: object) -> None:
+            try:
+                function(*arguments)
+            except BaseException as error:
+                self.raised = self.raised or error
+
+        return call
 
 
 class CurrentCall(threading.local):
@@ -65,26 +77,25 @@ def libraries() -> list[ctypes.CDLL]:
 
 @contextmanager
 def native_call(chatty: bool = True) -> Iterator[NativeCall]:
-    """Collects llama.cpp's errors. If the call makes callbacks even when all is well, Ctrl-C waits for its end.
+    """Collects llama.cpp's errors. A call is `chatty` if it makes callbacks even when all is well.
 
-    That is because an exception raised inside a callback is lost.
+    Python runs signal handlers inside those callbacks, so what one raises, as for Ctrl-C, waits for the call's end.
     """
     current.call = call = NativeCall()
-    defers = (
-        chatty
-        and threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    if defers:
-        signal.signal(signal.SIGINT, lambda *_: setattr(call, "interrupted", True))
+    is_main = chatty and threading.current_thread() is threading.main_thread()
+    handlers = {number: h for number in SIGNALS if callable(h := signal.getsignal(number))} if is_main else {}
+    stand_ins = {number: call.guarded(handler) for number, handler in handlers.items()}
     try:
+        for number, stand_in in stand_ins.items():
+            signal.signal(number, stand_in)
         yield call
     finally:
         current.call = None
-        if defers:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        if call.interrupted:
-            raise KeyboardInterrupt
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is stand_ins[number]:  # a handler may have installed another
+                signal.signal(number, handler)
+        if call.raised:
+            raise call.raised
 
 
 @functools.cache

@@ -1,7 +1,7 @@
-"""Lays a chain and its branches out as llama.cpp sequences that share their prefix, and cuts them again.
+"""Maps slots and their trees of guesses onto llama.cpp's sequence ids.
 
-Sequence 0 is the text. Each leaf of a branch borrows another sequence for one pass. Those keep the committed
-text between passes, so that each pass shares only the few tokens that are new.
+Slot n is sequence n. Each leaf of a branch borrows another sequence for one pass. A borrowed sequence keeps its slot's
+committed text between passes, so that each pass has to share only the few tokens that are new.
 """
 
 from collections.abc import Sequence
@@ -9,52 +9,95 @@ from dataclasses import dataclass
 
 import llama_cpp
 
-from edgespec.model import Branch
+from edgespec.model import Feed
 
-MAX_SEQUENCES = 16
+MAX_BRANCHES = 32  # in one pass
+
+
+def sequences_for(slots: int) -> int:
+    """How many ids a context needs."""
+    return 2 * slots + MAX_BRANCHES
 
 
 @dataclass
-class Slot:
+class BatchToken:
     token: int
     position: int
     sequences: list[int]
-
-
-def lay_out(tokens: Sequence[int], start: int, outputs: int, branches: Sequence[Branch]) -> list[Slot]:
-    """A token belongs to every sequence whose leaf it leads to."""
-    slots = [Slot(token, start + index, [0]) for index, token in enumerate(tokens)]
-    parents = list(range(-1, len(tokens) - 1))
-    for branch in branches:
-        parents.append(len(tokens) - outputs + branch.parent)
-        slots.append(Slot(branch.token, slots[parents[-1]].position + 1, []))
-    leaves = sorted(set(range(len(tokens), len(slots))) - set(parents))
-    for sequence, index in enumerate(leaves, 1):
-        while index >= 0:
-            slots[index].sequences.append(sequence)
-            index = parents[index]
-    return slots
+    is_output: bool
 
 
 class Sequences:
-    def __init__(self, memory: int) -> None:
+    def __init__(self, memory: int, slots: int, has_window: bool) -> None:
         self._memory = memory
-        self._shared: dict[int, int] = {}  # for each borrowed sequence, how much of sequence 0 it holds
+        # llama.cpp reuses a cell that has left a sliding window, unless two sequences hold it. Where other slots may
+        # ask for cells, each slot therefore has a second sequence, which keeps its text whole.
+        copies = 2 if has_window and slots > 1 else 1
+        self._own = [list(range(slot, copies * slots, slots)) for slot in range(slots)]
+        self._spare = range(copies * slots, sequences_for(slots))
+        self._lent = 0  # of the spare ones
+        self._borrowed: list[dict[int, int]] = [{} for _ in range(slots)]  # each with how much of its slot it holds
 
-    def share(self, sequence: int, length: int) -> None:
-        shared = self._shared.setdefault(sequence, 0)
-        if shared < length:
-            llama_cpp.llama_memory_seq_cp(self._memory, 0, sequence, shared, length)
-            self._shared[sequence] = length
+    def lay_out(self, feeds: Sequence[Feed]) -> list[BatchToken]:
+        """A token belongs to every sequence whose leaf it leads to."""
+        if self._lent + sum(len(feed.branches) for feed in feeds) > len(self._spare):
+            self._take_back()
+        return [token for feed in feeds for token in self._lay_out(feed)]
 
-    def cut_branches(self, length: int) -> bool:
-        """Leaves borrowed sequences only what they share of the first `length` tokens."""
-        self._shared = {sequence: min(shared, length) for sequence, shared in self._shared.items()}
-        return all(llama_cpp.llama_memory_seq_rm(self._memory, *entry, -1) for entry in self._shared.items())
+    def cut_branches(self, slot: int, length: int) -> bool:
+        """Leaves the slot's borrowed sequences only what they share of its first `length` tokens."""
+        borrowed, is_cut = self._borrowed[slot], True
+        for sequence, shared in borrowed.items():
+            borrowed[sequence] = min(shared, length)
+            is_cut &= llama_cpp.llama_memory_seq_rm(self._memory, sequence, borrowed[sequence], -1)
+        return is_cut
 
-    def cut(self, length: int) -> bool:
-        return self.cut_branches(length) and bool(llama_cpp.llama_memory_seq_rm(self._memory, 0, length, -1))
+    def cut(self, slot: int, length: int) -> bool:
+        own = (llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1) for sequence in self._own[slot])
+        return self.cut_branches(slot, length) and all(own)
+
+    def share(self, source: int, slot: int, length: int) -> None:
+        for sequence in self._own[slot]:
+            if sequence != source:
+                llama_cpp.llama_memory_seq_cp(self._memory, source, sequence, 0, length)
 
     def clear(self) -> None:
-        self._shared = {}
+        """Empties every slot. The cells are then filled from the first."""
+        self._take_back()
         llama_cpp.llama_memory_clear(self._memory, False)
+
+    def _lay_out(self, feed: Feed) -> list[BatchToken]:
+        slot, start, first_output = feed.slot.number, len(feed.slot.tokens), len(feed.tokens) - feed.outputs
+        own = self._own[slot]
+        batch = [BatchToken(token, start + i, own.copy(), i >= first_output) for i, token in enumerate(feed.tokens)]
+        if not feed.branches:
+            return batch
+        parents = list(range(-1, len(batch) - 1))
+        for branch in feed.branches:
+            parents.append(first_output + branch.parent)
+            batch.append(BatchToken(branch.token, batch[parents[-1]].position + 1, [], is_output=True))
+        leaves = sorted(set(range(len(feed.tokens), len(batch))) - set(parents))
+        for sequence, index in zip(self._borrow(slot, len(leaves), start), leaves, strict=True):
+            while index >= 0:
+                batch[index].sequences.append(sequence)
+                index = parents[index]
+        return batch
+
+    def _borrow(self, slot: int, count: int, length: int) -> list[int]:
+        """Sequences that hold the slot's first `length` tokens."""
+        borrowed = self._borrowed[slot]
+        while len(borrowed) < count:
+            self._lent += 1
+            borrowed[self._spare[self._lent - 1]] = 0
+        sequences = list(borrowed)[:count]
+        for sequence in sequences:
+            if borrowed[sequence] < length:
+                llama_cpp.llama_memory_seq_cp(self._memory, slot, sequence, borrowed[sequence], length)
+                borrowed[sequence] = length
+        return sequences
+
+    def _take_back(self) -> None:
+        for slot, borrowed in enumerate(self._borrowed):
+            self.cut_branches(slot, 0)
+            borrowed.clear()
+        self._lent = 0

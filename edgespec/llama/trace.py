@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import llama_cpp
 import numpy as np
 
-from edgespec.model import Branch, States
+from edgespec.model import Feed, States
 
 
 def view(pointer: "ctypes._Pointer[ctypes.c_float]", rows: int, width: int) -> States:
@@ -15,24 +15,22 @@ def view(pointer: "ctypes._Pointer[ctypes.c_float]", rows: int, width: int) -> S
     return np.frombuffer(memoryview(floats), np.float32).reshape(rows, width)
 
 
-class Trace:
-    """A row for each token in the cache: the inputs of some layers, side by side.
+class Taps:
+    """Reads the inputs of some layers, side by side, after each pass.
 
     A tap is a layer's number. The number after the last layer stands for the state that follows it.
     """
 
-    def __init__(self, model: int, context: int, taps: Sequence[int], length: int) -> None:
+    def __init__(self, model: int, context: int, taps: Sequence[int]) -> None:
         self._context, self._taps, self._end = context, taps, llama_cpp.llama_model_n_layer(model)
         inner, last = llama_cpp.llama_model_n_embd(model), llama_cpp.llama_model_n_embd_out(model)
         self._widths = [last if tap == self._end else inner for tap in taps]
+        self.width: int = sum(self._widths)
         for tap in taps:
             if tap == self._end:
                 llama_cpp.llama_set_embeddings_nextn(context, True, False)
             else:
                 llama_cpp.llama_set_embeddings_layer_inp(context, tap, True)
-        self.rows: States = np.zeros((length, sum(self._widths)), np.float32)
-        self._start = 0  # of the last pass
-        self._branches: dict[tuple[int, ...], States] = {}  # of that pass, by the tokens from its start
 
     def of_last_pass(self, tokens: int) -> States:
         parts = [
@@ -43,8 +41,17 @@ class Trace:
         ]
         return np.hstack([view(part, tokens, width) for part, width in zip(parts, self._widths, strict=True)])
 
-    def record(self, start: int, tokens: Sequence[int], outputs: int, branches: Sequence[Branch]) -> None:
-        states = self.of_last_pass(len(tokens) + len(branches))
+
+class Trace:
+    """The tapped states of one slot: a row for each of its tokens."""
+
+    def __init__(self, length: int, width: int) -> None:
+        self.rows: States = np.zeros((length, width), np.float32)
+        self._start = 0  # of the last pass
+        self._branches: dict[tuple[int, ...], States] = {}  # of that pass, by the tokens from its start
+
+    def record(self, start: int, feed: Feed, states: States) -> None:
+        _, tokens, outputs, branches = feed
         self.rows[start : start + len(tokens)] = states[: len(tokens)]
         paths = [tuple(tokens[:end]) for end in range(len(tokens) - outputs + 1, len(tokens) + 1)] if branches else []
         for branch in branches:

@@ -2,7 +2,10 @@
 
 import ctypes
 import functools
+import itertools
+import re
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import llama_cpp
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+SPECIAL_TOKENS_AT_ONCE = 256
 WHITESPACE = " \t\n\v\f\r"  # what llama.cpp strips beside a token that asks for it
 
 
@@ -35,6 +39,12 @@ class Vocabulary:
     def controls(self) -> dict[str, int]:
         tokens = (token for token in range(self.size) if self._attributes(token) & CONTROL)
         return {text: token for token in tokens if (text := self.spelling(token))}
+
+    @functools.cached_property
+    def _user_defined(self) -> dict[str, int]:
+        """llama.cpp finds these in any text, before it tokenises what lies between them."""
+        tokens = (t for t in range(self.size) if self._attributes(t) & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        return {text: token for token in tokens if (text := self.spelling(token)) and text not in self.controls}
 
     @functools.cached_property
     def ends(self) -> list[int]:
@@ -95,6 +105,22 @@ class Vocabulary:
         return int(llama_cpp.llama_vocab_get_attr(self._vocab, token))
 
     def _tokenize(self, text: str, parse_controls: bool) -> list[int]:
+        return [token for part in self._cut_up(text, parse_controls) for token in self._call(part, parse_controls)]
+
+    def _cut_up(self, text: str, parse_controls: bool) -> Iterator[str]:
+        """llama.cpp takes time by the square of a text's special tokens, so it gets a few hundred of them at a time."""
+        special = {}
+        if len(text) > 16 * SPECIAL_TOKENS_AT_ONCE:
+            special = self._user_defined | self.controls if parse_controls else self._user_defined
+        present = sorted((spelling for spelling in special if spelling in text), key=len, reverse=True)
+        matches, start = re.finditer("|".join(map(re.escape, present)) or r"\A(?!)", text), 0
+        for match in itertools.islice(matches, SPECIAL_TOKENS_AT_ONCE, None, SPECIAL_TOKENS_AT_ONCE):
+            strips = self._attributes(special[match[0]]) & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP
+            yield text[start : match.start()].rstrip(WHITESPACE if strips else "")
+            start = match.start()
+        yield text[start:]
+
+    def _call(self, text: str, parse_controls: bool) -> list[int]:
         data = text.encode(errors="replace")
         count = len(data) + 16  # a guess; llama.cpp answers with the size it needs if that is more
         while True:

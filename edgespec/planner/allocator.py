@@ -1,173 +1,182 @@
-"""Grows one round's tree for the most tokens a second, from measured costs and calibrated chances.
+"""Spends a pass's width on the likeliest guesses of all its requests, for the most tokens a second.
 
 Time is priced in tokens, at the recent rate of tokens a second. A node adds the chance of its whole path to the
-round's expected tokens, so it is worth scoring if that beats the price of one more token in the pass. Likewise a
-costly drafter is asked where its guess is expected to add more than its time is worth. Nodes join likeliest first.
+pass's expected tokens, so it is worth scoring if that beats the price of one more token in the pass. Likewise a
+costly drafter is asked where its guess is expected to add more than its time is worth.
+
+Nodes join likeliest first, in waves of at most one for each request. The drafters are then asked what follows the
+nodes of a wave, which takes one step of a draft model for all of them.
 """
 
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from edgespec.decoding.round import Clock
 from edgespec.decoding.tree import Node
-from edgespec.drafters.base import Drafter, Guesses
+from edgespec.drafters.base import Drafter
 from edgespec.planner.acceptance import Candidate
+from edgespec.planner.asking import Ask, Asker
 from edgespec.planner.costs import MAX_WIDTH, Curve
 from edgespec.planner.experience import Experience
-from edgespec.sampling.sampler import Sampler
+from edgespec.planner.growth import Forecast, Growth
 
 LEAST_PRICE = 0.04  # of a node: for the Python that handles it, and because the cheapest-looking width is often luck
-FALLING = 0.5  # what each node is expected to be worth, as a share of the one before
+FALLING = 0.5  # what each of a request's nodes is expected to be worth, as a share of the one before
 WORTH_A_PROBE = 0.65  # of its price: such a node may try a width whose cost is not trusted
 USUAL_BACKLOG = 2  # tokens
 EXPECTED_REPLY = 128  # tokens still to come, at least, over which a drafter's catching up is spread
 SPREAD = 0.65  # of a guess's chance around its mean, as a share of the widest that is possible
 
 
-@dataclass(frozen=True)
-class Limits:
-    """What the target can score."""
+class Tip(NamedTuple):
+    """A node whose followers have not been guessed yet."""
 
-    is_end: Callable[[int], bool]
-    trees: bool = True
-    max_draft: int = MAX_WIDTH - 1
-
-
-@dataclass
-class Forecast:
-    """For the position after a node."""
-
-    candidates: list[Candidate]
-    free: list[Candidate]  # what the free drafters alone would have said
-    consulted: list[str]  # the costly drafters that were asked
+    growth: Growth
+    node: Node
+    chance: float  # that the target reaches it
+    worth: float  # in tokens; never more than its parent's
 
 
-@dataclass(frozen=True)
-class Brief:
-    """What the planner hands to a round."""
+class Offer(NamedTuple):
+    """A candidate that may join a tree. The least one is the likeliest."""
 
-    drafters: Sequence[Drafter]  # the most reliable first
-    experience: Experience
-    limits: Limits
-    clock: Clock
-    generated: int  # tokens of this reply so far
+    negated_chance: float
+    order: int
+    parent: Tip
+    candidate: Candidate
 
 
-class Growth:
-    def __init__(self, brief: Brief, curve: Curve, text: list[int], sampler: Sampler, room: int, unread: int) -> None:
-        self._brief, self._experience, self._curve = brief, brief.experience, curve
-        self._text, self._sampler, self._room, self._unread = text, sampler, room, unread
-        self.table = curve.table()
-        self._rate = self._experience.pace / self.table[1]
-        # At most twice the widest pass seen, so that a machine where width is dear is found out cheaply.
-        self._max_width = min(MAX_WIDTH, unread + min(room, brief.limits.max_draft))
-        self._max_planned = min(self._max_width, 2 * curve.widest)
+class Allocator:
+    """Serves one pass, which has `width` tokens already and may take `places` more."""
 
-        self._root = self._trunk_end = Node()
-        self._added: list[tuple[Node, Node, float]] = []  # each node with its parent and its worth, in order
-        self._frontier: list[tuple[float, int, Node, Candidate]] = []
+    def __init__(
+        self, experience: Experience, curve: Curve, pace: float, asker: Asker, width: int, places: int
+    ) -> None:
+        self._experience, self.curve, self.asker, self._width = experience, curve, asker, width
+        self._rate = pace / curve.seconds(1)
+        self._max_width = min(MAX_WIDTH, width + places)
+        self._added: list[tuple[Tip, Node]] = []  # each with its parent
+        self._frontier: list[Offer] = []
         self._prices: dict[int, float] = {}
         self._order = itertools.count()
-        self.forecasts: dict[Node, Forecast] = {}
-        self.carried: list[str] = []  # drafters whose riders are in the tree
-        self.drafting = 0.0  # seconds
+        self._is_probing = False
 
-    @property
-    def _width(self) -> int:
-        return self._unread + len(self._added)
-
-    def grow(self) -> Node:
-        self._expand(self._root, 1.0)
-        probing = False
-        while self._frontier and self._width < self._max_planned and not probing:
-            negated, _, parent, candidate = heapq.heappop(self._frontier)
-            chance, price, on_trunk = -negated, self._price(), parent is self._trunk_end
-            # A branch that is accepted must be read again.
-            worth = chance if on_trunk else chance * (1 - price) * self._brief.limits.trees
-            if worth <= price:
-                probing = worth >= WORTH_A_PROBE * price and not self._curve.trusts(self._width + 1)
-                if not probing and chance <= price:
-                    break
-            if (worth > price or probing) and (node := self._add(parent, candidate, worth)) and not probing:
-                self._expand(node, chance)
-        if self._sampler.coupled and not probing:
+    def allocate(self, growths: Sequence[Growth]) -> None:
+        self.growths = growths
+        self._table = self.curve.table() if len(growths) == 1 else self.curve.smooth_table()
+        self._max_width = min(self._max_width, self._width + sum(growth.places for growth in growths))
+        # At most twice the widest pass seen, so that a machine where width is dear is found out cheaply.
+        self._max_planned = min(self._max_width, 2 * self.curve.widest)
+        wave = [Tip(growth, growth.round.root, 1.0, 1.0) for growth in growths]
+        while wave and self._width < self._max_planned:
+            self._forecast([tip for tip in wave if tip.growth.can_grow_after(tip.node)])
+            wave = self._next_wave()
+        if not self._is_probing:
             self._prune()
-        for drafter in self._brief.drafters:
-            self._carry_riders(drafter)
-        return self._root
+        for growth in growths:
+            for drafter in growth.round.drafters:
+                self._carry_riders(growth, drafter)
+
+    def _next_wave(self) -> list[Tip]:
+        wave: dict[Growth, Tip] = {}
+        later = []
+        while self._frontier and self._width < self._max_planned and len(wave) < len(self.growths):
+            offer = heapq.heappop(self._frontier)
+            growth, chance, price = offer.parent.growth, -offer.negated_chance, self._price()
+            if growth in wave or (wave and chance <= price):
+                later.append(offer)
+                continue
+            # A branch that is accepted must be read again.
+            worth = chance if offer.parent.node is growth.trunk_end else chance * (1 - price) * growth.takes_branches
+            if worth > price:
+                if tip := self._add(offer, worth):
+                    wave[growth] = tip
+            elif not wave and worth >= WORTH_A_PROBE * price and not self.curve.trusts(self._width + 1):
+                self._is_probing = True
+                self._add(offer, worth)
+                break
+            elif chance <= price:
+                break
+        for offer in later:
+            heapq.heappush(self._frontier, offer)
+        return list(wave.values())
 
     def _price(self) -> float:
         """Of one more token in the pass. Cost is a staircase, so a step is shared with the nodes that will follow."""
-        width, table = self._width, self.table
+        width, table = self._width, self._table
         if width not in self._prices:
+            falling = FALLING ** (1 / len(self.growths))
             steps = (table[wider] - table[width] for wider in range(width + 1, self._max_planned + 1))
-            shares = (step * (1 - FALLING) / (1 - FALLING**nodes) for nodes, step in enumerate(steps, 1))
+            shares = (step * (1 - falling) / (1 - falling**nodes) for nodes, step in enumerate(steps, 1))
             self._prices[width] = LEAST_PRICE + self._rate * min(shares, default=math.inf)
         return self._prices[width]
 
-    def _add(self, parent: Node, candidate: Candidate, worth: float) -> Node | None:
-        if candidate.draft_probs:
-            node = parent.draw(candidate.draft_probs, candidate.source, self._sampler.draft_rng)
-        else:
-            node = None if parent.child(candidate.token) else parent.add(candidate.token, candidate.source)
-        if node:
-            self._added.append((node, parent, worth))
-            if parent is self._trunk_end:
-                self._trunk_end = node
-        return node
+    def _add(self, offer: Offer, worth: float) -> Tip | None:
+        parent, growth = offer.parent, offer.parent.growth
+        if growth.places <= 0 or not (node := growth.add(parent.node, offer.candidate)):
+            return None
+        self._added.append((tip := Tip(growth, node, -offer.negated_chance, min(worth, parent.worth)), parent.node))
+        self._width += 1
+        return tip
 
-    def _expand(self, node: Node, chance: float) -> None:
-        """Asks the drafters what follows a node, which is reached with this chance."""
-        if self._width >= self._max_planned or (node.path and self._brief.limits.is_end(node.token)):
+    def _forecast(self, tips: list[Tip]) -> None:
+        """Asks the drafters what follows these nodes."""
+        costly = defaultdict(list)
+        for tip in tips:
+            round = tip.growth.round
+            offers = {drafter.name: round.ask(drafter, tip.node) for drafter in round.drafters if not drafter.size}
+            free = self._experience.calibration.merge(offers)
+            tip.growth.forecasts[tip.node] = Forecast(offers, free, free)
+            for drafter in round.drafters:
+                if drafter.size:
+                    costly[drafter.name].append((tip, drafter))
+        for name, among in costly.items():
+            self._consult(name, among)
+        for tip in tips:
+            for candidate in tip.growth.forecasts[tip.node].candidates:
+                if (chance := tip.chance * candidate.chance) > LEAST_PRICE:
+                    heapq.heappush(self._frontier, Offer(-chance, next(self._order), tip, candidate))
+
+    def _consult(self, name: str, among: list[tuple[Tip, Drafter]]) -> None:
+        """Adds a costly drafter's guesses, where they are expected to be worth their time."""
+        if not (asks := self._worth_asking(name, among)):
             return
-        drafters, merge = self._brief.drafters, self._experience.calibration.merge
-        offers = {
-            drafter.name: drafter.propose(self._text, node.path, self._sampler)
-            for drafter in drafters
-            if not drafter.size
-        }
-        free = merge(offers)
-        forecast = self.forecasts[node] = Forecast(free, free, [])
-        for drafter in drafters:
-            if drafter.size and (guesses := self._consult(drafter, node, chance, forecast.candidates)):
-                offers = {drafter.name: guesses, **offers}
-                forecast.candidates = merge(offers)
-                forecast.consulted.append(drafter.name)
-        for candidate in forecast.candidates:
-            if chance * candidate.chance > LEAST_PRICE:
-                heapq.heappush(self._frontier, (-chance * candidate.chance, next(self._order), node, candidate))
+        answers = self.asker.ask(asks, self._experience.costs[name])
+        for tip, _ in among:
+            if guesses := answers.get(tip.growth.round):
+                forecast = tip.growth.forecasts[tip.node]
+                forecast.offers = {name: guesses, **forecast.offers}
+                forecast.candidates = self._experience.calibration.merge(forecast.offers)
+                forecast.consulted.append(name)
 
-    def _consult(self, drafter: Drafter, node: Node, chance: float, known: list[Candidate]) -> Guesses | None:
-        """A costly drafter's guesses, if they are expected to be worth their time."""
-        costs = self._experience.costs[drafter.name]
-        curve = costs.curve(len(self._text))
+    def _worth_asking(self, name: str, among: list[tuple[Tip, Drafter]]) -> list[Ask]:
+        own = self._experience.costs[name].curve(sum(len(tip.growth.round.text) for tip, _ in among))
         # Until it has been timed, a drafter costs what the target would at its size.
-        curve, scale = (curve, 1.0) if curve else (self._curve, drafter.size)
-        step = scale * curve.seconds(1)
-        catch = self._experience.catches[drafter.name].value
-        gain = self._gain(chance, known[0].chance if known else 0, catch, step)
-        if gain <= self._rate * step or (unread := drafter.unread(self._text, node.path)) is None:
-            return None
-        # Falling a few tokens behind happens again and again. A longer backlog is read once, for the rest of the reply.
-        usual = scale * curve.seconds(min(unread, USUAL_BACKLOG))
-        backlog = scale * curve.seconds(unread) - usual
-        good_guesses_to_come = catch * min(self._room, EXPECTED_REPLY + self._brief.generated)
-        if gain <= self._rate * (usual + backlog / max(1, good_guesses_to_come)):
-            return None
+        curve, rate = (own, self._rate) if own else (self.curve, self._rate * among[0][1].size)
+        step_price = rate * curve.seconds(len(among)) / len(among)
+        catch, useful = self._experience.catches[name].value, []
+        for tip, drafter in among:
+            round, known = tip.growth.round, tip.growth.forecasts[tip.node].candidates
+            gain = self._gain(tip.chance, known[0].chance if known else 0, catch, step_price)
+            if gain <= step_price / len(among) or not (unread := drafter.unread(round.text, tip.node.path)):
+                continue
+            # Falling a few tokens behind happens again and again. A longer backlog is read once, for the whole reply.
+            usual = min(unread, USUAL_BACKLOG)
+            good_guesses_to_come = catch * min(round.room, EXPECTED_REPLY + round.drafting.generated)
+            gain -= rate * (curve.seconds(unread) - curve.seconds(usual)) / max(1, good_guesses_to_come)
+            useful.append((gain, usual, Ask(round, drafter, tip.node, unread)))
+        useful.sort(key=lambda entry: -entry[0])
+        gains = itertools.accumulate(gain for gain, _, _ in useful)
+        widths = itertools.accumulate(usual for _, usual, _ in useful)
+        profits = [0.0, *(gain - rate * curve.seconds(width) for gain, width in zip(gains, widths, strict=True))]
+        return [ask for _, _, ask in useful[: profits.index(max(profits))]]
 
-        started = self._brief.clock()
-        guesses = drafter.propose(self._text, node.path, self._sampler)
-        seconds = self._brief.clock() - started
-        costs.record(unread, len(self._text), seconds)
-        self.drafting += seconds if unread <= MAX_WIDTH else step
-        return guesses
-
-    def _gain(self, chance: float, known: float, catch: float, step: float) -> float:
+    def _gain(self, chance: float, known: float, catch: float, step_price: float) -> float:
         """The tokens that a better guess adds, where the best guess so far is right with chance `known`."""
-        price, step_price = self._price(), self._rate * step
+        price = self._price()
 
         def surplus(reached: float) -> float:
             """Of a node reached with this chance, and of the chain that would be drafted after it."""
@@ -184,22 +193,25 @@ class Growth:
 
     def _prune(self) -> None:
         """Cuts back to the best width, where nodes ran out before a step of the staircase had paid for itself."""
-        worths = itertools.accumulate((worth for _, _, worth in self._added), initial=0.0)
-        profits = [worth - self._rate * self.table[self._unread + n] for n, worth in enumerate(worths)]
-        for _ in range(len(self._added) - profits.index(max(profits))):
-            node, parent, _ = self._added.pop()
-            parent.children.remove(node)
+        # The rejection rule would be biased if a token were dropped after it has been seen.
+        ranked = sorted((e for e in self._added if e[0].growth.round.sampler.coupled), key=lambda e: -e[0].worth)
+        base, worths = self._width - len(ranked), itertools.accumulate((tip.worth for tip, _ in ranked), initial=0.0)
+        profits = [worth - self._rate * self._table[base + count] for count, worth in enumerate(worths)]
+        for tip, parent in ranked[profits.index(max(profits)) :]:
+            tip.growth.remove(parent, tip.node)
+            self._width -= 1
 
-    def _carry_riders(self, drafter: Drafter) -> None:
-        paths = drafter.riders(self._text) if self._brief.limits.trees else ()
-        if not paths or (wider := self._width + len(paths)) > self._max_width:
+    def _carry_riders(self, growth: Growth, drafter: Drafter) -> None:
+        paths = drafter.riders(growth.round.text) if growth.takes_branches else ()
+        if not paths or len(paths) > growth.places or (wider := self._width + len(paths)) > self._max_width:
             return
-        price = self._rate * (self.table[wider] - self.table[self._width]) + LEAST_PRICE * len(paths)
+        price = self._rate * (self._table[wider] - self._table[self._width]) + LEAST_PRICE * len(paths)
         if price >= self._experience.rides[drafter.name].value:
             return
-        self.carried.append(drafter.name)
-        nodes = {node.path: node for node in self._root.walk()}
+        growth.carried.append(drafter.name)
+        nodes = {node.path: node for node in growth.round.root.walk()}
         for path in paths:
             if path not in nodes:
                 nodes[path] = nodes[path[:-1]].add(path[-1], drafter.name)
-                self._added.append((nodes[path], nodes[path[:-1]], 0.0))
+                self._width += 1
+                growth.places -= 1

@@ -2,9 +2,11 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-MAX_WIDTH = 16  # tokens in a planned pass
+Clock = Callable[[], float]
+MAX_WIDTH = 32  # tokens in a planned pass
 WIDE = 128  # stands for all wider passes, which cost in proportion to their width
 SHORT_CONTEXT = 1024  # costs are kept apart for each doubling of the context from here
 TRUSTED = 5  # samples, after which a width's cost is believed
@@ -54,10 +56,26 @@ class Curve:
         """Of the narrow passes seen twice; 0 if there was none."""
         return max((width for width in self.shape if width <= MAX_WIDTH), default=0)
 
+    @property
+    def narrowest(self) -> int:
+        return min(self.shape)
+
     def table(self) -> list[float]:
         """Seconds by width, up to MAX_WIDTH. A narrow pass must have been seen."""
         self._table = self._table or self._make_table()
         return self._table
+
+    def smooth_table(self) -> list[float]:
+        """With each step between widths averaged over its neighbours.
+
+        The noise in a wide pass's cost is as large as the cost of one more token, so its own steps are mostly luck.
+        """
+        table, narrowest = self.table(), self.narrowest
+        smooth = table[: narrowest + 1]
+        for width in range(narrowest + 1, MAX_WIDTH + 1):
+            low, high = max(narrowest, width - 1 - width // 3), min(MAX_WIDTH, width + width // 3)
+            smooth.append(smooth[-1] + (table[high] - table[low]) / (high - low))
+        return smooth
 
     def _make_table(self) -> list[float]:
         widths = sorted(width for width in self.shape if width <= MAX_WIDTH)

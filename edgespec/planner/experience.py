@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from edgespec.planner.acceptance import Calibration, Yield
-from edgespec.planner.costs import Costs
+from edgespec.planner.costs import Costs, Curve
 
 TARGET = "target"
 HOPED_CATCH = 0.62
@@ -21,15 +21,17 @@ class Experience:
         self.catches: defaultdict[str, Yield] = defaultdict(lambda: Yield(HOPED_CATCH))
         # For each drafter with riders: its accepted tokens for each pass that carried them.
         self.rides: defaultdict[str, Yield] = defaultdict(lambda: Yield(HOPED_RIDE))
-        self._tokens = self._passes = 1.0
+        # For each number of requests in a pass: recent tokens, and their time in passes of one token.
+        self._recent: dict[int, tuple[float, float]] = {}
 
-    @property
-    def pace(self) -> float:
-        """Recent tokens for each plain pass's worth of time. Plain decoding gives 1."""
-        return max(1.0, self._tokens / self._passes)
+    def pace(self, requests: int, curve: Curve) -> float:
+        """Recent tokens of that many requests for the time of a one-token pass. Never below plain decoding's."""
+        plain = curve.seconds(requests) / curve.seconds(1)
+        tokens, passes = self._recent.setdefault(requests, (requests, plain))
+        return max(requests / plain, tokens / passes)
 
-    def record_round(self, tokens: int, passes: float) -> None:
-        self._tokens = 0.95 * self._tokens + tokens
-        self._passes = 0.95 * self._passes + passes
+    def record_pass(self, requests: int, tokens: int, passes: float) -> None:
+        earlier_tokens, earlier_passes = self._recent[requests]
+        self._recent[requests] = 0.95 * earlier_tokens + tokens, 0.95 * earlier_passes + passes
         for effort in (*self.catches.values(), *self.rides.values()):
             effort.age(tokens)

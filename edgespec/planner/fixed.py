@@ -1,34 +1,52 @@
-"""Drafts one chain of a fixed length, whatever it costs."""
+"""Drafts a chain of a fixed length for each request that asks for one, whatever it costs."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
-from edgespec.decoding.round import Outcome
+from edgespec.decoding.round import Round
 from edgespec.decoding.tree import Node
-from edgespec.drafters.base import Drafter
-from edgespec.sampling.sampler import Sampler
+from edgespec.drafters.base import Guesses
+from edgespec.planner.asking import Ask, Asker
+from edgespec.planner.costs import Costs
 
 
-class ChainPlanner:
-    """With no drafters, or a length of 0, this is plain decoding."""
+def draft_chains(rounds: Sequence[Round], places: int, asker: Asker, costs: Mapping[str, Costs]) -> int:
+    """The chains grow evenly, until they are whole or have `places` tokens in all. Returns how many they have."""
+    ends, drafted = {round: round.root for round in rounds}, 0
+    while True:
+        growing = [(r, end) for r, end in ends.items() if len(end.path) < min(r.room, r.drafting.length or 0)]
+        if not (ends := dict(growing[: places - drafted])):
+            return drafted
+        for round, offers in gather_offers(ends, asker, costs).items():
+            end = ends.pop(round)
+            if node := extend(round, end, offers):
+                drafted += 1
+                if not round.drafting.is_end(node.token):
+                    ends[round] = node
 
-    def __init__(self, drafters: Sequence[Drafter], length: int, is_end: Callable[[int], bool]) -> None:
-        self.drafters = drafters
-        self._length = length
-        self._is_end = is_end
 
-    def plan(self, text: list[int], sampler: Sampler, room: int, unread: int) -> Node:
-        root = node = Node()
-        for _ in range(min(room, self._length)):
-            offers = [(drafter.propose(text, node.path, sampler), drafter.name) for drafter in self.drafters]
-            if not (offers := [offer for offer in offers if offer[0].tokens]):
-                break
-            guesses, source = max(offers, key=lambda offer: offer[0].chances[0])
-            draft_probs = guesses.draft_probs
-            token = draft_probs.draw(sampler.draft_rng) if draft_probs else guesses.tokens[0]
-            node = node.add(token, source, draft_probs)
-            if self._is_end(token):
-                break
-        return root
+def gather_offers(
+    ends: Mapping[Round, Node], asker: Asker, costs: Mapping[str, Costs]
+) -> dict[Round, dict[str, Guesses]]:
+    offers: dict[Round, dict[str, Guesses]] = {round: {} for round in ends}
+    asks = defaultdict(list)
+    for round, end in ends.items():
+        for drafter in round.drafters:
+            offers[round][drafter.name] = Guesses() if drafter.size else round.ask(drafter, end)
+            if drafter.size and (unread := drafter.unread(round.text, end.path)):
+                asks[drafter.name].append(Ask(round, drafter, end, unread))
+    for name, together in asks.items():
+        for round, guesses in asker.ask(together, costs[name]).items():
+            offers[round][name] = guesses
+    return offers
 
-    def review(self, outcome: Outcome) -> None:
-        """It learns nothing."""
+
+def extend(round: Round, end: Node, offers: Mapping[str, Guesses]) -> Node | None:
+    """With the guess of the drafter that is surest."""
+    if not (names := [name for name, guesses in offers.items() if guesses.tokens]):
+        return None
+    source = max(names, key=lambda name: offers[name].chances[0])
+    draft_probs = offers[source].draft_probs
+    return end.add(
+        draft_probs.draw(round.sampler.draft_rng) if draft_probs else offers[source].tokens[0], source, draft_probs
+    )

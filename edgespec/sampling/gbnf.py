@@ -1,6 +1,10 @@
 """Translates a GBNF grammar for llguidance, whose own converter departs from llama.cpp in a few places."""
 
+import graphlib
+import itertools
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from llguidance import gbnf_to_lark as converter
 
@@ -16,7 +20,7 @@ def respell(escape: re.Match[str]) -> str:
     return chr(code) if code > 0x7F else f"\\x{code:02x}"
 
 
-def to_lark(gbnf: str) -> str:
+def to_lark(gbnf: str, max_optional: int) -> str:
     parsed = converter.GrammarParser().parse(ESCAPE.sub(respell, gbnf))
     if "root" not in parsed:
         raise ValueError("it has no rule named root")
@@ -36,4 +40,44 @@ def to_lark(gbnf: str) -> str:
     # grammar without recursion is one word, which is exact.
     rules["root"] = converter.RuleNode("root", converter.RuleRefNode(names["root"]), "")
     converter.resolve(rules)
+    check_optional_items(rules, max_optional)
     return "\n".join(map(str, rules.values()))
+
+
+class Run(NamedTuple):
+    """Of a part of a grammar."""
+
+    is_optional: bool  # whether it may match nothing
+    longest: int  # the most optional items that it has in a row
+
+
+def check_optional_items(rules: dict[str, converter.RuleNode], limit: int) -> None:
+    """Rules without recursion count in the place of their names, because llguidance writes them out."""
+    words = {name: list(references(rule)) for name, rule in rules.items() if rule.rule_is_terminal}
+    runs: dict[str, Run] = {}
+    for name in graphlib.TopologicalSorter(words).static_order():
+        runs[name] = run_of(rules[name].alternatives, runs)
+    if any(run_of(rule.alternatives, runs).longest > limit for rule in rules.values()):
+        raise ValueError(f"it has more than the limit of {limit:,} optional items in a row")
+
+
+def references(node: converter.ASTNode) -> Iterator[str]:
+    if isinstance(node, converter.RuleRefNode):
+        yield str(node)
+    for child in node.children():
+        yield from references(child)
+
+
+def run_of(node: converter.ASTNode, known: dict[str, Run]) -> Run:
+    if isinstance(node, converter.RuleRefNode):
+        return known.get(str(node), Run(False, 0))
+    parts = [run_of(child, known) for child in node.children()]
+    longest = max((part.longest for part in parts), default=0)
+    if isinstance(node, converter.SequenceNode):
+        rows = (row for is_optional, row in itertools.groupby(parts, lambda part: part.is_optional) if is_optional)
+        lengths = [sum(part.longest for part in row) for row in rows]
+        return Run(all(part.is_optional for part in parts), max([longest, *lengths]))
+    may_be_left_out = isinstance(node, converter.RepetitionNode) and node.min_times == 0
+    is_empty = isinstance(node, converter.LiteralNode) and not node.value
+    is_optional = may_be_left_out or is_empty or any(part.is_optional for part in parts)
+    return Run(is_optional, max(longest, is_optional))

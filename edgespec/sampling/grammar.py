@@ -1,5 +1,6 @@
 """Keeps a reply within a JSON schema or a GBNF grammar, through llguidance."""
 
+import functools
 import json
 from typing import TYPE_CHECKING
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from edgespec.errors import EdgespecError
 from edgespec.model import shared_length
-from edgespec.sampling.sampler import Mask
+from edgespec.sampling.sampler import Mask, NoChoiceError
 from edgespec.settings import Sampling
 
 if TYPE_CHECKING:
@@ -15,7 +16,14 @@ if TYPE_CHECKING:
 
 MAX_SOURCE = 1 << 18  # characters
 MAX_PARTS = 1000  # objects, or rules and groups. Each may hold the next, and llguidance overflows its stack near 2,000
+# llguidance takes time and memory by the cube of a run of optional items, and cannot be stopped while it compiles.
+MAX_ITEMS = 1000  # optional ones in a row, repeats in one pattern, or properties of one object
+PROPERTY_LISTS = ("properties", "required")
 REMEMBERED = 64  # masks: those of one round's nodes
+
+
+class GrammarError(NoChoiceError):
+    """The fault lies with the schema or the grammar, even if it shows only in the middle of a reply."""
 
 
 def grammar_of(sampling: Sampling) -> str | None:
@@ -37,11 +45,12 @@ def grammar_of(sampling: Sampling) -> str | None:
         if sum(map(source.count, signs)) > MAX_PARTS:
             raise ValueError(f"it has more than the limit of {MAX_PARTS:,} {parts}")
         if sampling.grammar is None:
+            check_schema(json.loads(source))
             # With free white space a small model may write nothing else, and fewer tokens would be forced.
             layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
             grammar = LLMatcher.grammar_from_json_schema(source, layout)  # type: ignore[arg-type]
         else:
-            grammar = LLMatcher.grammar_from_lark(to_lark(source))
+            grammar = LLMatcher.grammar_from_lark(to_lark(source, MAX_ITEMS))
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     except Exception as error:  # the parser of GBNF raises plain ones
         failed, messages = True, [str(error) or type(error).__name__]
@@ -50,8 +59,21 @@ def grammar_of(sampling: Sampling) -> str | None:
     return grammar
 
 
-def refusal(what: str, reason: str) -> EdgespecError:
-    return EdgespecError(
+def check_schema(schema: object) -> None:
+    parts = [schema]
+    for part in parts:
+        parts += part.values() if isinstance(part, dict) else part if isinstance(part, list) else []
+        if not isinstance(part, dict):
+            continue
+        if any(isinstance(names := part.get(key), dict | list) and len(names) > MAX_ITEMS for key in PROPERTY_LISTS):
+            raise ValueError(f"an object has more than the limit of {MAX_ITEMS:,} properties")
+        patterns = [part.get("pattern"), *(names if isinstance(names := part.get("patternProperties"), dict) else ())]
+        if any(isinstance(pattern, str) and sum(map(pattern.count, "?*(")) > MAX_ITEMS for pattern in patterns):
+            raise ValueError(f"a pattern has more than the limit of {MAX_ITEMS:,} groups and repeats")
+
+
+def refusal(what: str, reason: str) -> GrammarError:
+    return GrammarError(
         f"The {what} cannot be used: {reason.strip().splitlines()[0][:300]}. Correct it, or simplify it."
     )
 
@@ -62,9 +84,10 @@ class GrammarConstraint:
     def __init__(self, grammar: str, tokenizer: "LLTokenizer", ends: list[int]) -> None:
         from llguidance import LLMatcher
 
-        self._matcher, self._ends = LLMatcher(tokenizer, grammar, log_level=0), ends
-        self._consumed: list[int] = []
-        self._masks: dict[tuple[int, ...], Mask] = {}
+        self._new_matcher = functools.partial(LLMatcher, tokenizer, grammar, log_level=0)
+        self._matcher, self._ends = self._new_matcher(), ends
+        self._consumed: list[int] | None = None  # None while the matcher is new
+        self._masks: dict[tuple[int, ...], Mask | str] = {}  # a text is the reason why there is no mask
         self.allowed([])
 
     def allowed(self, reply: list[int]) -> Mask | None:
@@ -74,15 +97,21 @@ class GrammarConstraint:
             if len(self._masks) == REMEMBERED:
                 del self._masks[next(iter(self._masks))]
             self._masks[key] = self._compute(reply)
-        return self._masks[key]
+        if isinstance(mask := self._masks[key], str):
+            raise refusal("schema or grammar", mask)
+        return mask
 
-    def _compute(self, reply: list[int]) -> Mask:
-        shared = shared_length(self._consumed, reply)
-        if shared < len(self._consumed):
-            self._matcher.rollback(len(self._consumed) - shared)
+    def _compute(self, reply: list[int]) -> Mask | str:
+        was_new, consumed = self._consumed is None, self._consumed or []
+        if (shared := shared_length(consumed, reply)) < len(consumed):
+            self._matcher.rollback(len(consumed) - shared)
         self._matcher.consume_tokens(reply[shared:])
         self._consumed = reply
         mask: Mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
-        if self._matcher.is_error():
-            raise refusal("schema or grammar", self._matcher.get_error())
-        return mask
+        if not self._matcher.is_error():
+            return mask
+        # A matcher never recovers from an error. Rejected guesses also count towards its limits, so only the failure
+        # of a new one says something about this reply.
+        reason, self._matcher, self._consumed = self._matcher.get_error(), self._new_matcher(), None
+        reason = "it leaves no way to go on, as when a rule can never end" if "NoExtension" in reason else reason
+        return reason if was_new else self._compute(reply)

@@ -20,7 +20,7 @@ Mask = NDArray[np.bool_]  # for each token, whether it may come
 
 
 class NoChoiceError(EdgespecError):
-    """No token has a finite logit."""
+    """No token can follow a text: none has a finite logit, or the grammar fails there."""
 
 
 class Constraint(Protocol):

@@ -1,1 +1,1 @@
-"""An HTTP server with OpenAI's routes for chat and text completions."""
+"""An HTTP server with OpenAI's routes for chat and text completions, and the same for a file of requests."""

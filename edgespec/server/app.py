@@ -5,88 +5,90 @@ import json
 from collections.abc import Sequence
 
 from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from edgespec import EdgespecError, Engine, Sampling, Speculation
-from edgespec.server import requests
+from edgespec.server.completion import ROUTES, Completion, Service
 from edgespec.server.errors import ApiError
-from edgespec.server.guards import Access, Guard, read_body
-from edgespec.server.line import Job, Line
-from edgespec.server.shapes import ChatShape, CompletionShape, Json, Shape
+from edgespec.server.guards import Access, Guard, read_body, response_to
+from edgespec.server.jobs import Job, Jobs
+from edgespec.server.shapes import Json
 
 EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+KNOWN_ROUTES = "GET /health, GET /metrics, GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
 
 
 class Answering(Response):
-    """Its status waits until the model has looked at the request. A client that hangs up leaves the line at once."""
+    """Its status waits until the request has been found good. A client that hangs up gives up its place at once."""
 
-    def __init__(self, line: Line, job: Job, shape: Shape, streams: bool) -> None:
+    def __init__(self, service: Service, jobs: Jobs, route: str, data: bytes) -> None:
         super().__init__()
-        self._line, self._job, self._shape, self._streams = line, job, shape, streams
+        self._service, self._jobs, self._route, self._data = service, jobs, route, data
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._line.join(self._job)
-        watcher = asyncio.create_task(self._watch(receive))
-        try:
-            event = await self._job.events.get()
-            if self._streams and isinstance(event, list):
-                return await self._stream(send)
-            while isinstance(event, list):
-                event = await self._job.events.get()
-            self._line.leave(self._job)  # before the client hears of it, and sends its next
-            response = event.response() if isinstance(event, ApiError) else JSONResponse(self._shape.whole(event))
-            await response(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._line.leave(self._job)
+        with self._jobs.join() as job:
+            watcher = asyncio.create_task(self._watch(job, receive))
+            try:
+                response = await self._answer(job, send)
+            finally:
+                watcher.cancel()
+        await response(scope, receive, send)  # the job has left before the client hears of it, and sends its next
 
-    async def _watch(self, receive: Receive) -> None:
+    async def _watch(self, job: Job, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._line.leave(self._job)
+        self._jobs.leave(job)
 
-    async def _stream(self, send: Send) -> None:
-        async def emit(events: Sequence[Json], ending: str | None = None) -> None:
-            lines = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + (ending or "")
-            await send({"type": "http.response.body", "body": lines.encode(), "more_body": ending is None})
+    async def _answer(self, job: Job, send: Send) -> ASGIApp:
+        """Returns what is still to be sent."""
+        try:
+            completion = await job.prepare(lambda: Completion(self._service, self._route, self._data))
+            await job.open_choices(completion)
+            if not completion.is_streamed:
+                async for _ in job.updates(completion):
+                    pass
+                return await job.prepare(lambda: JSONResponse(completion.shape.whole(completion.replies)))
+        except Exception as error:
+            return response_to(ApiError.of(error))
+        ending = await self._stream(job, completion, send)
+        return lambda *_: send({"type": "http.response.body", "body": ending})
 
+    async def _stream(self, job: Job, completion: Completion, send: Send) -> bytes:
+        """Sends the events as they come, and returns the last ones."""
+
+        async def emit(events: Sequence[Json]) -> None:
+            await send({"type": "http.response.body", "body": encode(events), "more_body": True})
+
+        shape = completion.shape
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
-        await emit(self._shape.opening())
-        while isinstance(event := await self._job.events.get(), list):
-            text, logprobs = "".join(chunk.text for chunk in event), [chunk.logprob for chunk in event if chunk.logprob]
-            await emit([self._shape.piece(text, logprobs)] if text or logprobs else [])
-            await asyncio.sleep(0)  # with rounds queued up nothing else yields, and a hang-up would go unnoticed
-        self._line.leave(self._job)
-        if isinstance(event, ApiError):
-            await emit([event.body()], "")
-        else:
-            await emit(self._shape.closing(event), "data: [DONE]\n\n")
+        await emit(shape.opening(completion.choices))
+        try:
+            async for index, update in job.updates(completion):
+                await emit(shape.pieces(index, update.chunks, update.stream.reply if update.has_ended else None))
+                await asyncio.sleep(0)  # with rounds queued up nothing else yields, and a hang-up would go unnoticed
+        except Exception as error:
+            return encode([ApiError.of(error).body()])
+        return encode(shape.closing(completion.replies)) + b"data: [DONE]\n\n"
 
 
-def make_app(
-    engine: Engine, name: str, sampling: Sampling, speculation: Speculation, line: Line, access: Access
-) -> FastAPI:
-    """`sampling` and `speculation` are what a request gets unless it says otherwise."""
-    app = FastAPI(openapi_url=None)
-    model = {"id": name, "object": "model", "created": int(engine.model.stat().st_mtime), "owned_by": "edgespec"}
+def encode(events: Sequence[Json]) -> bytes:
+    return "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
 
-    def answer(body: requests.Body, shape: type[Shape]) -> Response:
-        prompt, settings, way = body.prompt_of(), body.sampling(sampling), body.speculation(speculation)
-        job = Job(lambda: engine.stream(prompt, settings, way), streams := bool(body.stream))
-        with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return Answering(line, job, shape(name, settings.logprobs is not None, with_usage), streams)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return answer(requests.parse(requests.ChatBody, await read_body(request)), ChatShape)
+def make_app(service: Service, jobs: Jobs, access: Access) -> FastAPI:
+    app, name = FastAPI(openapi_url=None), service.name
+    created = int(service.engine.model.stat().st_mtime)
+    model = {"id": name, "object": "model", "created": created, "owned_by": "edgespec"}
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return answer(requests.parse(requests.CompletionBody, await read_body(request)), CompletionShape)
+    async def complete(request: Request) -> Response:
+        return Answering(service, jobs, request.scope["path"], await read_body(request))
+
+    for route in ROUTES:
+        app.post(route)(complete)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -100,12 +102,18 @@ def make_app(
 
     @app.get("/health")
     async def health() -> Response:
-        return JSONResponse({"status": "ok", "requests": len(line.jobs)})
+        return JSONResponse({"status": "ok", "requests": len(jobs.open)})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(jobs.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def refuse(_: Request, error: Exception) -> Response:
-        return Response(status_code=400) if isinstance(error, ClientDisconnect) else ApiError.of(error).response()
+        if isinstance(error, HTTPException):
+            return response_to(ApiError(error.status_code, f"{error.detail}. The routes are {KNOWN_ROUTES}."))
+        return Response(status_code=400) if isinstance(error, ClientDisconnect) else response_to(ApiError.of(error))
 
-    for kind in (ApiError, EdgespecError, HTTPException, ClientDisconnect):
+    for kind in (ApiError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(Guard, access=access)
     if access.origins:  # outside the guard, because a browser asks first, and without the key

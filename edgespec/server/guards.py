@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from edgespec.server.errors import ApiError
-
-MAX_BODY_BYTES = 4 << 20
+from edgespec.server.requests import MAX_BODY_BYTES
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class Access:
                 raise ApiError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
 
+def response_to(error: ApiError) -> JSONResponse:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
+    return JSONResponse(error.body(), error.status, headers)
+
+
 class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
@@ -53,7 +58,7 @@ class Guard:
         try:
             self._access.check(scope)
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await response_to(error)(scope, receive, send)
         await self._app(scope, receive, send)
 
 

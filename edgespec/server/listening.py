@@ -1,12 +1,18 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
+import json
 import socket
+from typing import Any
 
+import h11
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from edgespec.machine import ports
-from edgespec.server.line import Line
+from edgespec.server.errors import ApiError
+from edgespec.server.jobs import Jobs
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -14,13 +20,61 @@ def listen(host: str, port: int) -> socket.socket:
     return ports.listen(host, port, socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
+class Connection(H11Protocol):
+    """uvicorn's own would wait for ever for a client that stops sending its request, or stops reading the response."""
+
+    timeout: float
+    _sending: asyncio.TimerHandle | None = None
+    _reading: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_more(True)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        state = self.conn.their_state
+        self._await_more(state is h11.SEND_BODY or (state is h11.IDLE and bool(self.conn.trailing_data[0])))
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._reading = self.loop.call_later(self.timeout, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._reading:
+            self._reading.cancel()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        for timer in filter(None, (self._sending, self._reading)):
+            timer.cancel()
+
+    def _await_more(self, is_unfinished: bool) -> None:
+        if self._sending:
+            self._sending.cancel()
+        self._sending = self.loop.call_later(self.timeout, self._give_up) if is_unfinished else None
+
+    def _give_up(self) -> None:
+        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            error = ApiError(408, f"No more of the request came for {self.timeout:g} seconds. Send it again.")
+            body = json.dumps(error.body())
+            head = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close"
+            self.transport.write(f"HTTP/1.1 408 Request Timeout\r\n{head}\r\n\r\n{body}".encode())
+        self.transport.close()
+
+
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, line: Line) -> None:
-        options = {"lifespan": "off", "ws": "none", "log_level": "error", "timeout_graceful_shutdown": 5}
+    def __init__(self, app: ASGIApp, jobs: Jobs, client_timeout: float) -> None:
+        class TimedConnection(Connection):
+            timeout = client_timeout
+
+        options: dict[str, Any] = {"lifespan": "off", "ws": "none", "log_level": "error", "http": TimedConnection}
+        options["timeout_graceful_shutdown"] = 5
         options["timeout_keep_alive"] = 75  # longer than clients keep an idle connection, so that none meets its end
-        super().__init__(uvicorn.Config(app, **options))  # type: ignore[arg-type]
-        self._line = line
+        super().__init__(uvicorn.Config(app, **options))
+        self._jobs = jobs
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._line.close()  # uvicorn would wait for every reply to end
+        self._jobs.close()  # uvicorn would wait for every reply to end
         await super().shutdown(sockets)

@@ -1,6 +1,11 @@
-"""Reads a request's body into a prompt and settings. A field that could change the answer is honoured or refused."""
+"""Reads a request's body into a prompt and settings. A field that could change the answer is honoured or refused.
+
+Fields that can hold a long list are checked by hand, because pydantic would build an error for every bad item.
+"""
 
 import dataclasses
+import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -16,15 +21,16 @@ WITHOUT_EFFECT = (
 )
 # What is not supported may still be sent with a value that asks for nothing.
 NEUTRAL: dict[str, tuple[object, ...]] = {
-    **{"n": (1,), "best_of": (1,), "echo": (False,), "suffix": ("",), "modalities": (["text"],)},
+    **{"best_of": (1,), "echo": (False,), "suffix": ("",), "modalities": (["text"],)},
     **{"tools": ([],), "functions": ([],), "tool_choice": ("none", "auto"), "function_call": ("none", "auto")},
 }
+MAX_BODY_BYTES = 4 << 20
+MAX_CHOICES, MAX_STOPS = 128, 16
 COMPLETION_TOKENS = 16  # OpenAI's default for a text completion
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
-Stop = Annotated[str, Field(min_length=1)]
 
 
 class Fields(BaseModel):
@@ -40,12 +46,14 @@ class Schema(Fields):
 
 
 class ResponseFormat(Fields):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="allow")
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
 
     def to_schema(self) -> dict[str, Any] | None:
+        for name in self.model_extra or ():
+            raise ApiError(400, f"response_format.{name} is not supported. Leave it out.", "response_format")
         if (self.type == "json_schema") != bool(self.json_schema):
             raise ApiError(
                 400, "response_format has a json_schema if, and only if, that is its type.", "response_format"
@@ -70,10 +78,9 @@ class Body(Fields):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
-    logit_bias: (
-        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
-    ) = None
+    stop: Any = None
+    logit_bias: Any = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
     # As llama-server has them.
@@ -82,7 +89,7 @@ class Body(Fields):
     repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     grammar: str | None = None
 
-    def prompt_of(self) -> str | list[int] | list[Message]:
+    def prompts(self) -> Sequence[str | list[int] | list[Message]]:
         raise NotImplementedError
 
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
@@ -93,8 +100,7 @@ class Body(Fields):
         same = "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repeat_penalty"
         given = {name: getattr(self, name) for name in (*same, "grammar")} | self.own_settings(defaults)
         given["seed"] = None if self.seed is None else self.seed % 2**64
-        given["stop"] = None if self.stop is None else (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        given["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+        given["stop"], given["logit_bias"] = stops_of(self.stop), biases_of(self.logit_bias)
         given["json_schema"] = self.response_format.to_schema() if self.response_format else None
         return dataclasses.replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
@@ -110,9 +116,9 @@ class ChatBody(Body):
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
-    def prompt_of(self) -> list[Message]:
+    def prompts(self) -> list[list[Message]]:
         try:
-            return parse_messages(self.messages)
+            return [parse_messages(self.messages)]
         except EdgespecError as error:
             raise ApiError(400, str(error), "messages") from error
 
@@ -124,22 +130,43 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: Any
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
-    def prompt_of(self) -> str | list[int]:
-        prompts: Any = self.prompt
-        if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
-            prompts = [prompts]
-        if len(prompts) > 1:
+    def prompts(self) -> list[str | list[int]]:
+        def is_prompt(given: object) -> bool:
+            return isinstance(given, str) or (isinstance(given, list) and all(type(item) is int for item in given))
+
+        if is_prompt(self.prompt):
+            return [self.prompt]
+        if not isinstance(self.prompt, list) or not all(map(is_prompt, self.prompt)):
             raise ApiError(
-                400, "Several prompts in one request are not supported. Send one request for each.", "prompt"
+                400, "prompt must be a text, a list of whole numbers as token ids, or a list of those.", "prompt"
             )
-        first: str | list[int] = prompts[0]
-        return first
+        return self.prompt
 
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
         return {"max_tokens": self.max_tokens or defaults.max_tokens or COMPLETION_TOKENS, "logprobs": self.logprobs}
+
+
+def stops_of(given: object) -> tuple[str, ...] | None:
+    stops: list[Any] = given if isinstance(given, list) else [given]
+    if len(stops) > MAX_STOPS:
+        raise ApiError(400, f"stop has {len(stops):,} texts, and the limit is {MAX_STOPS}. Send fewer.", "stop")
+    if given is not None and not all(isinstance(stop, str) and stop for stop in stops):
+        raise ApiError(400, "stop must be a text that is not empty, or a list of those.", "stop")
+    return None if given is None else tuple(stops)
+
+
+def biases_of(given: object) -> dict[int, float]:
+    def is_bias(token: str, bias: object) -> bool:
+        is_number = isinstance(bias, int | float) and not isinstance(bias, bool) and -100 <= bias <= 100
+        return is_number and bool(re.fullmatch("[0-9]{1,9}", token))
+
+    given = {} if given is None else given
+    if not isinstance(given, dict) or not all(is_bias(*entry) for entry in given.items()):
+        raise ApiError(400, "logit_bias must map token ids to numbers from -100 to 100.", "logit_bias")
+    return {int(token): bias for token, bias in given.items()}
 
 
 SomeBody = TypeVar("SomeBody", bound=Body)

@@ -2,18 +2,17 @@
 
 from pathlib import Path
 
+from edgespec.drafters.registry import HEADS, method_for
 from edgespec.llama import architectures
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import EAGLE, MEDUSA, ModelFile
 from edgespec.store.trained import fingerprint, name_of, record_of
 
-HEADS = {EAGLE: "eagle", MEDUSA: "medusa"}  # by architecture
-
 
 def method_of(draft: Header) -> str:
     """Its name in --spec."""
     record = record_of(draft)
-    return HEADS.get(draft.architecture or "", "kangaroo" if record and record.kind == "kangaroo" else "draft")
+    return method_for(draft.architecture, record.kind if record else None)
 
 
 def open_draft(path: Path) -> Header:

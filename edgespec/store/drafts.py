@@ -7,11 +7,11 @@ from contextlib import suppress
 from enum import IntEnum, auto
 from pathlib import Path
 
+from edgespec.drafters.registry import HEADS, OF_A_DRAFT
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
 from edgespec.llama.parts import parts_of
 from edgespec.planner import theory
-from edgespec.settings import OF_A_DRAFT
 from edgespec.store import catalog, draft_kinds, local, trained
 from edgespec.store.local import LocalModel
 
@@ -71,7 +71,7 @@ def candidates(target: Header) -> list[tuple[str, Header]]:
             header = Header(model.path)
             similar = abs(header.vocab_size - target.vocab_size) <= MAX_PADDING
             # A published head does not say which model it is for, so only the user can choose one.
-            is_known = trained.record_of(header) or header.architecture not in draft_kinds.HEADS
+            is_known = trained.record_of(header) or header.architecture not in HEADS
             if similar and is_known and header.tensors and header.size <= LARGEST_SHARE * target.size:
                 found.append((model.name, header))
     return sorted(found, key=lambda pair: rank(target, pair[1]))

@@ -1,13 +1,13 @@
 """All of `edgespec check` but what it prints."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from edgespec.chat.messages import Message
-from edgespec.engine.pipeline import Pipeline
+from edgespec.engine.api import Engine
+from edgespec.engine.loader import Models
 from edgespec.progress import Progress
 from edgespec.replies import Reply, Stats
 from edgespec.settings import Loading, Sampling, Speculation
@@ -43,9 +43,10 @@ def check(
     notify: Callable[[str], None],
     progress: Progress,
 ) -> tuple[list[Comparison], list[frequencies.Sampled]]:
-    with closing(Pipeline(target, draft, loading, notify, progress)) as pipeline:
-        has_template = bool(loading.chat_template or pipeline.file.chat_template)
-        prompts = [(name, pipeline.encode(m if has_template else m[-1].content)) for name, m in request.prompts]
+    models = Models(target, draft, replace(loading, parallel=1), notify, progress)
+    with Engine(models) as engine:
+        has_template = bool(loading.chat_template or models.file.chat_template)
+        prompts = [(name, engine.encode(m if has_template else m[-1].content)) for name, m in request.prompts]
         ways = [Speculation(methods=request.methods)]
         if "lookahead" not in (request.methods or ()):
             ways.append(replace(ways[0], draft_length=CHAIN))
@@ -53,20 +54,20 @@ def check(
         for done, (name, prompt) in enumerate(prompts):
             progress("Comparing texts", done, len(prompts))
             for kind, sampling in (("greedy", replace(request.sampling, temperature=0)), ("seeded", request.sampling)):
-                plain = fresh_reply(pipeline, prompt, replace(sampling, logprobs=1), PLAIN)
+                plain = fresh_reply(engine, prompt, replace(sampling, logprobs=1), PLAIN)
                 replies.append((prompt, plain))
                 for way in ways:
-                    reply = fresh_reply(pipeline, prompt, sampling, way)
-                    difference = find_difference(pipeline, prompt, sampling, plain, reply)
+                    reply = fresh_reply(engine, prompt, sampling, way)
+                    difference = find_difference(engine, models, prompt, sampling, plain, reply)
                     comparisons.append(
                         Comparison(name, kind, way.draft_length, len(reply.tokens), reply.stats, difference)
                     )
         progress("Comparing texts", len(prompts), len(prompts))
-        text = least_certain_place(replies)[: pipeline.target.context_size - frequencies.LENGTH]
-        drafters = pipeline.speculator.chosen(ways[-1])
+        text = least_certain_place(replies)[: models.target.context_size - frequencies.LENGTH]
+        drafters = models.speculator.chosen(ways[-1])
         seed = request.sampling.seed or 0
         return comparisons, frequencies.sample(
-            pipeline.target, drafters, text, request.samples, seed, lambda *counts: progress("Sampling", *counts)
+            models.target.slots[0], drafters, text, request.samples, seed, lambda *counts: progress("Sampling", *counts)
         )
 
 

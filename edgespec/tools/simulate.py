@@ -46,9 +46,9 @@ def simulate(acceptance: float, length: int, rounds: int, seed: int) -> Simulati
         root = node = Node()
         for _ in range(length):
             node = node.add(draft_probs.draw(sampler.draft_rng), "draft", draft_probs)
-        accepted, last = verify(root, logits, [], sampler)
-        counts.update([*(node.token for node in accepted), last])
-        yields.append(len(accepted) + 1)
+        tokens = [step.token if isinstance(step, Node) else step for step in verify(root, logits, [], sampler)]
+        counts.update(tokens)
+        yields.append(len(tokens))
     return Simulation(
         TARGET_PROBS.tolist(),
         draft_probs.probs.tolist(),

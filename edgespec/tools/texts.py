@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edgespec.engine.pipeline import Pipeline
+from edgespec.engine.api import Engine
+from edgespec.engine.loader import Models
 from edgespec.model import rewind, shared_length
 from edgespec.replies import Reply
 from edgespec.sampling.sampler import Sampler
@@ -25,22 +26,22 @@ class Difference:
     is_rounding: bool
 
 
-def fresh_reply(pipeline: Pipeline, prompt: list[int], sampling: Sampling, speculation: Speculation) -> Reply:
-    pipeline.forget()
-    reply, chunks = pipeline.stream(prompt, sampling, speculation)
-    list(chunks)
-    return reply
+def fresh_reply(engine: Engine, prompt: list[int], sampling: Sampling, speculation: Speculation) -> Reply:
+    engine.forget()
+    return engine.generate(prompt, sampling, speculation)
 
 
 def find_difference(
-    pipeline: Pipeline, prompt: list[int], sampling: Sampling, plain: Reply, drafted: Reply
+    engine: Engine, models: Models, prompt: list[int], sampling: Sampling, plain: Reply, drafted: Reply
 ) -> Difference | None:
+    """`models` are the engine's."""
     if drafted.tokens == plain.tokens:
         return None
-    position, vocabulary = shared_length(plain.tokens, drafted.tokens), pipeline.vocabulary
+    position, vocabulary = shared_length(plain.tokens, drafted.tokens), models.vocabulary
     history = [*prompt, *plain.tokens[:position]]
-    fresh_reply(pipeline, prompt, replace(sampling, max_tokens=position + 1), PLAIN)  # the same passes round alike
-    logits = pipeline.target.feed(rewind(pipeline.target, history), 1)[0]
+    fresh_reply(engine, prompt, replace(sampling, max_tokens=position + 1), PLAIN)  # the same passes round alike
+    slot = models.target.slots[0]
+    logits = slot.feed(rewind(slot, history), 1)[0]
     second, first = np.partition(logits, -2)[-2:].tolist()
     # Rounding can also let a token in at the edge of top-k, top-p or min-p, so none of them is applied.
     ranked = Sampler(replace(sampling, top_k=0, top_p=1, min_p=0), coupled=True).preferences(logits, history)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from edgespec.chat.messages import Message
 from edgespec.chat.template import Rendered
-from edgespec.engine.memory_plan import Fitting
+from edgespec.engine.memory_plan import MemoryPlanner
 from edgespec.errors import EdgespecError
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile, is_recurrent
-from edgespec.llama.placement import MAX_OUTPUTS
+from edgespec.model import MAX_OUTPUTS
 from edgespec.progress import Progress
 from edgespec.settings import Loading
 from edgespec.store import draft_kinds, trained
@@ -69,7 +69,6 @@ def write_corpus(
             f"Prompt {own.index(None) + 1} is longer than {LONGEST_EXAMPLE - REPLY_TOKENS:,} tokens. Shorten it."
         )
     length = max([EXAMPLE_TOKENS, *(len(prompt or ()) + REPLY_TOKENS for prompt in own)])
-    length = -(-length // 256) * 256  # llama.cpp pads each cache to this
     sources: list[Source] = [(given(prompt or []), True) for prompt in own]
     start = vocabulary.encode(Rendered("", None))
     for text in map(vocabulary.encode_text, material.texts):
@@ -100,11 +99,11 @@ def given(tokens: list[int]) -> Callable[[], list[int]]:
 
 def load_side_by_side(target: ModelFile, length: int, threads: int | None) -> LlamaModel:
     def load(count: int) -> LlamaModel:
-        loading = Loading(context_size=count * length, cache_type="f16", threads=threads)
-        placement = Fitting(target, loading).plan(None, False, lambda _: None).target
-        return LlamaModel(
-            target, replace(placement, sequences=count, separate_caches=True, taps=taps_for(target), with_mtp=False)
-        )
+        loading = Loading(context_size=count * length, cache_type="f16", threads=threads, parallel=1)
+        placement = MemoryPlanner(target, loading).plan(None, lambda _: None).target
+        # A corpus need not be exact to the bit, so it has its slots on any kernels.
+        placement = replace(placement, context_size=length, slots=count, extra_cells=(count - 1) * length)
+        return LlamaModel(target, replace(placement, taps=taps_for(target), with_mtp=False))
 
     for count in () if is_recurrent(target.skeleton) else SIDE_BY_SIDE[:-1]:
         with suppress(EdgespecError):

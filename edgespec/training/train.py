@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from edgespec.engine.pipeline import Pipeline
+from edgespec.engine.loader import Models
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile
@@ -91,9 +91,13 @@ def train(order: Order, notify: Callable[[str], None], progress: Progress) -> Re
         record = trained.Record(order.kind, trained.name_of(target), trained.fingerprint(target), acceptance)
         write_file(student, record, made)
         del student, trainer
-        loading = Loading(context_size=material.LONGEST_EXAMPLE, threads=order.threads)
-        with closing(Pipeline(order.target, made, loading, lambda _: None)) as pipeline:
-            trial = try_out(pipeline, corpus, progress)
+        loading = Loading(context_size=material.LONGEST_EXAMPLE, threads=order.threads, parallel=1)
+        with closing(Models(order.target, made, loading, lambda _: None)) as models:
+            if not models.draft_path:
+                raise EdgespecError(
+                    "The draft does not fit in memory beside its target. Free some, and run this again."
+                )
+            trial = try_out(models, corpus, progress)
         made.replace(order.output)
         checkpoint.unlink()
         return Result(before, acceptance, trial)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgespec.engine import timing
-from edgespec.engine.pipeline import Pipeline
+from edgespec.engine.loader import Models
 from edgespec.progress import Progress
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling
@@ -25,16 +25,16 @@ class Trial:
     speed_up: float  # predicted for the best chain, with no other drafter
 
 
-def try_out(pipeline: Pipeline, corpus: Corpus, progress: Progress) -> Trial:
-    drafter, sampler = next(iter(pipeline.speculator.drafters.values())), Sampler(Sampling(temperature=0), True)
+def try_out(models: Models, corpus: Corpus, progress: Progress) -> Trial:
+    drafter, sampler = next(iter(models.speculator.drafters.values())), Sampler(Sampling(temperature=0), True)
     hits: list[list[bool]] = [[] for _ in range(LONGEST_DRAFT)]
     seconds: list[list[float]] = [[] for _ in range(LONGEST_DRAFT)]
     for done, path in enumerate(files := corpus.files("held"), 1):
         example = load(path, with_states=False)
         tokens, favourites = example.tokens.tolist(), example.top_ids[:, 0]
-        pipeline.forget()
-        if pipeline.target.trace:
-            pipeline.target.feed(tokens, 0)
+        models.forget()
+        if models.target.placement.taps:
+            models.target.slots[0].feed(tokens, 0)
         for last in np.flatnonzero(example.scored)[1:].tolist():
             for depth in range(min(1 if last % DEEPER_EVERY else LONGEST_DRAFT, len(tokens) - last)):
                 started = time.perf_counter()
@@ -46,7 +46,7 @@ def try_out(pipeline: Pipeline, corpus: Corpus, progress: Progress) -> Trial:
         progress("Trying it out", done, len(files))
     acceptances = [statistics.fmean(results or [0]) for results in hits]
     steps = [statistics.median(times or [0]) for times in seconds]
-    passes = timing.time_passes(pipeline.target, None, LONGEST_DRAFT + 1)["target"]
+    passes = timing.time_passes(models.target, None, LONGEST_DRAFT + 1)["target"]
     tokens_a_pass = np.cumprod([1, *acceptances]).cumsum()
     speed_ups = tokens_a_pass * passes[0] / (np.cumsum([0, *steps]) + passes)
     return Trial(len(hits[0]), acceptances, steps[0] / passes[0], float(speed_ups.max()))

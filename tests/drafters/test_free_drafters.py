@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from edgespec.drafters.lookahead import Lookahead
 from edgespec.drafters.lookup import Lookup
 from edgespec.drafters.prediction import Prediction, count_kept
+from edgespec.drafters.recent import Recent
 from edgespec.drafters.recycle import Recycle
 from edgespec.drafters.suffix_automaton import SuffixAutomaton
 from edgespec.sampling.sampler import Sampler
@@ -53,11 +54,14 @@ def test_lookup_prefers_the_latest_follower():
 
 def test_lookup_remembers_earlier_texts_until_it_forgets():
     lookup = Lookup()
-    guess(lookup, [1, 2, 3, 4])
-    assert guess(lookup, [8, 2, 3]).tokens == (4,)
-    assert guess(lookup, [9, 4]).tokens == ()  # no match runs on into the next text
+    guess(first := lookup.for_slot(0), [1, 2, 3])
+    first.release([1, 2, 3, 4])
+    second = lookup.for_slot(1)
+    assert guess(second, [8, 2, 3]).tokens == (4,)
+    second.release([8, 2, 3])
+    assert guess(second, [9, 4]).tokens == ()  # no match runs on into the next text
     lookup.forget()
-    assert guess(lookup, [8, 2, 3]).tokens == ()
+    assert guess(lookup.for_slot(1), [8, 2, 3]).tokens == ()
 
 
 def test_lookup_indexes_each_token_a_few_times_at_most_and_stays_bounded(monkeypatch):
@@ -97,7 +101,7 @@ def test_lookahead_collects_the_n_grams_of_its_jacobi_iteration():
 
 
 def test_what_recycle_and_lookahead_remember_is_bounded():
-    recycle, lookahead, rng = Recycle(max_entries=50), Lookahead(max_entries=50), np.random.default_rng(0)
+    recycle, lookahead, rng = Recycle(max_entries=50), Lookahead(Recent(50)), np.random.default_rng(0)
     for token in range(900):
         for drafter, paths in [(recycle, [()]), (lookahead, lookahead.riders([token]))]:
             drafter.observe([token], paths, logits_choosing(*rng.integers(1000, size=len(paths))))

@@ -26,20 +26,20 @@ FEW = list(range(261, 269))
 NARROW = {"logit_bias": dict.fromkeys(FEW[:3], 100), "max_tokens": 60, "seed": 1}
 
 
-def chances(pipeline, name, text, path=()):
-    guesses = pipeline.speculator.drafters[name].guess(text, path, Sampler(Sampling(temperature=0), True))
+def chances(loaded, name, text, path=()):
+    guesses = loaded.models.speculator.drafters[name].guess(text, path, Sampler(Sampling(temperature=0), True))
     return dict(zip(guesses.tokens, guesses.chances, strict=True))
 
 
-def is_same_text(pipeline, plain, reply, temperature=0.0):
+def is_same_text(loaded, plain, reply, temperature=0.0):
     """Where the kernels are not batch-invariant, a near tie may turn."""
-    difference = find_difference(pipeline, TEXT, Sampling(temperature=temperature, **NARROW), plain, reply)
+    difference = find_difference(loaded, loaded.models, TEXT, Sampling(temperature=temperature, **NARROW), plain, reply)
     return not difference or (difference.is_rounding and difference.margin < 0.05)
 
 
 @pytest.fixture(params=["eagle", *WITH_MTP])
 def headed(request, tiny, engine, tmp_path):
-    """The method's name, and a pipeline that has it."""
+    """The method's name, and an engine that has it."""
     if request.param == "eagle":
         return "eagle", engine(tiny(), write_eagle(tmp_path / "head.gguf"), saved_cache_bytes=1 << 28)
     return "mtp", engine(tiny(request.param, layers=3), "auto", saved_cache_bytes=1 << 28)
@@ -47,29 +47,29 @@ def headed(request, tiny, engine, tmp_path):
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_the_text_is_that_of_plain_decoding(headed, temperature):
-    name, pipeline = headed
+    name, loaded = headed
     plain, chain, planned = (
-        ask(pipeline, TEXT, way, temperature, **NARROW) for way in (PLAIN, Speculation(draft_length=3), AUTO)
+        ask(loaded, TEXT, way, temperature, **NARROW) for way in (PLAIN, Speculation(draft_length=3), AUTO)
     )
-    assert all(is_same_text(pipeline, plain, reply, temperature) for reply in (chain, planned))
+    assert all(is_same_text(loaded, plain, reply, temperature) for reply in (chain, planned))
     assert 0 < chain.stats.sources[name] == chain.stats.accepted < chain.stats.drafted
-    assert ask(pipeline, TEXT, Speculation(draft_length=2, verify="rejection"), 1.0, **NARROW).stats.accepted > 0
+    assert ask(loaded, TEXT, Speculation(draft_length=2, verify="rejection"), 1.0, **NARROW).stats.accepted > 0
 
 
 def test_a_guess_depends_on_the_text_and_not_on_how_the_caches_got_there(headed):
-    name, pipeline = headed
-    text = TEXT + ask(pipeline, TEXT, Speculation(draft_length=3), 1.0, **NARROW).tokens
-    ask(pipeline, TEXT[::-1], Speculation(draft_length=3), **NARROW)
-    text += ask(pipeline, text, Speculation(draft_length=3), **NARROW | {"max_tokens": 5}).tokens  # from the shelf
+    name, loaded = headed
+    text = TEXT + ask(loaded, TEXT, Speculation(draft_length=3), 1.0, **NARROW).tokens
+    ask(loaded, TEXT[::-1], Speculation(draft_length=3), **NARROW)
+    text += ask(loaded, text, Speculation(draft_length=3), **NARROW | {"max_tokens": 5}).tokens  # from a saved prefix
     paths = [(), (7, 8), (9,), (7, 9), (7,)]
-    winding = [chances(pipeline, name, text, path) for path in paths]
+    winding = [chances(loaded, name, text, path) for path in paths]
     for path, found in zip(paths, winding, strict=True):
-        pipeline.forget()
-        pipeline.target.feed(text[:-1], 0)
-        assert found and chances(pipeline, name, text, path) == pytest.approx(found, rel=0.1)
-    pipeline.target.truncate(0)
-    pipeline.target.feed([*text[:-3], 5, 6], 0)
-    assert chances(pipeline, name, [*text[:-3], 5, 6, text[-1]]) != pytest.approx(winding[0], rel=0.1)
+        loaded.forget()
+        loaded.slot.feed(text[:-1], 0)
+        assert found and chances(loaded, name, text, path) == pytest.approx(found, rel=0.1)
+    loaded.slot.truncate(0)
+    loaded.slot.feed([*text[:-3], 5, 6], 0)
+    assert chances(loaded, name, [*text[:-3], 5, 6, text[-1]]) != pytest.approx(winding[0], rel=0.1)
 
 
 def test_the_states_of_an_accepted_branch_are_kept(tiny, load, kernels):
@@ -88,7 +88,7 @@ def test_a_tap_is_the_layers_input_and_changes_no_logit(tiny, load, kernels, eng
     path = tiny()
     tapped = load(path, kernels, taps=(0, 1))
     assert_array_equal(tapped.feed(TEXT, 4), load(path, kernels).feed(TEXT, 4))
-    embeddings = engine(path).file.values("token_embd.weight", np.array(TEXT))
+    embeddings = engine(path).models.file.values("token_embd.weight", np.array(TEXT))
     assert_allclose(tapped.states_before_last([*TEXT, 0])[:, :256], embeddings, atol=1e-6)
 
 
@@ -102,11 +102,11 @@ def test_a_tap_is_the_layers_input_and_changes_no_logit(tiny, load, kernels, eng
 )
 @pytest.mark.parametrize("loading", [{}, {"kernels": "stock"}, {"cache_type": "q8_0"}])
 def test_the_forms_in_which_eagle_heads_are_published(tiny, engine, tmp_path, options, loading):
-    pipeline = engine(tiny("qwen3"), write_eagle(tmp_path / "head.gguf", **options), **loading)
-    reply = ask(pipeline, TEXT, Speculation(methods=("eagle",), draft_length=2), **NARROW)
-    guessed = set(chances(pipeline, "eagle", TEXT + reply.tokens))
+    loaded = engine(tiny("qwen3"), write_eagle(tmp_path / "head.gguf", **options), **loading)
+    reply = ask(loaded, TEXT, Speculation(methods=("eagle",), draft_length=2), **NARROW)
+    guessed = set(chances(loaded, "eagle", TEXT + reply.tokens))
     assert guessed and (guessed <= set(FEW)) == ("vocabulary" in options)
-    assert is_same_text(pipeline, ask(pipeline, TEXT, PLAIN, **NARROW), reply) and reply.stats.drafted > 50
+    assert is_same_text(loaded, ask(loaded, TEXT, PLAIN, **NARROW), reply) and reply.stats.drafted > 50
 
 
 @pytest.mark.parametrize(

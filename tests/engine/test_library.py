@@ -1,16 +1,21 @@
 """The public interface."""
 
+import copy
 import dataclasses
 import gc
+import json
 import math
+import pickle
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import llama_cpp
 import pytest
 
 import edgespec
@@ -130,11 +135,104 @@ def test_cancelling_while_reading_and_while_writing(small):
     assert small.generate(prompt, TWENTY).text.startswith(start)
 
 
-def test_a_second_reply_takes_the_engine_from_an_unfinished_stream(small):
-    next(first := small.stream("1, 2,", TWENTY))
-    assert small.generate("a, b, c,", TWENTY).text.startswith(" d, e")
-    with pytest.raises(EdgespecError, match="Finish one reply"):
-        next(first)
+@pytest.mark.parametrize("parallel", [1, 4])
+def test_an_abandoned_stream_never_blocks_later_calls_and_can_still_be_finished(tiny, kernels, parallel):
+    long, short = (dataclasses.replace(ENDLESS, seed=1, max_tokens=count) for count in (600, 30))
+    with edgespec.load(tiny(), None, Loading(parallel=parallel)) as engine:
+        abandoned = [engine.stream(f"text {number}", long, OFF) for number in range(6)]
+        for stream in abandoned:
+            next(stream)
+        assert len(engine.generate("hi", short).tokens) == 30
+        assert all(stream.reply.stats.rounds < 10 and len(stream.reply.tokens) == 1 for stream in abandoned)
+        engine.forget()
+        list(abandoned[0])
+        assert abandoned[0].reply.tokens == engine.generate("text 0", long).tokens
+        del abandoned, stream
+        engine.generate("hi", short)
+        assert engine._driver.scheduler.requests() == []
+
+
+def test_one_call_takes_a_list_of_prompts_and_they_share_passes(small, kernels):
+    prompts = [f"{n}, {n + 1}, {n + 2}," for n in range(10, 130, 10)]
+    steps = small._driver.steps
+    replies = small.generate(prompts, TWENTY, OFF)
+    assert small._driver.steps - steps < 60
+    assert [reply.text for reply in replies] == [small.generate(prompt, TWENTY).text for prompt in prompts]
+    seeded = [Sampling(seed=seed, max_tokens=12) for seed in range(2)]
+    chats = small.chat(["Tell a story.", [{"role": "user", "content": "Tell a story."}]], seeded)
+    assert [reply.text for reply in chats] == [small.chat("Tell a story.", sampling).text for sampling in seeded]
+
+
+@pytest.mark.parametrize("shorter", [[5] * 50, [5] * 500, None])
+def test_a_make_room_that_leaves_no_room_ends_the_reply(tiny, shorter):
+    with edgespec.load(tiny(), None, Loading(context_size=64)) as engine:
+        stream = engine.stream([5] * 50, ENDLESS, make_room=lambda _: shorter)
+        list(stream)
+    assert (stream.reply.finish_reason, len(stream.reply.tokens)) == ("length", 14)
+
+
+@pytest.mark.parametrize("moment", ["loading", "reading"])
+def test_what_a_signal_handler_raises_inside_llama_cpp_reaches_the_caller(tiny, monkeypatch, moment):
+    def time_out(*_):
+        raise TimeoutError
+
+    def with_alarm(wrap):
+        return lambda callback=None: (
+            wrap(lambda *a: signal.raise_signal(signal.SIGALRM) or callback(*a)) if callback else wrap()
+        )
+
+    path, name = tiny(), {"loading": "llama_progress_callback", "reading": "ggml_abort_callback"}[moment]
+    before = signal.signal(signal.SIGALRM, time_out)
+    try:
+        with edgespec.load(path) as engine:
+            with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+                patch.setattr(llama_cpp, name, with_alarm(getattr(llama_cpp, name)))
+                edgespec.load(path) if moment == "loading" else engine.generate([5] * 300, TWENTY)
+            assert signal.getsignal(signal.SIGALRM) is time_out and engine.generate([5] * 300, TWENTY).finish_reason
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+def test_the_kernels_run_although_the_program_loaded_a_model_of_its_own_first(tiny, kernels):
+    program = f"""
+import edgespec, llama_cpp
+own = llama_cpp.Llama({str(tiny())!r}, verbose=False)
+print(edgespec.load({str(tiny())!r}, None).generate("hi", edgespec.Sampling(max_tokens=2)).stats.batch_invariant)
+own.eval([5, 6])"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"True\n"
+
+
+def test_a_reply_becomes_json(small):
+    reply = small.generate("1, 2,", dataclasses.replace(TWENTY, logprobs=1))
+    fields = json.loads(json.dumps(dataclasses.asdict(reply)))
+    assert fields["stats"]["sources"] == dict(reply.stats.sources) and fields["tokens"] == reply.tokens
+    assert b"".join(bytes(entry["piece"]) for entry in fields["logprobs"]).decode() == reply.text
+    assert copy.deepcopy(reply) == pickle.loads(pickle.dumps(reply)) == reply
+
+
+@pytest.mark.parametrize(
+    ("call", "field"),
+    [
+        (lambda engine: engine.chat("hi", {"temperature": 0}), "sampling"),
+        (lambda engine: engine.generate(["a", "b"], [TWENTY]), "sampling"),
+        (lambda engine: engine.stream("hi", TWENTY, {}), "speculation"),
+        (lambda engine: engine.stream("hi", on_reading=5), "on_reading"),
+        (lambda engine: engine.decode(5), "tokens"),
+        (lambda engine: edgespec.load("a.gguf", loading={}), "loading"),
+        (lambda engine: edgespec.load(None), "model"),
+        (lambda engine: Sampling(max_tokens=-5), "max_tokens"),
+        (lambda engine: Sampling(logit_bias=[1]), "logit_bias"),
+        (lambda engine: Sampling(grammar=5), "grammar"),
+        (lambda engine: Speculation(drafter=[1]), "drafter"),
+        (lambda engine: Speculation(prediction=[1]), "prediction"),
+        (lambda engine: Loading(context_size=0), "context_size"),
+        (lambda engine: Loading(parallel=0), "parallel"),
+    ],
+)
+def test_a_wrong_setting_is_named_by_its_field(small, call, field):
+    with pytest.raises(SettingsError, match=f"`{field}`") as raised:
+        call(small)
+    assert "--" not in str(raised.value)
 
 
 def test_threads_get_their_own_replies(small):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from helpers import ask, check_refusal
 
-from edgespec.engine.memory_plan import Fitting
+from edgespec.engine.memory_plan import RESERVE, MemoryPlanner
 from edgespec.errors import EdgespecError
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
@@ -29,38 +29,65 @@ def pair(real):
 
 @pytest.fixture
 def plan(pair, notices, monkeypatch):
-    def within(megabytes, optional=True, **loading):
+    def within(megabytes, draft=pair[1], **loading):
         monkeypatch.setattr(memory, "available", lambda: int(megabytes * 1e6))
-        return Fitting(pair[0], Loading(**ON_THE_CPU, **loading)).plan(pair[1], optional, notices.append)
+        return MemoryPlanner(pair[0], Loading(**ON_THE_CPU, **loading)).plan(draft, notices.append)
 
     return within
 
 
 @pytest.mark.parametrize(
-    ("megabytes", "context", "cache", "drafts", "words"),
+    ("megabytes", "context", "cache", "draft_context", "words"),
     [
-        (800, 4096, "f16", True, None),
-        (620, 2048, "f16", True, "the context is 2,048 tokens instead of 4,096."),
-        (560, 2048, "q8_0", True, "2,048 tokens instead of 4,096, and the cache is quantised to q8_0."),
-        (525, 4096, "f16", False, "so the draft model is dropped."),
-        (366, 512, "q8_0", False, "512 tokens instead of 4,096, and the cache is quantised to q8_0, and the draft"),
+        (800, 4096, "f16", 4096, None),
+        (680, 4096, "f16", 2048, "so the draft's context is 2,048 tokens"),
+        (525, 4096, "f16", None, "so the draft model is dropped."),
+        (450, 2048, "f16", None, "the context is 2,048 tokens instead of 4,096, and the draft model is dropped"),
+        (366, 512, "q8_0", None, "512 tokens instead of 4,096, and the cache is quantised to q8_0, and the draft"),
     ],
 )
 def test_the_defaults_give_way_step_by_step_and_the_user_is_told(
-    plan, notices, megabytes, context, cache, drafts, words
+    plan, notices, megabytes, context, cache, draft_context, words
 ):
     found = plan(megabytes)
-    assert (found.target.context_size, found.target.cache_type, bool(found.draft)) == (context, cache, drafts)
-    assert found.needs.total <= megabytes * 1e6
+    assert (found.target.context_size, found.target.cache_type) == (context, cache)
+    assert (found.draft and found.draft.context_size) == draft_context and found.needs.total <= megabytes * 1e6
     assert [words in notice and f"{megabytes} MB is available" in notice for notice in notices] == [True] * bool(words)
 
 
+def settings_of(plan):
+    return plan.target.context_size, plan.target.cache_type, plan.target.offloaded_layers
+
+
+def test_neither_a_draft_nor_further_requests_change_the_targets_settings(plan):
+    seen = set()
+    for megabytes in range(370, 800, 35):
+        seen.add(alone := settings_of(plan(megabytes, draft=None, parallel=1)))
+        assert settings_of(plan(megabytes, parallel=8)) == alone
+    assert len(seen) > 3
+
+
+@pytest.mark.parametrize("family", ["qwen35", "mellum"])
+def test_nor_do_rollback_states_or_a_layer_for_mtp(tiny, monkeypatch, notices, family):
+    with closing(ModelFile(tiny(family, layers=3))) as file:
+        alone = footprint(file, Placement(2048, 1, None)).total + RESERVE
+        monkeypatch.setattr(memory, "available", lambda: alone + 1000)
+        found = MemoryPlanner(file, Loading(threads=1, kernels="stock")).plan(None, notices.append)
+    assert (found.target.context_size, found.target.cache_type, found.target.with_mtp) == (2048, "f16", False)
+    assert "multi-token prediction is off" in notices[0]
+
+
+def test_the_number_of_slots_and_their_cells_follow_the_memory(plan, kernels):
+    ample, short, asked = plan(8000), plan(800), plan(800, parallel=16)
+    assert [found.target.slots for found in (ample, short, asked)] == [8, 4, 16]
+    assert ample.target.cache_size == ample.draft.cache_size == 4096 + 7 * 1024
+    assert 4096 < short.target.cache_size == asked.target.cache_size < 5120 and asked.needs.total < 800e6
+
+
 def test_what_was_asked_for_is_never_changed(plan):
-    assert plan(620, context_size=4096).target.context_size == 4096
-    assert plan(560, cache_type="f16").target.cache_type == "f16"
-    assert plan(525, optional=False).draft
-    with pytest.raises(EdgespecError, match="--draft none"):
-        plan(420, optional=False)
+    with pytest.raises(EdgespecError, match="lower --ctx-size"):
+        plan(400, context_size=4096)
+    assert plan(400, cache_type="f16").target.cache_type == "f16"
     with pytest.raises(EdgespecError, match=r"GB for a q8_0 cache of 16,000,000 tokens.*lower --ctx-size"):
         plan(8000, context_size=16_000_000)
 
@@ -102,5 +129,5 @@ def test_under_a_real_limit_it_fills_a_smaller_context_or_is_refused(cli, real):
         return cli("run", real("360m"), *flags, stdin=prompt, preexec_fn=limit)
 
     check_refusal(run(400, b"hi"), 1, "is available", "for weights")
-    done = run(840, b"1, 2, 3, 4, 5, 6, " * 50)
+    done = run(680, b"1, 2, 3, 4, 5, 6, " * 50)
     assert re.search("Memory is short.*the context is", done.stderr) and json.loads(done.stdout)["tokens"]

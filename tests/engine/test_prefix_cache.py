@@ -5,7 +5,7 @@ import pytest
 from helpers import EIGHT, PLAIN, ask
 from tiny_models import TOKENS
 
-from edgespec.engine import prefix_cache as shelf
+from edgespec.engine import saved_prefixes
 from edgespec.settings import Speculation
 
 NO_END = {"logit_bias": dict.fromkeys(range(5), -100), "max_tokens": 10}
@@ -19,11 +19,13 @@ def opening(number, length=100):
     ("family", "cache_type", "way"),
     [("llama", "f16", EIGHT), ("llama", "q8_0", Speculation()), ("gemma3", "f16", EIGHT), ("hybrid", "f16", PLAIN)],
 )
+@pytest.mark.parametrize("parallel", [1, 2])
 def test_each_conversation_reads_only_its_new_part_and_equals_a_fresh_run(
-    tiny, engine, kernels, family, cache_type, way
+    tiny, engine, kernels, family, cache_type, way, parallel
 ):
     paths = tiny(family), tiny(family, seed=1)
-    shared, alone = (engine(*paths, cache_type=cache_type, saved_cache_bytes=size) for size in (1 << 30, 0))
+    shared = engine(*paths, cache_type=cache_type, saved_cache_bytes=1 << 30, parallel=parallel)
+    alone = engine(*paths, cache_type=cache_type)
     texts = [opening(number) for number in range(3)]
     for turn in range(3):
         for text in texts:
@@ -35,31 +37,35 @@ def test_each_conversation_reads_only_its_new_part_and_equals_a_fresh_run(
             text += reply.tokens + opening(turn, 5)
 
 
-def test_the_draft_is_restored_too(tiny, engine):
+def test_the_draft_is_restored_too(tiny, engine, monkeypatch):
     pair = engine(tiny(), tiny(), saved_cache_bytes=1 << 30)
     for number in (0, 1):
         ask(pair, opening(number), EIGHT, **NO_END)
-    ask(pair, opening(0), PLAIN, max_tokens=1)
-    assert pair.draft.tokens[:100] == opening(0)
+    read, run = [], pair.models.draft.run
+    monkeypatch.setattr(pair.models.draft, "run", lambda feeds: read.append(feeds[0].width) or run(feeds))
+    ask(pair, opening(0), EIGHT, **NO_END)
+    assert pair.draft_slot.tokens[:100] == opening(0) and 0 < max(read) < 10
 
 
-@pytest.mark.parametrize(("capacity", "kept"), [(1 << 30, shelf.MAX_ENTRIES), (400_000, 3), (1000, 0)])
+@pytest.mark.parametrize(("capacity", "kept"), [(1 << 30, saved_prefixes.MAX_ENTRIES), (400_000, 3), (1000, 0)])
 def test_the_oldest_go_to_stay_within_the_bounds(tiny, engine, capacity, kept):
     model = engine(tiny(), saved_cache_bytes=capacity)
     for number in range(12):
         ask(model, opening(number), PLAIN, **NO_END)
-        assert model._shelves[0].size <= capacity
-    assert [entry.tokens[:100] for entry in model._shelves[0]._entries] == list(map(opening, range(11 - kept, 11)))
+        assert model.models.prefix_cache.saved.size <= capacity
+    assert [entry.tokens[:100] for entry in model.models.prefix_cache.saved.entries] == list(
+        map(opening, range(11 - kept, 11))
+    )
 
 
-def test_a_conversation_that_only_shares_a_start_leaves_the_other_on_the_shelf(tiny, engine):
+def test_a_conversation_that_only_shares_a_start_leaves_the_other_saved(tiny, engine):
     model, system = engine(tiny(), saved_cache_bytes=1 << 30), opening(9)
     texts = system + opening(0), opening(1), system + opening(2), system + opening(0)
     assert [ask(model, text, PLAIN, **NO_END).stats.prompt_tokens_read for text in texts] == [200, 100, 100, 1]
 
 
 @pytest.mark.parametrize("goes_on_first", [False, True])
-def test_going_back_in_a_conversation_whose_sliding_window_was_shelved(tiny, engine, kernels, goes_on_first):
+def test_going_back_in_a_conversation_whose_sliding_window_was_saved(tiny, engine, kernels, goes_on_first):
     model = engine(tiny("gemma3"), saved_cache_bytes=1 << 30)
     first = ask(model, opening(0), PLAIN, **NO_END)
     ask(model, opening(1), PLAIN, **NO_END)

@@ -10,27 +10,28 @@ import llama_source
 import numpy as np
 import psutil
 import pytest
-from helpers import AUTO, EIGHT, PLAIN, ask
+from helpers import AUTO, EIGHT, PLAIN, OpenEngine, ask
 
 from edgespec.chat.template import Message, Rendered
 from edgespec.cli.bench_runs import BUILT_IN, read_prompts
-from edgespec.engine.pipeline import Pipeline
-from edgespec.llama.context import LlamaModel, PassCancelledError, Watch
+from edgespec.drafters.registry import FREE
+from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
-from edgespec.settings import FREE, Loading, Sampling, Speculation
+from edgespec.model import Feed, PassCancelledError
+from edgespec.settings import Sampling, Speculation
 
 COUNTING = "Count from 1 to 30, separated by commas."
 
 
 @pytest.fixture(scope="module")
 def pair(real):
-    with closing(Pipeline(real("360m"), real("135m"), Loading(), print)) as engine:
+    with OpenEngine(real("360m"), real("135m")) as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
 def twins(real):
-    with closing(Pipeline(real("360m"), real("360m"), Loading(context_size=512), print)) as engine:
+    with OpenEngine(real("360m"), real("360m"), context_size=512) as engine:
         yield engine
 
 
@@ -69,7 +70,7 @@ def test_an_end_token_inside_an_accepted_draft(twins):
     plain, drafted = (ask(twins, question, way) for way in (PLAIN, EIGHT))
     assert (drafted.text, drafted.finish_reason) == (plain.text, "stop") and "Paris" in drafted.text
     assert drafted.stats.accepted <= drafted.stats.drafted <= len(drafted.tokens)
-    assert twins.target.tokens == twins.encode(question) + drafted.tokens
+    assert twins.slot.tokens == twins.encode(question) + drafted.tokens
 
 
 @pytest.mark.parametrize("way", [PLAIN, EIGHT])
@@ -77,7 +78,7 @@ def test_stop_strings_inside_a_draft_and_across_tokens(twins, way):
     prompt = twins.encode("1, 2, 3,")
     reply = ask(twins, prompt, way, stop=("9", "7, 8"))
     assert (reply.text, reply.finish_reason) == (" 4, 5, 6, ", "stop")
-    assert twins.target.tokens == (prompt + reply.tokens)[:-1]
+    assert twins.slot.tokens == (prompt + reply.tokens)[:-1]
 
 
 @pytest.mark.parametrize("limit", range(1, 11))
@@ -99,7 +100,7 @@ def test_a_draft_with_a_smaller_context_drops_out(tiny, engine, monkeypatch):
     assert drafted.tokens == ask(models, prompt, PLAIN, max_tokens=60).tokens and len(drafted.tokens) == 60
     assert 0 < drafted.stats.drafted <= 17
 
-    monkeypatch.setattr(models.draft, "feed", lambda *_, **__: pytest.fail("the draft ran past its context"))
+    monkeypatch.setattr(models.models.draft, "run", lambda *_, **__: pytest.fail("the draft ran past its context"))
     assert ask(models, prompt * 2, way, max_tokens=5).stats.drafted == 0
 
 
@@ -129,9 +130,9 @@ def test_a_second_turn_reads_only_the_new_part_and_equals_a_fresh_run(pair, kern
     )
     messages += [Message("assistant", ask(pair, messages, way, max_tokens=20).text), Message("user", "Thanks. Why?")]
 
-    read = {pair.target: [], pair.draft: []}
-    feed = LlamaModel.feed
-    monkeypatch.setattr(LlamaModel, "feed", lambda m, new, *a, **k: read[m].append(len(new)) or feed(m, new, *a, **k))
+    read = {pair.models.target: [], pair.models.draft: []}
+    run = LlamaModel.run
+    monkeypatch.setattr(LlamaModel, "run", lambda m, feeds, *a: read[m].append(feeds[0].width) or run(m, feeds, *a))
     cached = ask(pair, messages, way, max_tokens=20)
     assert cached.prompt_tokens > 1500 and all(0 < max(sizes) < 30 for sizes in read.values())
     pair.forget()
@@ -140,11 +141,11 @@ def test_a_second_turn_reads_only_the_new_part_and_equals_a_fresh_run(pair, kern
 
 def test_a_reply_abandoned_in_mid_draft_leaves_a_usable_cache(twins, kernels):
     prompt = twins.encode([Message("user", COUNTING)])
-    reply, chunks = twins.stream(prompt, Sampling(temperature=0), EIGHT)
-    for _ in range(4):
-        next(chunks)
-    chunks.close()
-    assert reply.finish_reason is None and twins.target.tokens == (prompt + reply.tokens)[:-1]
+    with twins.stream(prompt, Sampling(temperature=0), EIGHT) as stream:
+        for _ in range(4):
+            next(stream)
+    reply = stream.reply
+    assert reply.finish_reason is None and len(reply.tokens) == 4 < len(twins.slot.tokens) - len(prompt)
     resumed = ask(twins, prompt + reply.tokens, EIGHT, max_tokens=12)
     twins.forget()
     assert reply.tokens + resumed.tokens == ask(twins, prompt, PLAIN, max_tokens=len(reply.tokens) + 12).tokens
@@ -155,7 +156,7 @@ def test_memory_does_not_grow_by_a_row_of_logits_for_each_prompt_token(real, eng
     ask(model, prose[:200], max_tokens=2)
     before = psutil.Process().memory_info().rss
     assert ask(model, prose[:4000], max_tokens=2).prompt_tokens == 4000
-    assert psutil.Process().memory_info().rss - before < 4000 * model.target.vocab_size * 4 / 20
+    assert psutil.Process().memory_info().rss - before < 4000 * model.vocabulary.size * 4 / 20
 
 
 @pytest.mark.parametrize("name", ["135m", "135m-q8_0", "360m-q4_k_m"])
@@ -181,13 +182,13 @@ def test_greedy_text_of_q4_k_m_does_not_change_with_a_draft_after_1000_tokens(re
 def test_a_draft_scores_common_tokens_and_those_it_expects_and_nothing_else(real, load, kernels, prose):
     whole = load(real("135m"), kernels).feed(prose[:20], 2)
     draft = load(real("135m"), kernels, common_tokens=1024)
-    draft.expect([40_000])
+    draft.model.expect([40_000])
     logits = draft.feed(prose[:20], 2)
     scored = [*range(1024), *range(40_000, 40_032)]
     assert np.flatnonzero(logits[0] > -np.inf).tolist() == scored
     assert logits[:, scored].tobytes() == whole[:, scored].tobytes()
 
-    draft.expect(range(20_000, 30_000, 100))  # as a text in another language would
+    draft.model.expect(range(20_000, 30_000, 100))  # as a text in another language would
     assert np.isfinite(draft.feed(prose[20:21], 1)).all()
 
 
@@ -197,9 +198,8 @@ def test_a_wide_pass_can_be_stopped_between_its_layers(real, load, kernels, pros
     expected = model.feed(prose[:100], 1).copy()
     model.truncate(0)
     asked = itertools.count()
-    model.watch = Watch(cancelled=lambda: next(asked) == 60)
     with pytest.raises(PassCancelledError):
-        model.feed(prose[:100], 1)
+        model.model.run([Feed(model, prose[:100], 1)], cancelled=lambda: next(asked) == 60)
     assert model.tokens == [] and model.feed(prose[:100], 1).tobytes() == expected.tobytes()
 
 
@@ -207,7 +207,7 @@ def test_a_wide_pass_can_be_stopped_between_its_layers(real, load, kernels, pros
 @pytest.mark.parametrize("passes", [1, 2, 5])
 def test_ctrl_c_during_any_pass_and_the_next_turn_equals_a_fresh_run(pair, kernels, prose, monkeypatch, model, passes):
     pair.forget()
-    decode, count, context = llama_cpp.llama_decode, itertools.count(1), getattr(pair, model).context
+    decode, count, context = llama_cpp.llama_decode, itertools.count(1), getattr(pair.models, model).context
 
     def interrupted(own, batch):
         status = decode(own, batch)

@@ -13,11 +13,11 @@ TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 120).tolist()
 DENSE = ["llama", "qwen2", "qwen3", "gemma2", "gemma3", "phi3"]
 
 
-def logits_of(model, width):
+def logits_of(slot, width):
     """After each token of TEXT, fed `width` at a time."""
-    model.truncate(0)
+    slot.truncate(0)
     parts = [TEXT[start : start + width] for start in range(0, len(TEXT), width)]
-    return np.concatenate([model.feed(part, len(part)).copy() for part in parts])
+    return np.concatenate([slot.feed(part, len(part)).copy() for part in parts])
 
 
 def error(logits, expected):
@@ -30,9 +30,9 @@ def error(logits, expected):
 def test_families_agree_with_the_stock_kernels(tiny, load, kernels, family, cache_type):
     path = tiny(family, kind=Kind.Q4_0)
     ours, stock = (load(path, choice, cache_type=cache_type) for choice in (kernels, None))
-    assert (ours.kernels, stock.kernels) == (kernels.chosen_set(), "stock")
+    assert (ours.model.kernels, stock.model.kernels) == (kernels.chosen_set(), "stock")
     assert error(logits_of(ours, 7), logits_of(stock, 7)) < 0.1  # each rounds activations to int8 in its own way
-    assert not stock.batch_invariant
+    assert not stock.model.batch_invariant
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
@@ -41,9 +41,9 @@ def test_dense_families_are_batch_invariant(tiny, load, kernels, family, cache_t
     path = tiny(family)
     expected = logits_of(load(path, kernels, threads=1, cache_type=cache_type), 1)
     for threads, width in [(3, 5), (8, 40)]:
-        model = load(path, kernels, threads=threads, cache_type=cache_type)
-        assert_array_equal(logits_of(model, width), expected)
-        assert model.batch_invariant
+        slot = load(path, kernels, threads=threads, cache_type=cache_type)
+        assert_array_equal(logits_of(slot, width), expected)
+        assert slot.model.batch_invariant
 
 
 @pytest.mark.parametrize("kind", ["q4_k_m", "q5_k_m", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_0", "q5_1", "q3_k_m"])
@@ -54,14 +54,14 @@ def test_types_as_llama_cpp_mixes_them_on_every_instruction_set(tiny, load, kern
     stock, unrounded = (logits_of(load(file, None), 7) for file in (path, tmp_path / "unrounded.gguf"))
     for name in kernels.instruction_sets:
         monkeypatch.setenv("EDGESPEC_ISA", name)
-        model = load(path, kernels)
-        ours = logits_of(model, 7)
-        assert model.kernels == name
+        slot = load(path, kernels)
+        ours = logits_of(slot, 7)
+        assert slot.model.kernels == name
         assert error(ours, unrounded) < 1.3 * error(stock, unrounded)
         # Q3_K tensors fall to the stock kernel, one by one.
-        assert model.batch_invariant == (kind != "q3_k_m")
-        if model.batch_invariant:
-            assert_array_equal(logits_of(model, 1), ours)
+        assert slot.model.batch_invariant == (kind != "q3_k_m")
+        if slot.model.batch_invariant:
+            assert_array_equal(logits_of(slot, 1), ours)
 
 
 def test_experts_are_outside_the_guarantee_and_the_statistics_say_so(tiny, engine, kernels):

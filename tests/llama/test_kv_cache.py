@@ -9,7 +9,7 @@ from tiny_models import TOKENS
 
 from edgespec.errors import SettingsError
 from edgespec.model import Branch, rewind
-from edgespec.settings import Speculation
+from edgespec.settings import Sampling, Speculation
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 300).tolist()
 THREE = Speculation(draft_length=3)
@@ -69,6 +69,17 @@ def test_a_sliding_window_or_hybrid_target_speculates_with_the_right_text(tiny, 
         assert way is AUTO or 0 < reply.stats.accepted < reply.stats.drafted
 
 
+def test_a_hybrid_target_reads_its_text_once_after_an_overflow(tiny, engine, kernels, monkeypatch):
+    models, read = engine(tiny("hybrid"), tiny(), context_size=256), []
+    run = models.models.target.run
+    monkeypatch.setattr(models.models.target, "run", lambda feeds, *a: read.append(feeds[0].width) or run(feeds, *a))
+    sampling = Sampling(seed=1, max_tokens=80, logit_bias=dict.fromkeys(range(5), -100))
+    stream = models.stream(TEXT[:240], sampling, THREE, make_room=lambda _: TEXT[100:240])
+    list(stream)
+    assert len(stream.reply.tokens) == 80 and stream.reply.stats.drafted > stream.reply.stats.accepted + 50
+    assert sum(width for width in read if width > 4) == 240 + 156
+
+
 def test_a_hybrid_target_refuses_a_draft_longer_than_it_can_take_back(tiny, engine):
     with pytest.raises(SettingsError, match="at most 4"):
         ask(engine(tiny("hybrid")), "hi", Speculation(draft_length=8))
@@ -87,10 +98,10 @@ def test_a_draft_of_any_kind_rolls_back_without_reading_the_text_again(
 ):
     draft = tiny(family)
     models, read = engine(tiny(), draft), []
-    feed = models.draft.feed
-    monkeypatch.setattr(models.draft, "feed", lambda tokens, outputs: read.append(len(tokens)) or feed(tokens, outputs))
+    run = models.models.draft.run
+    monkeypatch.setattr(models.models.draft, "run", lambda feeds: read.append(feeds[0].width) or run(feeds))
     reply = ask(models, TEXT[:100], THREE, max_tokens=30)
     assert reply.tokens == ask(models, TEXT[:100], PLAIN, max_tokens=30).tokens
-    assert reply.stats.drafted > 60 and max(read[1:]) <= 4
+    assert reply.stats.drafted > 60 and max(read[2:]) <= 4
     text = TEXT[:100] + reply.tokens
-    assert_allclose(logits_after(models.draft, text), logits_after(load(draft, kernels), text), atol=0.02)
+    assert_allclose(logits_after(models.draft_slot, text), logits_after(load(draft, kernels), text), atol=0.02)

@@ -12,8 +12,8 @@ import pytest
 from conftest import EDGESPEC
 from helpers import EIGHT, PLAIN, ask, check_refusal
 
-from edgespec.engine import memory_plan as fitting
-from edgespec.engine.speculator import cost_cache_of
+from edgespec.engine import memory_plan
+from edgespec.engine.loader import cost_cache_of
 from edgespec.errors import EdgespecError
 from edgespec.llama import devices, rpc
 from edgespec.llama.devices import Device
@@ -67,9 +67,9 @@ def test_our_kernels_serve_the_layers_that_stay_and_the_costs_are_kept_apart(wor
         assert {reply.text for reply in replies} == {ask(whole, prompt, max_tokens=20).text}
         assert replies[0].stats.kernels == kernels.chosen_set() and not replies[0].stats.batch_invariant
         ask(split, prompt, max_tokens=20)
-        assert split.speculator.experience.costs["target"].curves
-    assert cost_cache_of(whole.target)._path != cost_cache_of(split.target)._path
-    assert cost_cache_of(split.target).load().curves
+        assert split.models.planner.experience.costs["target"].curves
+    assert cost_cache_of(whole.models.target)._path != cost_cache_of(split.models.target)._path
+    assert cost_cache_of(split.models.target).load().curves
 
 
 def test_workers_that_cannot_be_used(worker, cli, tiny):
@@ -131,7 +131,7 @@ def test_a_gpu_gets_the_layers_that_fit_unless_they_are_given(real, monkeypatch,
     monkeypatch.setattr(devices, "gpus", lambda: [Device(1)])
     monkeypatch.setattr(Device, "free_memory", lambda _: free * 10**6)
     with closing(ModelFile(real("360m"))) as target, closing(ModelFile(real("135m"))) as draft:
-        plan = fitting.Fitting(target, Loading(**loading)).plan(draft, True, print)
+        plan = memory_plan.MemoryPlanner(target, Loading(**loading)).plan(draft, print)
     assert (plan.target.offloaded_layers, plan.draft.offloaded_layers) == layers
     assert (bool(plan.target.devices), bool(plan.draft.devices)) == tuple(map(bool, layers))
 
@@ -139,12 +139,12 @@ def test_a_gpu_gets_the_layers_that_fit_unless_they_are_given(real, monkeypatch,
 def test_workers_that_can_hold_no_layer_are_not_passed_over_in_silence(tiny, monkeypatch):
     monkeypatch.setattr(Device, "free_memory", lambda _: 400 * 10**6)
     with closing(ModelFile(tiny())) as target, pytest.raises(EdgespecError, match="holds no layer"):
-        fitting.Fitting(target, Loading(), [Device(1)]).plan(None, False, print)
+        memory_plan.MemoryPlanner(target, Loading(), [Device(1)]).plan(None, print)
 
 
 @pytest.mark.skipif(not devices.gpus(), reason="this build finds no GPU")
 @pytest.mark.parametrize("loading", [{}, {"gpu_layers": 10, "draft_gpu_layers": 0}])
 def test_on_a_gpu(real, engine, loading):
     pair = engine(real("360m"), real("135m"), **loading)
-    assert pair.target.placement.offloaded_layers
+    assert pair.models.target.placement.offloaded_layers
     assert ask(pair, pair.encode(COUNTING), EIGHT, max_tokens=20).text.startswith(" 7, 8, 9, 10")

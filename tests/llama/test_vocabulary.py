@@ -1,12 +1,15 @@
 """Start tokens, typed control tokens, and drafts whose vocabulary is not quite the target's."""
 
+import random
 from contextlib import closing
+from datetime import datetime
 
 import llama_source
 import pytest
 from helpers import EIGHT, PLAIN, ask
 from tiny_models import TEMPLATE, TOKENS
 
+from edgespec.chat import template
 from edgespec.chat.messages import Message
 from edgespec.chat.template import ChatTemplate, Rendered
 from edgespec.errors import EdgespecError
@@ -41,6 +44,28 @@ def test_a_prompt_in_parts_gets_the_tokens_that_llama_cpp_gives_the_whole(name):
         end = vocabulary.spelling(vocabulary.eos)
         parts = ["", end, "\n Hello, wörld \n", end, "", end, "again "]
         assert vocabulary.encode(Rendered("", parts)) == vocabulary.encode(Rendered("".join(parts), None))
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "qwen2", "gemma-4"])
+def test_a_text_with_many_special_tokens_goes_to_llama_cpp_in_short_parts_and_gets_the_same_tokens(name, monkeypatch):
+    with closing(ModelFile(llama_source.source_folder() / "models" / f"ggml-vocab-{name}.gguf")) as file:
+        vocabulary, rng = file.vocabulary, random.Random(0)
+        words = [*list(vocabulary.controls)[:9], *list(vocabulary._user_defined)[:30], " ", "\n", "\n\n", "a", " é"]
+        text, call, parts = "".join(rng.choices(words, k=6000)), vocabulary._call, []
+        monkeypatch.setattr(vocabulary, "_call", lambda part, *a: parts.append(len(part)) or call(part, *a))
+        assert vocabulary._tokenize(text, parse_controls=True) == call(text, True) and max(parts) < len(text) / 4
+        assert vocabulary.encode_text(text) == call(text, False)
+
+
+def test_a_template_is_given_todays_date(monkeypatch):
+    class Tomorrow(datetime):
+        @classmethod
+        def now(cls):
+            return datetime(2031, 2, 3)
+
+    dated = ChatTemplate("{{ strftime_now('%Y') }} {{ date_string }} {{ messages[0].content }}", "", "", [])
+    monkeypatch.setattr(template, "datetime", Tomorrow)
+    assert dated.render([Message("user", "hi")]).text == "2031 03 Feb 2031 hi"
 
 
 def test_a_real_embedding_vocabulary_is_refused():

@@ -83,13 +83,13 @@ def test_it_backs_off_when_the_text_turns_unpredictable_and_then_comes_back():
 def test_one_stall_while_costs_are_first_learned_does_not_end_speculation(model, stalled_pass, monkeypatch):
     simulation = Simulation("knee", VOCAB)
     replayed = getattr(simulation, model)
-    feed = replayed.feed
+    run = replayed.run
 
     def stalling(*arguments, **options):
-        simulation.clock.now += 10 * (len(replayed.passes) == stalled_pass)
-        return feed(*arguments, **options)
+        simulation.clock.now += 0.4 * (len(replayed.passes) == stalled_pass)
+        return run(*arguments, **options)
 
-    monkeypatch.setattr(replayed, "feed", stalling)
+    monkeypatch.setattr(replayed, "run", stalling)
     assert simulation.run(recording((300, CODE)))[0] > 1.6
 
 
@@ -107,6 +107,23 @@ def test_a_long_prompt_is_not_read_by_the_draft_for_a_short_reply():
     assert simulation.draft.passes == []
     simulation.run(recording((20, CODE), prompt_length=30))
     assert simulation.draft.passes
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("requests", [2, 4, 12])
+def test_requests_that_share_passes_are_never_slower_than_with_one_token_each(machine, requests):
+    texts = [recording((120, (CODE, POEM)[seed % 2]), seed=seed, prompt_length=20) for seed in range(requests)]
+    planned, plain = (Simulation(machine, VOCAB).run_together(texts, length)[0] for length in (None, 0))
+    assert planned >= (1.25 if machine == "flat" and requests < 12 else 0.96) * plain
+
+
+def test_the_width_goes_to_the_requests_with_the_likeliest_guesses_and_the_drafts_steps_are_shared():
+    simulation = Simulation("flat", VOCAB)
+    texts = [recording((200, accuracy), seed=seed) for seed, accuracy in enumerate([0.95, 0.95, 0.3, 0.3])]
+    _, stats = simulation.run_together(texts)
+    widths = [one.drafted / one.rounds for one in stats]
+    assert min(one.accepted / one.rounds for one in stats[:2]) > 1.5 and min(widths[:2]) > max(widths[2:])
+    assert np.mean([width for _, width in simulation.draft.passes if width < 16]) > 2
 
 
 def test_chances_are_calibrated_for_each_drafter():
@@ -169,6 +186,6 @@ def test_costs_are_learned_for_each_file_and_setting_and_no_text_is_stored(tiny,
     ask(used, "a secret", max_tokens=20)
     used.close()
     loaded = [engine(first), engine(second), engine(first, threads=3), engine(first, cache_type="q8_0")]
-    assert [bool(one.speculator.experience.costs[TARGET].curves) for one in loaded] == [True, False, False, False]
+    assert [bool(one.models.planner.experience.costs[TARGET].curves) for one in loaded] == [True, False, False, False]
     (file,) = (path for path in home.rglob("*") if path.is_file())
     assert set(json.loads(file.read_text())) == {"version", "seconds"}

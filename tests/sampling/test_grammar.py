@@ -2,23 +2,21 @@
 
 import json
 import re
-from contextlib import closing
 
 import jsonschema
 import llama_source
 import pytest
-from helpers import AUTO, EIGHT, PLAIN, ask, check_refusal
+from helpers import AUTO, EIGHT, PLAIN, OpenEngine, ask, check_refusal
 from measure_constraints import CASES
 
-from edgespec.engine.pipeline import Pipeline
-from edgespec.sampling.grammar import GrammarConstraint, grammar_of
-from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.sampling.grammar import GrammarConstraint, GrammarError, grammar_of
+from edgespec.settings import Sampling, Speculation
 
 
 @pytest.fixture(scope="module")
 def pair(real):
-    with closing(Pipeline(real("360m"), real("135m"), Loading(context_size=512), print)) as pipeline:
-        yield pipeline
+    with OpenEngine(real("360m"), real("135m"), context_size=512) as engine:
+        yield engine
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -70,6 +68,22 @@ def test_a_grammar_takes_what_it_takes_in_llama_cpp(pair, grammar, text):
     vocabulary = pair.vocabulary
     constraint = GrammarConstraint(grammar_of(Sampling(grammar=grammar)), vocabulary.for_grammars, vocabulary.ends)
     assert constraint.allowed([vocabulary.encode_text(letter)[0] for letter in text])[vocabulary.eos]
+
+
+def test_a_grammar_that_fails_after_a_rejected_guess_only_loses_that_guess(pair, kernels):
+    wide = {"type": "object", "properties": {f"p{number}": {"type": "string"} for number in range(900)}}
+    schema = {"type": "object", "properties": {"answer": {"anyOf": [{"type": "string"}, wide]}}, "required": ["answer"]}
+    prompt = pair.encode('Answer in JSON: {"answer": "Paris"}. What is the capital of Italy?')
+    into_the_object = pair.vocabulary.encode_text('{"answer": {"p1": "x"}}')
+    brace = into_the_object[3]
+    constraint = GrammarConstraint(grammar_of(Sampling(json_schema=schema)), pair.vocabulary.for_grammars, [2])
+    with pytest.raises(GrammarError):
+        for length in range(len(into_the_object)):
+            constraint.allowed(into_the_object[:length])
+    way = Speculation(methods=(), draft_length=8, drafter=lambda tokens: into_the_object[len(tokens) - len(prompt) :])
+    settings = {"json_schema": schema, "max_tokens": 12, "logit_bias": {brace: -100}}
+    plain, drafted = (ask(pair, prompt, how, **settings) for how in (PLAIN, way))
+    assert drafted.tokens == plain.tokens and drafted.stats.drafted > drafted.stats.accepted > 0
 
 
 def test_llama_cpps_own_grammars_are_taken():

@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 from helpers import check_refusal
-from servers import check_error, raw_request, serving, wait_for_requests
+from servers import check_error, metrics_of, raw_request, serving, wait_for_requests
 
 from edgespec.server.guards import Access
 from edgespec.server.listening import listen
@@ -93,6 +93,35 @@ def test_completions_models_and_health(server, real):
     )
 
 
+@pytest.mark.parametrize("n", [3, 11])
+def test_n_choices_have_the_texts_of_consecutive_seeds_and_read_their_prompt_once(server, kernels, n):
+    messages, options = (
+        [{"role": "user", "content": f"Invent {n} names for a cat."}],
+        {"temperature": 1, "max_tokens": 8},
+    )
+    before = metrics_of(server)
+    whole = chat(server, messages, n=n, seed=5, **options)
+    read = {name: value - before[name] for name, value in metrics_of(server).items()}
+    assert read["prompt_tokens_total"] - read["prefix_cache_hit_tokens_total"] < whole.usage.prompt_tokens + n
+    alone = [chat(server, messages, seed=5 + index, **options) for index in range(n)]
+    texts = [reply.choices[0].message.content for reply in alone]
+    assert [(choice.index, choice.message.content) for choice in whole.choices] == list(enumerate(texts))
+    assert len(set(texts)) > 1 and whole.usage.prompt_tokens == alone[0].usage.prompt_tokens
+    assert whole.usage.completion_tokens == sum(reply.usage.completion_tokens for reply in alone)
+    streamed, ends = [""] * n, []
+    for chunk in chat(server, messages, n=n, seed=5, stream=True, **options):
+        streamed[chunk.choices[0].index] += chunk.choices[0].delta.content or ""
+        ends += [chunk.choices[0].index] * bool(chunk.choices[0].finish_reason)
+    assert streamed == texts and sorted(ends) == list(range(n))
+
+
+def test_several_prompts_in_one_text_completion(server):
+    prompts = ["1, 2, 3,", "a, b, c,"]
+    reply = server.client.completions.create(model="any", prompt=prompts, n=2, temperature=0, max_tokens=2, logprobs=0)
+    assert [choice.text for choice in reply.choices] == [" 4", " 4", " d,", " d,"]
+    assert {choice.logprobs.text_offset[0] for choice in reply.choices} == {0}
+
+
 def test_logprobs_and_logit_bias(server, kernels):
     choice = chat(server, logprobs=True, top_logprobs=3).choices[0]
     entries = choice.logprobs.content
@@ -142,7 +171,9 @@ def test_conversations_in_turn_read_only_what_is_new(server):
     ("fields", "words"),
     [
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"n": 2}, "n is not"),
+        ({"n": 0}, "n: "),
+        ({"n": 129}, "128"),
+        ({"stop": list("abcdefghijklmnopq")}, "the limit is 16"),
         ({"mirostat": 2}, "mirostat"),
         ({"temperature": 3}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
@@ -181,7 +212,8 @@ def test_other_bad_requests(server):
         b"[" * 100_000,
         b'{"prompt": "\\ud83d"}',
         b'{"prompt": [99999]}',
-        b'{"prompt": ["a", "b"]}',
+        b'{"prompt": ["a", 5]}',
+        b'{"prompt": ["a", "b"], "n": 65}',
     ):
         check_error(post("/v1/completions", content=body), 400)
     check_error(post("/v1/completions", content=b" " * (5 << 20)), 413, "4 MiB")
@@ -248,7 +280,7 @@ def test_listening_beyond_loopback_warns_and_a_port_in_use_is_refused(cli, serve
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_answers_429_and_hanging_up_frees_both_the_queue_and_the_model(tiny, stream):
     short = {"prompt": "hi", "max_tokens": 1}
-    with serving(tiny(layers=8), "-c", 100_000, "--max-queue", 1) as server:
+    with serving(tiny(layers=8), "-c", 100_000, "--max-queue", 1, "--parallel", 1) as server:
         with raw_request(server, ENDLESS | {"stream": stream}):
             wait_for_requests(server, 1)
             with raw_request(server, ENDLESS):

@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 from helpers import check_refusal
 
-from edgespec.cli import bench_runs
 from edgespec.replies import Reply, Stats
+from edgespec.tools import bench
 
 LINES = [
     {"id": "a", "category": "[bold]café", "messages": [{"role": "user", "content": "hello there"}]},
@@ -61,7 +61,7 @@ def test_bad_input(cli, tiny, prompts, tmp_path):
 def test_settings_take_turns_in_a_changing_order():
     calls = []
     runners = {name: lambda prompt, name=name: calls.append(name + prompt) for name in "AB"}
-    bench_runs.alternate(runners, ["1", "2", "3"], 1, lambda *_: None)
+    bench.alternate(runners, ["1", "2", "3"], 1, lambda *_: None)
     assert calls == ["A1", "B1", "B2", "A2", "A3", "B3"]
 
 
@@ -69,7 +69,7 @@ def test_speed_is_the_geometric_mean_of_medians():
     def replies(*speeds):
         return [Reply(1, stats=Stats(sources=Counter(plain=2), seconds=1 / speed)) for speed in speeds]
 
-    assert bench_runs.speed([replies(1, 2, 99), replies(8), [Reply(1, tokens=[0])]]) == pytest.approx(4)
+    assert bench.speed([replies(1, 2, 99), replies(8), [Reply(1, tokens=[0])]]) == pytest.approx(4)
 
 
 def test_plot(cli, tiny, prompts, tmp_path):

@@ -15,8 +15,7 @@ from edgespec import Reply, Sampling
 from edgespec.planner import theory
 from edgespec.sampling.sampler import Sampler
 from edgespec.tools import goodness_of_fit as fit
-from edgespec.tools import simulate as toy
-from edgespec.tools import texts
+from edgespec.tools import simulate, texts
 
 BREAKS = {
     "always accepts": "verify.accepts = lambda *_: True",
@@ -52,11 +51,11 @@ def test_check_calls_a_near_tie_on_the_stock_kernels_rounding(tiny):
     program = """
 import numpy as np
 from edgespec.llama.context import LlamaModel
-feed = LlamaModel.feed
-def rounding(self, tokens, outputs, branches=()):
-    logits = feed(self, tokens, outputs, branches)
-    return logits + np.random.default_rng(0).normal(0, 0.05 * (outputs > 1), logits.shape).astype(np.float32)
-LlamaModel.feed = rounding
+run = LlamaModel.run
+def rounding(self, feeds, cancelled=None):
+    (logits,) = run(self, feeds, cancelled)
+    return [logits + np.random.default_rng(0).normal(0, 0.05 * (len(logits) > 1), logits.shape).astype(np.float32)]
+LlamaModel.run = rounding
 from edgespec.cli.main import main
 main()"""
     flags = "check", tiny(), "--draft", tiny(), "--kernels", "stock", "--samples", "100", "--temp", "0"
@@ -65,16 +64,18 @@ main()"""
 
 
 def test_a_token_at_the_edge_of_top_k_may_be_lost_to_rounding_but_not_one_well_inside(tiny, engine, monkeypatch):
-    pipeline, sampling = engine(tiny()), Sampling(seed=0, top_k=2, top_p=1, min_p=0, temperature=100)
+    loaded, sampling = engine(tiny()), Sampling(seed=0, top_k=2, top_p=1, min_p=0, temperature=100)
     prompt, ids = [5, 6], np.arange(10, 300)
     by_noise = ids[Sampler(sampling, True).noise(len(prompt), ids).argsort()].tolist()
     lucky, best, third = by_noise[-1], by_noise[1], by_noise[0]
     monkeypatch.setattr(texts, "fresh_reply", lambda *_: None)
     for gap, is_rounding in ((0.1, True), (2.0, False)):
-        logits = np.full((1, pipeline.vocabulary.size), -50, np.float32)
+        logits = np.full((1, loaded.vocabulary.size), -50, np.float32)
         logits[0, [best, lucky, third]] = 5, 1 + gap, 1
-        monkeypatch.setattr(pipeline.target, "feed", lambda *_, logits=logits: logits)
-        found = texts.find_difference(pipeline, prompt, sampling, Reply(2, tokens=[lucky]), Reply(2, tokens=[best]))
+        monkeypatch.setattr(loaded.slot, "feed", lambda *_, logits=logits: logits)
+        found = texts.find_difference(
+            loaded, loaded.models, prompt, sampling, Reply(2, tokens=[lucky]), Reply(2, tokens=[best])
+        )
         assert found.margin > texts.ROUNDING and found.is_rounding == is_rounding
 
 
@@ -93,7 +94,7 @@ def test_a_fit_worked_by_hand():
 
 @pytest.mark.parametrize(("alpha", "gamma"), [(0, 3), (0.05, 1), (0.4, 2), (0.9, 8), (1, 4), (0.7, 0)])
 def test_the_simulated_mean_agrees_with_the_formula(alpha, gamma):
-    simulation = toy.simulate(alpha, gamma, 2000, seed=1)
+    simulation = simulate.simulate(alpha, gamma, 2000, seed=1)
     assert simulation.tokens_per_pass == pytest.approx(
         theory.tokens_per_pass(alpha, gamma), abs=4 * simulation.standard_error
     )

@@ -82,17 +82,17 @@ def test_it_learns_and_is_as_right_at_run_time_as_in_training(made):
 
 def test_it_runs_with_the_text_of_plain_decoding(made, folder, engine, kernels):
     kind, output, _ = made
-    pipeline, method = engine(folder / "target.gguf", output), kind.replace("distill", "draft")
+    loaded, method = engine(folder / "target.gguf", output), kind.replace("distill", "draft")
     for temperature in (0.0, 0.7):
         ways = PLAIN, Speculation(methods=(method,), draft_length=3), AUTO
-        plain, chain, planned = (ask(pipeline, "question 3", way, temperature, seed=2, max_tokens=80) for way in ways)
+        plain, chain, planned = (ask(loaded, "question 3", way, temperature, seed=2, max_tokens=80) for way in ways)
         assert plain.tokens == chain.tokens == planned.tokens and 0 < chain.stats.sources[method] < chain.stats.drafted
 
 
 def test_another_quantisation_takes_it_and_another_target_refuses_it_by_name(made, folder, engine, tiny, tmp_path):
     _, output, _ = made
     quantize(folder / "target.gguf", tmp_path / "coarser.gguf", "q4_k_m", lambda *_: None)
-    assert engine(tmp_path / "coarser.gguf", output).draft_path == output
+    assert engine(tmp_path / "coarser.gguf", output).draft == output
     with pytest.raises(EdgespecError, match="it was trained for Tiny, and this is Other"):
         engine(tiny(layers=3, seed=1, name="Other"), output)
     (newer := tmp_path / "newer.gguf").write_bytes(
@@ -126,21 +126,21 @@ def test_the_training_codes_layers_are_llama_cpps(folder, tiny, load, family):
 
 def test_eagles_later_steps_in_training_are_those_of_a_real_draft(folder, engine, tmp_path):
     torch.manual_seed(0)
-    target = engine(folder / "target.gguf").file
+    target = engine(folder / "target.gguf").models.file
     student = Eagle(Lesson(target, None, corpus_in(folder), taps_for(target)))
     write_file(student, trained.Record("eagle", "Tiny", trained.fingerprint(target), 0.0), tmp_path / "head.gguf")
     example = corpus.load(corpus_in(folder).files()[0])
     steps = [
         student.logits(guess.states) for guess in student.guesses(batches.join([example], 1, torch.device("cpu")), 1)
     ]
-    pipeline, tokens = engine(target.path, tmp_path / "head.gguf"), example.tokens.tolist()
-    pipeline.target.feed(tokens, 0)
-    head, last = pipeline.speculator.drafters["eagle"]._head, 12
-    logits, state = head.read(tokens[: last + 1], 0, pipeline.target.states_before_last(tokens[: last + 1]))
+    loaded, tokens = engine(target.path, tmp_path / "head.gguf"), example.tokens.tolist()
+    loaded.slot.feed(tokens, 0)
+    head, last = loaded.models.speculator.drafters["eagle"]._head, 12
+    logits, state = head.read(0, tokens[: last + 1], 0, loaded.slot.states_before_last(tokens[: last + 1]))
     for depth, ours in enumerate(steps):
         fits = [correlation(any_step[last - 1 + depth], logits) for any_step in steps]
         assert correlation(ours[last - 1 + depth], logits) == max(fits) > 0.9, fits
-        logits, state = head.step(last + depth, tokens[last + 1 + depth], state)
+        logits, state = head.step(0, last + depth, tokens[last + 1 + depth], state)
 
 
 def test_the_corpus_has_what_the_target_gives_alone_and_held_out_prompts_stay_out(folder, load, kernels):

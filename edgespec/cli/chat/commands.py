@@ -17,6 +17,7 @@ from edgespec.cli import display, files, options, terminal
 from edgespec.cli.chat import saved
 from edgespec.cli.chat.editor import without_block_quotes
 from edgespec.cli.chat.state import Chat
+from edgespec.drafters.registry import METHODS
 from edgespec.errors import EdgespecError, PromptTooLongError
 
 KEYS = """\
@@ -233,7 +234,7 @@ COMMANDS = {
         speculate,
         "[METHODS|length N|colour]",
         "Switch methods, or colour tokens by source.",
-        ["auto", "off", *settings.METHODS, "length", "colour"],
+        ["auto", "off", *METHODS, "length", "colour"],
     ),
     "/exit": Command(leave, "", "Leave."),
 }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from edgespec import EdgespecError, Message, PromptTooLongError
-from edgespec.cli import aborts, terminal
+from edgespec.cli import aborts, options, terminal
 from edgespec.cli.chat import rescue
 from edgespec.cli.chat.commands import ALIASES, COMMANDS
 from edgespec.cli.chat.editor import editor, without_block_quotes
@@ -37,7 +37,7 @@ def take_line(chat: Chat, read: Callable[[], str]) -> None:
     except KeyboardInterrupt:
         terminal.tell("Ctrl-D or /exit leaves.")
     except EdgespecError as error:
-        terminal.complain(str(error))
+        terminal.complain(options.with_flags(error))
     except BrokenPipeError:
         raise
     except OSError as error:

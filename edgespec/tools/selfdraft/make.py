@@ -11,7 +11,8 @@ import numpy as np
 
 from edgespec.chat.messages import Message
 from edgespec.engine import timing
-from edgespec.engine.pipeline import Pipeline
+from edgespec.engine.api import Engine
+from edgespec.engine.loader import Models
 from edgespec.errors import EdgespecError, SettingsError
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
@@ -52,8 +53,8 @@ class Example:
 
     def logits(self, model: LlamaModel) -> Logits:
         """Before each token of the reply."""
-        model.truncate(0)
-        return model.feed([*self.prompt, *self.reply[:-1]], len(self.reply))
+        (slot := model.slots[0]).truncate(0)
+        return slot.feed([*self.prompt, *self.reply[:-1]], len(self.reply))
 
 
 @dataclass(frozen=True)
@@ -65,21 +66,12 @@ class Report:
     gain: float  # predicted, at the best length of draft
 
 
-def write_examples(pipeline: Pipeline, prompts: Collection[str]) -> list[Example]:
-    examples = []
-    for prompt in prompts:
-        tokens = pipeline.encode([Message("user", prompt)] if pipeline.file.chat_template else prompt)
-        reply, chunks = pipeline.stream(
-            tokens, Sampling(temperature=0, max_tokens=REPLY_TOKENS), Speculation(methods=())
-        )
-        list(chunks)
-        if reply.tokens:
-            examples.append(Example(tokens, reply.tokens))
-    if not examples:
-        raise EdgespecError(
-            f"{pipeline.file.path} answers every prompt with nothing, so there is no text to fit a draft to."
-        )
-    return examples
+def write_examples(engine: Engine, has_template: bool, prompts: Collection[str]) -> list[Example]:
+    encoded = [engine.encode([Message("user", prompt)] if has_template else prompt) for prompt in prompts]
+    replies = engine.generate(encoded, Sampling(temperature=0, max_tokens=REPLY_TOKENS), Speculation(methods=()))
+    if not any(reply.tokens for reply in replies):
+        raise EdgespecError(f"{engine.model} answers every prompt with nothing, so there is no text to fit a draft to.")
+    return [Example(prompt, reply.tokens) for prompt, reply in zip(encoded, replies, strict=True) if reply.tokens]
 
 
 def find_layers(
@@ -115,15 +107,18 @@ def make_draft(
     disk.check_is_new(output)
     disk.check_room("The draft", source.stat().st_size * (2 if kind else 1), output.parent)
 
-    with closing(Pipeline(source, None, Loading(context_size=CONTEXT, threads=threads), notify)) as pipeline:
+    models = Models(source, None, Loading(context_size=CONTEXT, threads=threads), notify)
+    with Engine(models) as engine:
         progress("Writing examples", 0, 1)
-        examples, held_out = write_examples(pipeline, SEARCH_PROMPTS), write_examples(pipeline, HELD_OUT_PROMPTS)
+        has_template = bool(models.file.chat_template)
+        examples, held_out = (write_examples(engine, has_template, p) for p in (SEARCH_PROMPTS, HELD_OUT_PROMPTS))
         progress("Writing examples", 1, 1)
-        placement = pipeline.target.placement
-        pipeline.target.close()
-        skipper = Skipper()
-        with closing(LlamaModel(pipeline.file, replace(placement, watcher=skipper.callback))) as target:
-            dropped = find_layers(target, skipper, examples, layers, drops, progress)
+    placement, skipper = replace(models.target.placement, slots=1, extra_cells=0), Skipper()
+    with (
+        closing(ModelFile(source)) as file,
+        closing(LlamaModel(file, replace(placement, watcher=skipper.callback))) as target,
+    ):
+        dropped = find_layers(target, skipper, examples, layers, drops, progress)
 
     with tempfile.TemporaryDirectory(prefix=".make-draft-", dir=output.parent) as scratch:
         cut.write_without(source, made := Path(scratch, "cut"), dropped)

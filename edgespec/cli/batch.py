@@ -1,0 +1,53 @@
+"""edgespec batch"""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edgespec import Loading, Sampling, Speculation
+from edgespec.cli import opening, options, terminal
+
+
+@click.command(epilog=options.examples("batch smollm2:1.7b -i requests.jsonl -o replies.jsonl"))
+@options.model
+@options.draft
+@click.option(
+    "-i", "--input", "requests", required=True, type=options.TEXT_FILE, help="The requests, one on each line."
+)
+@click.option(
+    "-o",
+    "--output",
+    "replies",
+    required=True,
+    type=click.Path(path_type=Path, readable=False),
+    help="Replies are added to this file as they end.",
+)
+@options.parallel
+@options.generation
+@options.verbose
+def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
+    """Answer a file of requests in the format of OpenAI's Batch API. Run it again to finish an interrupted job.
+
+    \b
+    Each line is an object like this one, and `body` is what the server takes:
+      {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": [...]}}
+    """
+    sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
+    loading = options.settings_from(Loading, flags)
+
+    from edgespec.server.batch import Batch
+    from edgespec.server.batch_files import BatchFiles
+
+    with closing(BatchFiles(flags["requests"], flags["replies"])) as files:
+        if files.answered:
+            terminal.tell(f"{files.answered:,} of {files.total:,} lines were answered before.")
+        if files.answered < files.total:
+            with (
+                opening.open_service(flags["model"], flags["draft"], loading, sampling, speculation) as service,
+                terminal.progress_bars(logged=True) as progress,
+            ):
+                Batch(service, files, progress).run()
+        errors = f", {files.failed:,} of them with an error" * bool(files.failed)
+        terminal.tell(f"All {files.total:,} lines are answered in {flags['replies']}{errors}.", "")

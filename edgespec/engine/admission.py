@@ -1,0 +1,88 @@
+"""Decides which requests run, so that they never need more slots or cells than the KV cache has."""
+
+from collections import deque
+
+from edgespec.engine.prefix_cache import PrefixCache, cells_in
+from edgespec.engine.request import Request
+from edgespec.model import shared_length
+from edgespec.planner.costs import Clock
+
+HEADROOM = 16  # cells for each request's next tokens; without them a newcomer would be preempted at once
+WORTH_A_WAIT = 8  # tokens of a common prefix that another request is about to read
+
+
+class Admission:
+    def __init__(self, cache: PrefixCache, clock: Clock) -> None:
+        self._cache, self._clock = cache, clock
+        self.arrivals: deque[Request] = deque()  # any thread may append
+        self.waiting: list[Request] = []  # in the order of arrival, after those that were preempted
+        self.running: list[Request] = []  # in the order of admission
+        self.preemptions = 0
+
+    @property
+    def spare_cells(self) -> int:
+        """That are left once the running requests have read all their texts."""
+        return self._cache.model.cache_size - cells_in(self._cache.busy) - sum(r.unread for r in self.running)
+
+    def update(self) -> None:
+        """Before a pass."""
+        while self.arrivals:
+            self.waiting.append(self.arrivals.popleft())
+        for request in self.running:
+            request.get_ready()
+        self.retire()
+        if self.waiting:
+            self._admit()
+        # The newest gives way, so the oldest always finishes. It keeps its tokens, and reads them again later.
+        while len(self.running) > 1 and self.spare_cells < 0:
+            self.preemptions += 1
+            self.set_aside(self.running[-1])
+
+    def retire(self) -> None:
+        """Frees the slots of requests that are over, or whose readers have left."""
+        for request in [request for request in self.running if request.is_over or request.is_paused]:
+            self.set_aside(request)
+
+    def set_aside(self, request: Request) -> None:
+        if not request.is_over and request not in self.waiting:
+            self.waiting.insert(0, request)
+        self.running.remove(request)
+        if request.slot:
+            self._cache.release(request.slot)
+        request.leave()
+
+    def _admit(self) -> None:
+        self.waiting = [request for request in self.waiting if not request.is_over]
+        for request in self.waiting.copy():
+            if len(self.running) == len(self._cache.model.slots):
+                return
+            if request.is_paused or self._follows_another(request):
+                continue
+            if self.running and not self._fits(request):
+                return  # later ones wait too, or a long prompt might never get its turn
+            self._start(request)
+
+    def _start(self, request: Request) -> None:
+        # An interrupt may have left a slot without a request.
+        for slot in set(self._cache.busy) - {other.slot for other in self.running}:
+            self._cache.release(slot)
+        acquired = self._cache.acquire(request.text)
+        assert acquired
+        request.begin(acquired, self._clock())
+        self.running.append(request)
+        self.waiting.remove(request)
+        request.get_ready()
+        self.retire()
+
+    def _follows_another(self, request: Request) -> bool:
+        """Whether a running request is still reading a prefix that this one can share."""
+        return any(
+            shared_length(other.text, request.text[:-1]) >= len(other.text) - other.unread + WORTH_A_WAIT
+            for other in self.running
+            if other.unread >= WORTH_A_WAIT
+        )
+
+    def _fits(self, request: Request) -> bool:
+        if request.runs_alone or self.running[0].runs_alone:
+            return False
+        return self._cache.cells_needed(request.text) + HEADROOM * (len(self.running) + 1) <= self.spare_cells

@@ -1,0 +1,151 @@
+"""Loads a target and its drafters, as the memory plan says."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Literal
+
+from edgespec.chat.messages import Message
+from edgespec.drafters.registry import METHODS
+from edgespec.drafters.source import Loaded, Runner, Source
+from edgespec.engine.memory_plan import MemoryPlanner, Plan, for_drafting
+from edgespec.engine.prefix_cache import PrefixCache
+from edgespec.engine.prompts import PromptEncoder, chat_template_of
+from edgespec.errors import EdgespecError, SettingsError
+from edgespec.kernels.loader import Kernels
+from edgespec.llama import rpc, runtime
+from edgespec.llama.context import LlamaModel
+from edgespec.llama.header import Header
+from edgespec.llama.model_file import ModelFile
+from edgespec.llama.placement import Placement
+from edgespec.machine import cpu, memory
+from edgespec.model import Model
+from edgespec.planner.cost_cache import CostCache
+from edgespec.planner.experience import TARGET, Experience
+from edgespec.planner.planner import Planner
+from edgespec.planner.speculator import Speculator
+from edgespec.progress import Progress, no_progress
+from edgespec.settings import Loading
+from edgespec.store import draft_kinds, drafts
+from edgespec.store.catalog import home
+
+DRAFT_SHARE = 0.2  # of the memory for saved prefixes
+
+
+def cost_cache_of(model: Runner) -> CostCache:
+    file, placement = model.path.stat(), model.placement
+    offload = placement.offloaded_layers, [device.description for device in placement.devices]
+    settings = model.kernels, placement.threads, placement.cache_type, offload, placement.common_tokens, placement.taps
+    identity = cpu.identity(), str(model.path.resolve()), file.st_size, file.st_mtime_ns, settings
+    return CostCache(home() / "costs", identity)
+
+
+class Models:
+    """What an Engine generates with. Close it, or give it to an Engine, which then does."""
+
+    def __init__(
+        self,
+        target: Path,
+        draft: Path | Literal["auto"] | None,
+        loading: Loading,
+        notify: Callable[[str], None],
+        progress: Progress = no_progress,
+    ) -> None:
+        """`notify` is told what was chosen for the user, and whatever runs differently from what was asked for."""
+        self._notify, self._progress, self._loading = notify, progress, loading
+        with ExitStack() as resources, ExitStack() as while_loading:
+            self.file = resources.enter_context(closing(ModelFile(target)))
+            self.vocabulary = self.file.vocabulary
+            self._check_own_template()
+            if draft_file := self._open_draft(draft):
+                while_loading.callback(draft_file.close)
+            elif loading.draft_gpu_layers:
+                raise SettingsError("--draft-gpu-layers needs a draft model. Give one with --draft.")
+            workers = rpc.connect(loading.rpc)
+            remote = [device for worker in workers for device in worker.devices]
+            plan = MemoryPlanner(self.file, loading, remote).plan(draft_file, notify)
+            self._warn(plan.target)
+            self._load_target(plan.target, resources)
+            self._load_drafters(plan, draft_file if plan.draft else None, resources)
+            for worker in workers:
+                worker.notice_silence()
+            self.prompts = PromptEncoder(self.file, loading.chat_template, self.target.context_size)
+            self._resources = resources.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def forget(self) -> None:
+        """Empties the KV caches and the drafters' memories, as if no text had been seen. Costs stay."""
+        self.prefix_cache.clear()
+        self.speculator.forget()
+        self.planner.experience.forget_acceptance()
+
+    def _load_target(self, placement: Placement, resources: ExitStack) -> None:
+        self.target = resources.enter_context(closing(LlamaModel(self.file, placement, self._loading_of(self.file))))
+        self.target.keep_slots_only_if_exact()
+        if len(self.target.slots) < (self._loading.parallel or 1):
+            self._notify(
+                f"Requests take turns, because sharing a pass could change the text of {self.file.path.name}. "
+                "It takes a model without experts or recurrent layers, wholly on edgespec's kernels."
+            )
+
+    def _load_drafters(self, plan: Plan, draft_file: Header | None, resources: ExitStack) -> None:
+        saved_bytes = min(self._loading.saved_cache_bytes, max(0, memory.available() - plan.needs.cache) // 2)
+
+        def cache_of(model: Model, share: float) -> PrefixCache:
+            cache = PrefixCache(model, int(saved_bytes * share))
+            resources.callback(cache.saved.clear)
+            return cache
+
+        def load(method: str, file: Header, placement: Placement, size: float) -> Loaded:
+            progress = self._loading_of(file)
+            source = Source(
+                file, placement, size, self.file, self.target, resources, progress, lambda m: cache_of(m, DRAFT_SHARE)
+            )
+            loaded: Loaded = METHODS[method].load_factory()(source)
+            return loaded
+
+        loaded = []
+        if draft_file and plan.draft:
+            loaded.append(
+                load(draft_kinds.method_of(draft_file), draft_file, plan.draft, draft_file.size / self.file.size)
+            )
+        if plan.target.with_mtp:
+            size = min(0.2, 3 / draft_kinds.depth_of(self.file))  # a layer, and a share of the output matrix
+            loaded.append(load("mtp", self.file, for_drafting(plan.target, self.file), size))
+        self.draft_path = draft_file.path if draft_file else None
+        self.draft = next((one.runs_on for one in loaded if isinstance(one.runs_on, LlamaModel)), None)  # not a head
+        self.prefix_cache = cache_of(self.target, 1 - DRAFT_SHARE if self.draft else 1)
+        drafters = [one.drafter for one in loaded]
+        self.speculator = Speculator(self.target, self.file.path.name, drafters, self.vocabulary.is_end, self._notify)
+        self.planner = Planner(Experience())
+        for name, runner in {TARGET: self.target, **{one.drafter.name: one.runs_on for one in loaded}}.items():
+            cache = cost_cache_of(runner)
+            self.planner.experience.costs[name] = costs = cache.load()
+            resources.callback(cache.save, costs)
+
+    def _check_own_template(self) -> None:
+        if (source := self._loading.chat_template) is None:
+            return
+        if not (template := chat_template_of(self.file, source)).shows_messages:
+            template.render([Message("user", "Hello")])  # it may have a reason to give
+            raise EdgespecError("--chat-template-file leaves the messages out. Give a Jinja template that has them.")
+
+    def _open_draft(self, draft: Path | Literal["auto"] | None) -> Header | None:
+        if draft == "auto":
+            return None if draft_kinds.has_mtp(self.file) else drafts.open_best(self.file, self._notify)
+        return drafts.open_checked(self.file, draft) if draft else None
+
+    def _loading_of(self, file: Header) -> Callable[[float], None]:
+        return lambda share: self._progress(f"Loading {file.path.name}", int(share * file.size), file.size)
+
+    def _warn(self, placement: Placement) -> None:
+        name, trained, kernels = self.file.path.name, self.file.trained_context, runtime.start()
+        if trained and placement.context_size > trained:
+            self._notify(f"{name} was trained for {trained:,} tokens; its text may degrade past them.")
+        if self._loading.kernels == "auto" and not isinstance(kernels, Kernels):
+            self._notify(f"{name} runs on the stock kernels: {kernels}.")
+        if placement.offloaded_layers:
+            places = ", ".join(device.description for device in placement.devices)
+            self._notify(f"{placement.offloaded_layers} of {self.file.layers} layers of {name} run on {places}.")

@@ -1,0 +1,134 @@
+"""All that belongs to one reply while it is generated."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from edgespec.decoding.round import Drafting, Round, Token
+from edgespec.model import Logits, Slot, rewind
+from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
+from edgespec.sampling.sampler import Sampler
+
+PAUSED_AFTER = 8  # rounds whose tokens no reader has come for
+
+
+class Output(Protocol):
+    """Where a request's tokens go."""
+
+    def push(self, token: Token) -> bool:
+        """Takes a committed token, and says whether the reply stops there."""
+
+
+@dataclass(eq=False)
+class Request:
+    """Only the thread that runs the scheduler changes it, but any thread may cancel it or read it."""
+
+    text: list[int]  # the prompt, and then the committed tokens
+    sampler: Sampler
+    drafting: Drafting
+    output: Output
+    stats: Stats = field(default_factory=Stats)
+    on_reading: Callable[[int, int], None] | None = None  # hears how much of a long prompt is read, and its length
+    # Is told the reply's length when the context is full, and may return a shorter prompt to go on from.
+    make_room: Callable[[int], list[int] | None] | None = None
+
+    slot: Slot | None = None  # while it runs
+    finish_reason: str | None = None
+    error: Exception | None = None
+    is_cancelled: bool = False
+    unseen_rounds: int | None = None  # since its reader last took a chunk; None for a reader that never leaves
+    _started: float | None = None  # when it first got a slot
+    _to_read: int = 0  # tokens of the prompt that is being read
+
+    def __post_init__(self) -> None:
+        self.sampler.prompt_length = len(self.text)
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.finish_reason or self.error or self.is_cancelled)
+
+    @property
+    def is_paused(self) -> bool:
+        return (self.unseen_rounds or 0) >= PAUSED_AFTER
+
+    @property
+    def runs_alone(self) -> bool:
+        """Under the rejection rule a seed's text depends on the guesses, and so on what they share a pass with."""
+        return not self.sampler.coupled and self.sampler.settings.seed is not None
+
+    @property
+    def unread(self) -> int:
+        """Tokens of its text that its slot lacks."""
+        return len(self.text) - len(self.slot.tokens if self.slot else ())
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """An error inside ends this request, and reaches its reader."""
+        try:
+            yield
+        except Exception as error:
+            self.error = self.error or error
+
+    def begin(self, slot: Slot, now: float) -> None:
+        self.slot, self._to_read = slot, len(rewind(slot, self.text))
+        self.drafting.begin(slot)
+        if self._started is None:
+            self._started, self.stats.prompt_tokens_read = now, self._to_read
+
+    def get_ready(self) -> None:
+        """For the next pass. Its slot then holds committed tokens only, and lacks at least the last."""
+        assert self.slot
+        if len(self.text) >= self.slot.model.context_size and not self.is_over:
+            with self.failing_alone():
+                self._shorten_prompt(self.slot.model.context_size)
+        self._to_read = max(self._to_read, len(rewind(self.slot, self.text)))
+
+    def leave(self) -> None:
+        if self.slot:
+            rewind(self.slot, self.text)
+        self.drafting.release(self.text)
+        self.slot = None
+
+    def report_reading(self) -> None:
+        if self.on_reading and self.slot and self._to_read > self.slot.model.chunk:
+            with self.failing_alone():
+                self.on_reading(self._to_read - self.unread, self._to_read)
+
+    def next_round(self) -> Round:
+        assert self.slot
+        limit = self.sampler.settings.max_tokens or self.slot.model.context_size
+        room = min(self.slot.model.context_size - len(self.text), limit - self.drafting.generated) - 1
+        return Round(self.slot, self.text.copy(), self.text[len(self.slot.tokens) :], self.sampler, self.drafting, room)
+
+    def commit(self, round: Round, logits: Logits, now: float) -> None:
+        """Verifies the round, and takes its tokens until the reply ends."""
+        stats, model, self._to_read = self.stats, round.slot.model, 0
+        elapsed = now - (self._started or 0)
+        stats.prompt_seconds = stats.prompt_seconds or elapsed
+        stats.rounds += 1
+        stats.drafted += len(round.nodes) - 1
+        stats.batch_invariant = model.batch_invariant
+        if self.unseen_rounds is not None:
+            self.unseen_rounds += 1
+        with self.failing_alone():
+            for token in round.tokens(logits):
+                stats.accepted += token.source not in (RECOVERED, BONUS, PLAIN)
+                counted, stops = stats.sources.total(), self.output.push(token)
+                self.text.append(token.id)
+                self.drafting.generated += 1
+                if stats.sources.total() > counted:  # an end token has no part in the speed
+                    stats.seconds = elapsed - stats.prompt_seconds
+                if stops or self.drafting.generated == self.sampler.settings.max_tokens:
+                    self.finish_reason = "stop" if stops else "length"
+                    break
+        if len(self.text) >= model.context_size and not self.make_room and not self.is_over:
+            self.finish_reason = "length"
+
+    def _shorten_prompt(self, context_size: int) -> None:
+        reply = self.text[self.sampler.prompt_length :]
+        prompt = self.make_room(len(reply)) if self.make_room else None
+        if prompt and len(prompt) + len(reply) < context_size:
+            self.text, self.sampler.prompt_length = prompt + reply, len(prompt)
+        else:
+            self.finish_reason = "length"

@@ -1,0 +1,48 @@
+"""Keeps copies of texts that had to leave the KV cache, so that going back to one does not mean reading it again."""
+
+from edgespec.model import SavedSlot, Slot, shared_length
+
+MAX_ENTRIES = 8
+WORTH_A_COPY = 32  # tokens that would otherwise be read again
+
+
+def usable(entry: SavedSlot, text: list[int]) -> int:
+    """How many tokens it would spare."""
+    shared = shared_length(entry.tokens, text)
+    return shared if entry.can_be_cut or shared == len(entry.tokens) < len(text) else 0
+
+
+class SavedPrefixes:
+    def __init__(self, capacity: int) -> None:
+        """`capacity` is in bytes."""
+        self._capacity = capacity
+        self.entries: list[SavedSlot] = []  # the longest unused first
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries)
+
+    def clear(self) -> None:
+        self.entries.clear()
+
+    def best(self, text: list[int], cached: int) -> SavedSlot | None:
+        """The entry that has most of the text, if that is well beyond the tokens that are `cached` anyway."""
+        best = max(self.entries, key=lambda entry: usable(entry, text), default=None)
+        return best if best and usable(best, text) >= cached + WORTH_A_COPY else None
+
+    def restore(self, entry: SavedSlot, slot: Slot, text: list[int]) -> None:
+        self.entries.remove(entry)
+        if usable(entry, text) < len(entry.tokens) - WORTH_A_COPY:
+            self.entries.append(entry)  # only its start is wanted, and its own conversation may still go on
+        slot.restore(entry)
+
+    def save(self, slot: Slot, sparing: SavedSlot | None) -> None:
+        """Older entries make way, except for `sparing`."""
+        if not self._capacity or (needed := slot.saved_size()) + (sparing.size if sparing else 0) > self._capacity:
+            return
+        # An entry that the new one continues has nothing to add to it.
+        self.entries = [e for e in self.entries if e is sparing or shared_length(e.tokens, slot.tokens) < len(e.tokens)]
+        while self.size + needed > self._capacity or len(self.entries) > MAX_ENTRIES - (not sparing):
+            self.entries.remove(next(entry for entry in self.entries if entry is not sparing))
+        if saved := slot.save():
+            self.entries.append(saved)

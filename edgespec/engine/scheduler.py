@@ -1,0 +1,125 @@
+"""The one loop that generates tokens. Each step is one pass of the target, shared by all running requests."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from edgespec.decoding.round import Round
+from edgespec.engine.admission import Admission
+from edgespec.engine.prefill import Prefill
+from edgespec.engine.prefix_cache import PrefixCache
+from edgespec.engine.request import Request
+from edgespec.errors import EdgespecError
+from edgespec.model import MAX_OUTPUTS, Feed, PassCancelledError
+from edgespec.planner.allocator import Allocator
+from edgespec.planner.growth import MAX_TREE
+from edgespec.planner.planner import Planner
+
+
+class Activity(NamedTuple):
+    running: int
+    waiting: int
+    preemptions: int  # so far
+
+
+@dataclass
+class Pass:
+    rounds: dict[Request, Round] = field(default_factory=dict)  # of the requests that get tokens from it
+    decoding: list[Round] = field(default_factory=list)  # those of the rounds that may have guesses
+    pieces: list[Feed] = field(default_factory=list)  # of prompts that do not end in it
+    prompt_tokens: int = 0
+    context: int = 0  # cells that its attention reads
+    allocator: Allocator | None = None
+
+
+class Scheduler:
+    """One thread at a time may call `step`. Any thread may call `add`, `requests` and `activity`."""
+
+    def __init__(self, cache: PrefixCache, planner: Planner) -> None:
+        self._target, self._cache, self._planner, self._clock = cache.model, cache, planner, planner.clock
+        self.admission = Admission(cache, planner.clock)
+        self._prefill = Prefill()
+
+    def add(self, request: Request) -> None:
+        self.admission.arrivals.append(request)
+
+    def step(self) -> None:
+        """Plans one pass, runs it, and commits its tokens."""
+        self.admission.update()
+        running = self.admission.running.copy()
+        plan = self._plan(running)
+        if not (feeds := [*(round.feed() for round in plan.rounds.values()), *plan.pieces]):
+            return
+        width = sum(feed.width for feed in feeds)
+        self._cache.make_room(width)
+
+        started = self._clock()
+        try:
+            logits = self._target.run(feeds, lambda: all(request.is_over for request in running))
+        except PassCancelledError:
+            return
+        except EdgespecError as error:
+            for request in running:
+                request.error = error
+            return
+        finished = self._clock()
+
+        for (request, round), rows in zip(plan.rounds.items(), logits, strict=False):
+            request.commit(round, rows, finished)
+        self._prefill.time_pass(plan.prompt_tokens, finished - started)
+        self._planner.time_pass(width, plan.context, finished - started, bool(plan.decoding))
+        if plan.allocator:
+            self._planner.review(plan.allocator, plan.decoding)
+        self.admission.retire()
+
+    def run(self, request: Request) -> None:
+        """Steps until the request is over. For a tool that has the scheduler to itself."""
+        self.add(request)
+        while not request.is_over:
+            self.step()
+        if request.error:
+            raise request.error
+
+    def requests(self) -> list[Request]:
+        return [*self.admission.arrivals.copy(), *self.admission.waiting, *self.admission.running]
+
+    def activity(self) -> Activity:
+        has_slots = [bool(request.slot) for request in set(self.requests()) if not request.is_over]
+        return Activity(has_slots.count(True), has_slots.count(False), self.admission.preemptions)
+
+    def set_all_aside(self) -> None:
+        for request in self.admission.running[::-1]:
+            self.admission.set_aside(request)
+
+    def _plan(self, running: list[Request]) -> Pass:
+        """First each reply's sure token, then pieces of prompts, and then guesses in the places that are left."""
+        plan, readers, width = Pass(), [], 0
+        # A recurrent state can be rolled back only within a pass of one sure token and its guesses.
+        most_unread = MAX_TREE if self._target.max_rollback is None else 1
+        for request in running:
+            if request.stats.rounds and request.unread <= min(most_unread, self._target.chunk // 2 - width):
+                plan.rounds[request] = request.next_round()
+                plan.context += len(request.text)
+                width += request.unread
+            else:
+                readers.append(request)
+        plan.decoding = list(plan.rounds.values())
+        others_wait = len(running) > 1 and any(request.stats.rounds for request in running)
+        for request, count in self._prefill.cut(readers, self._target.chunk - width, others_wait).items():
+            self._add_piece(plan, request, count)
+        width += plan.prompt_tokens
+        if plan.decoding:
+            places = min(MAX_OUTPUTS - len(plan.rounds), self._target.chunk - width, self.admission.spare_cells)
+            plan.allocator = self._planner.plan(plan.decoding, width, plan.context, places, len(running) > 1)
+        return plan
+
+    def _add_piece(self, plan: Pass, request: Request, count: int) -> None:
+        """The pass that ends a prompt gives the first token, which never waits for a drafter."""
+        assert request.slot
+        request.report_reading()
+        start = len(request.slot.tokens)
+        if count == request.unread:
+            plan.rounds[request] = request.next_round()
+        else:
+            plan.pieces.append(Feed(request.slot, request.text[start : start + count], 0))
+        plan.prompt_tokens += count
+        plan.context += start + count

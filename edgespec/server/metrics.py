@@ -1,0 +1,68 @@
+"""What /metrics reports, in Prometheus's format. A request here is one choice of one prompt."""
+
+import time
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily
+
+from edgespec import Engine
+from edgespec.engine.api import activity_of
+from edgespec.engine.stream import Update
+
+SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
+OUTCOMES = ("stop", "length", "cancelled", "error")
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.registry = engine, CollectorRegistry()
+
+        def counter(name: str, meaning: str, labels: Iterable[str] = ()) -> Counter:
+            return Counter(f"edgespec_{name}", meaning, labels, registry=self.registry)
+
+        running = Gauge("edgespec_requests_running", "Requests that have a slot.", registry=self.registry)
+        waiting = Gauge("edgespec_requests_waiting", "Requests that wait for a slot.", registry=self.registry)
+        running.set_function(lambda: activity_of(engine).running)
+        waiting.set_function(lambda: activity_of(engine).waiting)
+        self.ended = counter("requests", "Requests that have ended.", ["outcome"])
+        for outcome in OUTCOMES:
+            self.ended.labels(outcome)
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that were answered.")
+        self.cache_hits = counter("prefix_cache_hit_tokens", "Tokens of those prompts that were not read again.")
+        self.generated = counter("generated_tokens", "Tokens of replies.")
+        self.drafted = counter("drafted_tokens", "Guesses that the target scored.")
+        self.accepted = counter("accepted_tokens", "Guesses that the target accepted.")
+        self.first_token = Histogram(
+            "edgespec_time_to_first_token_seconds",
+            "From a request's arrival to its first token.",
+            registry=self.registry,
+            buckets=SECONDS,
+        )
+        self.registry.register(self)
+
+    def collect(self) -> Iterable[Metric]:
+        meaning = "Times that a request was set aside because the KV cache was full."
+        return [CounterMetricFamily("edgespec_preemptions", meaning, activity_of(self._engine).preemptions)]
+
+
+class Meter:
+    """Adds one request's progress to the metrics."""
+
+    def __init__(self, metrics: Metrics, arrived: float) -> None:
+        self._metrics, self._arrived = metrics, arrived
+        self._rounds = self._generated = self._drafted = self._accepted = 0  # that are counted
+
+    def count(self, update: Update) -> None:
+        metrics, reply, stats = self._metrics, update.stream.reply, update.stream.reply.stats
+        if stats.rounds and not self._rounds:
+            metrics.first_token.observe(time.perf_counter() - self._arrived)
+            metrics.prompt_tokens.inc(reply.prompt_tokens)
+            metrics.cache_hits.inc(reply.prompt_tokens - stats.prompt_tokens_read)
+        metrics.generated.inc(len(reply.tokens) - self._generated)
+        metrics.drafted.inc(stats.drafted - self._drafted)
+        metrics.accepted.inc(stats.accepted - self._accepted)
+        self._rounds, self._generated = stats.rounds, len(reply.tokens)
+        self._drafted, self._accepted = stats.drafted, stats.accepted
+        if update.has_ended:
+            metrics.ended.labels("error" if update.error else reply.finish_reason or "cancelled").inc()

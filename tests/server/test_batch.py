@@ -1,0 +1,161 @@
+"""edgespec batch"""
+
+import json
+import random
+import subprocess
+import time
+from contextlib import closing
+
+import openai
+import pytest
+from conftest import EDGESPEC
+from helpers import check_refusal
+
+import edgespec
+from edgespec.server.batch_files import BatchFiles
+
+NO_END = dict.fromkeys("01234", -100)
+
+
+def request(name, url="/v1/chat/completions", **fields):
+    prompt = {"messages": [{"role": "user", "content": f"é {name}"}]} if "chat" in url else {"prompt": name}
+    body = prompt | {"temperature": 0, "max_tokens": 6, "logit_bias": NO_END} | fields
+    return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def texts(path):
+    return {reply["custom_id"]: reply["response"]["body"]["choices"] for reply in read(path) if reply["response"]}
+
+
+@pytest.fixture
+def files(tmp_path):
+    return tmp_path / "mes requêtes.jsonl", tmp_path / "replies.jsonl"
+
+
+@pytest.fixture
+def batch(cli, tiny, files):
+    model = tiny()
+
+    def run(*lines):
+        if lines:
+            files[0].write_text("".join(f"{line}\n" for line in lines), "utf-8")
+        return cli("batch", model, "-i", files[0], "-o", files[1])
+
+    run.model = model
+    return run
+
+
+def test_each_reply_has_openais_form_and_the_text_of_a_lone_request(batch, files, kernels):
+    names = [f"question {number}" for number in range(20)]
+    done = batch(*map(request, names), request("raw", "/v1/completions", n=10))
+    assert (done.returncode, done.stdout) == (0, "") and "0 of 21" in done.stderr and "All 21 lines" in done.stderr
+    replies = {reply["custom_id"]: reply for reply in read(files[1])}
+    assert len({reply["id"] for reply in replies.values()}) == 21 and len(texts(files[1])["raw"]) == 10
+    sampling = edgespec.Sampling(temperature=0, max_tokens=6, logit_bias=dict.fromkeys(range(5), -100))
+    with edgespec.load(batch.model, None) as engine:
+        for name in names:
+            assert (replies[name]["error"], replies[name]["response"]["status_code"]) == (None, 200)
+            body = openai.types.chat.ChatCompletion.model_validate(replies[name]["response"]["body"])
+            assert body.choices[0].message.content == engine.chat(f"é {name}", sampling).text
+
+
+BAD = {
+    "{oops": "not JSON",
+    "[]": "custom_id",
+    '{"custom_id": 5}': "custom_id",
+    "[" * 100_000: "not JSON",
+    request("good"): "Line 1 has the custom_id",
+    request("get").replace("POST", "GET"): "POST",
+    request("route", "/v1/embeddings"): "/v1/completions",
+    '{"custom_id": "bare", "method": "POST", "url": "/v1/completions"}': "The body",
+    request("hot", temperature=9): "temperature",
+    request("streamed", stream=True): "stream",
+    request("long", "/v1/completions", prompt="a " * 3000): "no room",
+    request("endless", grammar='root ::= "a" loop\nloop ::= loop "b"', n=3): "never end",
+    request("huge", user="u" * (5 << 20)): "4 MiB",
+}
+
+
+def test_a_bad_line_gets_an_error_with_its_number_once_and_the_job_goes_on(batch, files):
+    done = batch(request("good"), "", *BAD, "{oops", request("last"))
+    errors = {reply["error"]["line"]: reply["error"]["message"] for reply in read(files[1]) if not reply["response"]}
+    assert (
+        done.returncode == 0 and "14 of them with an error" in done.stderr and set(texts(files[1])) == {"good", "last"}
+    )
+    for number, words in enumerate([*BAD.values(), "not JSON"], 3):
+        assert errors[number].startswith(f"Line {number}: ") and words in errors[number], errors[number]
+    before = files[1].read_bytes()
+    assert batch().returncode == 0 and files[1].read_bytes() == before
+
+
+def test_lines_that_are_added_or_corrected_are_answered_by_the_next_run(batch, files):
+    batch(request("a"), request("b", temperature=9))
+    batch(request("new"), request("a"), request("b"))
+    assert sorted((r["custom_id"], bool(r["error"])) for r in read(files[1])) == [
+        *(("a", False), ("b", False), ("b", True), ("new", False))
+    ]
+
+
+def test_a_file_as_windows_saves_it_gives_the_same_replies(batch, files, kernels):
+    lines = [request("a"), request("b")]
+    batch(*lines)
+    expected = texts(files[1])
+    files[0].write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
+    files[1].write_bytes(b"\xef\xbb\xbf" + files[1].read_bytes().splitlines()[0] + b"\r\n\r\n")
+    assert "1 of 2 lines were answered before" in batch().stderr
+    files[1].unlink()
+    assert batch().returncode == 0 and texts(files[1]) == expected
+    files[0].write_bytes("\r\n".join(lines).encode("utf-16"))
+    check_refusal(batch(), 1, "UTF-8")
+
+
+@pytest.mark.parametrize("content", ["notes", "notes\n", '{"id": "batch_req_abc", "custom_id": "a"}\n', None, "input"])
+def test_a_file_that_is_not_its_own_output_is_left_alone(cli, batch, files, content):
+    if content is None:  # the output of other requests
+        batch(request("a", max_tokens=2))
+    else:
+        files[1].write_text(content)
+    files[0].write_text(request("a"), "utf-8")
+    output = files[content != "input"]
+    before = output.read_bytes()
+    check_refusal(cli("batch", batch.model, "-i", files[0], "-o", output), 1, "another path")
+    assert output.read_bytes() == before
+
+
+def test_files_that_cannot_be_used(cli, batch, files):
+    check_refusal(batch(), 1, "No such file")
+    check_refusal(batch(" "), 1, "has no requests")
+    files[0].write_text(request("a"), "utf-8")
+    check_refusal(cli("batch", batch.model, "-i", files[0], "-o", files[1].parent), 1, "not a regular file")
+    with closing(BatchFiles(*files)):
+        check_refusal(batch(), 1, "Another `edgespec batch`")
+
+
+def test_an_output_that_is_cut_at_any_byte_keeps_its_whole_lines_and_the_rest_is_still_to_do(batch, files):
+    batch(request("a"), "{oops")
+    whole = files[1].read_bytes()
+    for length in range(len(whole) + 1):
+        files[1].write_bytes(whole[:length])
+        with closing(BatchFiles(*files)) as reopened:
+            assert len(list(reopened.unanswered())) == 2 - whole[:length].count(b"\n")
+        assert files[1].read_bytes() == whole[: whole.rfind(b"\n", 0, length) + 1]
+
+
+def test_killed_at_random_moments_it_loses_and_repeats_nothing(batch, files, kernels):
+    rng, (requests, replies) = random.Random(0), files
+    batch(*(request(f"q{n}", max_tokens=rng.randint(1, 30)) if n % 10 else "{oops" for n in range(600)))
+    expected, size = texts(replies), replies.stat().st_size
+    replies.write_bytes(b"")
+    for share in sorted(rng.uniform(0, 0.8) for _ in range(5)):
+        command = [*EDGESPEC, "batch", batch.model, "-i", requests, "-o", replies]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            while replies.stat().st_size < share * size and process.poll() is None:
+                time.sleep(0.001)
+            process.kill()
+    assert 0 < replies.stat().st_size < size and batch().returncode == 0
+    errors = sorted(reply["error"]["line"] for reply in read(replies) if reply["error"])
+    assert len(read(replies)) == 600 and texts(replies) == expected and errors == list(range(1, 601, 10))
