@@ -26,20 +26,18 @@ struct Unpacked {
     Floats min;
 };
 
-template <int F>
-inline void unpack_values(const uint8_t* planes, Words (&groups)[kGroups]) {
+template <int F, int G>
+inline Words unpack_group(const uint8_t* planes) {
     constexpr Format format = kFormats[F];
     const auto plane = [&](int index) { return load<Words>(planes + 4 * kTileRows * index); };
     // Moves bit `from` of each byte to bit 4.
     const auto to_bit_4 = [](Words word, int from) { return from < 4 ? word << (4 - from) : word >> (from - 4); };
-    unroll<kGroups>([&](auto g) {
-        Words group = format.bits == 8 ? plane(g) : plane(g % 4) >> (g / 4 * 4) & 0x0f0f0f0f;
-        if constexpr (format.bits == 5) group |= to_bit_4(plane(4), g) & 0x10101010;
-        if constexpr (format.bits == 6) group |= to_bit_4(plane(4 + g / 4), 2 * (g % 4)) & 0x30303030;
-        if constexpr (format.has_table) group = look_up(load<Table>(kTable) ^ (kUnsignedWeights ? -128 : 0), group);
-        if constexpr (format.bits == 8 && kUnsignedWeights) group ^= 0x80808080;
-        groups[g] = group;
-    });
+    Words group = format.bits == 8 ? plane(G) : plane(G % 4) >> (G / 4 * 4) & 0x0f0f0f0f;
+    if constexpr (format.bits == 5) group |= to_bit_4(plane(4), G) & 0x10101010;
+    if constexpr (format.bits == 6) group |= to_bit_4(plane(4 + G / 4), 2 * (G % 4)) & 0x30303030;
+    if constexpr (format.has_table) group = look_up(load<Table>(kTable) ^ (kUnsignedWeights ? -128 : 0), group);
+    if constexpr (format.bits == 8 && kUnsignedWeights) group ^= 0x80808080;
+    return group;
 }
 
 template <int F>
@@ -50,7 +48,8 @@ inline Unpacked unpack(const uint8_t* unit, int block, int vector) {
     const auto signed_factor = [&](int i) { return to_floats(Ints(factors(i / 4) << (24 - 8 * (i % 4))) >> 24); };
 
     Unpacked weights;
-    unpack_values<F>(lanes + format.block_at(block) * kTileRows, weights.groups);
+    const uint8_t* planes = lanes + format.block_at(block) * kTileRows;
+    unroll<kGroups>([&](auto g) { weights.groups[g] = unpack_group<F, g>(planes); });
     weights.scale[0] = weights.scale[1] = from_halves(unit + 2 * kLanes * vector);
     weights.min = format.has_min ? from_halves(unit + 2 * (kTileRows + kLanes * vector)) : Floats{};
     if constexpr (format.factors == Factors::PerBlock) {
@@ -66,10 +65,32 @@ inline Unpacked unpack(const uint8_t* unit, int block, int vector) {
     return weights;
 }
 
+// A dot product that began from the token's `start`, times the token's scale.
+template <int F>
+inline Floats scaled(Ints dot, const Activation& input) {
+    return kFormats[F].binary_scales() ? Floats(dot) - splat(input.scale) : to_floats(dot) * splat(input.scale);
+}
+
+template <int F>
+inline void prefetch_ahead(const uint8_t* unit, int block) {
+    constexpr int block_bytes = kFormats[F].packed_bytes() * kTileRows / kFormats[F].blocks();
+    unroll<(block_bytes + 63) / 64>([&](auto line) {
+        prefetch<2>(unit, block * block_bytes + 64 * line + kFarBytes);
+        prefetch<3>(unit, block * block_bytes + 64 * line + kNearBytes);
+    });
+}
+
+inline void write_rows(const Output& out, int token, const void* totals) {
+    if (out.rows == kTileRows)
+        __builtin_memcpy(out.data + token * out.stride, totals, 4 * kTileRows);
+    else
+        __builtin_memcpy(out.data + token * out.stride, totals, 4 * out.rows);
+}
+
 // Adds one block's share to the totals of N tokens. Their dot products are interleaved to hide latency.
 template <int F, int N>
 inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* input, float* totals) {
-    constexpr Format format = kFormats[F];
+    static constexpr Format format = kFormats[F];  // static, because GCC 12 crashes on a local one in these lambdas
     constexpr int parts = format.factors == Factors::PerHalf ? 2 : 1, groups = kGroups / parts;
     constexpr bool has_start = zero_of(format) != 0 || format.binary_scales();
     Floats sums[N][kVectors];
@@ -87,10 +108,7 @@ inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* in
         });
         each([&](int t, int v, Floats& sum) {
             if (part == 0) sum = load<Floats>(totals + kTileRows * t + kLanes * v);
-            const Floats scale = splat(input[t].scale);
-            const Floats dot =
-                format.binary_scales() ? Floats(dots[t][v].sum) - scale : to_floats(dots[t][v].sum) * scale;
-            sum = fma(dot, weights[v].scale[part], sum);
+            sum = fma(scaled<F>(dots[t][v].sum, input[t]), weights[v].scale[part], sum);
         });
     });
     each([&](int t, int v, Floats& sum) {
@@ -103,7 +121,7 @@ template <int F>
 __attribute__((flatten)) void multiply(Tile tile, int64_t blocks, const Activation* __restrict input, int tokens,
                                        const Output& out) {
     constexpr Format format = kFormats[F];
-    constexpr int unit_bytes = format.packed_bytes() * kTileRows, block_bytes = unit_bytes / format.blocks();
+    constexpr int unit_bytes = format.packed_bytes() * kTileRows;
     alignas(64) float totals[kMaxTokens * kTileRows];
     for (int t = 0; t < tokens; t++) {
         unroll<kVectors>([&](auto v) {
@@ -113,10 +131,7 @@ __attribute__((flatten)) void multiply(Tile tile, int64_t blocks, const Activati
     }
     for (; blocks > 0; blocks -= format.blocks(), tile = tile.advanced(unit_bytes)) {
         for (int block = 0; block < format.blocks(); block++, input += tokens) {
-            unroll<(block_bytes + 63) / 64>([&](auto line) {
-                prefetch<2>(tile.unit, block * block_bytes + 64 * line + kFarBytes);
-                prefetch<3>(tile.unit, block * block_bytes + 64 * line + kNearBytes);
-            });
+            prefetch_ahead<F>(tile.unit, block);
             Unpacked weights[kVectors];
             unroll<kVectors>([&](auto v) { weights[v] = unpack<F>(tile.unit, block, v); });
             int t = 0;
@@ -128,12 +143,7 @@ __attribute__((flatten)) void multiply(Tile tile, int64_t blocks, const Activati
             });
         }
     }
-    for (int t = 0; t < tokens; t++) {
-        if (out.rows == kTileRows)
-            __builtin_memcpy(out.data + t * out.stride, totals + kTileRows * t, 4 * kTileRows);
-        else
-            __builtin_memcpy(out.data + t * out.stride, totals + kTileRows * t, 4 * out.rows);
-    }
+    for (int t = 0; t < tokens; t++) write_rows(out, t, totals + kTileRows * t);
 }
 
 template <int F>

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 1;
+constexpr bool kBlockFits = true;
 constexpr bool kUnsignedWeights = false;
 
 using Table = int8x16_t;

@@ -10,7 +10,8 @@ namespace edgespec {
 namespace {
 
 constexpr int kVectors = 1;
-constexpr int kTokensAtOnce = 4;
+constexpr int kTokensAtOnce = 8;
+constexpr bool kBlockFits = false;
 constexpr bool kUnsignedWeights = false;
 
 template <int Bits>

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 2;
+constexpr bool kBlockFits = true;
 constexpr bool kUnsignedWeights = true;
 
 template <int Bits>

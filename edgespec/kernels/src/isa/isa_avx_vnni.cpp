@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kVectors = 1;
 constexpr int kTokensAtOnce = 4;
+constexpr bool kBlockFits = true;
 constexpr bool kUnsignedWeights = true;
 
 template <int Bits>

@@ -2,6 +2,7 @@
 //
 //   kVectors           vectors of rows in a tile
 //   kTokensAtOnce      tokens whose dot products are interleaved
+//   kBlockFits         whether the registers hold a whole unpacked block beside those. If not, kVectors must be 1
 //   kUnsignedWeights   whether Dot needs 8-bit weights shifted by 128
 //   Dot<Bits>          `sum`, and add<Group>(weights, activations), which adds four products to each lane.
 //                      Groups come in order, and `sum` is complete after the eighth (for 6 bits, also the fourth).
@@ -12,14 +13,23 @@
 
 #include "compute/attention.h"
 #include "compute/matmul.h"
+#include "compute/matmul_in_registers.h"
 #include "compute/probes.h"
 
 namespace edgespec {
 namespace {
 
+template <int F>
+constexpr MatrixKernels matrix_kernels() {
+    if constexpr (kBlockFits)
+        return {quantize<F>, multiply<F>, read_row<F>};
+    else
+        return {quantize<F>, multiply_in_registers<F>, read_row<F>};
+}
+
 template <int... F>
 constexpr Isa make_isa(const char* name, std::integer_sequence<int, F...>) {
-    return {name, kTileRows, {{quantize<F>, multiply<F>, read_row<F>}...}, attend, read_memory, multiply_add};
+    return {name, kTileRows, {matrix_kernels<F>()...}, attend, read_memory, multiply_add};
 }
 
 constexpr Isa make_isa(const char* name) { return make_isa(name, std::make_integer_sequence<int, kFormatCount>()); }
