@@ -11,3 +11,7 @@ class SettingsError(EdgespecError, ValueError):
 
 class PromptTooLongError(EdgespecError):
     """A prompt leaves no room for a reply in the context."""
+
+
+class SetupError(EdgespecError):
+    """The machine, the installation or the model's file is at fault, and not the request."""

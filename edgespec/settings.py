@@ -101,6 +101,8 @@ class Sampling:
         check_type("logit_bias", self.logit_bias, Mapping, "a dictionary from token ids to numbers")
         check_type("grammar", self.grammar, str | None, "a text")
         for token, bias in self.logit_bias.items():
+            if token is None or bias is None:
+                raise SettingsError("`logit_bias` cannot hold None. Map token ids to numbers.")
             check_count("A token of `logit_bias`", token, 0)
             check_range("A bias of `logit_bias`", bias, -100, 100)
         if self.json_schema is not None and not isinstance(self.json_schema, dict):
@@ -153,7 +155,9 @@ def may_use_draft(speculation: Speculation) -> bool:
 
 def check_draft(speculation: Speculation, present: bool) -> None:
     if speculation.methods and may_use_draft(speculation) and not present:
-        raise SettingsError(f"--spec {','.join(speculation.methods)} needs a draft model. Give one with --draft.")
+        raise SettingsError(
+            f"`methods` {','.join(speculation.methods)} needs a draft model, and none is loaded. Give one with `draft`."
+        )
 
 
 def is_coupled(speculation: Speculation, sampling: Sampling) -> bool:

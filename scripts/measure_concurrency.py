@@ -189,7 +189,7 @@ def main() -> None:
         "--peers", nargs="*", choices=SERVER_SETTINGS, default=["plain", "plain-flash", "draft-if-sure"]
     )
     parser.add_argument("--clients", nargs="+", type=int, default=[1, 2, 4, 8, 16])
-    parser.add_argument("--characters", type=int, default=13_000, help="of the long prompt")
+    parser.add_argument("--characters", type=int, default=12_700, help="of the long prompt")
     args, flags = parser.parse_known_args()  # the others are for `edgespec serve`
     target, (draft,) = files.find_models(args.model, args.draft)
     ours = partial(edgespec_server, [str(target), "--draft", str(draft), *flags])

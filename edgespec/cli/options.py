@@ -41,6 +41,7 @@ def with_flags(error: EdgespecError) -> str:
     kinds = settings.Loading, settings.Sampling, settings.Speculation
     flags = {field.name: f"--{field.name.replace('_', '-')}" for kind in kinds for field in dataclasses.fields(kind)}
     flags |= {"temperature": "--temp", "context_size": "--ctx-size", "methods": "--spec", "methods=()": "--spec off"}
+    flags["draft"] = "--draft"
     return re.sub("`([^` ]+)`", lambda match: flags.get(match[1], match[0]), str(error))
 
 

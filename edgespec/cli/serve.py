@@ -72,5 +72,5 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             queue = jobs.Jobs(service.engine.parallel, flags["max_queue"], metrics.Metrics(service.engine))
             server = listening.Server(app.make_app(service, queue, access), queue, flags["client_timeout"])
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-            terminal.tell(f"Serving {service.name} at {url} with --parallel {service.engine.parallel}", "")
+            terminal.tell(f"Serving {service.name} with --parallel {service.engine.parallel} at {url}", "")
             server.run([socket])

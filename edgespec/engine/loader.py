@@ -60,7 +60,7 @@ class Models:
             if draft_file := self._open_draft(draft):
                 while_loading.callback(draft_file.close)
             elif loading.draft_gpu_layers:
-                raise SettingsError("--draft-gpu-layers needs a draft model. Give one with --draft.")
+                raise SettingsError("`draft_gpu_layers` needs a draft model. Give one with `draft`.")
             workers = rpc.connect(loading.rpc)
             remote = [device for worker in workers for device in worker.devices]
             plan = MemoryPlanner(self.file, loading, remote).plan(draft_file, notify)
@@ -87,7 +87,7 @@ class Models:
         if len(self.target.slots) < (self._loading.parallel or 1):
             self._notify(
                 f"Requests take turns, because sharing a pass could change the text of {self.file.path.name}. "
-                "It takes a model without experts or recurrent layers, wholly on edgespec's kernels."
+                "That needs a dense model with an ordinary KV cache, wholly on edgespec's kernels."
             )
 
     def _load_drafters(self, plan: Plan, draft_file: Header | None, resources: ExitStack) -> None:

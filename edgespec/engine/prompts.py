@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from edgespec.chat.messages import Message, is_text, parse_messages
 from edgespec.chat.template import ChatTemplate, Rendered
-from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError
+from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError, SetupError
 from edgespec.llama.model_file import ModelFile
 from edgespec.settings import check_range
 
@@ -16,7 +16,7 @@ Prompt = str | Sequence[int] | Messages
 
 def chat_template_of(file: ModelFile, own_source: str | None) -> ChatTemplate:
     if not (source := own_source or file.chat_template):
-        raise EdgespecError(f"{file.path} has no chat template. Give one with --chat-template-file, or use --raw.")
+        raise SetupError(f"{file.path} has no chat template. Give one with --chat-template-file, or use --raw.")
     return file.vocabulary.template(source)
 
 
@@ -45,10 +45,11 @@ class PromptEncoder:
         if len(prompt) >= self._context_size:  # spares the template
             raise self._too_long(f"The conversation has {len(prompt):,} messages")
         messages = parse_messages(list(prompt))
+        self._check_characters(sum(len(message.content) for message in messages), "conversation")
         return self._tokens_of(self.template.render(messages))
 
     def encode_prediction(self, text: str) -> list[int]:
-        self._check_characters(text, "prediction")
+        self._check_characters(len(text), "prediction")
         return self._vocabulary.encode_text(text)[: self._context_size]
 
     def token_ids(self, tokens: Sequence[object]) -> list[int]:
@@ -60,7 +61,7 @@ class PromptEncoder:
         return ids
 
     def _tokens_of(self, rendered: Rendered) -> list[int]:
-        self._check_characters(rendered.text, "prompt")
+        self._check_characters(len(rendered.text), "prompt")
         tokens = self._vocabulary.encode(rendered)
         self._check_length(len(tokens))
         return tokens
@@ -71,10 +72,10 @@ class PromptEncoder:
         if tokens >= self._context_size:
             raise self._too_long(f"The prompt has {tokens:,} tokens")
 
-    def _check_characters(self, text: str, what: str) -> None:
-        """Spares the tokenizer a text that is too long whatever its tokens."""
-        if len(text) > self._context_size * self._vocabulary.longest_entry:
-            raise self._too_long(f"The {what} has {len(text):,} characters")
+    def _check_characters(self, length: int, what: str) -> None:
+        """Spares the template and the tokenizer a text that is too long whatever its tokens."""
+        if length > self._context_size * self._vocabulary.longest_entry:
+            raise self._too_long(f"The {what} has {length:,} characters")
 
     def _too_long(self, problem: str) -> PromptTooLongError:
         return PromptTooLongError(

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import llama_cpp
 import numpy as np
 
-from edgespec.errors import EdgespecError
+from edgespec.errors import EdgespecError, SetupError
 from edgespec.llama import runtime
 from edgespec.llama.attached import Attached
 from edgespec.llama.header import Header
@@ -109,7 +109,7 @@ class LlamaModel:
         if status == ABORTED:
             raise PassCancelledError
         if status != 0:
-            raise EdgespecError(
+            raise SetupError(
                 f"llama.cpp could not run {self.path}: {call.reason} (status {status}). "
                 "If memory is short, lower --ctx-size."
             )

@@ -60,8 +60,8 @@ class Speculator:
         for name in names:
             if name == "mtp" and name not in self.drafters:
                 raise SettingsError(
-                    "--spec mtp needs a model with layers for multi-token prediction, and no other head."
+                    "`methods` mtp needs a model with layers for multi-token prediction, and no other head."
                 )
             if name not in self.drafters:
-                raise SettingsError(f"--spec {name} needs a draft of that kind, and this one is for --spec {given}.")
+                raise SettingsError(f"`methods` {name} needs a draft of that kind, and this one is for {given}.")
         return [drafter for name, drafter in self.drafters.items() if name in names]

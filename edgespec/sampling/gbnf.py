@@ -4,6 +4,7 @@ import graphlib
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from llguidance import gbnf_to_lark as converter
@@ -39,8 +40,10 @@ def to_lark(gbnf: str, max_optional: int) -> str:
     # llguidance reads a rule without recursion as one greedy word, but never the root. Under a new root, a whole
     # grammar without recursion is one word, which is exact.
     rules["root"] = converter.RuleNode("root", converter.RuleRefNode(names["root"]), "")
+    check_optional_items(rules, words := words_among(rules), max_optional)
+    for name in words:  # the converter would find them too, but with a sweep of the grammar for each
+        rules[name].rule_is_terminal = True
     converter.resolve(rules)
-    check_optional_items(rules, max_optional)
     return "\n".join(map(str, rules.values()))
 
 
@@ -51,11 +54,22 @@ class Run(NamedTuple):
     longest: int  # the most optional items that it has in a row
 
 
-def check_optional_items(rules: dict[str, converter.RuleNode], limit: int) -> None:
-    """Rules without recursion count in the place of their names, because llguidance writes them out."""
-    words = {name: list(references(rule)) for name, rule in rules.items() if rule.rule_is_terminal}
+def words_among(rules: dict[str, converter.RuleNode]) -> list[str]:
+    """The rules that lead to no recursion, each after those that it names."""
+    sorter = graphlib.TopologicalSorter({name: references(rule) for name, rule in rules.items() if name != "root"})
+    with suppress(graphlib.CycleError):
+        sorter.prepare()
+    words: list[str] = []
+    while ready := sorter.get_ready():
+        words += ready
+        sorter.done(*ready)
+    return words
+
+
+def check_optional_items(rules: dict[str, converter.RuleNode], words: list[str], limit: int) -> None:
+    """A word's items count in the place of its name, because llguidance writes it out."""
     runs: dict[str, Run] = {}
-    for name in graphlib.TopologicalSorter(words).static_order():
+    for name in words:
         runs[name] = run_of(rules[name].alternatives, runs)
     if any(run_of(rule.alternatives, runs).longest > limit for rule in rules.values()):
         raise ValueError(f"it has more than the limit of {limit:,} optional items in a row")
@@ -63,14 +77,14 @@ def check_optional_items(rules: dict[str, converter.RuleNode], limit: int) -> No
 
 def references(node: converter.ASTNode) -> Iterator[str]:
     if isinstance(node, converter.RuleRefNode):
-        yield str(node)
+        yield node.name
     for child in node.children():
         yield from references(child)
 
 
 def run_of(node: converter.ASTNode, known: dict[str, Run]) -> Run:
     if isinstance(node, converter.RuleRefNode):
-        return known.get(str(node), Run(False, 0))
+        return known.get(node.name, Run(False, 0))
     parts = [run_of(child, known) for child in node.children()]
     longest = max((part.longest for part in parts), default=0)
     if isinstance(node, converter.SequenceNode):

@@ -1,12 +1,11 @@
 """Keeps a reply within a JSON schema or a GBNF grammar, through llguidance."""
 
-import functools
 import json
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edgespec.errors import EdgespecError
+from edgespec.errors import SetupError
 from edgespec.model import shared_length
 from edgespec.sampling.sampler import Mask, NoChoiceError
 from edgespec.settings import Sampling
@@ -35,7 +34,7 @@ def grammar_of(sampling: Sampling) -> str | None:
 
         from edgespec.sampling.gbnf import to_lark
     except ImportError as error:
-        raise EdgespecError("Schemas and grammars need llguidance. Install it: pip install llguidance") from error
+        raise SetupError("Schemas and grammars need llguidance. Install it: pip install llguidance") from error
     what = "JSON schema" if sampling.grammar is None else "grammar"
     try:
         source = json.dumps(sampling.json_schema, allow_nan=False) if sampling.grammar is None else sampling.grammar
@@ -84,8 +83,8 @@ class GrammarConstraint:
     def __init__(self, grammar: str, tokenizer: "LLTokenizer", ends: list[int]) -> None:
         from llguidance import LLMatcher
 
-        self._new_matcher = functools.partial(LLMatcher, tokenizer, grammar, log_level=0)
-        self._matcher, self._ends = self._new_matcher(), ends
+        self._untouched = LLMatcher(tokenizer, grammar, log_level=0)
+        self._matcher, self._ends = self._untouched.deep_copy(), ends
         self._consumed: list[int] | None = None  # None while the matcher is new
         self._masks: dict[tuple[int, ...], Mask | str] = {}  # a text is the reason why there is no mask
         self.allowed([])
@@ -112,6 +111,6 @@ class GrammarConstraint:
             return mask
         # A matcher never recovers from an error. Rejected guesses also count towards its limits, so only the failure
         # of a new one says something about this reply.
-        reason, self._matcher, self._consumed = self._matcher.get_error(), self._new_matcher(), None
+        reason, self._matcher, self._consumed = self._matcher.get_error(), self._untouched.deep_copy(), None
         reason = "it leaves no way to go on, as when a rule can never end" if "NoExtension" in reason else reason
         return reason if was_new else self._compute(reply)

@@ -87,11 +87,7 @@ def penalize(logits: Logits, history: Sequence[int], settings: Sampling) -> Logi
 
 
 def adjust(logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None) -> tuple[Logits, int]:
-    """Bias, penalties and a constraint. Also returns the best token after them."""
-    if settings.logit_bias:
-        ids = [token for token in settings.logit_bias if token < len(logits)]
-        logits = logits.copy()
-        logits[ids] += np.array([settings.logit_bias[token] for token in ids], np.float32)
+    """Penalties and a constraint. Also returns the best token after them."""
     logits = penalize(logits, history, settings)
     if allowed is not None:
         logits = np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
@@ -140,9 +136,11 @@ class Sampler:
         seeds = np.random.SeedSequence(secrets.randbits(64) if settings.seed is None else settings.seed)
         self._key = int(seeds.generate_state(1, np.uint64)[0])
         self.draft_rng, self.verify_rng = (np.random.default_rng(seed) for seed in seeds.spawn(2))
+        self._biased_ids = np.array(list(settings.logit_bias), np.intp)
+        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
 
     def distribution(self, logits: Logits, history: Sequence[int]) -> Distribution:
-        return to_distribution(logits, history, self.settings, self.allowed(history))
+        return to_distribution(self._biased(logits), history, self.settings, self.allowed(history))
 
     def allowed(self, history: Sequence[int]) -> Mask | None:
         return self.constraint.allowed(list(history[self.prompt_length :])) if self.constraint else None
@@ -161,7 +159,7 @@ class Sampler:
     def preferences(self, logits: Logits, history: Sequence[int]) -> Distribution:
         """A draft's view of what `choose` will give for the target: its own choice first, then the runners-up."""
         if self.settings.temperature == 0:
-            logits, _ = adjust(logits, history, self.settings, self.allowed(history))
+            logits, _ = adjust(self._biased(logits), history, self.settings, self.allowed(history))
             ids = top_ids(logits, 16)
             return Distribution(ids, softmax(logits[ids]))
         choices = self.distribution(logits, history)
@@ -169,6 +167,12 @@ class Sampler:
         order = np.argsort(-scores)
         # Undoing the temperature puts the gaps back on the scale of logits, where the two models' errors are.
         return Distribution(choices.ids[order], softmax(scores[order], 1 / self.settings.temperature))
+
+    def _biased(self, logits: Logits) -> Logits:
+        if len(self._biases):
+            known, logits = self._biased_ids < len(logits), logits.copy()  # a draft may have fewer tokens
+            logits[self._biased_ids[known]] += self._biases[known]
+        return logits
 
     def _noisy_scores(self, choices: Distribution, position: int) -> Probs:
         scores: Probs = np.log(np.maximum(choices.probs, 1e-300)) + self.noise(position, choices.ids)

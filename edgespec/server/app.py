@@ -51,7 +51,7 @@ class Answering(Response):
             if not completion.is_streamed:
                 async for _ in job.updates(completion):
                     pass
-                return await job.prepare(lambda: JSONResponse(completion.shape.whole(completion.replies)))
+                return await asyncio.to_thread(lambda: JSONResponse(completion.shape.whole(completion.replies)))
         except Exception as error:
             return response_to(ApiError.of(error))
         ending = await self._stream(job, completion, send)

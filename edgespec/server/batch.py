@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from edgespec import Stream
 from edgespec.engine.stream import Multiplexer, Update
+from edgespec.errors import SetupError
 from edgespec.progress import Progress
 from edgespec.server.batch_files import BatchFiles, Line
 from edgespec.server.completion import ROUTES, Completion, Service
@@ -35,8 +36,8 @@ def completion_of(service: Service, line: Line) -> Completion:
         ) from error
     if not line.custom_id:
         raise ApiError(400, "It must be an object whose custom_id is a text.", "custom_id")
-    if line.first_with_id < line.number:
-        message = f"Line {line.first_with_id} has the custom_id {line.custom_id!r} too. Give each line its own."
+    if line.owner != line.number:
+        message = f"Line {line.owner} has the custom_id {line.custom_id!r} too. Give each line its own."
         raise ApiError(400, message, "custom_id", "duplicate_custom_id")
     if fields.get("method") != "POST":
         raise ApiError(400, 'Its method must be "POST".', "method")
@@ -71,30 +72,35 @@ class Batch:
             try:
                 job = Job(line, completion_of(self._service, line))
             except Exception as error:
-                self._files.write_error(line, ApiError.of(error))
+                self._write_error(line, error)
                 self._show_progress()
                 continue
             while job.completion.has_unopened and not job.has_failed:
                 try:
                     job.streams.append(job.completion.open_next()[1])
                 except Exception as error:
-                    self._fail(job, ApiError.of(error))
+                    self._fail(job, error)
                 else:
                     yield job.streams[-1], job
 
     def _end_choice(self, job: Job, update: Update) -> None:
         job.streams.remove(update.stream)
         if update.error:
-            self._fail(job, ApiError.of(update.error, is_the_requests_fault=False))
+            self._fail(job, update.error)
         elif not (job.streams or job.completion.has_unopened or job.has_failed):
             self._files.write_response(job.line, job.completion.shape.whole(job.completion.replies))
 
-    def _fail(self, job: Job, error: ApiError) -> None:
+    def _fail(self, job: Job, error: Exception) -> None:
         if not job.has_failed:
             job.has_failed = True
-            self._files.write_error(job.line, error)
+            self._write_error(job.line, error)
             for stream in job.streams:
                 stream.cancel()
+
+    def _write_error(self, line: Line, error: Exception) -> None:
+        if isinstance(error, SetupError | MemoryError):
+            raise error  # the job stops, so that the next run can still answer this line
+        self._files.write_error(line, ApiError.of(error))
 
     def _show_progress(self) -> None:
         self._progress(STAGE, self._files.answered, self._files.total)

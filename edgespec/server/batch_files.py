@@ -7,20 +7,17 @@ lines before it. So the output alone says what is done, also after lines have be
 import codecs
 import hashlib
 import json
-import os
 import sqlite3
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from filelock import FileLock, Timeout
-
 from edgespec.errors import EdgespecError
 from edgespec.server.errors import ApiError
 from edgespec.server.requests import MAX_BODY_BYTES
 from edgespec.server.shapes import Json
-from edgespec.store.catalog import home
 
 ID_PREFIX = "batch_req_v1_"
 LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
@@ -32,7 +29,7 @@ class Line(NamedTuple):
     key: str
     text: bytes  # empty if it is longer than the limit
     custom_id: str | None
-    first_with_id: int  # the number of the first line that has this custom_id
+    owner: int  # the number of the line that this custom_id belongs to: the one that has a response, or else the first
 
 
 def lines_of(file: IO[str]) -> Iterator[tuple[int, bytes | None]]:
@@ -67,7 +64,7 @@ class BatchFiles:
             try:
                 self._read_requests()
                 self._output = resources.enter_context(replies.open("a+b", buffering=0))
-                resources.callback(self._lock().release)
+                self._lock()
                 self.answered = self.failed = 0
                 self._read_replies()
             except sqlite3.Error as error:
@@ -80,8 +77,9 @@ class BatchFiles:
         self._resources.close()
 
     def unanswered(self) -> Iterator[Line]:
-        first = "SELECT MIN(number) FROM lines AS other WHERE other.custom_id = lines.custom_id"
-        query = f"SELECT number, key, text, custom_id, COALESCE(({first}), number) FROM lines WHERE NOT is_done"
+        same_id = "SELECT number FROM lines AS other WHERE other.custom_id = lines.custom_id"
+        owner = f"COALESCE(({same_id} AND has_response = 1), ({same_id} ORDER BY number), number)"
+        query = f"SELECT number, key, text, custom_id, {owner} FROM lines WHERE NOT is_done"
         return map(Line._make, self._table.execute(f"{query} ORDER BY number"))
 
     def write_response(self, line: Line, body: Json) -> None:
@@ -93,7 +91,7 @@ class BatchFiles:
         self._write(line, None, {"code": code, "message": message, "param": error.param, "line": line.number})
 
     def _write(self, line: Line, response: Json | None, error: Json | None) -> None:
-        custom_id = line.custom_id if line.first_with_id == line.number else None
+        custom_id = line.custom_id if line.owner == line.number else None
         reply = {"id": ID_PREFIX + line.key, "custom_id": custom_id, "response": response, "error": error}
         data = memoryview(f"{json.dumps(reply)}\n".encode())
         while data:
@@ -105,8 +103,11 @@ class BatchFiles:
         self._table.executescript(
             """
             PRAGMA cache_size = -256;
-            CREATE TABLE lines (number INTEGER PRIMARY KEY, key UNIQUE, text, custom_id, is_done DEFAULT FALSE);
+            CREATE TABLE lines (
+                number INTEGER PRIMARY KEY, key UNIQUE, text, custom_id, is_done DEFAULT 0, has_response DEFAULT 0
+            );
             CREATE INDEX by_custom_id ON lines (custom_id);
+            CREATE INDEX with_response ON lines (custom_id, has_response);
             CREATE TABLE digests (digest PRIMARY KEY, count);
             """
         )
@@ -127,26 +128,28 @@ class BatchFiles:
         self._table.execute("REPLACE INTO digests VALUES (?, ?)", (digest, count + 1))
         return f"{digest}_{count}"
 
-    def _lock(self) -> FileLock:
-        identity = hashlib.sha256(os.fsencode(self._path.resolve())).hexdigest()[:24]
-        lock = FileLock(home() / "locks" / identity, timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise EdgespecError(f"Another `edgespec batch` is writing {self._path}. Wait for it to end.") from None
-        return lock
+    def _lock(self) -> None:
+        """Until the output is closed. Windows has no such lock."""
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._output, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise EdgespecError(f"Another `edgespec batch` is writing {self._path}. Wait for it to end.") from None
 
     def _read_replies(self) -> None:
         """Marks their requests as done. A half-written last line is cut off, once all the rest is known to be ours."""
         whole = 0  # bytes
         with self._path.open("rb") as file:
             while line := file.readline(len(LINE_START)):
-                if not LINE_START.startswith(line.removeprefix(codecs.BOM_UTF8).lstrip()):
+                start = line.removeprefix(codecs.BOM_UTF8)
+                if not LINE_START.startswith(start) and (start.strip() or not start.endswith(b"\n")):
                     raise self._foreign()
                 line += b"" if line.endswith(b"\n") else file.readline()
                 if not line.endswith(b"\n"):
                     break
-                if line.strip():
+                if start.strip():
                     self._mark_done(line)
                 whole += len(line)
         self._output.truncate(whole)
@@ -155,9 +158,10 @@ class BatchFiles:
         try:
             reply = json.loads(line)
             key, has_failed = reply["id"].removeprefix(ID_PREFIX), bool(reply["error"])
-        except (ValueError, KeyError, AttributeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise self._foreign() from error
-        if self._table.execute("UPDATE lines SET is_done = TRUE WHERE key = ? AND NOT is_done", [key]).rowcount:
+        update = "UPDATE lines SET is_done = 1, has_response = ? WHERE key = ? AND NOT is_done"
+        if self._table.execute(update, [not has_failed, key]).rowcount:
             self.answered += 1
             self.failed += has_failed
         elif not has_failed:  # a bad line may have been corrected since

@@ -11,6 +11,7 @@ ROUTES: dict[str, tuple[type[Body], type[Shape]]] = {
     "/v1/chat/completions": (ChatBody, ChatShape),
     "/v1/completions": (CompletionBody, CompletionShape),
 }
+MAX_LOGPROB_ENTRIES = 1_000_000  # in a response with several choices; each takes about 300 bytes
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Service:
 
 
 class Completion:
-    """It has `n` choices for each prompt. Making one can take a while, but never holds up the model."""
+    """It has `n` choices for each prompt. Making one can take a while, so the server uses another thread."""
 
     def __init__(self, service: Service, route: str, data: bytes) -> None:
         kind, shape = ROUTES[route]
@@ -34,6 +35,7 @@ class Completion:
         if self.choices > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts may be at most {MAX_CHOICES}. Ask for fewer.", "n")
         self._sampling, self._speculation = body.sampling(service.sampling), body.speculation(service.speculation)
+        self._check_logprobs()
         self._prompts = list(map(self._engine.encode, prompts))
         self.is_streamed = bool(body.stream)
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -53,3 +55,11 @@ class Completion:
         stream = self._engine.stream(self._prompts[prompt], sampling, self._speculation)
         self.replies.append(stream.reply)
         return index, stream
+
+    def _check_logprobs(self) -> None:
+        if self.choices == 1 or self._sampling.logprobs is None:
+            return
+        tokens = min(self._engine.context_size, self._sampling.max_tokens or self._engine.context_size)
+        if (entries := self.choices * tokens * (self._sampling.logprobs + 1)) > MAX_LOGPROB_ENTRIES:
+            message = f"The choices could have {entries:,} log-probabilities, and the limit is {MAX_LOGPROB_ENTRIES:,}."
+            raise ApiError(400, f"{message} Lower n or max_tokens.", "logprobs")

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from edgespec import Stream
 from edgespec.engine.stream import Multiplexer, Update
@@ -36,19 +36,25 @@ class Job:
         self.events: asyncio.Queue[tuple[int, Update] | ApiError] = asyncio.Queue()  # no longer than its replies
         self._streams: dict[int, Stream] = {}  # that are open, by choice
         self._failure: ApiError | None = None
+        self._preparing: asyncio.Future[Any] | None = None
 
     def cancel(self, reason: ApiError) -> None:
         self._failure = self._failure or reason
+        if self._preparing:
+            self._preparing.cancel()
         for stream in self._streams.values():
             stream.cancel()
         self.events.put_nowait(reason)
 
     async def prepare(self, work: Callable[[], Result]) -> Result:
         """Runs it on another thread, unless the job is cancelled first."""
-        result = await self.loop.run_in_executor(self._jobs.preparing, lambda: None if self._failure else [work()])
-        if self._failure or not result:
+        if not self._failure:
+            self._preparing = self.loop.run_in_executor(self._jobs.preparing, work)
+            await asyncio.wait([self._preparing])
+        if self._failure or not self._preparing:
             raise self._failure or STOPPING
-        return result[0]
+        result: Result = self._preparing.result()
+        return result
 
     async def open_choices(self, completion: Completion) -> None:
         """No more than could run at once, so that other requests can get a turn between them."""
@@ -119,8 +125,8 @@ class Jobs:
                         return
                     reader.add(*arrival)
                 self._pass_on(list(reader.step()))
-            except Exception as error:  # no single request is to blame, so none can go on
-                self._pass_on(reader.fail(error))
+            except BaseException as error:  # no single request is to blame, so none can go on
+                self._pass_on(reader.fail(ApiError.of(error, is_the_requests_fault=False)))
 
     def _pass_on(self, updates: list[tuple[Choice, Update]]) -> None:
         """All at once, because waking the event loop takes a core from the model."""

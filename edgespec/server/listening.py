@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import socket
 from typing import Any
 
@@ -33,12 +34,11 @@ class Connection(H11Protocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        state = self.conn.their_state
-        self._await_more(state is h11.SEND_BODY or (state is h11.IDLE and bool(self.conn.trailing_data[0])))
+        self._await_more(self.conn.their_state in (h11.IDLE, h11.SEND_BODY))
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._reading = self.loop.call_later(self.timeout, self.transport.abort)
+        self._await_reading(math.inf)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -49,6 +49,12 @@ class Connection(H11Protocol):
         super().connection_lost(exc)
         for timer in filter(None, (self._sending, self._reading)):
             timer.cancel()
+
+    def _await_reading(self, unsent_before: float) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+            self._reading = self.loop.call_later(self.timeout, self._await_reading, unsent)
+        else:
+            self.transport.abort()
 
     def _await_more(self, is_unfinished: bool) -> None:
         if self._sending:

@@ -80,7 +80,7 @@ class Body(Fields):
     seed: int | None = None
     stop: Any = None
     logit_bias: Any = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES, strict=False)] | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
     # As llama-server has them.
@@ -180,6 +180,7 @@ def parse(kind: type[SomeBody], data: bytes) -> SomeBody:
         place = ".".join(word for word in map(str, first["loc"]) if word.isidentifier() and word not in ("str", "int"))
         raise ApiError(400, f"{place or 'The body'}: {first['msg']}.", place.partition(".")[0] or None) from error
     for name, value in (body.model_extra or {}).items():
-        if value is not None and name not in WITHOUT_EFFECT and value not in NEUTRAL.get(name, ()):
+        asks_nothing = value is None or (name == "best_of" and value == body.n)
+        if not asks_nothing and name not in WITHOUT_EFFECT and value not in NEUTRAL.get(name, ()):
             raise ApiError(400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter")
     return body

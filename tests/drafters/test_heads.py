@@ -125,7 +125,7 @@ def test_a_head_that_does_not_suit_the_target_is_refused_first(tiny, engine, tmp
 def test_methods_that_the_files_cannot_give(tiny, engine, cli, tmp_path):
     head = write_eagle(tmp_path / "head.gguf")
     for draft, method, words in (
-        (head, "medusa", "is for --spec eagle"),
+        (head, "medusa", "is for eagle"),
         (None, "eagle", "needs a draft"),
         (None, "mtp", "multi-token"),
     ):

@@ -100,6 +100,18 @@ def test_lines_that_are_added_or_corrected_are_answered_by_the_next_run(batch, f
     ]
 
 
+def test_a_new_line_cannot_take_the_custom_id_of_an_answered_one(batch, files):
+    batch(request("a"))
+    batch(request("a", max_tokens=2), request("a"))
+    assert [(reply["custom_id"], bool(reply["error"])) for reply in read(files[1])] == [("a", False), (None, True)]
+
+
+def test_a_fault_that_is_not_the_lines_stops_the_job_and_leaves_the_line_to_do(cli, tiny, batch, files):
+    files[0].write_text(request("a"), "utf-8")
+    check_refusal(cli("batch", tiny(template=None), "-i", files[0], "-o", files[1]), 1, "no chat template")
+    assert files[1].read_bytes() == b"" and batch().returncode == 0 and set(texts(files[1])) == {"a"}
+
+
 def test_a_file_as_windows_saves_it_gives_the_same_replies(batch, files, kernels):
     lines = [request("a"), request("b")]
     batch(*lines)
@@ -113,7 +125,9 @@ def test_a_file_as_windows_saves_it_gives_the_same_replies(batch, files, kernels
     check_refusal(batch(), 1, "UTF-8")
 
 
-@pytest.mark.parametrize("content", ["notes", "notes\n", '{"id": "batch_req_abc", "custom_id": "a"}\n', None, "input"])
+@pytest.mark.parametrize(
+    "content", ["notes", "notes\n", " " * 40 + "[1]", '{"id": "batch_req_abc", "custom_id": "a"}\n', None, "input"]
+)
 def test_a_file_that_is_not_its_own_output_is_left_alone(cli, batch, files, content):
     if content is None:  # the output of other requests
         batch(request("a", max_tokens=2))

@@ -79,6 +79,7 @@ LARGE = {
         lambda: schema({"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(900)}}),
         "simplify",
     ),
+    "log-probabilities": (lambda: {"n": 128, "logprobs": 20, "max_tokens": 4000}, "log-probabilities"),
     "a rule without an end": (lambda: {"grammar": 'root ::= "a" loop\nloop ::= loop "b"'}, "never end"),
 }
 
@@ -126,7 +127,7 @@ def test_a_client_that_stops_sending_gets_408_and_is_dropped(server, sent):
 
 
 def test_a_client_that_stops_reading_loses_its_place(server):
-    body = json.dumps(ENDLESS | {"stream": True, "logprobs": 20, "n": 2}).encode()
+    body = json.dumps(ENDLESS | {"stream": True, "logprobs": 20}).encode()
     with connect(server, receive_buffer=1024) as connection:
         connection.sendall(HEAD % len(body) + body)
         wait_for_requests(server, 1)
