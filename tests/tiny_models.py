@@ -134,6 +134,7 @@ def write_model(
     metadata=None,
     tensors_per_part=0,
     name=None,
+    tensors=None,
 ):
     architecture, layer_kinds, own = (FAMILIES | WITH_MTP)[family]
     shapes = [layer_kinds[index % len(layer_kinds)] for index in range(layers)]
@@ -175,6 +176,8 @@ def write_model(
     add_tensor(writer, np.random.default_rng(seed + 1000), "token_embd.weight", (len(tokens), WIDTH), kind)
     if not family.startswith("gemma"):
         add_tensor(writer, rng, "output.weight", (len(tokens), WIDTH), kind)
+    for part, values in (tensors or {}).items():
+        writer.add_tensor(part, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -47,11 +47,11 @@ def check(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
 
     from edgespec.tools import check as proof
 
-    request = proof.Request(read_prompts(flags["prompts"]), sampling, speculation.methods, flags["samples"])
+    order = proof.Order(read_prompts(flags["prompts"]), sampling, speculation.methods, flags["samples"])
     models = opening.find_pair(flags["model"], flags["draft"], speculation)
     aborts.report(loading.rpc)
     with terminal.progress_bars(passing=True) as progress:
-        comparisons, sampled = proof.check(*models, loading, request, terminal.notify, progress)
+        comparisons, sampled = proof.check(*models, loading, order, terminal.notify, progress)
     terminal.write(f"{text_table(comparisons)}\n\n{frequency_table(sampled)}\n\n")
     terminal.write(verdict(comparisons, sampled) + "\n")
 

@@ -53,6 +53,7 @@ class Round:
     sampler: Sampler
     drafting: Drafting
     room: int  # for guesses
+    is_cancelled: Callable[[], bool]
     root: Node = field(default_factory=Node)
     nodes: list[Node] = field(default_factory=list)  # that the pass scores
     decided: list[tuple[Node, int]] = field(default_factory=list)  # each verified node, with the token after it
@@ -64,7 +65,7 @@ class Round:
     def ask(self, drafter: Drafter, node: Node) -> Guesses:
         try:
             return Guesses() if self.error else drafter.propose(self.text, node.path, self.sampler)
-        except Exception as error:
+        except drafter.failures as error:
             self.error = error
             return Guesses()
 
@@ -80,8 +81,6 @@ class Round:
 
     def tokens(self, logits: Logits) -> Iterator[Token]:
         """The accepted guesses, and then the target's own token. Each is verified only when it is asked for."""
-        if self.error:
-            raise self.error
         paths = [node.path for node in self.nodes]
         for drafter in self.drafters:
             drafter.observe(self.text, paths, logits)

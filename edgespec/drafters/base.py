@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from edgespec.errors import EdgespecError
 from edgespec.model import Logits, Slot
 from edgespec.sampling.sampler import Distribution, NoChoiceError, Sampler
 
@@ -42,6 +43,8 @@ class Drafter(ABC):
     size = 0.0
     # An understudy knows little that a costly drafter does not, and is left out while one of those is at work.
     is_understudy = False
+    # What its `guess` may raise to end its own request. Anything else goes to the thread that runs the scheduler.
+    failures: type[Exception] = EdgespecError
 
     @abstractmethod
     def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:

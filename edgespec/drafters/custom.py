@@ -16,6 +16,7 @@ class Custom(Drafter):
     """Serves one reply, and calls the function once a round."""
 
     name = "custom"
+    failures = Exception
 
     def __init__(self, function: Callable[[Sequence[int]], Sequence[int] | None], vocab_size: int) -> None:
         self._function, self._vocab_size = function, vocab_size

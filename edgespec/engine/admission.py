@@ -27,7 +27,9 @@ class Admission:
     def update(self) -> None:
         """Before a pass."""
         while self.arrivals:
-            self.waiting.append(self.arrivals.popleft())
+            if self.arrivals[0] not in self.waiting[-1:]:  # in this order, an interrupt loses no request
+                self.waiting.append(self.arrivals[0])
+            self.arrivals.popleft()
         for request in self.running:
             request.get_ready()
         self.retire()
@@ -66,7 +68,7 @@ class Admission:
         # An interrupt may have left a slot without a request.
         for slot in set(self._cache.busy) - {other.slot for other in self.running}:
             self._cache.release(slot)
-        acquired = self._cache.acquire(request.text)
+        acquired = self._cache.acquire(request.text, sum(other.unread for other in self.running))
         assert acquired
         request.begin(acquired, self._clock())
         self.running.append(request)

@@ -29,6 +29,7 @@ LADDER = (
 )
 DEFAULT_PARALLEL = (8, 4)  # the first if all its extra cells fit, and else the second, with those that do
 CELLS_PER_REQUEST = 1024  # that the KV cache gains for each request but the first, which has a whole context
+CACHE_STEP = 256  # llama.cpp rounds its cells up to a multiple of this
 PARALLEL_SHARE = 0.5  # of the memory that the models leave
 RESERVE = 100_000_000  # bytes: for loading, the drafters, the terminal, and packed weights that outgrow their file
 DEVICE_RESERVE = 500_000_000  # bytes on each device, for its driver and whatever else it runs
@@ -145,7 +146,8 @@ class MemoryPlanner:
     def _with_slots(self, plan: Plan, spare: int) -> Plan:
         """Adds slots and cells for further requests, within `spare` bytes."""
         target, asked = plan.target, self._loading.parallel
-        if not target.kernels or target.offloaded_layers or is_recurrent(self._target.skeleton):
+        is_dense = not is_recurrent(self._target.skeleton) and not self._target.count("expert_count")
+        if not target.kernels or target.offloaded_layers or not is_dense:
             return plan
         size = target.context_size
         cell = plan.needs.cache / size
@@ -156,6 +158,7 @@ class MemoryPlanner:
             asked = min(least, 1 + spare // max(slot, 1))
         slots = asked or most
         cells = max(0, min((slots - 1) * min(size, CELLS_PER_REQUEST), int((spare - (slots - 1) * slot) / cell)))
+        cells = harmless_cells(self._target, size, cells)
         draft = plan.draft
         if draft and not draft.offloaded_layers:
             draft = replace(draft, extra_cells=cells * draft.context_size // size)
@@ -189,6 +192,17 @@ class MemoryPlanner:
             f"{least.target.cache_type} cache of {least.target.context_size:,} tokens and "
             f"{in_words(needs.scratch)} to work in. {', '.join(remedies[:-1]).capitalize()}, or {remedies[-1]}."
         )
+
+
+def harmless_cells(model: Header, context_size: int, extra_cells: int) -> int:
+    """As many of the extra cells as leave the model's text alone.
+
+    With LongRoPE, as in Phi, llama.cpp changes every rotation once the KV cache outgrows the original context.
+    """
+    original = (model.count("rope.scaling.original_context_length") or model.trained_context) // CACHE_STEP * CACHE_STEP
+    if context_size > original or not any(name.endswith("rope_factors_long.weight") for name in model.tensors):
+        return extra_cells
+    return min(extra_cells, original - context_size)
 
 
 def for_drafting(placement: Placement, model: Header) -> Placement:

@@ -1,5 +1,6 @@
 """A request's output parser: turns its tokens into chunks of text, and fills in its reply as those are taken."""
 
+import time
 from collections import deque
 
 import numpy as np
@@ -19,18 +20,22 @@ class TextOutput:
     def __init__(self, reply: Reply, vocabulary: Vocabulary, sampling: Sampling, prediction: list[int]) -> None:
         self.reply, self._vocabulary, self._prediction = reply, vocabulary, prediction
         self._text, self._likeliest = TextStream(sampling.stop), sampling.logprobs
-        self.ready: deque[tuple[int, Chunk]] = deque()  # each chunk with its token
+        self.ready: deque[tuple[int, Chunk, float]] = deque()  # each chunk with its token, and the time since the first
+        self._first: float | None = None
 
     def push(self, token: Token) -> bool:
         if self._vocabulary.is_end(token.id):
             return True
-        self.reply.stats.sources[token.source] += 1
+        now = time.perf_counter()
+        self._first = self._first or now
         logprob = None if self._likeliest is None else logprob_of(token, self._vocabulary, self._likeliest)
-        self.ready.append((token.id, Chunk(self._text.push(self._vocabulary.piece(token.id)), token.source, logprob)))
+        chunk = Chunk(self._text.push(self._vocabulary.piece(token.id)), token.source, logprob)
+        self.ready.append((token.id, chunk, now - self._first))
         return self._text.stopped
 
     def take(self) -> Chunk:
-        token, chunk = self.ready.popleft()
+        token, chunk, self.reply.stats.seconds = self.ready.popleft()
+        self.reply.stats.sources[chunk.source] += 1
         self.reply.tokens.append(token)
         self.reply.text += chunk.text
         self.reply.logprobs += [chunk.logprob] if chunk.logprob else []

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from edgespec.engine.saved_prefixes import WORTH_A_COPY, SavedPrefixes
 from edgespec.model import Model, SavedSlot, Slot, shared_length
 
+LARGEST_WHILE_BUSY = 256 << 20  # bytes
+
 
 def cells_in(slots: Iterable[Slot]) -> int:
     """A shared cell counts once."""
@@ -40,16 +42,21 @@ class PrefixCache:
 
     def cells_needed(self, text: list[int]) -> int:
         """Beyond those of the busy slots."""
-        return len(text) - max((reusable(slot, text) for slot in self.busy), default=0)
+        source = self._best_source(text)
+        in_common = max((shared_cells(source.cells, slot.cells) for slot in self.busy), default=0)
+        return len(text) - min(reusable(source, text), in_common)
 
-    def acquire(self, text: list[int]) -> Slot | None:
-        """None if all are busy. The slot may hold more than the text's prefix, and is then still to be rewound."""
+    def acquire(self, text: list[int], promised: int = 0) -> Slot | None:
+        """None if all are busy. The slot may hold more than the text's prefix, and is then still to be rewound.
+
+        `promised` are the cells that the busy slots are yet to fill.
+        """
         if not self._idle:
             return None
-        source = max([*reversed(self._idle), *self.busy], key=lambda slot: reusable(slot, text))
+        source = self._best_source(text)
         cached, entry = reusable(source, text), None
         if self.saved.entries and (entry := self.saved.best(text, cached)):
-            has_room = cells_in(self.busy) + max(len(entry.tokens), len(text)) <= self.model.cache_size
+            has_room = cells_in(self.busy) + promised + max(len(entry.tokens), len(text)) <= self.model.cache_size
             entry = entry if has_room else None
         is_retry = shared_length(source.tokens, text) == len(text)
         if not entry and source in self._idle and (is_retry or len(source.tokens) - cached < WORTH_A_COPY):
@@ -84,6 +91,9 @@ class PrefixCache:
             slot.truncate(0)
         self.saved.clear()
 
+    def _best_source(self, text: list[int]) -> Slot:
+        return max([*reversed(self._idle), *self.busy], key=lambda slot: reusable(slot, text))
+
     def _fill(self, slot: Slot, text: list[int], source: Slot, entry: SavedSlot | None) -> None:
         cached = reusable(source, text)
         self._save(slot, entry)
@@ -97,8 +107,8 @@ class PrefixCache:
                 slot.share(source, cached)
 
     def _save(self, slot: Slot, sparing: SavedSlot | None) -> None:
-        """Unless other slots hold nearly all of it."""
+        """Unless other slots hold nearly all of it, or the copy would hold up running requests for long."""
         others = (other for other in self.model.slots if other is not slot)
         held = max((shared_cells(slot.cells, other.cells) for other in others), default=0)
-        if len(slot.tokens) - held >= WORTH_A_COPY:
+        if len(slot.tokens) - held >= WORTH_A_COPY and (not self.busy or slot.saved_size() <= LARGEST_WHILE_BUSY):
             self.saved.save(slot, sparing)

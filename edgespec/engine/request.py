@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from edgespec.decoding.round import Drafting, Round, Token
+from edgespec.errors import EdgespecError
 from edgespec.model import Logits, Slot, rewind
 from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
 from edgespec.sampling.sampler import Sampler
@@ -63,11 +64,11 @@ class Request:
         return len(self.text) - len(self.slot.tokens if self.slot else ())
 
     @contextmanager
-    def failing_alone(self) -> Iterator[None]:
-        """An error inside ends this request, and reaches its reader."""
+    def failing_alone(self, failures: type[Exception]) -> Iterator[None]:
+        """Such an error ends this request, and reaches its reader. Others, as from a signal handler, pass through."""
         try:
             yield
-        except Exception as error:
+        except failures as error:
             self.error = self.error or error
 
     def begin(self, slot: Slot, now: float) -> None:
@@ -80,7 +81,7 @@ class Request:
         """For the next pass. Its slot then holds committed tokens only, and lacks at least the last."""
         assert self.slot
         if len(self.text) >= self.slot.model.context_size and not self.is_over:
-            with self.failing_alone():
+            with self.failing_alone(Exception):
                 self._shorten_prompt(self.slot.model.context_size)
         self._to_read = max(self._to_read, len(rewind(self.slot, self.text)))
 
@@ -92,38 +93,45 @@ class Request:
 
     def report_reading(self) -> None:
         if self.on_reading and self.slot and self._to_read > self.slot.model.chunk:
-            with self.failing_alone():
+            with self.failing_alone(Exception):
                 self.on_reading(self._to_read - self.unread, self._to_read)
 
     def next_round(self) -> Round:
         assert self.slot
         limit = self.sampler.settings.max_tokens or self.slot.model.context_size
         room = min(self.slot.model.context_size - len(self.text), limit - self.drafting.generated) - 1
-        return Round(self.slot, self.text.copy(), self.text[len(self.slot.tokens) :], self.sampler, self.drafting, room)
+        unread = self.text[len(self.slot.tokens) :]
+        return Round(self.slot, self.text.copy(), unread, self.sampler, self.drafting, room, lambda: self.is_cancelled)
 
     def commit(self, round: Round, logits: Logits, now: float) -> None:
         """Verifies the round, and takes its tokens until the reply ends."""
         stats, model, self._to_read = self.stats, round.slot.model, 0
-        elapsed = now - (self._started or 0)
-        stats.prompt_seconds = stats.prompt_seconds or elapsed
+        stats.prompt_seconds = stats.prompt_seconds or now - (self._started or 0)
         stats.rounds += 1
         stats.drafted += len(round.nodes) - 1
         stats.batch_invariant = model.batch_invariant
         if self.unseen_rounds is not None:
             self.unseen_rounds += 1
-        with self.failing_alone():
-            for token in round.tokens(logits):
-                stats.accepted += token.source not in (RECOVERED, BONUS, PLAIN)
-                counted, stops = stats.sources.total(), self.output.push(token)
-                self.text.append(token.id)
-                self.drafting.generated += 1
-                if stats.sources.total() > counted:  # an end token has no part in the speed
-                    stats.seconds = elapsed - stats.prompt_seconds
-                if stops or self.drafting.generated == self.sampler.settings.max_tokens:
-                    self.finish_reason = "stop" if stops else "length"
+        self.error = self.error or round.error
+        with self.failing_alone(EdgespecError):
+            for token in () if self.error else round.tokens(logits):
+                self._append(token)
+                if self.finish_reason:
                     break
         if len(self.text) >= model.context_size and not self.make_room and not self.is_over:
             self.finish_reason = "length"
+
+    def _append(self, token: Token) -> None:
+        try:
+            self.stats.accepted += token.source not in (RECOVERED, BONUS, PLAIN)
+            stops = self.output.push(token)
+            self.text.append(token.id)
+            self.drafting.generated += 1
+            if stops or self.drafting.generated == self.sampler.settings.max_tokens:
+                self.finish_reason = "stop" if stops else "length"
+        except BaseException:  # its text and its output may now disagree
+            self.error = EdgespecError("The reply was interrupted while another call was generating it. Ask again.")
+            raise
 
     def _shorten_prompt(self, context_size: int) -> None:
         reply = self.text[self.sampler.prompt_length :]

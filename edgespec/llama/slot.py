@@ -89,7 +89,10 @@ class LlamaSlot(Slot):
         # Of a sliding window's layers, llama.cpp saves only what the next token will see.
         has_lost_cells = bool(self._least) or 0 < self._window <= len(self.tokens)
         saved = SavedSlot(
-            self.tokens.copy(), mmap.mmap(-1, size), hidden, self.model.max_rollback is None and not has_lost_cells
+            self.tokens.copy(),
+            mmap.mmap(-1, size, access=mmap.ACCESS_COPY),
+            hidden,
+            self.model.max_rollback is None and not has_lost_cells,
         )
         written = llama_cpp.llama_state_seq_get_data(self._context, as_bytes(saved.state), size, self.number)
         return saved if written == size else None

@@ -51,7 +51,7 @@ class Asker:
         """Reads until only a `few` tokens are unread, and returns how many. None if time runs out first."""
         text, unread = ask.round.text, ask.unread
         while unread > few:
-            if (started := self.clock()) > self.deadline:
+            if (started := self.clock()) > self.deadline or ask.round.is_cancelled():
                 return None
             if not (count := ask.drafter.read_ahead(text, PIECE)):
                 return unread if unread <= PIECE else None  # only its path is left, or else its KV cache is full

@@ -28,7 +28,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Request:
+class Order:
     prompts: Sequence[tuple[str, Sequence[Message]]]  # each with its name
     sampling: Sampling  # with a seed
     methods: Sequence[str] | None
@@ -39,21 +39,21 @@ def check(
     target: Path,
     draft: Path | Literal["auto"] | None,
     loading: Loading,
-    request: Request,
+    order: Order,
     notify: Callable[[str], None],
     progress: Progress,
 ) -> tuple[list[Comparison], list[frequencies.Sampled]]:
     models = Models(target, draft, replace(loading, parallel=1), notify, progress)
     with Engine(models) as engine:
         has_template = bool(loading.chat_template or models.file.chat_template)
-        prompts = [(name, engine.encode(m if has_template else m[-1].content)) for name, m in request.prompts]
-        ways = [Speculation(methods=request.methods)]
-        if "lookahead" not in (request.methods or ()):
+        prompts = [(name, engine.encode(m if has_template else m[-1].content)) for name, m in order.prompts]
+        ways = [Speculation(methods=order.methods)]
+        if "lookahead" not in (order.methods or ()):
             ways.append(replace(ways[0], draft_length=CHAIN))
         comparisons, replies = [], []
         for done, (name, prompt) in enumerate(prompts):
             progress("Comparing texts", done, len(prompts))
-            for kind, sampling in (("greedy", replace(request.sampling, temperature=0)), ("seeded", request.sampling)):
+            for kind, sampling in (("greedy", replace(order.sampling, temperature=0)), ("seeded", order.sampling)):
                 plain = fresh_reply(engine, prompt, replace(sampling, logprobs=1), PLAIN)
                 replies.append((prompt, plain))
                 for way in ways:
@@ -65,9 +65,9 @@ def check(
         progress("Comparing texts", len(prompts), len(prompts))
         text = least_certain_place(replies)[: models.target.context_size - frequencies.LENGTH]
         drafters = models.speculator.chosen(ways[-1])
-        seed = request.sampling.seed or 0
+        seed = order.sampling.seed or 0
         return comparisons, frequencies.sample(
-            models.target.slots[0], drafters, text, request.samples, seed, lambda *counts: progress("Sampling", *counts)
+            models.target.slots[0], drafters, text, order.samples, seed, lambda *counts: progress("Sampling", *counts)
         )
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from edgespec.chat.messages import Message
 from edgespec.chat.template import Rendered
-from edgespec.engine.memory_plan import MemoryPlanner
+from edgespec.engine.memory_plan import MemoryPlanner, harmless_cells
 from edgespec.errors import EdgespecError
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.header import Header
@@ -102,7 +102,8 @@ def load_side_by_side(target: ModelFile, length: int, threads: int | None) -> Ll
         loading = Loading(context_size=count * length, cache_type="f16", threads=threads, parallel=1)
         placement = MemoryPlanner(target, loading).plan(None, lambda _: None).target
         # A corpus need not be exact to the bit, so it has its slots on any kernels.
-        placement = replace(placement, context_size=length, slots=count, extra_cells=(count - 1) * length)
+        extra_cells = harmless_cells(target, length, (count - 1) * length)
+        placement = replace(placement, context_size=length, slots=count, extra_cells=extra_cells)
         return LlamaModel(target, replace(placement, taps=taps_for(target), with_mtp=False))
 
     for count in () if is_recurrent(target.skeleton) else SIDE_BY_SIDE[:-1]:

@@ -6,6 +6,7 @@ import resource
 import sys
 from contextlib import ExitStack, closing
 
+import numpy as np
 import psutil
 import pytest
 from helpers import ask, check_refusal
@@ -82,6 +83,14 @@ def test_the_number_of_slots_and_their_cells_follow_the_memory(plan, kernels):
     assert [found.target.slots for found in (ample, short, asked)] == [8, 4, 16]
     assert ample.target.cache_size == ample.draft.cache_size == 4096 + 7 * 1024
     assert 4096 < short.target.cache_size == asked.target.cache_size < 5120 and asked.needs.total < 800e6
+
+
+def test_further_slots_do_not_switch_a_model_to_its_rotations_for_long_contexts(tiny, engine, kernels):
+    factors = {f"rope_factors_{kind}.weight": np.full(32, n, np.float32) for kind, n in (("short", 1), ("long", 8))}
+    path = tiny("phi3", metadata={"rope.scaling.original_context_length": 1024}, tensors=factors)
+    alone, shared, long = (engine(path, context_size=size, parallel=n) for size, n in ((512, 1), (512, 8), (2048, 1)))
+    replies = [ask(one, "hello", max_tokens=5, logprobs=0, seed=1).logprobs for one in (alone, shared, long)]
+    assert replies[0] == replies[1] != replies[2] and shared.models.target.cache_size == 1024
 
 
 def test_what_was_asked_for_is_never_changed(plan):

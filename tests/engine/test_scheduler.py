@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -183,6 +184,25 @@ def test_a_failing_drafter_grammar_or_callback_harms_no_other_request(tiny, engi
     kinds = {"good": type(None), "drafter": ZeroDivisionError, "grammar": EdgespecError, "callback": IndexError}
     assert all(isinstance(errors[name], kind) for name, kind in kinds.items()), errors
     assert streams["good"].reply.tokens == models.generate("hi", sampling, PLAIN).tokens
+
+
+def test_what_a_signal_handler_raises_during_anothers_round_goes_to_the_stepping_thread(monkeypatch):
+    engine = FakeEngine(["draft"], 3)
+    engine.scheduler.add(other := engine.request([0, 1], GREEDY))
+    engine.scheduler.step()
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(engine.draft, "run", Mock(side_effect=TimeoutError))
+        engine.scheduler.step()
+    engine.run_together([expected := engine.request([0, 1], GREEDY)])
+    assert (other.text, other.error) == (expected.text, None)
+
+
+def test_cancelling_stops_the_draft_from_reading_a_long_prompt():
+    engine = FakeEngine(["draft"], 3)
+    request, run = engine.request([1] * 900, GREEDY), engine.draft.run
+    engine.draft.run = lambda feeds: setattr(request, "is_cancelled", True) or run(feeds)
+    engine.scheduler.run(request)
+    assert 0 < tokens_read(engine.draft) < 100
 
 
 @pytest.mark.parametrize(("family", "loading"), [("experts", {}), ("hybrid", {}), ("llama", {"kernels": "stock"})])
