@@ -7,16 +7,14 @@ import statistics
 import sys
 import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
 
 import pexpect
 
+import edgespec
 from edgespec.cli import bench_runs, files
 from edgespec.cli.markdown import Highlighter
 from edgespec.cli.screen import Screen
-from edgespec.engine.pipeline import Pipeline
-from edgespec.settings import Loading, Sampling, Speculation
 
 READY = r"\x1b\[\?2004h(?=[^\n]*>>>)"  # the line editor turns on bracketed paste, and draws its prompt
 
@@ -46,17 +44,15 @@ def waits_after_ctrl_c(flags: list[str], line: str, sign: str, tries: int) -> li
 def drawing_shares(target: Path, draft: Path | None) -> dict[str, tuple[float, float]]:
     """For each prompt, the seconds of drawing and of the whole reply."""
     shares = {}
-    with closing(Pipeline(target, draft, Loading(), print)) as engine:
+    with edgespec.load(target, draft) as engine:
         for prompt in bench_runs.read_prompts(bench_runs.BUILT_IN):
             screen, drawing = Screen(io.StringIO(), Highlighter()), 0.0
-            reply, chunks = engine.stream(
-                engine.encode(prompt.messages), Sampling(temperature=0, max_tokens=128), Speculation()
-            )
-            for chunk in chunks:
+            stream = engine.stream(prompt.messages, edgespec.Sampling(temperature=0, max_tokens=128))
+            for chunk in stream:
                 started = time.perf_counter()
                 screen.write(chunk.text, more_at_once=not chunk.ends_round)
                 drawing += time.perf_counter() - started
-            shares[prompt.id] = drawing, reply.stats.seconds
+            shares[prompt.id] = drawing, stream.reply.stats.seconds
     return shares
 
 
