@@ -22,7 +22,8 @@ class Attachment(ctypes.Structure):
     _fields_ = (
         ("isa", ctypes.c_void_p),
         ("threads", ctypes.c_int),
-        ("packed_matrices", ctypes.c_int),
+        ("matrices", ctypes.c_int),
+        ("refusals", ctypes.c_int),
         ("stock_operations", ctypes.c_int),
         ("unordered_masks", ctypes.c_int),
         ("memory", ctypes.c_void_p),

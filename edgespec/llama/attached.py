@@ -29,18 +29,23 @@ class Attached:
     def share_weights_of(self, other: "Attached") -> None:
         """Only a context on our kernels can read packed weights, and it gets them only if it has some."""
         if self._attachment and other._attachment:
-            self._attachment.packed_matrices += other._attachment.packed_matrices
+            self._attachment.matrices += other._attachment.matrices
 
     @property
     def name(self) -> str:
         """Of the instruction set, or "stock"."""
-        packed = self._attachment and self._attachment.packed_matrices
-        return self._kernels.chosen_set() if self._kernels and packed else "stock"
+        in_use = self._attachment and self._attachment.matrices
+        return self._kernels.chosen_set() if self._kernels and in_use else "stock"
 
     @property
     def ran_everything(self) -> bool:
         """Whether the last pass left nothing to ggml whose rounding may depend on its width."""
-        return bool(self._attachment and self._attachment.packed_matrices and not self._attachment.stock_operations)
+        return bool(self._attachment and self._attachment.matrices and not self._attachment.stock_operations)
+
+    @property
+    def refused(self) -> bool:
+        """Whether the model does something with a packed weight that the kernels do not know. Its passes then fail."""
+        return bool(self._attachment and self._attachment.refusals)
 
     @property
     def kept_order(self) -> bool:

@@ -22,15 +22,20 @@ namespace ours = edgespec::abi;
 
 TYPE(F32); TYPE(F16); TYPE(Q4_0); TYPE(Q4_1); TYPE(Q5_0); TYPE(Q5_1); TYPE(Q8_0);
 TYPE(Q4_K); TYPE(Q5_K); TYPE(Q6_K); TYPE(IQ4_NL); TYPE(IQ4_XS);
+TYPE(Q2_K); TYPE(Q3_K); TYPE(I32); TYPE(BF16); TYPE(MXFP4);
 
 OP(None, NONE); OP(Add, ADD); OP(Mul, MUL); OP(Norm, NORM); OP(RmsNorm, RMS_NORM); OP(MulMat, MUL_MAT);
 OP(MulMatId, MUL_MAT_ID); OP(Scale, SCALE); OP(Reshape, RESHAPE); OP(View, VIEW); OP(Permute, PERMUTE);
 OP(Transpose, TRANSPOSE); OP(GetRows, GET_ROWS); OP(SetRows, SET_ROWS); OP(SoftMax, SOFT_MAX); OP(Rope, ROPE);
 OP(FlashAttention, FLASH_ATTN_EXT); OP(Unary, UNARY); OP(Custom, CUSTOM); OP(Glu, GLU);
+OP(Dup, DUP); OP(AddId, ADD_ID); OP(Sub, SUB); OP(Div, DIV); OP(Sqr, SQR); OP(Sqrt, SQRT); OP(SumRows, SUM_ROWS);
+OP(Mean, MEAN); OP(Repeat, REPEAT); OP(Concat, CONCAT); OP(L2Norm, L2_NORM); OP(Cpy, CPY); OP(Cont, CONT);
+OP(Clamp, CLAMP); OP(Pad, PAD); OP(Argsort, ARGSORT); OP(TopK, TOP_K); OP(Fill, FILL);
 
 SAME_VALUE(ours::kComputeFlag, GGML_TENSOR_FLAG_COMPUTE);
 SAME_VALUE(ours::kHadamardHint, GGML_HINT_SRC0_IS_HADAMARD);
 SAME_VALUE(ours::kAllThreads, GGML_N_TASKS_MAX);
+SAME_VALUE(ours::kFailed, GGML_STATUS_FAILED);
 SAME_VALUE(ours::kOutOfMemory, GGML_STATUS_ALLOC_FAILED);
 
 SAME_SIZE(Tensor, ggml_tensor);

@@ -6,8 +6,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 
 #include "compute/attention_job.h"
+#include "compute/float_jobs.h"
 #include "compute/schedule.h"
 
 using namespace edgespec;
@@ -44,32 +46,74 @@ void run(const Schedule& schedule, int threads) {
     for (std::thread& worker : workers) worker.join();
 }
 
-// Answers with the product, then with the matrix as read back from its packed form.
+// A matrix, or experts, times tokens. Experts come with ids [token][used], and a row of input for each token or each id.
+struct Request {
+    Type type = Type(number());
+    int rows = number(), columns = number(), experts = number(), row_bytes = number();
+    int tokens = number(), used = number(), inputs_per_token = number();
+    std::vector<uint8_t> file = receive<uint8_t>(size_t(experts) * rows * row_bytes);
+    std::vector<float> input = receive<float>(size_t(tokens) * inputs_per_token * columns);
+    std::vector<int32_t> ids = receive<int32_t>(size_t(tokens) * used);
+    std::vector<float> product = std::vector<float>(size_t(tokens) * (used ? used : inputs_per_token) * rows, 1e9f);
+};
+
+void multiply_floats(const Isa& isa, int threads, Request& request, Schedule& schedule, const RouteJob* routing) {
+    const auto& [type, rows, columns, experts, row_bytes, tokens, used, inputs_per_token, file, input, ids, out] = request;
+    // Without ids, "experts" are slices, and so are the inputs of a token.
+    const FloatProduct product = {
+        {type, rows, columns, file.data(), size_t(row_bytes)},
+        rows_of<const uint8_t>(request.file, row_bytes, rows, experts),
+        used ? rows_of<const float>(request.input, columns, inputs_per_token, tokens)
+             : rows_of<const float>(request.input, columns, tokens, inputs_per_token),
+        used ? rows_of<float>(request.product, rows, used, tokens)
+             : rows_of<float>(request.product, rows, tokens, inputs_per_token),
+    };
+    if (routing)
+        schedule.add(std::make_unique<FloatExpertsJob>(isa, product, *routing, threads), {{routing->result()}, {}});
+    else
+        schedule.add(std::make_unique<FloatJob>(isa, product, threads), {});
+    run(schedule, threads);
+    send(out);
+}
+
+// Answers with the product. For a plain packed matrix, it then sends the matrix as read back from its packed form.
 void multiply(const Isa& isa, int threads) {
-    const int format = format_of(Type(number())), rows = number(), columns = number(), tokens = number();
-    PackedMatrix matrix = {format, rows, columns, isa.tile_rows, nullptr};
-    const auto file = receive<uint8_t>(rows * matrix.units() * kFormats[format].file_bytes);
-    auto input = receive<float>(size_t(tokens) * columns);
+    Request request;
+    const int rows = request.rows, columns = request.columns;
+    Schedule schedule;
+    const RouteJob* routing = nullptr;
+    if (request.used) {
+        const auto ids = rows_of<const int32_t>(request.ids, request.used, request.tokens);
+        auto job = std::make_unique<RouteJob>(ids, request.used, request.experts);
+        routing = job.get();
+        schedule.add(std::move(job), {{}, {routing->result()}});
+    }
+    if (is_float(request.type)) return multiply_floats(isa, threads, request, schedule, routing);
+
+    PackedMatrix matrix = {format_of(request.type), rows, columns, isa.tile_rows, nullptr, request.experts};
     std::vector<uint8_t> packed(matrix.bytes());
     matrix.data = packed.data();
-    pack(matrix, file.data(), threads);
+    pack(matrix, request.file.data(), threads);
 
-    std::vector<Activation> activations(size_t(tokens) * columns / kBlock);
-    std::vector<float> product(size_t(tokens) * rows), read_back(size_t(rows) * columns);
-    std::vector<int32_t> ids(rows);
-    for (int row = 0; row < rows; row++) ids[row] = row;
-    const Bytes shared(activations.data(), activations.size() * sizeof(Activation));
-    Schedule schedule;
-    schedule.add(std::make_unique<QuantizeJob>(isa.matrix[format], rows_of<const float>(input, columns, tokens),
-                                               columns, activations.data(), threads),
-                 {{}, {shared}});
-    schedule.add(std::make_unique<MultiplyJob>(
-                     isa, std::vector<Product>{{matrix, activations.data(), product.data(), rows}}, tokens, threads),
-                 {{shared}, {}});
-    schedule.add(std::make_unique<EmbedJob>(isa, matrix, ids.data(), rows, read_back.data()), {});
+    const auto input = rows_of<const float>(request.input, columns, request.tokens * request.inputs_per_token);
+    std::vector<Activation> activations(input.size() * columns / kBlock);
+    const Quantized quantized = {activations.data(), input.size(), columns / kBlock};
+    schedule.add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], input, quantized, threads),
+                 {{}, {quantized.bytes()}});
+    const std::vector<Product> products = {{matrix, quantized, request.product.data(), rows}};
+    std::vector<float> read_back(routing ? 0 : size_t(rows) * columns);
+    std::vector<int32_t> all_rows(rows);
+    std::iota(all_rows.begin(), all_rows.end(), 0);
+    if (routing) {
+        schedule.add(std::make_unique<ExpertsJob>(isa, products, *routing, false, threads),
+                     {{quantized.bytes(), routing->result()}, {}});
+    } else {
+        schedule.add(std::make_unique<MultiplyJob>(isa, products, threads), {{quantized.bytes()}, {}});
+        schedule.add(std::make_unique<EmbedJob>(isa, matrix, all_rows.data(), rows, read_back.data()), {});
+    }
     run(schedule, threads);
-    send(product);
-    send(read_back);
+    send(request.product);
+    if (!routing) send(read_back);
 }
 
 void attend(const Isa& isa, int threads) {

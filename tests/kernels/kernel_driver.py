@@ -17,8 +17,8 @@ from llama_source import CACHE, ROOT
 IS_X86 = platform.machine() in ("x86_64", "AMD64")
 SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
-# An emulated CPU for each ARM set: a Raspberry Pi 5's, and a Pi 4's.
-EMULATED = {"neon-dot": "cortex-a76", "neon": "cortex-a72"}
+# An emulated CPU for each ARM set: one with every extension, a Raspberry Pi 5's, and a Pi 4's.
+EMULATED = {"neon-i8mm": "max", "neon-dot": "cortex-a76", "neon": "cortex-a72"}
 SETS = ["avx2", "avx-vnni", "avx512-vnni", *EMULATED]
 
 
@@ -76,9 +76,21 @@ class Driver:
 
     def multiply(self, kind, blocks, inputs, threads=1):
         """The product, and the matrix as the kernels read it back."""
-        (tokens, columns), rows = inputs.shape, len(blocks)
-        self._send([0, threads, kind, rows, columns, tokens], blocks, inputs)
+        (tokens, columns), (rows, row_bytes) = inputs.shape, blocks.shape
+        self._send([0, threads, kind, rows, columns, 1, row_bytes, tokens, 0, 1], blocks, inputs)
         return self._receive(tokens, rows), self._receive(rows, columns)
+
+    def multiply_floats(self, kind, matrices, inputs, threads=1):
+        """Takes [slice, row, byte] and [slice, token, column]."""
+        (slices, tokens, columns), (count, rows, row_bytes) = inputs.shape, matrices.shape
+        self._send([0, threads, kind, rows, columns, count, row_bytes, tokens, 0, slices], matrices, inputs)
+        return self._receive(slices, tokens, rows)
+
+    def multiply_experts(self, kind, experts, inputs, ids, threads=1):
+        """Takes [expert, row, byte], [token, 1 or used, column] and [token, used]."""
+        (tokens, per_token, columns), (count, rows, row_bytes), used = inputs.shape, experts.shape, ids.shape[1]
+        self._send([0, threads, kind, rows, columns, count, row_bytes, tokens, used, per_token], experts, inputs, ids)
+        return self._receive(tokens, used, rows)
 
     def attend(self, case, threads=1):
         heads, queries, key_size = case.queries.shape

@@ -8,6 +8,8 @@ import numpy as np
 
 def round_activations(kind, inputs):
     """Each 32 activations become int8, with the largest at 127. For the types with 256-wide units, just under it."""
+    if gguf.GGML_QUANT_SIZES[kind][0] == 1:  # a matrix of floats takes them as they are
+        return inputs.astype(np.float64)
     blocks = inputs.reshape(-1, 32)
     scales = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-25)) / np.float32(127)
     if gguf.GGML_QUANT_SIZES[kind][0] == 256:
@@ -17,6 +19,13 @@ def round_activations(kind, inputs):
 
 def multiply(kind, blocks, inputs):
     return round_activations(kind, inputs) @ gguf.dequantize(blocks, kind).astype(np.float64).T
+
+
+def multiply_experts(kind, experts, inputs, ids):
+    """[token, used, row]. An id of -1 chooses no expert."""
+    products = np.stack([multiply(kind, blocks, inputs) for blocks in experts])
+    tokens, slots = np.indices(ids.shape)
+    return np.where(ids[..., None] < 0, 0, products[ids, tokens, slots % inputs.shape[1]])
 
 
 @dataclass

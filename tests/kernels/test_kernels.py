@@ -20,12 +20,17 @@ HALVES = {
     Kind.Q5_0: [0],
     Kind.Q5_1: [0, 2],
     Kind.Q8_0: [0],
+    Kind.Q2_K: [80, 82],
+    Kind.Q3_K: [108],
     Kind.Q4_K: [0, 2],
     Kind.Q5_K: [0, 2],
     Kind.Q6_K: [208],
     Kind.IQ4_NL: [0],
     Kind.IQ4_XS: [0],
+    Kind.MXFP4: [],
 }
+FLOATS = [Kind.F32, Kind.F16, Kind.BF16]
+each_float = pytest.mark.parametrize("kind", FLOATS, ids=lambda kind: kind.name)
 each_kind = pytest.mark.parametrize("kind", HALVES, ids=lambda kind: kind.name)
 each_cache = pytest.mark.parametrize("kind", [Kind.F16, Kind.Q8_0], ids=lambda kind: kind.name)
 
@@ -39,12 +44,16 @@ def driver(request):
 
 def matrix(rng, kind, rows, columns, fill=None):
     """Random bytes, or one byte repeated, under scales that are finite."""
+    if kind in FLOATS:
+        return gguf.quantize(rng.normal(size=(rows, columns)).astype(np.float32), kind).view(np.uint8)
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(256, size=(rows * columns // block_size, block_bytes), dtype=np.uint8)
     if fill is not None:
         blocks[:] = fill
     for offset in HALVES[kind]:
         blocks[:, offset : offset + 2] = rng.normal(0, 0.02, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    if kind == Kind.MXFP4:
+        blocks[:, 0] = rng.integers(118, 128, len(blocks))
     return blocks.reshape(rows, -1)
 
 
@@ -92,6 +101,50 @@ def test_a_token_gives_the_same_bits_at_any_width_and_thread_count(driver, kind)
 def test_a_matrix_large_enough_to_be_packed_by_several_threads(driver):
     rng = np.random.default_rng(2)
     check_product(driver, Kind.Q8_0, matrix(rng, Kind.Q8_0, 3001, 1024), rng.normal(size=(2, 1024)).astype("f"), 3)
+
+
+def test_the_smallest_and_largest_exponents_of_mxfp4(driver):
+    blocks = matrix(np.random.default_rng(0), Kind.MXFP4, 5, 32)
+    blocks[:, 0] = [0, 1, 2, 127, 250]
+    read_back = driver.multiply(Kind.MXFP4, blocks, np.zeros((1, 32), np.float32))[1]
+    assert_allclose(read_back, gguf.dequantize(blocks, Kind.MXFP4), rtol=0, atol=1e-37)
+
+
+@each_float
+def test_float_products_of_random_shapes_match_the_reference(driver, kind):
+    rng = np.random.default_rng(kind)
+    for rows, columns in [(1, 1), (4, 4), (7, 16), (130, 256), *rng.integers(2, 150, (5, 2))]:
+        count, sharing = rng.integers(1, 4, 2)
+        matrices = matrix(rng, kind, count * rows, columns).reshape(count, rows, -1)
+        inputs = rng.standard_t(3, (count * sharing, rng.integers(1, 40), columns)).astype(np.float32)
+        inputs *= rng.choice(np.float32([1, 1e-20, 1e25]))
+        expected = [reference.multiply(kind, matrices[i // sharing], part) for i, part in enumerate(inputs)]
+        product = driver.multiply_floats(kind, matrices, inputs, threads=rng.choice([1, 3, 8]))
+        assert_allclose(product, expected, rtol=0, atol=1e-6 * np.abs(inputs).sum(axis=2).max())
+
+
+@each_float
+def test_a_token_times_floats_gives_the_same_bits_at_any_width_and_thread_count(driver, kind):
+    rng = np.random.default_rng(1)
+    matrices, inputs = matrix(rng, kind, 70, 200)[None], rng.normal(size=(1, 37, 200)).astype(np.float32)
+    whole = driver.multiply_floats(kind, matrices, inputs)
+    for width in range(1, 18):
+        part = driver.multiply_floats(kind, matrices, inputs[:, -width:], threads=[1, 3, 8][width % 3])
+        assert_array_equal(part, whole[:, -width:])
+
+
+@pytest.mark.parametrize("kind", [*HALVES, *FLOATS], ids=lambda kind: kind.name)
+def test_experts_match_the_reference_and_a_token_gives_the_same_bits_alone(driver, kind):
+    rng = np.random.default_rng(kind)
+    for count, used, tokens, shared in [(1, 1, 1, True), (8, 3, 5, False), (3, 2, 70, True), (40, 4, 9, False)]:
+        rows, columns = rng.integers(1, 70), 256 * rng.integers(1, 3)
+        experts = matrix(rng, kind, count * rows, columns).reshape(count, rows, -1)
+        inputs = rng.normal(size=(tokens, 1 if shared else used, columns)).astype(np.float32)
+        ids = rng.integers(-(tokens > 1), count, (tokens, used), dtype=np.int32)
+        expected = reference.multiply_experts(kind, experts, inputs, ids)
+        product = driver.multiply_experts(kind, experts, inputs, ids, threads=rng.choice([1, 3, 8]))
+        assert_allclose(product, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
+        assert_array_equal(driver.multiply_experts(kind, experts, inputs[-1:], ids[-1:], threads=2), product[-1:])
 
 
 def attention(rng, kind, heads=6, kv_heads=2, queries=5, length=70, key_size=64, value_size=64):
@@ -174,9 +227,10 @@ def test_requests_whose_cells_are_shuffled_together_get_the_bits_that_they_get_a
 
 
 @pytest.mark.skipif(not kernel_driver.IS_X86, reason="emulates ARM on x86")
-@pytest.mark.parametrize(("name", "sets"), [("neon-dot", ["neon-dot", "neon"]), ("neon", ["neon"])])
-def test_an_arm_cpu_is_offered_the_sets_that_it_has(name, sets):
-    assert kernel_driver.sets_of(kernel_driver.command_for(name)) == sets
+@pytest.mark.parametrize("name", kernel_driver.EMULATED)
+def test_an_arm_cpu_is_offered_the_sets_that_it_has(name):
+    sets = ["neon-i8mm", "neon-dot", "neon"]
+    assert kernel_driver.sets_of(kernel_driver.command_for(name)) == sets[sets.index(name) :]
 
 
 def test_our_declarations_match_llama_cpps_headers(tmp_path):

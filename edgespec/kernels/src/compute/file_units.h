@@ -5,6 +5,9 @@
 //   Q5_0           | scale | 32 top bits | 16 nibble bytes |
 //   Q5_1           | scale | min | 32 top bits | 16 nibble bytes |
 //   Q8_0           | scale | 32 bytes |
+//   MXFP4          | exponent | 16 nibble bytes |
+//   Q2_K           | 16 factor bytes | 256 bit pairs | scale | -min |
+//   Q3_K           | 256 top bits | 256 bit pairs | 12 factor bytes | scale |
 //   Q4_K           | scale | -min | 12 factor bytes | 128 nibble bytes |
 //   Q5_K           | scale | -min | 12 factor bytes | 256 top bits | 128 nibble bytes |
 //   Q6_K           | 128 nibble bytes | 256 top bit pairs | 16 factors | scale |
@@ -18,7 +21,7 @@
 namespace edgespec {
 
 struct Unit {
-    uint16_t scale, min;  // half-precision floats
+    uint16_t scale, min;  // half-precision floats; for MXFP4, the exponent bits of a float
     int8_t factors[16];
     uint8_t min_factors[8];
     uint8_t values[256];
@@ -49,6 +52,20 @@ inline void add_top_bits(uint32_t bits, uint8_t* values) {
     }
 }
 
+// 64 bytes give 256 values of two bits.
+inline void split_pairs(const uint8_t* __restrict bytes, uint8_t* __restrict values) {
+    for (int block = 0; block < 8; block++) {
+        for (int i = 0; i < kBlock; i++) values[kBlock * block + i] = bytes[block / 4 * 32 + i] >> 2 * (block % 4) & 3;
+    }
+}
+
+// Bit b of byte i becomes bit `place` of value i of block b.
+inline void add_top_bits(const uint8_t* __restrict bytes, int place, uint8_t* __restrict values) {
+    for (int block = 0; block < 8; block++) {
+        for (int i = 0; i < kBlock; i++) values[kBlock * block + i] |= (bytes[i] >> block & 1) << place;
+    }
+}
+
 inline void read_k_factors(const uint8_t* bytes, Unit& unit) {
     for (int i = 0; i < 4; i++) {
         unit.factors[i] = bytes[i] & 63;
@@ -64,23 +81,33 @@ template <int F>
 inline void read_unit(const uint8_t* __restrict bytes, Unit& __restrict unit) {
     using namespace file;
     constexpr Format format = kFormats[F];
-    unit.scale = read<uint16_t>(bytes + (format.type == Type::Q6_K ? 208 : 0));
-    if constexpr (format.has_min) unit.min = read<uint16_t>(bytes + 2);
+    constexpr int scale_at = format.parts() == 2 ? format.file_bytes - format.factors_at() : 0;
+    unit.scale = read<uint16_t>(bytes + scale_at);
+    // The types with factors subtract their min.
+    if constexpr (format.has_min) unit.min = read<uint16_t>(bytes + scale_at + 2) ^ (format.blocks() > 1 ? 0x8000 : 0);
 
-    if constexpr (format.type == Type::Q8_0) {
+    if constexpr (format.type == Type::MXFP4) {
+        unit.scale = bytes[0] ? bytes[0] - 1 : 0;  // halved, as kE2M1 is doubled. Scales under 2^-126 become 0
+        split_nibbles<16>(bytes + 1, unit.values);
+    } else if constexpr (format.type == Type::Q2_K) {
+        std::memcpy(unit.factors, bytes, 16);
+        split_pairs(bytes + 16, unit.values);
+    } else if constexpr (format.type == Type::Q3_K) {
+        for (int i = 0; i < 16; i++) {
+            const int low = bytes[96 + i % 8] >> 4 * (i / 8) & 15, top = bytes[104 + i % 4] >> 2 * (i / 4) & 3;
+            unit.factors[i] = (low | top << 4) - 32;
+        }
+        split_pairs(bytes + 32, unit.values);
+        add_top_bits(bytes, 2, unit.values);
+    } else if constexpr (format.type == Type::Q8_0) {
         std::memcpy(unit.values, bytes + 2, kBlock);
     } else if constexpr (format.factors == Factors::None) {
         split_nibbles<16>(bytes + format.file_bytes - 16, unit.values);
         if constexpr (format.bits == 5) add_top_bits(read<uint32_t>(bytes + format.file_bytes - 20), unit.values);
     } else if constexpr (format.factors == Factors::ScaleAndMin) {
-        unit.min ^= 0x8000;  // these types subtract their min
         read_k_factors(bytes + 4, unit);
         for (int i = 0; i < 4; i++) split_nibbles<32>(bytes + format.file_bytes - 128 + 32 * i, unit.values + 64 * i);
-        if constexpr (format.bits == 5) {
-            for (int block = 0; block < 8; block++) {
-                for (int i = 0; i < kBlock; i++) unit.values[kBlock * block + i] |= (bytes[16 + i] >> block & 1) << 4;
-            }
-        }
+        if constexpr (format.bits == 5) add_top_bits(bytes + 16, 4, unit.values);
     } else if constexpr (format.type == Type::Q6_K) {
         std::memcpy(unit.factors, bytes + 192, 16);
         for (int i = 0; i < 2; i++) split_nibbles<64>(bytes + 64 * i, unit.values + 128 * i);

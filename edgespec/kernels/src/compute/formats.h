@@ -14,6 +14,8 @@
 // form eight groups of four, and the four bytes of a lane serve the four columns of a group:
 //
 //   8 bits   plane g is group g
+//   2 bits   bits 2g, 2g + 1 of plane 0 (1) are group g (g + 4)
+//   3 bits   as 2, and bit g of each byte of plane 2 is the top bit of group g
 //   4 bits   plane g holds group g in its low nibbles, and group g + 4 in its high nibbles
 //   5 bits   as 4, and bit g of each byte of plane 4 is the top bit of group g
 //   6 bits   as 4, and bits 2g, 2g + 1 of plane 4 (5) are the top bits of group g (g + 4)
@@ -36,62 +38,89 @@ enum class Type : int {
     Q5_0 = 6,
     Q5_1 = 7,
     Q8_0 = 8,
+    Q2_K = 10,
+    Q3_K = 11,
     Q4_K = 12,
     Q5_K = 13,
     Q6_K = 14,
     IQ4_NL = 20,
     IQ4_XS = 23,
+    I32 = 26,
+    BF16 = 30,
+    MXFP4 = 39,
 };
+
+// Matrices of these types are multiplied where they lie, and never packed.
+constexpr bool is_float(Type type) { return type == Type::F32 || type == Type::F16 || type == Type::BF16; }
 
 // How the blocks of a unit refine the unit's scale and min.
 enum class Factors {
-    None,         // a unit is one block
-    PerBlock,     // 2 planes: a signed byte for each block
-    PerHalf,      // 4 planes: a signed byte for each 16 columns
-    ScaleAndMin,  // 2 planes with a byte for each block (6 bits of scale, then the min's top 2),
-                  // and 1 plane with a nibble for each block (the min's low 4)
+    None,          // a unit is one block
+    PerBlock,      // 2 planes: a signed byte for each block
+    PerHalf,       // 4 planes: a signed byte for each 16 columns
+    ShortPerHalf,  // 6 signed bits for each 16 columns: 2 planes with their low 4 bits, and 1 with their top 2
+    ScaleAndMin,   // 2 planes with a byte for each block (6 bits of scale, then the min's top 2),
+                   // and 1 plane with a nibble for each block (the min's low 4)
+    BothPerHalf,   // 4 planes: a byte for each 16 columns (4 bits of scale, then 4 of min)
 };
 
-// A weight is  scale * factor * (value - zero) + min * min_factor.
+// What the bits of a weight stand for.
+enum class Codes {
+    Linear,     // themselves
+    NonLinear,  // one of kNonLinear
+    E2M1,       // one of kE2M1. The scale is a power of two, and takes one byte: the exponent bits of a float
+};
+alignas(16) constexpr int8_t kNonLinear[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+// Twice the 4-bit floats, plus 12, because unsigned values multiply faster.
+alignas(16) constexpr int8_t kE2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+// A weight is  scale * factor * (value - zero) + min * min_factor. No format has both a zero and a min.
 struct Format {
     Type type;
     int file_bytes;  // of one row's unit in the file
     int bits;
     int zero;
     bool has_min;
-    bool has_table;  // the four bits choose a value from kTable
+    Codes codes;
     Factors factors;
 
     constexpr int blocks() const { return factors == Factors::None ? 1 : 8; }
     constexpr int columns() const { return blocks() * kBlock; }
-    constexpr bool signed_values() const { return bits == 8 || has_table; }
+    // Of a block, each with factors of its own.
+    constexpr int parts() const {
+        return factors == Factors::PerHalf || factors == Factors::ShortPerHalf || factors == Factors::BothPerHalf ? 2 : 1;
+    }
+    // Of a value as the dot product sees it. Only values of 8 bits are signed.
+    constexpr int value_bits() const { return codes == Codes::NonLinear ? 8 : codes == Codes::E2M1 ? 5 : bits; }
     // Activation scales are powers of two, which saves a multiplication in each block and costs half a bit.
     // llama.cpp rounds as coarsely for these types: it has one scale for 256 activations.
     constexpr bool binary_scales() const { return factors != Factors::None; }
     constexpr int factor_planes() const {
-        return factors == Factors::None ? 0 : factors == Factors::PerBlock ? 2 : factors == Factors::PerHalf ? 4 : 3;
+        if (factors == Factors::PerHalf || factors == Factors::BothPerHalf) return 4;
+        return factors == Factors::None ? 0 : factors == Factors::PerBlock ? 2 : 3;
     }
     // Offsets within a packed unit, per row: multiply by R.
-    constexpr int factors_at() const { return has_min ? 4 : 2; }
+    constexpr int factors_at() const { return codes == Codes::E2M1 ? 1 : has_min ? 4 : 2; }
     constexpr int block_at(int block) const { return factors_at() + 4 * (factor_planes() + bits * block); }
     constexpr int packed_bytes() const { return block_at(blocks()); }
 };
 
 constexpr Format kFormats[] = {
-    {Type::Q4_0, 18, 4, 8, false, false, Factors::None},
-    {Type::Q4_1, 20, 4, 0, true, false, Factors::None},
-    {Type::Q5_0, 22, 5, 16, false, false, Factors::None},
-    {Type::Q5_1, 24, 5, 0, true, false, Factors::None},
-    {Type::Q8_0, 34, 8, 0, false, false, Factors::None},
-    {Type::Q4_K, 144, 4, 0, true, false, Factors::ScaleAndMin},
-    {Type::Q5_K, 176, 5, 0, true, false, Factors::ScaleAndMin},
-    {Type::Q6_K, 210, 6, 32, false, false, Factors::PerHalf},
-    {Type::IQ4_NL, 18, 4, 0, false, true, Factors::None},
-    {Type::IQ4_XS, 136, 4, 0, false, true, Factors::PerBlock},
+    {Type::Q4_0, 18, 4, 8, false, Codes::Linear, Factors::None},
+    {Type::Q4_1, 20, 4, 0, true, Codes::Linear, Factors::None},
+    {Type::Q5_0, 22, 5, 16, false, Codes::Linear, Factors::None},
+    {Type::Q5_1, 24, 5, 0, true, Codes::Linear, Factors::None},
+    {Type::Q8_0, 34, 8, 0, false, Codes::Linear, Factors::None},
+    {Type::Q2_K, 84, 2, 0, true, Codes::Linear, Factors::BothPerHalf},
+    {Type::Q3_K, 110, 3, 4, false, Codes::Linear, Factors::ShortPerHalf},
+    {Type::Q4_K, 144, 4, 0, true, Codes::Linear, Factors::ScaleAndMin},
+    {Type::Q5_K, 176, 5, 0, true, Codes::Linear, Factors::ScaleAndMin},
+    {Type::Q6_K, 210, 6, 32, false, Codes::Linear, Factors::PerHalf},
+    {Type::IQ4_NL, 18, 4, 0, false, Codes::NonLinear, Factors::None},
+    {Type::IQ4_XS, 136, 4, 0, false, Codes::NonLinear, Factors::PerBlock},
+    {Type::MXFP4, 17, 4, 12, false, Codes::E2M1, Factors::None},
 };
 constexpr int kFormatCount = sizeof(kFormats) / sizeof(kFormats[0]);
-
-alignas(16) constexpr int8_t kTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 // Where the first two units of a tile lie. Each later one follows the one before the last.
 struct Tile {

@@ -11,45 +11,48 @@ constexpr int64_t kPromptItemRows = 128;  // rows that reuse a group's activatio
 
 int64_t tiles_of(const Product& product) { return divide_up(product.rows, product.matrix.tile_rows); }
 
-void multiply_tiles(const Isa& isa, const Product& product, int64_t begin, int64_t end, int64_t tokens) {
+void multiply_tiles(const Isa& isa, const Product& product, int64_t begin, int64_t end) {
     const PackedMatrix& matrix = product.matrix;
-    const int64_t blocks = matrix.columns / kBlock, tile_rows = matrix.tile_rows;
-    for (int64_t first = 0; first < tokens; first += kMaxTokens) {
-        const int width = int(std::min<int64_t>(kMaxTokens, tokens - first));
-        for (int64_t tile = begin; tile < end; tile++) {
-            const int64_t row = tile * tile_rows;
-            const Output out = {product.out + first * matrix.rows + row, matrix.rows,
-                                int(std::min(tile_rows, matrix.rows - row))};
-            isa.matrix[matrix.format].multiply(matrix.tile(tile), blocks, product.input + first * blocks, width, out);
+    const Quantized& input = product.input;
+    for (int64_t first = 0; first < input.tokens; first += kMaxTokens) {
+        const int width = input.width(first);
+        float* tokens[kMaxTokens];
+        for (int t = 0; t < width; t++) tokens[t] = product.out + (first + t) * matrix.rows;
+        for (int64_t index = begin; index < end; index++) {
+            const Tile tile = matrix.tile(index), ahead = {tile.unit + kAheadBytes, tile.next + kAheadBytes};
+            const Output out = {tokens, index * matrix.tile_rows, matrix.rows_in(index)};
+            isa.matrix[matrix.format].multiply(tile, ahead, input.blocks, input.at(first), width, out);
         }
     }
 }
 
 }  // namespace
 
-QuantizeJob::QuantizeJob(const MatrixKernels& kernels, Rows<const float> input, int64_t columns, Activation* out,
-                         int threads)
-    : kernels_(kernels), input_(input), blocks_(columns / kBlock), out_(out) {
-    items = input.size() == 1 || input.size() * columns <= kSoloFloats ? 1 : threads;
+int64_t pieces_per_item(int64_t pieces, int64_t piece_bytes, int64_t piece_rows, int64_t tokens, int threads) {
+    const int64_t wanted = tokens > kMaxTokens ? kPromptItemRows / piece_rows : divide_up(kItemBytes, piece_bytes);
+    return std::clamp<int64_t>(pieces / (8 * threads), 1, wanted);
+}
+
+QuantizeJob::QuantizeJob(const MatrixKernels& kernels, Rows<const float> input, const Quantized& out, int threads)
+    : kernels_(kernels), input_(input), out_(out) {
+    items = out.tokens == 1 || out.tokens * out.blocks * kBlock <= kSoloFloats ? 1 : threads;
 }
 
 // Items are runs of blocks, not of tokens: the tokens of a block share cache lines.
 void QuantizeJob::run(int item, float*) const {
-    const int64_t tokens = input_.size(), begin = blocks_ * item / items, end = blocks_ * (item + 1) / items;
-    for (int64_t token = 0; token < tokens; token++) {
-        const int64_t first = token - token % kMaxTokens, width = std::min<int64_t>(kMaxTokens, tokens - first);
-        Activation* out = out_ + first * blocks_ + begin * width + (token - first);
-        kernels_.quantize(input_.row(token) + begin * kBlock, end - begin, out, int(width));
+    const int64_t begin = out_.blocks * item / items, end = out_.blocks * (item + 1) / items;
+    for (int64_t token = 0; token < out_.tokens; token++) {
+        const int width = out_.width(token);
+        kernels_.quantize(input_.row(token) + begin * kBlock, end - begin, out_.at(token) + begin * width, width);
     }
 }
 
-MultiplyJob::MultiplyJob(const Isa& isa, std::vector<Product> products, int64_t tokens, int threads)
-    : isa_(isa), products_(std::move(products)), tokens_(tokens) {
+MultiplyJob::MultiplyJob(const Isa& isa, std::vector<Product> products, int threads)
+    : isa_(isa), products_(std::move(products)) {
     int64_t tiles = 0;
     for (const Product& product : products_) tiles += tiles_of(product);
-    const int64_t wanted =
-        tokens > kMaxTokens ? kPromptItemRows / isa.tile_rows : divide_up(kItemBytes, products_[0].matrix.tile_bytes());
-    tiles_per_item_ = std::clamp<int64_t>(tiles / (8 * threads), 1, wanted);
+    const Product& first = products_[0];
+    tiles_per_item_ = pieces_per_item(tiles, first.matrix.tile_bytes(), isa.tile_rows, first.input.tokens, threads);
     items = 0;
     for (const Product& product : products_) items += items_of(product);
 }
@@ -65,18 +68,19 @@ const Product& MultiplyJob::locate(int& item) const {
 void MultiplyJob::run(int item, float*) const {
     const Product& product = locate(item);
     const int64_t begin = item * tiles_per_item_;
-    multiply_tiles(isa_, product, begin, std::min(begin + tiles_per_item_, tiles_of(product)), tokens_);
+    multiply_tiles(isa_, product, begin, std::min(begin + tiles_per_item_, tiles_of(product)));
 }
 
-Weights MultiplyJob::weights_from(int item) const {
+Weights MultiplyJob::first_weights(int thread, int threads) const {
+    int item = Team::first_item(items, thread, threads);
     if (item >= items) return {};
     const PackedMatrix& matrix = locate(item).matrix;
     const int64_t tile = item * tiles_per_item_;
     return {matrix.tile(tile), (matrix.tiles() - tile) * matrix.tile_bytes() / 2};
 }
 
-ShortlistJob::ShortlistJob(const Isa& isa, const Product& product, const uint8_t* wanted, int64_t tokens, int threads)
-    : isa_(isa), product_(product), wanted_(wanted), tokens_(tokens) {
+ShortlistJob::ShortlistJob(const Isa& isa, const Product& product, const uint8_t* wanted, int threads)
+    : isa_(isa), product_(product), wanted_(wanted) {
     items = 4 * threads;
 }
 
@@ -84,11 +88,11 @@ void ShortlistJob::run(int item, float*) const {
     const PackedMatrix& matrix = product_.matrix;
     const int64_t first = tiles_of(product_), tiles = matrix.tiles() - first;
     for (int64_t tile = first + tiles * item / items; tile < first + tiles * (item + 1) / items; tile++) {
-        const int64_t row = tile * matrix.tile_rows, rows = std::min<int64_t>(matrix.tile_rows, matrix.rows - row);
+        const int64_t row = tile * matrix.tile_rows, rows = matrix.rows_in(tile);
         if (wanted_[row / kShortlistGroup]) {
-            multiply_tiles(isa_, product_, tile, tile + 1, tokens_);
+            multiply_tiles(isa_, product_, tile, tile + 1);
         } else {
-            for (int64_t token = 0; token < tokens_; token++)
+            for (int64_t token = 0; token < product_.input.tokens; token++)
                 std::fill_n(product_.out + token * matrix.rows + row, rows, -INFINITY);
         }
     }

@@ -1,10 +1,12 @@
 // The kernels cut into items that any thread may run, in any order, with the same result.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "isa/isa.h"
 #include "compute/pack.h"
+#include "compute/team.h"
 
 namespace edgespec {
 
@@ -42,13 +44,22 @@ struct Weights {
     size_t bytes = 0;  // in each of the two streams
 };
 
+// How far ahead of its work, in each of the two streams, a thread prefetches weights.
+constexpr int64_t kAheadBytes = 6144;
+// Of weights that a thread fetches while it waits at a barrier; half of a small second-level cache.
+constexpr size_t kEarlyBytes = 256 << 10;
+
+// How many of `pieces`, which have piece_bytes of weights and piece_rows rows each, make one item.
+int64_t pieces_per_item(int64_t pieces, int64_t piece_bytes, int64_t piece_rows, int64_t tokens, int threads);
+
 class Job {
   public:
     virtual ~Job() = default;
     virtual void run(int item, float* scratch) const = 0;
     virtual size_t scratch_floats() const { return 0; }
-    // The weights from an item on, which an idle thread may fetch early.
-    virtual Weights weights_from(int /*item*/) const { return {}; }
+    virtual bool has_weights() const { return false; }
+    // The weights that a thread will begin with. It asks while it waits for the jobs before this one, to fetch them early.
+    virtual Weights first_weights(int /*thread*/, int /*threads*/) const { return {}; }
 
     // For a job whose items depend on what an earlier job finds.
     virtual int items_in_this_pass() const { return items; }
@@ -56,22 +67,31 @@ class Job {
     int items = 1;  // if 1, the job runs on the first thread in every pass
 };
 
-// Quantises a pass's input for one format. The result is [group of kMaxTokens][block][token].
+// A pass's input, quantised for one format: [group of kMaxTokens][block][token].
+struct Quantized {
+    Activation* data;
+    int64_t tokens, blocks;
+
+    // The number of tokens in a token's group, which is the distance between its blocks.
+    int width(int64_t token) const { return int(std::min<int64_t>(kMaxTokens, tokens - token + token % kMaxTokens)); }
+    Activation* at(int64_t token) const { return data + (token - token % kMaxTokens) * blocks + token % kMaxTokens; }
+    Bytes bytes() const { return {data, tokens * blocks * sizeof(Activation)}; }
+};
+
 class QuantizeJob : public Job {
   public:
-    QuantizeJob(const MatrixKernels& kernels, Rows<const float> input, int64_t columns, Activation* out, int threads);
+    QuantizeJob(const MatrixKernels& kernels, Rows<const float> input, const Quantized& out, int threads);
     void run(int item, float* scratch) const override;
 
   private:
     const MatrixKernels& kernels_;
     Rows<const float> input_;
-    int64_t blocks_;
-    Activation* out_;
+    Quantized out_;
 };
 
 struct Product {
     PackedMatrix matrix;
-    const Activation* input;
+    Quantized input;
     float* out;    // [token][matrix.rows]
     int64_t rows;  // to compute: all of them, or a multiple of the tile
 };
@@ -79,9 +99,10 @@ struct Product {
 // Several matrices times the same tokens, as one run of tiles.
 class MultiplyJob : public Job {
   public:
-    MultiplyJob(const Isa& isa, std::vector<Product> products, int64_t tokens, int threads);
+    MultiplyJob(const Isa& isa, std::vector<Product> products, int threads);
     void run(int item, float* scratch) const override;
-    Weights weights_from(int item) const override;
+    bool has_weights() const override { return true; }
+    Weights first_weights(int thread, int threads) const override;
 
   private:
     int items_of(const Product& product) const;
@@ -90,7 +111,7 @@ class MultiplyJob : public Job {
 
     const Isa& isa_;
     std::vector<Product> products_;
-    int64_t tokens_, tiles_per_item_;
+    int64_t tiles_per_item_;
 };
 
 constexpr int kShortlistGroup = 32;  // rows; a multiple of every instruction set's tile
@@ -98,14 +119,13 @@ constexpr int kShortlistGroup = 32;  // rows; a multiple of every instruction se
 // The rows past product.rows of a draft's output matrix: those in a wanted group are computed, the rest are -infinity.
 class ShortlistJob : public Job {
   public:
-    ShortlistJob(const Isa& isa, const Product& product, const uint8_t* wanted, int64_t tokens, int threads);
+    ShortlistJob(const Isa& isa, const Product& product, const uint8_t* wanted, int threads);
     void run(int item, float* scratch) const override;
 
   private:
     const Isa& isa_;
     Product product_;
     const uint8_t* wanted_;  // a flag for each group of the whole matrix; may change between passes
-    int64_t tokens_;
 };
 
 // Looks tokens up in a packed embedding matrix.

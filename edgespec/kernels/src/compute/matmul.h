@@ -1,11 +1,11 @@
-// Matrix times tokens, for every format and instruction set. formats.h draws the packed layout.
+// The arithmetic of a packed matrix times tokens, for every format and instruction set. formats.h draws the layout.
 //
-//   for each block of the tile:      unpack it once, into registers
-//       for each token:              dot = integer dot product of 32 columns, one row a lane
-//                                    total[token] += dot * the token's scale * scale + sum * min
+//   for each block of the tile, and each token:
+//       dot = integer dot product of 32 columns, one row a lane
+//       total[token] += dot * the token's scale * scale + sum * min
 //
-// The integer part is exact, and the float part runs block by block whatever the number of tokens.
-// So a token's result does not depend on what shares its pass.
+// The integer part is exact, and the float part runs block by block whatever the number of tokens. So a token's result
+// does not depend on what shares its pass. The matmul_*.h files order these loops to suit a CPU, and give the same bits.
 #pragma once
 
 namespace edgespec {
@@ -13,29 +13,36 @@ namespace {
 
 constexpr int kTileRows = kLanes * kVectors;
 constexpr float kSmallestPeak = 1e-25f;  // that a block of activations is scaled for; its inverse must stay finite
-// Weights are fetched in two steps: into the second-level cache, which has more misses in flight, and then the first.
-constexpr int kFarBytes = 6144, kNearBytes = 768;
+// Weights are fetched in two steps: from far ahead into the second-level cache, which has more misses in flight, and
+// from this far ahead into the first.
+constexpr int kNearBytes = 768;
 
 // What is taken from a value, as the dot product sees it, to give the weight.
-constexpr int zero_of(const Format& format) { return format.signed_values() && kUnsignedWeights ? 128 : format.zero; }
+constexpr int zero_of(const Format& format) { return format.value_bits() == 8 && kUnsignedWeights ? 128 : format.zero; }
+
+template <int F>
+using DotOf = Dot<kFormats[F].value_bits(), kGroups / kFormats[F].parts()>;
 
 // One block of kLanes rows, ready to multiply.
 struct Unpacked {
     Words groups[kGroups];
-    Floats scale[2];  // the second is for Factors::PerHalf
-    Floats min;
+    Floats scale[2], min[2];  // of each part
 };
 
 template <int F, int G>
 inline Words unpack_group(const uint8_t* planes) {
     constexpr Format format = kFormats[F];
     const auto plane = [&](int index) { return load<Words>(planes + 4 * kTileRows * index); };
-    // Moves bit `from` of each byte to bit 4.
-    const auto to_bit_4 = [](Words word, int from) { return from < 4 ? word << (4 - from) : word >> (from - 4); };
-    Words group = format.bits == 8 ? plane(G) : plane(G % 4) >> (G / 4 * 4) & 0x0f0f0f0f;
-    if constexpr (format.bits == 5) group |= to_bit_4(plane(4), G) & 0x10101010;
-    if constexpr (format.bits == 6) group |= to_bit_4(plane(4 + G / 4), 2 * (G % 4)) & 0x30303030;
-    if constexpr (format.has_table) group = look_up(load<Table>(kTable) ^ (kUnsignedWeights ? -128 : 0), group);
+    const auto moved = [](Words word, int from, int to) { return from < to ? word << (to - from) : word >> (from - to); };
+    Words group = format.bits == 8  ? plane(G)
+                  : format.bits < 4 ? plane(G / 4) >> 2 * (G % 4) & 0x03030303
+                                    : plane(G % 4) >> (G / 4 * 4) & 0x0f0f0f0f;
+    if constexpr (format.bits == 3) group |= moved(plane(2), G, 2) & 0x04040404;
+    if constexpr (format.bits == 5) group |= moved(plane(4), G, 4) & 0x10101010;
+    if constexpr (format.bits == 6) group |= moved(plane(4 + G / 4), 2 * (G % 4), 4) & 0x30303030;
+    if constexpr (format.codes == Codes::E2M1) group = look_up(load<Table>(kE2M1), group);
+    if constexpr (format.codes == Codes::NonLinear)
+        group = look_up(load<Table>(kNonLinear) ^ (kUnsignedWeights ? -128 : 0), group);
     if constexpr (format.bits == 8 && kUnsignedWeights) group ^= 0x80808080;
     return group;
 }
@@ -50,100 +57,60 @@ inline Unpacked unpack(const uint8_t* unit, int block, int vector) {
     Unpacked weights;
     const uint8_t* planes = lanes + format.block_at(block) * kTileRows;
     unroll<kGroups>([&](auto g) { weights.groups[g] = unpack_group<F, g>(planes); });
-    weights.scale[0] = weights.scale[1] = from_halves(unit + 2 * kLanes * vector);
-    weights.min = format.has_min ? from_halves(unit + 2 * (kTileRows + kLanes * vector)) : Floats{};
-    if constexpr (format.factors == Factors::PerBlock) {
-        weights.scale[0] *= signed_factor(block);
-    } else if constexpr (format.factors == Factors::PerHalf) {
-        weights.scale[0] *= signed_factor(2 * block);
-        weights.scale[1] *= signed_factor(2 * block + 1);
-    } else if constexpr (format.factors == Factors::ScaleAndMin) {
-        const Words byte = factors(block / 4) >> 8 * (block % 4);
-        weights.scale[0] *= to_floats(Ints(byte & 63));
-        weights.min *= to_floats(Ints((byte >> 2 & 48) | (factors(2) >> 4 * block & 15)));
+    const Floats scale = format.codes == Codes::E2M1 ? from_exponents(unit + kLanes * vector)
+                                                     : from_halves(unit + 2 * kLanes * vector);
+    const Floats min = format.has_min ? from_halves(unit + 2 * (kTileRows + kLanes * vector)) : Floats{};
+    for (int part = 0; part < format.parts(); part++) {
+        const int i = format.parts() * block + part;
+        weights.scale[part] = scale, weights.min[part] = min;
+        if constexpr (format.factors == Factors::PerBlock || format.factors == Factors::PerHalf) {
+            weights.scale[part] *= signed_factor(i);
+        } else if constexpr (format.factors == Factors::ShortPerHalf) {
+            const Ints top = Ints(factors(2) << (30 - 2 * i)) >> 26 & -16;
+            weights.scale[part] *= to_floats(top | Ints(factors(i / 8) >> 4 * (i % 8) & 15));
+        } else if constexpr (format.factors == Factors::ScaleAndMin) {
+            const Words byte = factors(i / 4) >> 8 * (i % 4);
+            weights.scale[part] *= to_floats(Ints(byte & 63));
+            weights.min[part] *= to_floats(Ints((byte >> 2 & 48) | (factors(2) >> 4 * i & 15)));
+        } else if constexpr (format.factors == Factors::BothPerHalf) {
+            const Words byte = factors(i / 4) >> 8 * (i % 4);
+            weights.scale[part] *= to_floats(Ints(byte & 15));
+            weights.min[part] *= to_floats(Ints(byte >> 4 & 15));
+        }
     }
     return weights;
 }
 
-// A dot product that began from the token's `start`, times the token's scale.
+// What the integer dot product of a token's part begins from.
 template <int F>
-inline Floats scaled(Ints dot, const Activation& input) {
-    return kFormats[F].binary_scales() ? Floats(dot) - splat(input.scale) : to_floats(dot) * splat(input.scale);
+inline Ints start_of(const Activation& input, int part) {
+    if constexpr (kFormats[F].has_min) return kFormats[F].binary_scales() ? Ints(splat(input.scale)) : Ints{};
+    return zero_of(kFormats[F]) != 0 || kFormats[F].binary_scales() ? splat(input.start[part]) : Ints{};
+}
+
+// Adds the share of one part of a block to a token's total. `dot` began from start_of.
+template <int F>
+inline Floats add_part(Floats total, Ints dot, const Unpacked& weights, const Activation& input, int part) {
+    const Floats scaled =
+        kFormats[F].binary_scales() ? Floats(dot) - splat(input.scale) : to_floats(dot) * splat(input.scale);
+    total = fma(scaled, weights.scale[part], total);
+    return kFormats[F].has_min ? fma(weights.min[part], splat(input.sum[part]), total) : total;
 }
 
 template <int F>
-inline void prefetch_ahead(const uint8_t* unit, int block) {
+inline void prefetch_block(const uint8_t* unit, const uint8_t* unit_ahead, int block) {
     constexpr int block_bytes = kFormats[F].packed_bytes() * kTileRows / kFormats[F].blocks();
     unroll<(block_bytes + 63) / 64>([&](auto line) {
-        prefetch<2>(unit, block * block_bytes + 64 * line + kFarBytes);
+        prefetch<2>(unit_ahead, block * block_bytes + 64 * line);
         prefetch<3>(unit, block * block_bytes + 64 * line + kNearBytes);
     });
 }
 
 inline void write_rows(const Output& out, int token, const void* totals) {
     if (out.rows == kTileRows)
-        __builtin_memcpy(out.data + token * out.stride, totals, 4 * kTileRows);
+        __builtin_memcpy(out.tokens[token] + out.first_row, totals, 4 * kTileRows);
     else
-        __builtin_memcpy(out.data + token * out.stride, totals, 4 * out.rows);
-}
-
-// Adds one block's share to the totals of N tokens. Their dot products are interleaved to hide latency.
-template <int F, int N>
-inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* input, float* totals) {
-    static constexpr Format format = kFormats[F];  // static, because GCC 12 crashes on a local one in these lambdas
-    constexpr int parts = format.factors == Factors::PerHalf ? 2 : 1, groups = kGroups / parts;
-    constexpr bool has_start = zero_of(format) != 0 || format.binary_scales();
-    Floats sums[N][kVectors];
-    // Calls body(token, vector, its running total).
-    const auto each = [&](auto body) {
-        unroll<N * kVectors>([&](auto i) { body(i / kVectors, i % kVectors, sums[i / kVectors][i % kVectors]); });
-    };
-
-    unroll<parts>([&](auto part) {
-        Dot<format.signed_values() ? 8 : format.bits> dots[N][kVectors];
-        each([&](int t, int v, Floats&) { dots[t][v].sum = has_start ? splat(input[t].start[part]) : Ints{}; });
-        unroll<groups>([&](auto step) {
-            constexpr int g = decltype(part)::value * groups + decltype(step)::value;
-            each([&](int t, int v, Floats&) { dots[t][v].template add<g>(weights[v].groups[g], input[t].values); });
-        });
-        each([&](int t, int v, Floats& sum) {
-            if (part == 0) sum = load<Floats>(totals + kTileRows * t + kLanes * v);
-            sum = fma(scaled<F>(dots[t][v].sum, input[t]), weights[v].scale[part], sum);
-        });
-    });
-    each([&](int t, int v, Floats& sum) {
-        store(totals + kTileRows * t + kLanes * v,
-              format.has_min ? fma(weights[v].min, splat(input[t].sum), sum) : sum);
-    });
-}
-
-template <int F>
-__attribute__((flatten)) void multiply(Tile tile, int64_t blocks, const Activation* __restrict input, int tokens,
-                                       const Output& out) {
-    constexpr Format format = kFormats[F];
-    constexpr int unit_bytes = format.packed_bytes() * kTileRows;
-    alignas(64) float totals[kMaxTokens * kTileRows];
-    for (int t = 0; t < tokens; t++) {
-        unroll<kVectors>([&](auto v) {
-            store(totals + kTileRows * t + kLanes * v, Floats{});
-            prefetch<3>(out.data + t * out.stride, 4 * kLanes * v);
-        });
-    }
-    for (; blocks > 0; blocks -= format.blocks(), tile = tile.advanced(unit_bytes)) {
-        for (int block = 0; block < format.blocks(); block++, input += tokens) {
-            prefetch_ahead<F>(tile.unit, block);
-            Unpacked weights[kVectors];
-            unroll<kVectors>([&](auto v) { weights[v] = unpack<F>(tile.unit, block, v); });
-            int t = 0;
-            for (; t + kTokensAtOnce <= tokens; t += kTokensAtOnce) {
-                accumulate<F, kTokensAtOnce>(weights, input + t, totals + kTileRows * t);
-            }
-            unroll<kTokensAtOnce - 1>([&](auto fewer) {
-                if (tokens - t == fewer + 1) accumulate<F, fewer + 1>(weights, input + t, totals + kTileRows * t);
-            });
-        }
-    }
-    for (int t = 0; t < tokens; t++) write_rows(out, t, totals + kTileRows * t);
+        __builtin_memcpy(out.tokens[token] + out.first_row, totals, 4 * out.rows);
 }
 
 template <int F>
@@ -161,11 +128,14 @@ __attribute__((flatten)) void quantize(const float* input, int64_t blocks, Activ
         }
         int32_t sums[2];
         round_block(input + kBlock * block, 1 / scale, activation.values, sums);
-        const int32_t sum = sums[0] + sums[1];
+        if constexpr (format.parts() == 1) sums[0] += sums[1];
         activation.scale = format.binary_scales() ? load<float>(&bias) : scale;
-        activation.sum = float(sum) * scale;
-        activation.start[0] = int32_t(bias - zero_of(format) * (format.factors == Factors::PerHalf ? sums[0] : sum));
-        activation.start[1] = int32_t(bias - zero_of(format) * sums[1]);
+        for (int part = 0; part < 2; part++) {
+            if constexpr (format.has_min)
+                activation.sum[part] = float(sums[part]) * scale;
+            else
+                activation.start[part] = int32_t(bias - zero_of(format) * sums[part]);
+        }
     }
 }
 
@@ -179,8 +149,8 @@ void read_row(Tile tile, int64_t blocks, int row, float* out) {
         for (int i = 0; i < kBlock; i++) {
             const uint8_t byte = uint8_t(weights.groups[i / 4][lane] >> 8 * (i % 4));
             const int value = (kUnsignedWeights ? int(byte) : int(int8_t(byte))) - zero_of(format);
-            const float scale = weights.scale[format.factors == Factors::PerHalf ? i / 16 : 0][lane];
-            out[kBlock * block + i] = scale * float(value) + weights.min[lane];
+            const int part = i * format.parts() / kBlock;
+            out[kBlock * block + i] = weights.scale[part][lane] * float(value) + weights.min[part][lane];
         }
     }
 }

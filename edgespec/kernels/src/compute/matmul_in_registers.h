@@ -1,11 +1,11 @@
-// The product of matmul.h, with its loops the other way round, for a set that has too few registers for a block.
+// The product of matmul.h, for a set that has too few registers for an unpacked block.
 //
 //   for each run of up to kTokensAtOnce tokens, whose totals stay in registers:
 //       for each block of the tile:
 //           for each group:      unpack it, and add it to each token's dot product
-//           for each token:      total += dot * the token's scale * scale + sum * min
+//           for each token:      add the block's share to its total
 //
-// A token's arithmetic is the same, so both give the same bits. Later runs find the tile in the CPU's cache.
+// Later runs find the tile in the CPU's cache.
 #pragma once
 
 #include "compute/matmul.h"
@@ -15,19 +15,18 @@ namespace {
 
 // `input` has `stride` tokens in each block.
 template <int F, int N>
-__attribute__((flatten, noinline)) void multiply_run(Tile tile, int64_t blocks, const Activation* __restrict input,
-                                                     int stride, const Output& out) {
-    static constexpr Format format = kFormats[F];
-    constexpr int parts = format.factors == Factors::PerHalf ? 2 : 1, groups = kGroups / parts;
-    constexpr bool has_start = zero_of(format) != 0 || format.binary_scales(), has_min = format.has_min;
-    using Dots = Dot<format.signed_values() ? 8 : format.bits>[N];
+__attribute__((flatten, noinline)) void multiply_run(Tile tile, Tile ahead, int64_t blocks,
+                                                     const Activation* __restrict input, int stride,
+                                                     const Output& out) {
+    constexpr int parts = kFormats[F].parts(), groups = kGroups / parts;
+    constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks();
     Floats totals[N] = {};
-    for (; blocks > 0; blocks -= format.blocks(), tile = tile.advanced(format.packed_bytes() * kTileRows)) {
-        for (int block = 0; block < format.blocks(); block++, input += stride) {
-            prefetch_ahead<F>(tile.unit, block);
-            const uint8_t* planes = tile.unit + format.block_at(block) * kTileRows;
+    for (; blocks > 0; blocks -= unit_blocks, tile = tile.advanced(unit_bytes), ahead = ahead.advanced(unit_bytes)) {
+        for (int block = 0; block < unit_blocks; block++, input += stride) {
+            prefetch_block<F>(tile.unit, ahead.unit, block);
+            const uint8_t* planes = tile.unit + kFormats[F].block_at(block) * kTileRows;
             unroll<parts>([&](auto part) {
-                Dots dots = {};
+                DotOf<F> dots[N] = {};
                 unroll<groups>([&](auto step) {
                     constexpr int g = decltype(part)::value * groups + decltype(step)::value;
                     asm volatile("" : "+r"(planes));  // or the compiler unpacks all groups first, onto the stack
@@ -36,9 +35,7 @@ __attribute__((flatten, noinline)) void multiply_run(Tile tile, int64_t blocks, 
                 });
                 const Unpacked weights = unpack<F>(tile.unit, block, 0);  // only its scales are used
                 unroll<N>([&](auto t) {
-                    const Ints dot = has_start ? dots[t].sum + splat(input[t].start[part]) : dots[t].sum;
-                    totals[t] = fma(scaled<F>(dot, input[t]), weights.scale[part], totals[t]);
-                    if constexpr (has_min) totals[t] = fma(weights.min, splat(input[t].sum), totals[t]);
+                    totals[t] = add_part<F>(totals[t], dots[t].sum + start_of<F>(input[t], part), weights, input[t], part);
                 });
             });
         }
@@ -50,17 +47,15 @@ __attribute__((flatten, noinline)) void multiply_run(Tile tile, int64_t blocks, 
 }
 
 template <int F>
-void multiply_in_registers(Tile tile, int64_t blocks, const Activation* input, int tokens, const Output& out) {
-    // Runs are as even as can be, because a short one unpacks the tile for few tokens.
-    for (int first = 0, runs = (tokens + kTokensAtOnce - 1) / kTokensAtOnce; runs > 0; runs--) {
-        const int count = (tokens - first + runs - 1) / runs;
-        const Output part = {out.data + first * out.stride, out.stride, out.rows};
-        unroll<kTokensAtOnce>([&](auto n) {
-            if (count == n + 1) multiply_run<F, n + 1>(tile, blocks, input + first, tokens, part);
+struct InRegisters {
+    static void multiply(Tile tile, Tile ahead, int64_t blocks, const Activation* input, int tokens,
+                         const Output& out) {
+        in_even_runs<kTokensAtOnce>(tokens, [&](int first, auto count) {
+            multiply_run<F, count>(tile, ahead, blocks, input + first, tokens,
+                                   {out.tokens + first, out.first_row, out.rows});
         });
-        first += count;
     }
-}
+};
 
 }  // namespace
 }  // namespace edgespec

@@ -21,6 +21,11 @@ void to_planes(const uint8_t* values, uint32_t (&planes)[Bits]) {
     std::memcpy(groups, values, kBlock);
     if constexpr (Bits == 8) {
         std::memcpy(planes, groups, kBlock);
+    } else if constexpr (Bits < 4) {
+        for (int g = 0; g < kGroups; g++) {
+            planes[g / 4] |= (groups[g] & 0x03030303) << 2 * (g % 4);
+            if constexpr (Bits == 3) planes[2] |= (groups[g] >> 2 & 0x01010101) << g;
+        }
     } else {
         for (int g = 0; g < 4; g++) planes[g] = (groups[g] & 0x0f0f0f0f) | (groups[g + 4] & 0x0f0f0f0f) << 4;
         for (int g = 0; g < kGroups; g++) {
@@ -36,7 +41,10 @@ void write_unit(const Unit& unit, int row, int tile_rows, uint8_t* packed) {
     const auto write_planes = [&](int at, const uint32_t* planes, int count) {
         for (int p = 0; p < count; p++) std::memcpy(packed + (at + 4 * p) * tile_rows + 4 * row, planes + p, 4);
     };
-    std::memcpy(packed + 2 * row, &unit.scale, 2);
+    if constexpr (format.codes == Codes::E2M1)
+        packed[row] = uint8_t(unit.scale);
+    else
+        std::memcpy(packed + 2 * row, &unit.scale, 2);
     if constexpr (format.has_min) std::memcpy(packed + 2 * (tile_rows + row), &unit.min, 2);
 
     uint32_t factors[4] = {};
@@ -44,6 +52,11 @@ void write_unit(const Unit& unit, int row, int tile_rows, uint8_t* packed) {
         for (int block = 0; block < 8; block++) {
             factors[block / 4] |= uint32_t(unit.factors[block] | unit.min_factors[block] >> 4 << 6) << 8 * (block % 4);
             factors[2] |= uint32_t(unit.min_factors[block] & 15) << 4 * block;
+        }
+    } else if constexpr (format.factors == Factors::ShortPerHalf) {
+        for (int i = 0; i < 16; i++) {
+            factors[i / 8] |= uint32_t(unit.factors[i] & 15) << 4 * (i % 8);
+            factors[2] |= uint32_t(unit.factors[i] >> 4 & 3) << 2 * i;
         }
     } else {
         std::memcpy(factors, unit.factors, 4 * format.factor_planes());
@@ -60,7 +73,8 @@ void write_unit(const Unit& unit, int row, int tile_rows, uint8_t* packed) {
 template <int F>
 void pack_tile(const PackedMatrix& matrix, const uint8_t* file, int64_t tile) {
     constexpr Format format = kFormats[F];
-    const int64_t units = matrix.units(), first = tile * matrix.tile_rows;
+    const int64_t units = matrix.units(), first = tile % matrix.tiles() * matrix.tile_rows;
+    file += tile / matrix.tiles() * matrix.rows * units * format.file_bytes;
     const int tile_rows = matrix.tile_rows, rows = int(std::min<int64_t>(tile_rows, matrix.rows - first));
     for (int64_t index = 0; index < units; index++) {
         uint8_t* packed = matrix.unit(tile * units + index);
@@ -83,7 +97,7 @@ auto packer_of(int format, std::integer_sequence<int, F...>) {
 
 void pack(const PackedMatrix& matrix, const uint8_t* file, int threads) {
     const auto packer = packer_of(matrix.format, std::make_integer_sequence<int, kFormatCount>());
-    const int64_t tiles = matrix.tiles(), batch = 1 + kBytesPerThread / 8 / matrix.tile_bytes();
+    const int64_t tiles = matrix.experts * matrix.tiles(), batch = 1 + kBytesPerThread / 8 / matrix.tile_bytes();
     std::atomic<int64_t> next{0};
     const auto work = [&] {
         for (int64_t first; (first = next.fetch_add(batch)) < tiles;) {

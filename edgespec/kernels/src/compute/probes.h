@@ -33,7 +33,7 @@ __attribute__((flatten)) int64_t multiply_add(int64_t rounds) {
     constexpr int chains = kUnsignedWeights ? 8 : 4;
     Words weights[chains] = {};
     Activation input = {};
-    Dot<4> dots[chains] = {};
+    Dot<4, kGroups> dots[chains] = {};
     for (int64_t round = 0; round < rounds; round++) {
         asm volatile("" : "+m"(weights), "+m"(input));
         unroll<kGroups>(

@@ -5,15 +5,13 @@
 namespace edgespec {
 namespace {
 
-constexpr size_t kEarlyBytes = 256 << 10;  // fetched while waiting; half of a small second-level cache
-
 // Keeps memory busy at a barrier, by fetching the weights that this thread will need next.
 class EarlyFetch {
   public:
     void aim(const Job* job, int thread, int threads) {
         if (job == job_) return;
         job_ = job;
-        weights_ = job ? job->weights_from(Team::first_item(job->items, thread, threads)) : Weights();
+        weights_ = job ? job->first_weights(thread, threads) : Weights();
         fetched_ = 0;
     }
 
@@ -70,7 +68,7 @@ void Schedule::add(std::unique_ptr<Job> job, const Access& access) {
     steps_.push_back({std::move(job), needs_barrier});
 
     const Job* added = steps_.back().job.get();
-    if (!added->weights_from(0).bytes) return;
+    if (!added->has_weights()) return;
     for (auto last = steps_.rbegin(); last != steps_.rend() && !last->next_with_weights; ++last)
         last->next_with_weights = added;
 }

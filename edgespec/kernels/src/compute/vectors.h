@@ -2,6 +2,8 @@
 //
 //   Floats, Ints, Words   | lane 0 | lane 1 | ... | lane kLanes-1 |     32 bits each
 //
+// Four neighbouring lanes, from a multiple of four, are a quad.
+//
 // Everything that is compiled once per set has internal linkage and avoids the standard library's
 // inline functions: the linker would keep one copy, possibly one that this CPU cannot run.
 #pragma once
@@ -13,7 +15,7 @@
 namespace edgespec {
 namespace {
 
-constexpr int kLanes = EDGESPEC_LANES;
+constexpr int kLanes = EDGESPEC_LANES, kQuads = kLanes / 4;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
@@ -35,6 +37,14 @@ inline Floats splat(float value) { return value - Floats{}; }
 inline Ints splat(int32_t value) { return value - Ints{}; }
 inline Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+// Keeps the compiler from loading a value again for each of its uses.
+inline Floats in_register(Floats value) {
+#if defined(__x86_64__)
+    asm("" : "+v"(value));
+#endif
+    return value;
+}
+
 // Locality is that of __builtin_prefetch. The address need not be valid.
 template <int Locality>
 inline void prefetch(const void* base, ptrdiff_t offset) {
@@ -51,6 +61,19 @@ inline void unroll_each(Body& body, std::integer_sequence<int, I...>) {
 template <int N, class Body>
 inline void unroll(Body body) {
     unroll_each(body, std::make_integer_sequence<int, N>());
+}
+
+// Cuts `total` things into the fewest runs of up to Most, and calls body(first, count) with a constant count for each.
+// The runs are as even as can be, because a short one makes poor use of what it loads.
+template <int Most, class Body>
+inline void in_even_runs(int total, Body body) {
+    for (int first = 0, runs = (total + Most - 1) / Most; runs > 0; runs--) {
+        const int rest = total - first, count = rest > (Most - 1) * runs ? Most : (rest + runs - 1) / runs;
+        unroll<Most>([&](auto n) {
+            if (count == n + 1) body(first, std::integral_constant<int, n + 1>());
+        });
+        first += count;
+    }
 }
 
 }  // namespace

@@ -21,8 +21,9 @@ struct Wrapper : Backend {
 int compute(Backend* backend, Graph* graph) {
     Wrapper* wrapper = static_cast<Wrapper*>(backend);
     try {
-        Graph translated = wrapper->program.translate(*graph);
-        return translated.n_nodes ? wrapper->stock->graph_compute(wrapper->stock, &translated) : 0;
+        std::optional<Graph> translated = wrapper->program.translate(*graph);
+        if (!translated) return kFailed;
+        return translated->n_nodes ? wrapper->stock->graph_compute(wrapper->stock, &*translated) : 0;
     } catch (const std::bad_alloc&) {
         return kOutOfMemory;
     }
@@ -36,7 +37,7 @@ void release(Backend* backend) {
 
 Backend* init(Device* device, const char* params) {
     Backend* stock = stock_init(device, params);
-    if (!stock || !loading || loading->packed_matrices == 0) return stock;
+    if (!stock || !loading || loading->matrices == 0) return stock;
     Wrapper* wrapper = new Wrapper(stock, *loading);
     wrapper->graph_compute = compute;
     wrapper->graph_optimize = [](Backend* self, Graph* graph, void*) {

@@ -16,13 +16,26 @@ constexpr const char* kVersion = "1.0.0";
 
 enum class Op : int {
     None = 0,
+    Dup = 1,
     Add = 2,
+    AddId = 3,
+    Sub = 5,
     Mul = 6,
+    Div = 7,
+    Sqr = 8,
+    Sqrt = 9,
+    SumRows = 14,
+    Mean = 16,
+    Repeat = 19,
+    Concat = 21,
     Norm = 23,
     RmsNorm = 24,
+    L2Norm = 27,
     MulMat = 28,
     MulMatId = 29,
     Scale = 31,
+    Cpy = 33,
+    Cont = 34,
     Reshape = 35,
     View = 36,
     Permute = 37,
@@ -31,6 +44,11 @@ enum class Op : int {
     SetRows = 41,
     SoftMax = 43,
     Rope = 45,
+    Clamp = 47,
+    Pad = 61,
+    Argsort = 66,
+    TopK = 67,
+    Fill = 70,
     FlashAttention = 71,
     Unary = 89,
     Custom = 93,
@@ -39,7 +57,7 @@ enum class Op : int {
 constexpr int kComputeFlag = 16;
 constexpr int kHadamardHint = 1;  // op_params[1] of a MulMat that only rotates each row
 constexpr int kAllThreads = -1;
-constexpr int kOutOfMemory = -2;
+constexpr int kFailed = -1, kOutOfMemory = -2;
 
 struct Buffer;
 struct BufferType;
@@ -158,7 +176,13 @@ struct Borrowed {
 };
 constexpr Borrowed kBorrowed[] = {
     {Op::Add, "ADD", "ggml_compute_forward_add"},
+    {Op::AddId, "ADD_ID", "ggml_compute_forward_add_id"},
     {Op::Mul, "MUL", "ggml_compute_forward_mul"},
+    {Op::Div, "DIV", "ggml_compute_forward_div"},
+    {Op::SumRows, "SUM_ROWS", "ggml_compute_forward_sum_rows"},
+    {Op::SoftMax, "SOFT_MAX", "ggml_compute_forward_soft_max"},
+    {Op::Clamp, "CLAMP", "ggml_compute_forward_clamp"},
+    {Op::Argsort, "ARGSORT", "ggml_compute_forward_argsort"},
     {Op::Norm, "NORM", "ggml_compute_forward_norm"},
     {Op::RmsNorm, "RMS_NORM", "ggml_compute_forward_rms_norm"},
     {Op::Scale, "SCALE", "ggml_compute_forward_scale"},
@@ -170,12 +194,17 @@ constexpr Borrowed kBorrowed[] = {
 };
 constexpr int kBorrowedCount = sizeof(kBorrowed) / sizeof(kBorrowed[0]);
 
+// Further operations that compute each element or row alone, in a way that does not depend on the number of rows.
+constexpr Op kRowByRow[] = {Op::Dup,    Op::Sub, Op::Sqr,  Op::Sqrt, Op::Mean, Op::Repeat, Op::Concat,
+                            Op::L2Norm, Op::Cpy, Op::Cont, Op::Pad,  Op::TopK, Op::Fill};
+
 struct Library {
     Registry* registry;
     Device* cpu;
     BufferType* cpu_buffer_type;
     std::vector<BufferType*>* extra_buffer_types;
     size_t (*nbytes)(const Tensor*);
+    bool (*is_host)(Buffer*);  // false for a device's memory, and for weights that someone has repacked
     Forward forward[kBorrowedCount];
     // Methods of llama_kv_cache, and of llama_kv_cache_iswa, which holds two of those.
     std::vector<uint32_t> (*layer_ids)(const Memory*);

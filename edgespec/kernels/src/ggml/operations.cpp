@@ -1,5 +1,6 @@
 #include "ggml/operations.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace edgespec {
@@ -15,6 +16,33 @@ float float_param(const Tensor* node, int index) {
     return value;
 }
 
+// Whether a node has nothing but its first few sources and parameters.
+bool has_only(const Tensor* node, int sources, int parameters) {
+    const auto is_set = [](auto value) { return bool(value); };
+    return std::none_of(node->src + sources, std::end(node->src), is_set) &&
+           std::none_of(node->op_params + parameters, std::end(node->op_params), is_set);
+}
+
+// Whether its rows are contiguous, and of this type of four bytes.
+bool has_rows_of(const Tensor* tensor, Type type) { return tensor->type == type && tensor->nb[0] == 4; }
+
+// The parameters of a product are a hint and the precisions of its sums and sources. ggml's CPU code heeds only the hint.
+bool is_product(const Tensor* node) {
+    const bool has_ids = node->op == Op::MulMatId;
+    if (!has_ids && node->op != Op::MulMat) return false;
+    const Tensor *input = node->src[1], *ids = node->src[2];
+    if (!has_only(node, 2 + has_ids, 4) || node->op_params[1] != 0) return false;
+    if (!has_rows_of(node, Type::F32) || !has_rows_of(input, Type::F32) || is_packed(input)) return false;
+    return !has_ids || (has_rows_of(ids, Type::I32) && (input->ne[1] == 1 || input->ne[1] == ids->ne[0]));
+}
+
+bool is_whole_packed(const Tensor* weight, bool has_experts) {
+    return is_packed(weight) && !weight->view_src && (has_experts || weight->ne[2] == 1) && weight->ne[3] == 1;
+}
+
+// With a mask it belongs to attention, and its sums run over cells that depend on the pass.
+bool is_masked_soft_max(const Tensor* node) { return node->op == Op::SoftMax && node->src[1]; }
+
 class BorrowedJob : public Job {
   public:
     BorrowedJob(Forward forward, Tensor* node, int threads) : forward_(forward), node_(node) {
@@ -22,8 +50,10 @@ class BorrowedJob : public Job {
         items = elements(rows) == rows->ne[0] || elements(rows) <= kSoloFloats ? 1 : threads;
     }
 
-    // Rope keeps a row of sines for each thread, a cache line apart.
-    size_t scratch_floats() const override { return node_->op == Op::Rope ? (node_->ne[0] + 64) * items : 0; }
+    // These keep a row for each thread, a cache line apart.
+    size_t scratch_floats() const override {
+        return node_->op == Op::Rope || node_->op == Op::SoftMax ? (node_->ne[0] + 64) * items : 0;
+    }
 
     void run(int item, float* scratch) const override {
         const ComputeParams params = {item, items, scratch_floats() * sizeof(float), scratch, nullptr, false};
@@ -35,21 +65,47 @@ class BorrowedJob : public Job {
     Tensor* node_;
 };
 
-bool covers_cache(const Tensor* cache) {
-    return (cache->type == Type::F16 || cache->type == Type::Q8_0) && cache->ne[0] % 16 == 0 &&
-           cache->ne[0] <= kMaxHeadSize;
+bool is_known_cache(const Tensor* cache) {
+    const size_t step = cache->type == Type::F16 ? 2 : cache->type == Type::Q8_0 ? 2 + kBlock : 0;
+    return step && cache->nb[0] == step && cache->ne[0] % 16 == 0 && cache->ne[0] <= kMaxHeadSize;
 }
 
 }  // namespace
 
-bool covers_attention(const Tensor* node) {
-    if (node->op != Op::FlashAttention) return false;
+bool is_packed_product(const Tensor* node) {
+    return is_product(node) && is_whole_packed(node->src[0], node->op == Op::MulMatId);
+}
+
+bool is_packed_lookup(const Tensor* node) {
+    return node->op == Op::GetRows && has_only(node, 2, 0) && is_whole_packed(node->src[0], false) &&
+           has_rows_of(node, Type::F32) && has_rows_of(node->src[1], Type::I32) &&
+           elements(node->src[1]) == node->src[1]->ne[0];
+}
+
+bool is_float_product(const Tensor* node) {
+    const Tensor* matrix = node->src[0];
+    return is_product(node) && is_float(matrix->type) && matrix->nb[0] == (matrix->type == Type::F32 ? 4 : 2) &&
+           matrix->buffer && ggml.is_host(matrix->buffer);
+}
+
+FloatProduct float_product(const Tensor* node) {
+    const Tensor* matrix = node->src[0];
+    return {{matrix->type, matrix->ne[1], matrix->ne[0], static_cast<const uint8_t*>(matrix->data), matrix->nb[1]},
+            rows_of<const uint8_t>(matrix),
+            rows_of<const float>(node->src[1]),
+            rows_of<float>(node)};
+}
+
+// Its parameters are the scale, ALiBi's bias, the soft cap, a precision and a hint.
+bool is_attention(const Tensor* node) {
+    if (node->op != Op::FlashAttention || !has_only(node, 6, 5) || float_param(node, 1) != 0) return false;
     const Tensor *query = node->src[0], *keys = node->src[1], *values = node->src[2], *mask = node->src[3];
-    const bool alibi = float_param(node, 1) != 0;
-    return !alibi && query->type == Type::F32 && covers_cache(keys) && covers_cache(values) &&
-           keys->ne[2] == values->ne[2] && keys->ne[3] == values->ne[3] &&
-           (keys->ne[3] == 1 || keys->ne[3] == node->ne[3]) && mask && mask->type == Type::F16 && mask->ne[2] == 1 &&
-           mask->ne[0] % kAttentionSpan == 0;
+    const Tensor *sinks = node->src[4], *cells = node->src[5];
+    if ((sinks && !has_rows_of(sinks, Type::F32)) || (cells && !has_rows_of(cells, Type::I32))) return false;
+    return has_rows_of(query, Type::F32) && has_rows_of(node, Type::F32) && is_known_cache(keys) &&
+           is_known_cache(values) && keys->ne[2] == values->ne[2] && keys->ne[3] == values->ne[3] &&
+           (keys->ne[3] == 1 || keys->ne[3] == node->ne[3]) && mask && mask->type == Type::F16 && mask->nb[0] == 2 &&
+           mask->ne[2] == 1 && mask->ne[0] % kAttentionSpan == 0;
 }
 
 Visibility visibility_of(const Tensor* node, int64_t slice, const int32_t* positions) {
@@ -101,17 +157,14 @@ bool computes(const Tensor* node) {
 
 bool depends_on_width(const Tensor* node) {
     if (node->op == Op::MulMat) return node->op_params[1] != kHadamardHint;
-    return node->op == Op::MulMatId || node->op == Op::FlashAttention || node->op == Op::SoftMax;
+    const auto is_its = [&](const Borrowed& borrowed) { return borrowed.op == node->op; };
+    if (std::any_of(std::begin(kBorrowed), std::end(kBorrowed), is_its)) return is_masked_soft_max(node);
+    return std::find(std::begin(kRowByRow), std::end(kRowByRow), node->op) == std::end(kRowByRow);
 }
 
-std::unique_ptr<Job> job_for(Tensor* node, const Isa& isa, int threads) {
-    if (const auto matrix = packed_matrix(node->src[0], isa)) {
-        const Tensor* ids = node->src[1];
-        return std::make_unique<EmbedJob>(isa, *matrix, static_cast<const int32_t*>(ids->data), int(ids->ne[0]),
-                                          static_cast<float*>(node->data));
-    }
+std::unique_ptr<Job> borrowed_job(Tensor* node, int threads) {
     for (int i = 0; i < kBorrowedCount; i++) {
-        if (kBorrowed[i].op == node->op && node->src[0]->type == Type::F32)
+        if (kBorrowed[i].op == node->op && node->src[0]->type == Type::F32 && !is_masked_soft_max(node))
             return std::make_unique<BorrowedJob>(ggml.forward[i], node, threads);
     }
     return nullptr;

@@ -1,9 +1,11 @@
-// Reads single ggml nodes: what they touch, and the job that computes them.
+// Reads single ggml nodes: what they touch, and the job that computes them. Each is_... function says no to a node that
+// has a source, a parameter or a layout that it does not know.
 #pragma once
 
 #include <memory>
 
 #include "compute/attention_job.h"
+#include "compute/float_jobs.h"
 #include "ggml/plugin.h"
 #include "compute/schedule.h"
 
@@ -24,12 +26,20 @@ bool computes(const abi::Tensor* node);
 // Whether ggml's own code for this node may round differently in a wider pass.
 bool depends_on_width(const abi::Tensor* node);
 
-// Whether this is attention of a kind that our kernel computes.
-bool covers_attention(const abi::Tensor* node);
+// A packed matrix, or packed experts, times tokens.
+bool is_packed_product(const abi::Tensor* node);
+// Rows of a packed matrix, by their numbers.
+bool is_packed_lookup(const abi::Tensor* node);
+
+// The same product with floats, which need not be weights.
+bool is_float_product(const abi::Tensor* node);
+FloatProduct float_product(const abi::Tensor* node);
+
+bool is_attention(const abi::Tensor* node);
 Visibility visibility_of(const abi::Tensor* node, int64_t slice, const int32_t* positions);
 AttentionLayer attention_layer(const abi::Tensor* node, int64_t slice);
 
-// The job of any node but attention or a product with a packed matrix; null if ggml must run it.
-std::unique_ptr<Job> job_for(abi::Tensor* node, const Isa& isa, int threads);
+// A job that runs ggml's own code for a small operation; null if the node is not one of those.
+std::unique_ptr<Job> borrowed_job(abi::Tensor* node, int threads);
 
 }  // namespace edgespec

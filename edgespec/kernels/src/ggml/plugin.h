@@ -1,8 +1,6 @@
 // The two hooks into ggml: a buffer type that packs weights, and a CPU backend that runs our schedule.
 #pragma once
 
-#include <optional>
-
 #include "ggml/ggml_abi.h"
 #include "isa/isa.h"
 #include "compute/pack.h"
@@ -13,7 +11,8 @@ namespace edgespec {
 struct Attachment {
     const Isa* isa;
     int threads;
-    int packed_matrices;        // counted while the model loads
+    int matrices;               // that the kernels will multiply; counted while the model loads
+    int refusals;               // uses of a packed matrix that we do not know. ggml cannot read one, so passes then fail
     int stock_operations;       // in the last pass: those left to ggml whose rounding may depend on the pass's width
     int unordered_masks;        // in the last pass: those whose cells were added in the cache's order, not the text's
     const abi::Memory* memory;  // the context's KV cache, once it has one
@@ -32,7 +31,8 @@ void install_backend();
 // For each cell of the cache that `keys` views, its position in its text. Null for a kind of cache that we do not know.
 const int32_t* cell_positions(const abi::Memory* memory, const abi::Tensor* keys);
 
-// The matrix behind a tensor, if it is in our buffer.
-std::optional<PackedMatrix> packed_matrix(const abi::Tensor* tensor, const Isa& isa);
+// Whether a tensor, which may be null, is in our buffer.
+bool is_packed(const abi::Tensor* tensor);
+PackedMatrix packed_matrix(const abi::Tensor* tensor, const Isa& isa);
 
 }  // namespace edgespec

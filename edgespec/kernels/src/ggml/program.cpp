@@ -16,8 +16,14 @@ constexpr int kLookAhead = 16;      // nodes, in search of them
 // ggml can stop a pass only between its nodes, so in a pass this wide each product begins a new one.
 constexpr int64_t kWatchedWidth = 17;
 
-bool is_product(const Tensor* node, const Isa& isa) {
-    return node->op == Op::MulMat && packed_matrix(node->src[0], isa);
+// Whether `other` is a packed product that can run in one job with this one.
+bool is_sibling(const Tensor* node, const Tensor* other) {
+    if (other->src[1] != node->src[1] || other->src[2] != node->src[2] || !is_packed_product(other)) return false;
+    return node->op == Op::MulMat || std::equal(node->src[0]->ne, std::end(node->src[0]->ne), other->src[0]->ne);
+}
+
+int64_t tokens_of(const Tensor* product) {
+    return product->op == Op::MulMatId ? product->ne[2] : rows_of<float>(product).size();
 }
 
 bool is_output_matrix(const Tensor* weight) {
@@ -27,12 +33,12 @@ bool is_output_matrix(const Tensor* weight) {
 size_t activations_of(const Tensor* input) { return rows_of<float>(input).size() * (input->ne[0] / kBlock); }
 
 // nodes[first], and the products right after it that can run beside it.
-std::vector<Tensor*> products_at(const std::vector<Tensor*>& nodes, size_t first, const Isa& isa) {
+std::vector<Tensor*> products_at(const std::vector<Tensor*>& nodes, size_t first) {
     std::vector<Tensor*> products = {nodes[first]};
     for (size_t next = first + 1; next < std::min(nodes.size(), first + kMaxProducts); next++) {
         Tensor* node = nodes[next];
         const auto shares_memory = [&](const Tensor* other) { return bytes_of(other).overlaps(bytes_of(node)); };
-        if (node->src[1] != products[0]->src[1] || !is_product(node, isa)) break;
+        if (!is_sibling(products[0], node)) break;
         if (std::any_of(products.begin(), products.end(), shares_memory)) break;
         products.push_back(node);
     }
@@ -47,23 +53,23 @@ Program::Program(Attachment& attachment)
 void Program::reorder(Graph& graph) const {
     Tensor** const end = graph.nodes + graph.n_nodes;
     for (Tensor** node = graph.nodes; node != end; node++) {
-        if (!is_product(*node, *attachment_.isa)) continue;
+        if (!is_packed_product(*node)) continue;
         const Tensor* input = (*node)->src[1];
         const Tensor* storage = input->view_src ? input->view_src : input;
         for (Tensor** later = node + 1; later != end && later - node < kLookAhead; later++) {
             if ((*later)->view_src == storage) break;  // it may change the input in place
-            if ((*later)->src[1] == input && is_product(*later, *attachment_.isa))
-                std::rotate(++node, later, later + 1);
+            if (is_sibling(*node, *later)) std::rotate(++node, later, later + 1);
         }
     }
 }
 
-Graph Program::translate(const Graph& graph) {
+std::optional<Graph> Program::translate(const Graph& graph) {
     if (graph.uid == 0 || graph.uid != uid_) {
         uid_ = 0;
         rebuild(graph);
         uid_ = graph.uid;
     }
+    if (attachment_.refusals) return std::nullopt;
     Graph translated = graph;
     translated.nodes = nodes_.data();
     translated.n_nodes = int(nodes_.size());
@@ -75,25 +81,34 @@ void Program::rebuild(const Graph& graph) {
     segments_.clear();
     nodes_.clear();
     groupings_.clear();
+    routings_.clear();
     attachment_.stock_operations = attachment_.unordered_masks = 0;
 
     std::vector<Tensor*> nodes;
     std::copy_if(graph.nodes, graph.nodes + graph.n_nodes, std::back_inserter(nodes), computes);
     for (const Tensor* node : nodes) {
-        if (is_product(node, isa)) activations_.reserve(kMaxProducts * activations_of(node->src[1]));
+        if (is_packed_product(node)) activations_.reserve(kMaxProducts * activations_of(node->src[1]));
     }
     for (size_t index = 0; index < nodes.size(); index++) {
         Tensor* node = nodes[index];
-        if (is_product(node, isa)) {
-            const std::vector<Tensor*> products = products_at(nodes, index, isa);
-            if (int64_t(rows_of<float>(node->src[1]).size()) >= kWatchedWidth) begin_segment();
+        const bool is_product = node->op == Op::MulMat || node->op == Op::MulMatId;
+        if (is_product && tokens_of(node) >= kWatchedWidth) begin_segment();
+        if (is_packed_product(node)) {
+            const std::vector<Tensor*> products = products_at(nodes, index);
             add_products(products);
             index += products.size() - 1;
-            continue;
-        }
-        if (covers_attention(node)) {
+        } else if (is_packed_lookup(node)) {
+            const Tensor* ids = node->src[1];
+            add(std::make_unique<EmbedJob>(isa, packed_matrix(node->src[0], isa), static_cast<int32_t*>(ids->data),
+                                           int(ids->ne[0]), static_cast<float*>(node->data)),
+                access_of(node));
+        } else if (std::any_of(std::begin(node->src), std::end(node->src), is_packed)) {
+            attachment_.refusals++;
+        } else if (is_float_product(node)) {
+            add_float_product(node);
+        } else if (is_attention(node)) {
             add_attention(node);
-        } else if (auto job = job_for(node, isa, team_.capacity())) {
+        } else if (auto job = borrowed_job(node, team_.capacity())) {
             add(std::move(job), access_of(node));
         } else {
             nodes_.push_back(node);
@@ -141,38 +156,62 @@ void Program::add_attention(const Tensor* node) {
     }
 }
 
+const RouteJob& Program::routing_of(const Tensor* node) {
+    const Tensor* ids = node->src[2];
+    const int64_t experts = node->src[0]->ne[2];
+    const RouteJob*& routing = routings_[{ids, experts}];
+    if (!routing) {
+        auto job = std::make_unique<RouteJob>(rows_of<const int32_t>(ids), int(ids->ne[0]), int(experts));
+        routing = job.get();
+        add(std::move(job), {{bytes_of(ids)}, {routing->result()}});
+    }
+    return *routing;
+}
+
 // The input is quantised once for each format among the products.
 void Program::add_products(const std::vector<Tensor*>& nodes) {
     const Isa& isa = *attachment_.isa;
+    const int threads = team_.capacity();
     const Tensor* input = nodes[0]->src[1];
-    const size_t count = activations_of(input);
-    const int64_t tokens = rows_of<float>(input).size();
-    Activation* quantized[kFormatCount] = {};
+    const size_t earlier_routings = routings_.size();
+    const RouteJob* routing = nodes[0]->op == Op::MulMatId ? &routing_of(nodes[0]) : nullptr;
+    Quantized quantized[kFormatCount] = {};
     Activation* free = activations_.data();
     std::vector<Product> products;
     Access access;
     for (const Tensor* node : nodes) {
-        const PackedMatrix matrix = *packed_matrix(node->src[0], isa);
-        Activation*& activations = quantized[matrix.format];
-        if (!activations) {
-            activations = std::exchange(free, free + count);
-            const Bytes memory(activations, count * sizeof(Activation));
-            access.reads.add(memory);
-            add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], rows_of<const float>(input), matrix.columns,
-                                              activations, team_.capacity()),
-                {{bytes_of(input)}, {memory}});
+        const PackedMatrix matrix = packed_matrix(node->src[0], isa);
+        Quantized& activations = quantized[matrix.format];
+        if (!activations.data) {
+            const auto rows = rows_of<const float>(input);
+            activations = {std::exchange(free, free + activations_of(input)), rows.size(), matrix.columns / kBlock};
+            access.reads.add(activations.bytes());
+            add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], rows, activations, threads),
+                {{bytes_of(input)}, {activations.bytes()}});
         }
         Product product = {matrix, activations, static_cast<float*>(node->data), matrix.rows};
         const int64_t common_rows = int64_t(attachment_.common_groups) * kShortlistGroup;
         if (attachment_.wanted_groups && common_rows < matrix.rows && is_output_matrix(node->src[0])) {
             product.rows = common_rows;
-            add(std::make_unique<ShortlistJob>(isa, product, attachment_.wanted_groups, tokens, team_.capacity()),
+            add(std::make_unique<ShortlistJob>(isa, product, attachment_.wanted_groups, threads),
                 {access.reads, {bytes_of(node)}});
         }
         products.push_back(product);
         access.writes.add(bytes_of(node));
     }
-    add(std::make_unique<MultiplyJob>(isa, std::move(products), tokens, team_.capacity()), access);
+    if (!routing) return add(std::make_unique<MultiplyJob>(isa, std::move(products), threads), access);
+    access.reads.add(routing->result());
+    const bool routed_before = routings_.size() == earlier_routings;
+    add(std::make_unique<ExpertsJob>(isa, std::move(products), *routing, routed_before, threads), access);
+}
+
+void Program::add_float_product(const Tensor* node) {
+    const Isa& isa = *attachment_.isa;
+    Access access = access_of(node);
+    if (node->op == Op::MulMat) return add(std::make_unique<FloatJob>(isa, float_product(node), team_.capacity()), access);
+    const RouteJob& routing = routing_of(node);
+    access.reads.add(routing.result());
+    add(std::make_unique<FloatExpertsJob>(isa, float_product(node), routing, team_.capacity()), access);
 }
 
 void Program::run_segment(Tensor*, int thread, int threads, void* segment) {

@@ -4,8 +4,10 @@
 
 #include <deque>
 #include <map>
+#include <optional>
 #include <tuple>
 
+#include "compute/experts.h"
 #include "compute/query_groups.h"
 #include "ggml/plugin.h"
 #include "compute/schedule.h"
@@ -41,8 +43,8 @@ class Program {
     // Makes neighbours of the products that share an input, so that they can run as one job.
     void reorder(abi::Graph& graph) const;
 
-    // The graph to give to ggml in place of `graph`. It is valid until the next call.
-    abi::Graph translate(const abi::Graph& graph);
+    // The graph to give to ggml in place of `graph`. It is valid until the next call. None if it cannot be run.
+    std::optional<abi::Graph> translate(const abi::Graph& graph);
 
   private:
     struct Segment {
@@ -56,6 +58,8 @@ class Program {
     void add(std::unique_ptr<Job> job, const Access& access);
     void add_attention(const abi::Tensor* node);
     void add_products(const std::vector<abi::Tensor*>& nodes);
+    void add_float_product(const abi::Tensor* node);
+    const RouteJob& routing_of(const abi::Tensor* node);
     static void run_segment(abi::Tensor* node, int thread, int threads, void* segment);
 
     Attachment& attachment_;
@@ -68,6 +72,7 @@ class Program {
     std::vector<abi::Tensor*> nodes_;
     // By mask, list of cells and slice.
     std::map<std::tuple<const abi::Tensor*, const abi::Tensor*, int64_t>, const GroupQueriesJob*> groupings_;
+    std::map<std::pair<const abi::Tensor*, int64_t>, const RouteJob*> routings_;  // by ids and number of experts
 };
 
 }  // namespace edgespec

@@ -1,10 +1,11 @@
 // A ggml buffer type that is offered every weight first, takes those it has a format for, and packs them as they load.
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
-#include "ggml/plugin.h"
+#include "ggml/operations.h"
 
 namespace edgespec {
 namespace {
@@ -14,12 +15,6 @@ using namespace abi;
 BufferType packed_type;
 Buffer* (*stock_alloc)(BufferType*, size_t);
 void* (*stock_proc_address)(Registry*, const char*);
-
-PackedMatrix matrix_of(const Tensor* tensor, const Isa& isa) {
-    return {format_of(tensor->type), tensor->ne[1], tensor->ne[0], isa.tile_rows, static_cast<uint8_t*>(tensor->data)};
-}
-
-bool is_packed(const Tensor* tensor) { return tensor && tensor->buffer && tensor->buffer->buft == &packed_type; }
 
 #ifdef __linux__
 constexpr uintptr_t kHugePage = 2 << 20;
@@ -69,9 +64,13 @@ void* get_proc_address(Registry* registry, const char* name) {
     return is_list ? reinterpret_cast<void*>(list_extra_types) : stock_proc_address(registry, name);
 }
 
-void set_tensor(Buffer*, Tensor* tensor, const void* data, size_t, size_t) {
-    pack(matrix_of(tensor, *loading->isa), static_cast<const uint8_t*>(data), loading->threads);
-    loading->packed_matrices++;
+// llama.cpp gives each tensor whole.
+void set_tensor(Buffer*, Tensor* tensor, const void* data, size_t offset, size_t size) {
+    loading->matrices++;
+    if (offset != 0 || size != ggml.nbytes(tensor))
+        loading->refusals++;
+    else
+        pack(packed_matrix(tensor, *loading->isa), static_cast<const uint8_t*>(data), loading->threads);
 }
 
 Buffer* alloc_packed(BufferType*, size_t size) {
@@ -85,14 +84,16 @@ Buffer* alloc_packed(BufferType*, size_t size) {
 
 struct Offer : ExtraBufferType {
     bool supports_op(Device*, const Tensor* op) override {
-        const Tensor *weight = op->src[0], *input = op->src[1];
-        // A weight with no data yet is on offer. One with data was taken, and this is a graph that uses it.
-        if (!is_packed(weight) || (!weight->data && !loading) || weight->view_src) return false;
-        if (format_of(weight->type) < 0 || weight->ne[2] * weight->ne[3] != 1) return false;
+        // A weight with no data yet is on offer. One with data was taken, and this is a graph that uses it. Were we
+        // to say no to that, ggml would abort; program.cpp refuses what it does not know with an error.
+        const auto is_taken = [](const Tensor* source) { return is_packed(source) && source->data; };
+        if (std::any_of(std::begin(op->src), std::end(op->src), is_taken)) return true;
+        const Tensor* weight = op->src[0];
+        if (!loading || !is_packed(weight)) return false;
+        loading->matrices += is_float(weight->type) && (op->op == Op::MulMat || op->op == Op::MulMatId);
+        if (format_of(weight->type) < 0) return false;
         // Packing the embeddings lets a model with a tied output matrix keep one copy.
-        if (op->op == Op::GetRows)
-            return std::strcmp(weight->name, "token_embd.weight") == 0 && input->ne[1] * input->ne[2] == 1;
-        return op->op == Op::MulMat && input->type == Type::F32 && input->nb[0] == sizeof(float);
+        return is_packed_product(op) || (is_packed_lookup(op) && std::strcmp(weight->name, "token_embd.weight") == 0);
     }
 
     void* get_tensor_traits(const Tensor*) override { return nullptr; }  // backend.cpp runs our operations
@@ -100,9 +101,11 @@ struct Offer : ExtraBufferType {
 
 }  // namespace
 
-std::optional<PackedMatrix> packed_matrix(const Tensor* tensor, const Isa& isa) {
-    if (!is_packed(tensor)) return std::nullopt;
-    return matrix_of(tensor, isa);
+bool is_packed(const Tensor* tensor) { return tensor && tensor->buffer && tensor->buffer->buft == &packed_type; }
+
+PackedMatrix packed_matrix(const Tensor* tensor, const Isa& isa) {
+    const int64_t* ne = tensor->ne;
+    return {format_of(tensor->type), ne[1], ne[0], isa.tile_rows, static_cast<uint8_t*>(tensor->data), ne[2]};
 }
 
 void install_weights() {
@@ -113,7 +116,7 @@ void install_weights() {
     packed_type.alloc_buffer = alloc_packed;
     packed_type.get_alignment = [](BufferType*) -> size_t { return 64; };
     packed_type.get_alloc_size = [](BufferType*, const Tensor* tensor) {
-        return loading ? matrix_of(tensor, *loading->isa).bytes() : ggml.nbytes(tensor);
+        return loading ? packed_matrix(tensor, *loading->isa).bytes() : ggml.nbytes(tensor);
     };
     packed_type.device = ggml.cpu;
     packed_type.context = new Offer;

@@ -1,4 +1,4 @@
-// Primitives that both 64-bit ARM sets share. A tile is two vectors of 4 rows:
+// Primitives that all 64-bit ARM sets share. A tile is two vectors of 4 rows:
 //   | row 0: 4 weights | ... | row 3 |   | row 4 | ... | row 7 |
 #pragma once
 
@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 1;
-constexpr bool kBlockFits = true;
+constexpr int kFloatRows = 4;
 constexpr bool kUnsignedWeights = false;
 
 using Table = int8x16_t;
@@ -22,8 +22,15 @@ inline Floats from_bytes(const void* from) {
     return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))));
 }
 
-// Lane i is the sum of vectors[i]. Every lane adds in the same order.
-inline Floats sum_each(const Floats (&vectors)[4]) {
+inline Floats from_bfloats(const void* from) { return Floats(vshll_n_u16(load<uint16x4_t>(from), 16)); }
+inline Floats from_exponents(const void* from) {
+    return Floats(Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from)))))) << 23);
+}
+
+inline Floats splat_quad(const float* from) { return load<Floats>(from); }
+inline void transpose_quads(Floats (&)[1]) {}
+
+inline Floats sum_quads(const Floats (&vectors)[4]) {
     return vpaddq_f32(vpaddq_f32(vectors[0], vectors[1]), vpaddq_f32(vectors[2], vectors[3]));
 }
 
@@ -42,6 +49,19 @@ inline void round_block(const float* input, float factor, int8_t* values, int32_
         sums[half] = vaddlvq_s8(bytes);
     });
 }
+
+#ifdef EDGESPEC_SDOT
+// sdot adds four products to each lane, and takes its four activations from a lane of a vector.
+template <int Bits, int Groups>
+struct Dot {
+    Ints sum;
+
+    template <int Group>
+    void add(Words weights, const int8_t* activations) {
+        sum = vdotq_laneq_s32(sum, int8x16_t(weights), vld1q_s8(activations + Group / 4 * 16), Group % 4);
+    }
+};
+#endif
 
 }  // namespace
 }  // namespace edgespec

@@ -30,11 +30,19 @@ std::vector<const Isa*> detect() {
     sets.push_back(&kAvx2);
 #else
 #if defined(__APPLE__)
-    int has_dot = 0;
-    size_t size = sizeof has_dot;
-    sysctlbyname("hw.optional.arm.FEAT_DotProd", &has_dot, &size, nullptr, 0);
+    const auto has = [](const char* feature) {
+        int value = 0;
+        size_t size = sizeof value;
+        return sysctlbyname(feature, &value, &size, nullptr, 0) == 0 && value;
+    };
+    const bool has_dot = has("hw.optional.arm.FEAT_DotProd");
+    [[maybe_unused]] const bool has_i8mm = has("hw.optional.arm.FEAT_I8MM");
 #else
-    const bool has_dot = getauxval(AT_HWCAP) >> 20 & 1;  // HWCAP_ASIMDDP
+    const bool has_dot = getauxval(AT_HWCAP) >> 20 & 1;                      // HWCAP_ASIMDDP
+    [[maybe_unused]] const bool has_i8mm = getauxval(AT_HWCAP2) >> 13 & 1;  // HWCAP2_I8MM
+#endif
+#ifdef EDGESPEC_I8MM
+    if (has_dot && has_i8mm) sets.push_back(&kNeonI8mm);
 #endif
     if (has_dot) sets.push_back(&kNeonDot);
     sets.push_back(&kNeon);

@@ -14,26 +14,37 @@ namespace edgespec {
 struct alignas(16) Activation {
     int8_t values[kBlock];
     float scale;
-    float sum;         // of the activations, as rounded; a format's min multiplies it
-    int32_t start[2];  // of the integer dot product, less zero * the sum of the values; two for Factors::PerHalf
+    // For each of the format's parts:
+    union {
+        float sum[2];      // if it has a min: the sum of the activations as rounded, which the min multiplies
+        int32_t start[2];  // if not: the start of the integer dot product, less zero * the sum of the values
+    };
 };
 
 constexpr int kMaxTokens = 32;  // that one call to multiply takes
 
-// Where a tile's results go: data[token * stride + row], for its first `rows` rows.
+// Where results go: tokens[token][first_row + row], for `rows` rows.
 struct Output {
-    float* data;
-    int64_t stride;
+    float* const* tokens;
+    int64_t first_row;
     int rows;
 };
 
 struct MatrixKernels {
     // Quantises `blocks` blocks of one token into out[0], out[stride], ...
     void (*quantize)(const float* input, int64_t blocks, Activation* out, int stride);
-    // One tile times `tokens` tokens. It also prefetches the units that follow the tile.
-    void (*multiply)(Tile tile, int64_t blocks, const Activation* input, int tokens, const Output& out);
+    // One tile times `tokens` tokens. Meanwhile it prefetches as many units from `ahead` on, which need not exist.
+    void (*multiply)(Tile tile, Tile ahead, int64_t blocks, const Activation* input, int tokens, const Output& out);
     // Dequantises one row of a tile.
     void (*read_row)(Tile tile, int64_t blocks, int row, float* out);
+};
+
+// A matrix of F32, F16 or BF16, in rows as the file has them.
+struct FloatMatrix {
+    Type type;
+    int64_t rows, columns;
+    const uint8_t* data;
+    size_t row_stride;
 };
 
 // The keys or the values of a layer, F16 or Q8_0.
@@ -60,20 +71,22 @@ struct Attention {
     float scale, softcap;
 };
 
-constexpr int kMaxAttentionRows = 48;  // that one call to attend takes
+constexpr int kMaxAttentionRows = 96;  // that one call to attend takes
 constexpr int kAttentionSpan = 16;     // columns that are converted to floats at a time
 constexpr int kMaxHeadSize = 512;
 constexpr uint16_t kHiddenHalf = 0xfc00;  // -infinity
 
 // Floats of scratch memory that one call to attend needs.
 constexpr size_t attention_scratch(int columns) {
-    return size_t(kMaxAttentionRows) * (columns + 3 * kAttentionSpan + kMaxHeadSize) + kAttentionSpan * kMaxHeadSize;
+    return size_t(kMaxAttentionRows) * (columns + kMaxHeadSize) + kAttentionSpan * kMaxHeadSize;
 }
 
 struct Isa {
     const char* name;
     int tile_rows;
     MatrixKernels matrix[kFormatCount];
+    // The rows of `matrix` that `out` names, times each token's input.
+    void (*multiply_floats)(const FloatMatrix& matrix, const float* const* inputs, int tokens, const Output& out);
     // Rows that share a kv_head must be neighbours.
     void (*attend)(const Attention& attention, const AttentionRow* rows, int count, float* scratch);
     // For measuring the machine: reads in one of 4 ways; returns the multiply-adds that it did.
@@ -81,7 +94,7 @@ struct Isa {
     int64_t (*multiply_add)(int64_t rounds);
 };
 
-extern const Isa kAvx2, kAvxVnni, kAvx512, kNeon, kNeonDot;
+extern const Isa kAvx2, kAvxVnni, kAvx512, kNeon, kNeonDot, kNeonI8mm;
 
 // The index-th set that this CPU runs, fastest first; null past the last.
 const Isa* supported_isa(int index);

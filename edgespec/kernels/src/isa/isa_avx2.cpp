@@ -11,13 +11,12 @@ namespace {
 
 constexpr int kVectors = 1;
 constexpr int kTokensAtOnce = 8;
-constexpr bool kBlockFits = false;
 constexpr bool kUnsignedWeights = false;
 
-template <int Bits>
+template <int Bits, int Groups>
 struct Dot {
     // Groups whose products fit in int16, before they must be widened: 2 * 127 * largest weight each.
-    static constexpr int kRun = Bits == 4 ? 8 : Bits == 5 ? 4 : Bits == 6 ? 2 : 1;
+    static constexpr int kRun = Bits <= 4 ? Groups : Bits == 5 ? 4 : Bits == 6 ? 2 : 1;
     Ints sum;
     __m256i pairs;
 
@@ -36,6 +35,7 @@ struct Dot {
 }  // namespace
 }  // namespace edgespec
 
+#include "compute/matmul_in_registers.h"
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kAvx2 = make_isa("avx2");
+const edgespec::Isa edgespec::kAvx2 = make_isa<InRegisters>("avx2");

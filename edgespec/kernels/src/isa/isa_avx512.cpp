@@ -12,10 +12,10 @@ namespace {
 
 constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 2;
-constexpr bool kBlockFits = true;
+constexpr int kFloatRows = 4;
 constexpr bool kUnsignedWeights = true;
 
-template <int Bits>
+template <int Bits, int Groups>
 struct Dot {
     Ints sum;
 
@@ -30,26 +30,28 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats from_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 inline Floats from_bytes(const void* from) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)))); }
+inline Floats from_bfloats(const void* from) { return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16); }
+inline Floats from_exponents(const void* from) { return Floats(Words(_mm512_cvtepu8_epi32(load<__m128i>(from))) << 23); }
+inline Floats splat_quad(const float* from) { return _mm512_broadcast_f32x4(load<__m128>(from)); }
 
 inline Words look_up(Table table, Words indices) {
     return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), __m512i(indices)));
 }
 
-// Lane i is the sum of vectors[i]. Every lane adds in the same order.
-inline Floats sum_each(const Floats (&vectors)[16]) {
-    const auto fold_quarters = [](Floats a, Floats b) {
-        return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd);
-    };
-    Floats twos[8], fours[4];
-    unroll<8>([&](auto i) {
-        const Floats a = vectors[2 * i], b = vectors[2 * i + 1];
-        twos[i] = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+inline void transpose_quads(Floats (&vectors)[4]) {
+    unroll<2>([&](auto) {
+        const Floats a = vectors[0], b = vectors[1], c = vectors[2], d = vectors[3];
+        vectors[0] = _mm512_shuffle_f32x4(a, b, 0x88);
+        vectors[1] = _mm512_shuffle_f32x4(c, d, 0x88);
+        vectors[2] = _mm512_shuffle_f32x4(a, b, 0xdd);
+        vectors[3] = _mm512_shuffle_f32x4(c, d, 0xdd);
     });
-    unroll<4>([&](auto i) {
-        const Floats a = twos[2 * i], b = twos[2 * i + 1];
-        fours[i] = _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
-    });
-    return fold_quarters(fold_quarters(fours[0], fours[1]), fold_quarters(fours[2], fours[3]));
+}
+
+inline Floats sum_quads(const Floats (&vectors)[4]) {
+    const auto fold = [](Floats a, Floats b) { return _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b); };
+    const Floats a = fold(vectors[0], vectors[1]), b = fold(vectors[2], vectors[3]);
+    return _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
 }
 
 }  // namespace
@@ -57,4 +59,4 @@ inline Floats sum_each(const Floats (&vectors)[16]) {
 
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kAvx512 = make_isa("avx512-vnni");
+const edgespec::Isa edgespec::kAvx512 = make_isa<ByBlocks>("avx512-vnni");

@@ -11,10 +11,9 @@ namespace {
 
 constexpr int kVectors = 1;
 constexpr int kTokensAtOnce = 4;
-constexpr bool kBlockFits = true;
 constexpr bool kUnsignedWeights = true;
 
-template <int Bits>
+template <int Bits, int Groups>
 struct Dot {
     Ints sum;
 
@@ -30,4 +29,4 @@ struct Dot {
 
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kAvxVnni = make_isa("avx-vnni");
+const edgespec::Isa edgespec::kAvxVnni = make_isa<ByBlocks>("avx-vnni");

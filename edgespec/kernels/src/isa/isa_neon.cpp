@@ -9,10 +9,10 @@
 namespace edgespec {
 namespace {
 
-template <int Bits>
+template <int Bits, int Groups>
 struct Dot {
     // Groups whose products fit in int16, before they must be widened: 127 * largest weight each.
-    static constexpr int kRun = Bits <= 5 ? 8 : Bits == 6 ? 4 : 2;
+    static constexpr int kRun = Bits <= 5 ? Groups : Bits == 6 ? 4 : 2;
     Ints sum;
     int16x8_t low, high;
 
@@ -27,9 +27,9 @@ struct Dot {
             high = vmlal_high_s8(high, weights, four);
         }
         if ((Group + 1) % kRun != 0) return;
-        // With 4 bits, neighbours can still be added in int16.
+        // With 4 bits or fewer, neighbours can still be added in int16.
         sum =
-            Bits == 4 ? vpadalq_s16(sum, vpaddq_s16(low, high)) : sum + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
+            Bits <= 4 ? vpadalq_s16(sum, vpaddq_s16(low, high)) : sum + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
     }
 };
 
@@ -38,4 +38,4 @@ struct Dot {
 
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kNeon = make_isa("neon");
+const edgespec::Isa edgespec::kNeon = make_isa<ByBlocks>("neon");

@@ -2,37 +2,37 @@
 //
 //   kVectors           vectors of rows in a tile
 //   kTokensAtOnce      tokens whose dot products are interleaved
-//   kBlockFits         whether the registers hold a whole unpacked block beside those. If not, kVectors must be 1
+//   kFloatRows         tokens or queries whose float sums stay in registers, with four vectors each
 //   kUnsignedWeights   whether Dot needs 8-bit weights shifted by 128
-//   Dot<Bits>          `sum`, and add<Group>(weights, activations), which adds four products to each lane.
-//                      Groups come in order, and `sum` is complete after the eighth (for 6 bits, also the fourth).
+//   Dot<Bits, Groups>  `sum`, and add<Group>(weights, activations), which adds four products to each lane.
+//                      Groups come in order, and `sum` is complete after each Groups of them.
 //   peak_of_block      the largest magnitude among 32 floats
 //   round_block        32 floats times a factor, to the nearest int8, and the sum of each half
-//   fma, max, from_half, from_halves, from_bytes, Table, look_up, sum_each
+//   splat_quad         four floats, in every quad
+//   transpose_quads    quad j of vector k changes places with quad k of vector j
+//   sum_quads          lane i of each quad is the sum of that quad in vectors[i], in one order for all lanes
+//   fma, max, from_half, from_halves, from_bfloats, from_bytes, from_exponents, Table, look_up
 #pragma once
 
 #include "compute/attention.h"
-#include "compute/matmul.h"
-#include "compute/matmul_in_registers.h"
+#include "compute/matmul_by_blocks.h"
+#include "compute/matmul_floats.h"
 #include "compute/probes.h"
 
 namespace edgespec {
 namespace {
 
-template <int F>
-constexpr MatrixKernels matrix_kernels() {
-    if constexpr (kBlockFits)
-        return {quantize<F>, multiply<F>, read_row<F>};
-    else
-        return {quantize<F>, multiply_in_registers<F>, read_row<F>};
-}
-
-template <int... F>
+template <template <int> class Loops, int... F>
 constexpr Isa make_isa(const char* name, std::integer_sequence<int, F...>) {
-    return {name, kTileRows, {matrix_kernels<F>()...}, attend, read_memory, multiply_add};
+    return {name,        kTileRows,   {{quantize<F>, Loops<F>::multiply, read_row<F>}...}, multiply_floats, attend,
+            read_memory, multiply_add};
 }
 
-constexpr Isa make_isa(const char* name) { return make_isa(name, std::make_integer_sequence<int, kFormatCount>()); }
+// Loops<format>::multiply is the packed product, from one of the matmul_*.h files.
+template <template <int> class Loops>
+constexpr Isa make_isa(const char* name) {
+    return make_isa<Loops>(name, std::make_integer_sequence<int, kFormatCount>());
+}
 
 }  // namespace
 }  // namespace edgespec

@@ -27,6 +27,8 @@ inline void round_block(const float* input, float factor, int8_t* values, int32_
 }
 
 #if EDGESPEC_LANES == 8
+constexpr int kFloatRows = 3;
+
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats from_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
@@ -34,22 +36,26 @@ inline Floats from_bytes(const void* from) {
     return to_floats(Ints(_mm256_cvtepi8_epi32(__m128i{load<long long>(from), 0})));
 }
 
+inline Floats from_bfloats(const void* from) { return Floats(Words(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16); }
+inline Floats from_exponents(const void* from) {
+    return Floats(Words(_mm256_cvtepu8_epi32(__m128i{load<long long>(from), 0})) << 23);
+}
+inline Floats splat_quad(const float* from) { return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)); }
+
 inline Words look_up(Table table, Words indices) {
     return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(indices)));
 }
 
-// Lane i is the sum of vectors[i]. Every lane adds in the same order.
-inline Floats sum_each(const Floats (&vectors)[8]) {
-    Floats twos[4], fours[2];
-    unroll<4>([&](auto i) {
-        const Floats a = vectors[2 * i], b = vectors[2 * i + 1];
-        twos[i] = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
-    });
-    unroll<2>([&](auto i) {
-        const Floats a = twos[2 * i], b = twos[2 * i + 1];
-        fours[i] = _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xee);
-    });
-    return _mm256_permute2f128_ps(fours[0], fours[1], 0x20) + _mm256_permute2f128_ps(fours[0], fours[1], 0x31);
+inline void transpose_quads(Floats (&vectors)[2]) {
+    const Floats a = vectors[0], b = vectors[1];
+    vectors[0] = _mm256_permute2f128_ps(a, b, 0x20);
+    vectors[1] = _mm256_permute2f128_ps(a, b, 0x31);
+}
+
+inline Floats sum_quads(const Floats (&vectors)[4]) {
+    const auto fold = [](Floats a, Floats b) { return _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b); };
+    const Floats a = fold(vectors[0], vectors[1]), b = fold(vectors[2], vectors[3]);
+    return _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xee);
 }
 #endif
 

@@ -1,0 +1,96 @@
+#include "compute/experts.h"
+
+namespace edgespec {
+
+RouteJob::RouteJob(Rows<const int32_t> ids, int used, int experts)
+    : ids_(ids), used_(used), choices_(ids.size() * used), ends_(experts + 1) {
+    routes_.reserve(most_routes());
+}
+
+// A counting sort. The last bucket is for the choices that name no expert.
+void RouteJob::run(int, float*) const {
+    const uint32_t experts = ends_.size() - 1;
+    const auto each_choice = [&](auto visit) {
+        for (int token = 0, choice = 0; token < tokens(); token++) {
+            const int32_t* ids = ids_.row(token);
+            for (int i = 0; i < used_; i++) visit(choice++, ends_[std::min(uint32_t(ids[i]), experts)]);
+        }
+    };
+    std::fill(ends_.begin(), ends_.end(), 0);
+    each_choice([](int, int32_t& count) { count++; });
+    routes_.clear();
+    for (uint32_t expert = 0, first = 0; expert <= experts; expert++) {
+        const int count = ends_[expert];
+        if (count) routes_.push_back({expert < experts ? int(expert) : kNoExpert, choices_.data() + first, count});
+        ends_[expert] = first;
+        first += count;
+    }
+    each_choice([&](int choice, int32_t& end) { choices_[end++] = choice; });
+}
+
+ExpertsJob::ExpertsJob(const Isa& isa, std::vector<Product> products, const RouteJob& routing, bool routed_before,
+                       int threads)
+    : isa_(isa), products_(std::move(products)), routing_(routing), routed_before_(routed_before) {
+    const PackedMatrix& matrix = products_[0].matrix;
+    tiles_ = matrix.tiles();
+    const int64_t most_tiles = products_.size() * routing.most_routes() * tiles_;
+    tiles_per_item_ = pieces_per_item(most_tiles, matrix.tile_bytes(), isa.tile_rows, routing.tokens(), threads);
+    parts_ = divide_up(tiles_, tiles_per_item_);
+    tiles_ahead_ = divide_up(2 * kAheadBytes, matrix.tile_bytes());
+    items = threads;
+}
+
+size_t ExpertsJob::scratch_floats() const {
+    return kMaxTokens * products_[0].input.blocks * sizeof(Activation) / sizeof(float);
+}
+
+Tile ExpertsJob::tile_at(int64_t index, int64_t tile) const {
+    const std::vector<Route>& routes = routing_.routes();
+    const int64_t count = routes.size();
+    if (tile >= tiles_) {
+        index = std::min<int64_t>(index + tile / tiles_, products_.size() * count - 1);
+        tile %= tiles_;
+    }
+    return products_[index / count].matrix.tile(std::max(routes[index % count].expert, 0) * tiles_ + tile);
+}
+
+void ExpertsJob::run(int item, float* scratch) const {
+    const std::vector<Route>& routes = routing_.routes();
+    const int64_t index = item / parts_, begin = item % parts_ * tiles_per_item_;
+    const int64_t end = std::min(begin + tiles_per_item_, tiles_);
+    const Route& route = routes[index % routes.size()];
+    const auto& [matrix, input, out, rows] = products_[index / routes.size()];
+    Activation* const gathered = reinterpret_cast<Activation*>(scratch);  // [block][token]
+
+    for (int first = 0, groups = int(divide_up(route.count, kMaxTokens)); groups > 0; groups--) {
+        const int width = int(divide_up(route.count - first, groups));
+        float* tokens[kMaxTokens];
+        for (int t = 0; t < width; t++) {
+            const int choice = route.choices[first++];
+            const int64_t row = routing_.input_row(choice, input.tokens), stride = input.width(row);
+            const Activation* from = input.at(row);
+            for (int64_t block = 0; block < input.blocks; block++) gathered[block * width + t] = from[block * stride];
+            tokens[t] = out + choice * rows;
+        }
+        for (int64_t tile = begin; tile < end; tile++) {
+            const Output part = {tokens, tile * matrix.tile_rows, matrix.rows_in(tile)};
+            if (route.expert == kNoExpert) {
+                for (int t = 0; t < width; t++) std::fill_n(tokens[t] + part.first_row, part.rows, 0.0f);
+            } else {
+                isa_.matrix[matrix.format].multiply(tile_at(index, tile), tile_at(index, tile + tiles_ahead_),
+                                                    input.blocks, gathered, width, part);
+            }
+        }
+    }
+}
+
+Weights ExpertsJob::first_weights(int thread, int threads) const {
+    if (!routed_before_) return {};
+    const int item = Team::first_item(items_in_this_pass(), thread, threads);
+    if (item >= items_in_this_pass()) return {};
+    const int64_t index = item / parts_, tile = item % parts_ * tiles_per_item_;
+    const PackedMatrix& matrix = products_[index / routing_.routes().size()].matrix;
+    return {tile_at(index, tile), (tiles_ - tile) * matrix.tile_bytes() / 2};
+}
+
+}  // namespace edgespec

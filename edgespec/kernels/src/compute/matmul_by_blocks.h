@@ -1,0 +1,78 @@
+// The product of matmul.h, for a set whose registers hold a whole unpacked block.
+//
+//   for each block of the tile:      unpack it once, into registers
+//       for a few tokens at a time:  add its share to their totals, which lie in memory
+#pragma once
+
+#include "compute/matmul.h"
+
+namespace edgespec {
+namespace {
+
+// Adds one block's share to the totals of N tokens. Their dot products are interleaved to hide latency.
+template <int F, int N>
+inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* input, float* totals) {
+    constexpr int parts = kFormats[F].parts(), groups = kGroups / parts;
+    Floats sums[N][kVectors];
+    // Calls body(token, vector, its running total).
+    const auto each = [&](auto body) {
+        unroll<N * kVectors>([&](auto i) { body(i / kVectors, i % kVectors, sums[i / kVectors][i % kVectors]); });
+    };
+
+    unroll<parts>([&](auto part) {
+        DotOf<F> dots[N][kVectors];
+        each([&](int t, int v, Floats&) { dots[t][v].sum = start_of<F>(input[t], part); });
+        unroll<groups>([&](auto step) {
+            constexpr int g = decltype(part)::value * groups + decltype(step)::value;
+            each([&](int t, int v, Floats&) { dots[t][v].template add<g>(weights[v].groups[g], input[t].values); });
+        });
+        each([&](int t, int v, Floats& sum) {
+            if (part == 0) sum = load<Floats>(totals + kTileRows * t + kLanes * v);
+            sum = add_part<F>(sum, dots[t][v].sum, weights[v], input[t], part);
+        });
+    });
+    each([&](int t, int v, Floats& sum) { store(totals + kTileRows * t + kLanes * v, sum); });
+}
+
+// Calls add(unpacked block, its activations, totals[token][row]) for each block, and writes the totals out.
+template <int F, class Add>
+inline void sweep_blocks(Tile tile, Tile ahead, int64_t blocks, const Activation* __restrict input, int tokens,
+                         const Output& out, Add add) {
+    constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks();
+    alignas(64) float totals[kMaxTokens * kTileRows];
+    for (int t = 0; t < tokens; t++) {
+        unroll<kVectors>([&](auto v) {
+            store(totals + kTileRows * t + kLanes * v, Floats{});
+            prefetch<3>(out.tokens[t] + out.first_row, 4 * kLanes * v);
+        });
+    }
+    for (; blocks > 0; blocks -= unit_blocks, tile = tile.advanced(unit_bytes), ahead = ahead.advanced(unit_bytes)) {
+        for (int block = 0; block < unit_blocks; block++, input += tokens) {
+            prefetch_block<F>(tile.unit, ahead.unit, block);
+            Unpacked weights[kVectors];
+            unroll<kVectors>([&](auto v) { weights[v] = unpack<F>(tile.unit, block, v); });
+            add(weights, input, totals);
+        }
+    }
+    for (int t = 0; t < tokens; t++) write_rows(out, t, totals + kTileRows * t);
+}
+
+template <int F>
+struct ByBlocks {
+    __attribute__((flatten)) static void multiply(Tile tile, Tile ahead, int64_t blocks, const Activation* input,
+                                                  int tokens, const Output& out) {
+        const auto add = [tokens](const Unpacked(&weights)[kVectors], const Activation* block, float* totals) {
+            int t = 0;
+            for (; t + kTokensAtOnce <= tokens; t += kTokensAtOnce) {
+                accumulate<F, kTokensAtOnce>(weights, block + t, totals + kTileRows * t);
+            }
+            unroll<kTokensAtOnce - 1>([&](auto fewer) {
+                if (tokens - t == fewer + 1) accumulate<F, fewer + 1>(weights, block + t, totals + kTileRows * t);
+            });
+        };
+        sweep_blocks<F>(tile, ahead, blocks, input, tokens, out, add);
+    }
+};
+
+}  // namespace
+}  // namespace edgespec
