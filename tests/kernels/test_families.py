@@ -1,28 +1,65 @@
-"""Tiny random models of other families: our kernels against the stock ones, inside llama.cpp."""
+"""Tiny random models of each family and weight type: our kernels against the stock ones, inside llama.cpp."""
 
+import functools
+import itertools
+import os
+
+import llama_cpp
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
-from helpers import PLAIN, ask
+from helpers import EIGHT, PLAIN, ask
 from numpy.testing import assert_array_equal
 from tiny_models import FAMILIES, TOKENS
 
-from edgespec.llama.quantize import quantize
+from edgespec.llama import runtime
+from edgespec.llama.header import Header
 
-TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 120).tolist()
-DENSE = ["llama", "qwen2", "qwen3", "gemma2", "gemma3", "phi3"]
+TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 136).tolist()  # a pass of each width from 1 to 16
+WITH_STATE = ["recurrent", "hybrid", "lfm2moe"]  # a recurrent one, or a convolution's
+MIXTURES = ["q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_0", "q5_1"]
+UNMIXED = ["mxfp4", "f16", "bf16", "f32"]
+FLOAT_ERROR = 0.002  # allowed where the stock kernels round no activations at all, as with F32 weights
 
 
-def logits_of(slot, width):
-    """After each token of TEXT, fed `width` at a time."""
+@pytest.fixture
+def load(load):
+    """On one thread, unless told otherwise: such small models would spend their time at barriers."""
+    return functools.partial(load, threads=1)
+
+
+def logits_of(slot, *widths):
+    """After each token of TEXT, fed in passes of these widths in rotation."""
     slot.truncate(0)
-    parts = [TEXT[start : start + width] for start in range(0, len(TEXT), width)]
-    return np.concatenate([slot.feed(part, len(part)).copy() for part in parts])
+    rows, widths = [], itertools.cycle(widths)
+    while part := TEXT[len(rows) : len(rows) + next(widths)]:
+        rows.extend(slot.feed(part, len(part)).copy())
+    return np.array(rows)
 
 
-def error(logits, expected):
-    """At the 90th percentile of positions: a rare one may flip to another expert."""
-    return np.quantile(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1), 0.9)
+def error(logits, expected, quantile=0.9):
+    """At a quantile of the positions: a rare one may flip to another expert."""
+    return np.quantile(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1), quantile)
+
+
+def converted(path, file_type):
+    """A copy by llama.cpp's quantiser. It runs in this process: starting another takes longer than the work."""
+    target = path.with_suffix(f".{file_type}.gguf")
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{'ALL' if file_type == 'f32' else 'MOSTLY'}_{file_type.upper()}")
+    params.allow_requantize = True
+    with runtime.native_call() as call:
+        status = llama_cpp.llama_model_quantize(os.fsencode(path), os.fsencode(target), params)
+    assert status == 0, call.reason
+    return target
+
+
+def file_of_type(tiny, family, kind):
+    # Each token takes all four experts. A single flip to another one would outweigh the rounding that is measured.
+    write = functools.partial(tiny, family, metadata={"expert_used_count": 4} if family == "experts" else {})
+    path = write(kind=Kind[kind.upper()]) if kind in UNMIXED else converted(write(kind=Kind.F16), kind)
+    assert kind.removesuffix("_m") in Header(path).weight_types
+    return path
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
@@ -31,43 +68,68 @@ def test_families_agree_with_the_stock_kernels(tiny, load, kernels, family, cach
     path = tiny(family, kind=Kind.Q4_0)
     ours, stock = (load(path, choice, cache_type=cache_type) for choice in (kernels, None))
     assert (ours.model.kernels, stock.model.kernels) == (kernels.chosen_set(), "stock")
-    assert error(logits_of(ours, 7), logits_of(stock, 7)) < 0.1  # each rounds activations to int8 in its own way
+    expected = logits_of(stock, 7)
+    assert error(expected[1:], expected[:-1], 0.1) > 0.5  # logits that ignored the text would agree too easily
+    assert error(logits_of(ours, 7), expected) < 0.1  # each rounds activations to int8 in its own way
+    assert ours.model.batch_invariant == (family not in WITH_STATE)
     assert not stock.model.batch_invariant
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
-@pytest.mark.parametrize("family", DENSE)
-def test_dense_families_are_batch_invariant(tiny, load, kernels, family, cache_type):
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in WITH_STATE])
+def test_families_give_the_same_bits_at_any_width_and_thread_count(tiny, load, kernels, family, cache_type):
     path = tiny(family)
-    expected = logits_of(load(path, kernels, threads=1, cache_type=cache_type), 1)
-    for threads, width in [(3, 5), (8, 40)]:
+    slot = load(path, kernels, cache_type=cache_type)
+    expected = logits_of(slot, 1)
+    assert np.isfinite(expected).all()
+    assert_array_equal(logits_of(slot, *range(1, 17)), expected)
+    assert slot.model.batch_invariant
+    # Some layers of a prefill drop the tokens whose logits are not wanted.
+    slot.truncate(0)
+    slot.feed(TEXT[:30], 0)
+    assert_array_equal(slot.feed(TEXT[30:], 3), expected[-3:])
+    for threads, widths in [(3, (1, 5, 48)), (8, (48,))]:
         slot = load(path, kernels, threads=threads, cache_type=cache_type)
-        assert_array_equal(logits_of(slot, width), expected)
-        assert slot.model.batch_invariant
+        assert_array_equal(logits_of(slot, *widths), expected, f"on {threads} threads")
 
 
-@pytest.mark.parametrize("kind", ["q4_k_m", "q5_k_m", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_0", "q5_1", "q3_k_m"])
-def test_types_as_llama_cpp_mixes_them_on_every_instruction_set(tiny, load, kernels, tmp_path, monkeypatch, kind):
-    path = tmp_path / "mixed.gguf"
-    quantize(tiny(kind=Kind.F16, layers=4), path, kind, lambda *_: None)
-    quantize(path, tmp_path / "unrounded.gguf", "f16", lambda *_: None)  # the same weights, with no int8 activations
-    stock, unrounded = (logits_of(load(file, None), 7) for file in (path, tmp_path / "unrounded.gguf"))
+@pytest.mark.parametrize("kind", MIXTURES + UNMIXED)
+@pytest.mark.parametrize("family", ["llama", "experts"])
+def test_weight_types_on_every_instruction_set(tiny, load, kernels, monkeypatch, family, kind):
+    path = file_of_type(tiny, family, kind)
+    stock = logits_of(load(path, None), 7)
+    unrounded = logits_of(load(converted(path, "f32"), None), 7)  # the same weights, with no int8 activations
     for name in kernels.instruction_sets:
         monkeypatch.setenv("EDGESPEC_ISA", name)
         slot = load(path, kernels)
         ours = logits_of(slot, 7)
-        assert slot.model.kernels == name
-        assert error(ours, unrounded) < 1.3 * error(stock, unrounded)
-        # Q3_K tensors fall to the stock kernel, one by one.
-        assert slot.model.batch_invariant == (kind != "q3_k_m")
-        if slot.model.batch_invariant:
-            assert_array_equal(logits_of(slot, 1), ours)
+        assert error(ours, unrounded) < max(1.3 * error(stock, unrounded), FLOAT_ERROR)
+        assert (slot.model.kernels, slot.model.batch_invariant) == (name, True)
+        assert_array_equal(logits_of(slot, 1, 2, 3, 4, 5, 8, 16, 40), ours, f"on {name}")
 
 
-def test_experts_are_outside_the_guarantee_and_the_statistics_say_so(tiny, engine, kernels):
-    reply = ask(engine(tiny("experts")), "hello", PLAIN, max_tokens=3)
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.2, "seed": 1}], ids=["greedy", "seeded"])
+@pytest.mark.parametrize(("family", "kind"), [("qwen3moe", Kind.Q4_0), ("gpt-oss", Kind.F16)])
+def test_speculation_leaves_the_text_of_experts_alone(tiny, engine, kernels, family, kind, sampling):
+    # The draft is the target with other rounding, so that it is right often but not always.
+    opened = engine(tiny(family, kind=kind), tiny(family, kind=Kind.Q4_1), threads=1)
+    plain = ask(opened, "hello", PLAIN, max_tokens=60, **sampling)
+    opened.forget()
+    drafted = ask(opened, "hello", EIGHT, max_tokens=60, **sampling)
+    assert 0 < drafted.stats.accepted < drafted.stats.drafted
+    assert drafted.tokens == plain.tokens
+    for reply in (plain, drafted):
+        assert (reply.stats.kernels, reply.stats.batch_invariant) == (kernels.chosen_set(), True)
+
+
+@pytest.mark.parametrize("family", ["llama", "experts"])
+def test_other_types_run_outside_the_guarantee_and_the_statistics_say_so(tiny, engine, load, kernels, family):
+    path = file_of_type(tiny, family, "tq2_0")  # its output matrix is Q6_K, so both kinds of kernels run
+    assert error(logits_of(load(path, kernels), 7), logits_of(load(path, None), 7)) < 0.1
+    reply = ask(engine(path, threads=1), "hello", PLAIN, max_tokens=3)
     assert (reply.stats.kernels, reply.stats.batch_invariant) == (kernels.chosen_set(), False)
 
 
-def test_a_file_with_no_type_of_ours_runs_on_the_stock_kernels(tiny, engine):
-    assert ask(engine(tiny(kind=Kind.F16)), "hello", max_tokens=3).stats.kernels == "stock"
+def test_an_f16_file_runs_on_our_kernels(tiny, engine, kernels):
+    reply = ask(engine(tiny(kind=Kind.F16), threads=1), "hello", max_tokens=3)
+    assert (reply.stats.kernels, reply.stats.batch_invariant) == (kernels.chosen_set(), True)
