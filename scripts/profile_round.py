@@ -26,6 +26,8 @@ def pad_vocabulary(source: Path, target: Path, size: int) -> Path:
     extra = size - len(tokens)
     tokens += [f"[PAD{index}]" for index in range(extra)]
     metadata["tokenizer.ggml.token_type"][0].extend([int(gguf.TokenType.UNUSED)] * extra)
+    if "tokenizer.ggml.scores" in metadata:  # SentencePiece has them
+        metadata["tokenizer.ggml.scores"][0].extend([0.0] * extra)
     metadata.pop(f"{metadata['general.architecture'][0]}.vocab_size", None)
     padded = ("token_embd.weight", "output.weight")
     tensors = {
