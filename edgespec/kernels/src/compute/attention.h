@@ -1,5 +1,5 @@
 // Attention for up to kMaxAttentionRows rows (a row is one query of one head), in two sweeps over spans of 16 columns.
-// A span becomes floats once for all rows that share its head, and a few rows at a time then work through it:
+// A few rows at a time work through a span. The first few of a head convert it to floats as they go, for the others:
 //
 //   keys     scores[span][row][column] = query . key * scale + mask,   and each row's largest score
 //   values   weight = exp(score - largest),   out[row] += weight * value,   total[row] += weight
@@ -32,7 +32,7 @@ inline Floats exp_negative(Floats x) {
     const Floats rest = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x));
     Floats series = splat(1.0f / 720);
     constexpr float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-    unroll<6>([&](auto i) { series = fma(series, rest, splat(terms[i])); });
+    repeat<6>([&](int i) { series = fma(series, rest, splat(terms[i])); });
     return Floats(Ints(Words(series) + (Words(shifted) << 23)) & counts);
 }
 
@@ -59,59 +59,61 @@ inline Columns visible_columns(const uint16_t* mask, int columns) {
     return visible;
 }
 
-inline const uint8_t* head_at(const CacheView& cache, const int32_t* cells, int column, int head) {
-    return cache.data + size_t(cells[column]) * cache.cell_stride + head * cache.head_stride;
-}
+// One head's span of keys or values, as a few rows read it.
+struct Span {
+    const uint8_t* cells[kSpan];  // in the cache
+    const uint8_t* ahead[kSpan];  // the cells of the next span
+    size_t head;                  // its offset in a cell
+    int size;
+    float* floats;
+    bool is_shared;  // whether later rows will read `floats`
+};
+constexpr Type kConverted = Type::F32;  // as the type of a span, it says that `floats` is ready
 
-// kLanes floats of a head in the cache, from dimension i.
+// kLanes floats of a column, from dimension i. It prefetches the same of the next span: in a burst, that would stall.
 template <Type T>
-inline Floats read_head(const uint8_t* head, int i) {
-    if constexpr (T == Type::F16) return from_halves(head + 2 * i);
-    const uint8_t* block = head + i / kBlock * (2 + kBlock);
-    return from_bytes(block + 2 + i % kBlock) * splat(from_half(load<uint16_t>(block)));
-}
-
-template <Type T>
-inline void convert_keys(const CacheView& cache, const int32_t* cells, int head, float* span) {
-    for (int vector = 0; vector < kSpan / kQuads; vector++) {
-        const int first = vector / 4 * kLanes, c = vector % 4;
-        const uint8_t* from[kQuads];
-        unroll<kQuads>([&](auto k) { from[k] = head_at(cache, cells, first + 4 * k + c, head); });
-        float* to = span + first * cache.size + c * kLanes;
-        for (int i = 0, size = cache.size; i < size; i += kLanes) {
-            Floats quads[kQuads];
-            unroll<kQuads>([&](auto k) { quads[k] = read_head<T>(from[k], i); });
-            transpose_quads(quads);
-            unroll<kQuads>([&](auto j) { store(to + (i + 4 * j) * kLanes, quads[j]); });
-        }
-    }
-}
-
-// Into span[column][size].
-template <Type T>
-inline void convert_values(const CacheView& cache, const int32_t* cells, int head, float* span) {
-    for (int column = 0, size = cache.size; column < kSpan; column++, span += size) {
-        const uint8_t* from = head_at(cache, cells, column, head);
-        for (int i = 0; i < size; i += kLanes) store(span + i, read_head<T>(from, i));
-    }
+inline Floats read_cell(const Span& span, int column, int i) {
+    const size_t at = span.head + (T == Type::F16 ? 2 * size_t(i) : size_t(i) / kBlock * (2 + kBlock));
+    const uint8_t* from = span.cells[column] + at;
+    prefetch<2>(span.ahead[column], at);
+    if constexpr (T == Type::F16) return from_halves(from);
+    return from_bytes(from + 2 + i % kBlock) * splat(from_half(load<uint16_t>(from)));
 }
 
 // Scores N rows against a span of keys that begins at column `first`, into scores[row][column], and raises their peaks.
-template <int N>
-inline void score_rows(const Attention& attention, const AttentionRow* rows, const float* keys, int first,
-                       float* scores, Floats* peaks) {
-    const int size = attention.keys.size;
+template <Type T, int N>
+EDGESPEC_LOOP void score_rows(const Attention& attention, const AttentionRow* rows, const Span& span, int first, float* scores,
+                       Floats* peaks) {
+    const int size = span.size;
+    const bool is_shared = span.is_shared;
+    const float* queries[N];
+    repeat<N>([&](int r) { queries[r] = rows[r].query; });
+    float* keys = span.floats;
     for (int column = 0; column < kSpan; column += kLanes) {
         Floats sums[N][4] = {};
-        for (int i = 0; i < size; i += 4, keys += 4 * kLanes) {
-            Floats queries[N];
-            unroll<N>([&](auto r) { queries[r] = splat_quad(rows[r].query + i); });
-            unroll<4>([&](auto c) {
-                const Floats key = in_register(load<Floats>(keys + c * kLanes));
-                unroll<N>([&](auto r) { sums[r][c] = fma(queries[r], key, sums[r][c]); });
-            });
+        if constexpr (T == kConverted) {
+            for (int i = 0; i < size; i += 4, keys += 4 * kLanes) {
+                Floats quads[N];
+                repeat<N>([&](int r) { quads[r] = splat_quad(queries[r] + i); });
+                repeat<4>([&](int c) {
+                    const Floats key = in_register(load<Floats>(keys + c * kLanes));
+                    repeat<N>([&](int r) { sums[r][c] = fma(quads[r], key, sums[r][c]); });
+                });
+            }
+        } else {
+            for (int i = 0; i < size; i += kLanes, keys += kLanes * kLanes) {
+                repeat<4>([&](int c) {
+                    Floats quads[kQuads];
+                    repeat<kQuads>([&](int k) { quads[k] = read_cell<T>(span, column + 4 * k + c, i); });
+                    transpose_quads(quads);
+                    if (is_shared) repeat<kQuads>([&](int j) { store(keys + (4 * j + c) * kLanes, quads[j]); });
+                    repeat<kQuads>([&](int j) {
+                        repeat<N>([&](int r) { sums[r][c] = fma(splat_quad(queries[r] + i + 4 * j), quads[j], sums[r][c]); });
+                    });
+                });
+            }
         }
-        unroll<N>([&](auto r) {
+        repeat<N>([&](int r) {
             Floats score = sum_quads(sums[r]) * attention.scale;
             if (attention.softcap != 0) score = soft_cap(score, attention.softcap);
             score += from_halves(rows[r].mask + first + column);
@@ -121,55 +123,64 @@ inline void score_rows(const Attention& attention, const AttentionRow* rows, con
     }
 }
 
-// Turns a row's scores in one span into weights, and adds them to its total.
-inline void weigh(float* scores, Floats peak, Longs& total) {
-    for (int column = 0; column < kSpan; column += kLanes) {
-        const Floats weights = exp_negative(load<Floats>(scores + column) - peak);
-        store(scores + column, weights);
-        const Longs units = Longs(__builtin_convertvector(fma(weights, splat(kWeightUnits), splat(0.5f)), Ints));
-        total += (units & 0xffffffff) + (units >> 32);
+// Turns the rows' scores in one span into weights, and adds them to their totals.
+EDGESPEC_LOOP void weigh(float* scores, int count, const Floats* peaks, Longs* totals) {
+    for (int r = 0; r < count; r++) {
+        prefetch<3>(scores, 4 * kSpan * count);
+        for (int column = 0; column < kSpan; column += kLanes, scores += kLanes) {
+            const Floats weights = exp_negative(load<Floats>(scores) - peaks[r]);
+            store(scores, weights);
+            const Longs units = Longs(__builtin_convertvector(fma(weights, splat(kWeightUnits), splat(0.5f)), Ints));
+            totals[r] += (units & 0xffffffff) + (units >> 32);
+        }
     }
 }
 
-// Adds a span's values to Width vectors of the sums of N rows.
-template <int N, int Width>
-inline void add_values(const float* values, int size, const float* weights, float* sums) {
+// Adds Width vectors of a span's values, from dimension i, to the sums of N rows. Its floats are [column][size].
+template <Type T, int N, int Width>
+EDGESPEC_LOOP void add_values(const Span& span, int i, const float* weights, float* sums) {
+    const int size = span.size;
+    const bool is_shared = span.is_shared;
     Floats parts[N][Width];
     const auto each = [&](auto body) {
-        unroll<N * Width>([&](auto i) { body(parts[i / Width][i % Width], sums + i / Width * size + i % Width * kLanes); });
+        repeat<N>([&](int r) { repeat<Width>([&](int w) { body(parts[r][w], sums + r * size + i + w * kLanes); }); });
     };
     each([](Floats& part, float* sum) { part = load<Floats>(sum); });
+    float* values = span.floats + i;
     for (int column = 0; column < kSpan; column++, values += size) {
         Floats weight[N];
-        unroll<N>([&](auto r) { weight[r] = splat(weights[r * kSpan + column]); });
-        unroll<Width>([&](auto w) {
-            const Floats value = in_register(load<Floats>(values + w * kLanes));
-            unroll<N>([&](auto r) { parts[r][w] = fma(weight[r], value, parts[r][w]); });
+        repeat<N>([&](int r) { weight[r] = splat(weights[r * kSpan + column]); });
+        repeat<Width>([&](int w) {
+            const Floats value =
+                T == kConverted ? in_register(load<Floats>(values + w * kLanes)) : read_cell<T>(span, column, i + w * kLanes);
+            if (T != kConverted && is_shared) store(values + w * kLanes, value);
+            repeat<N>([&](int r) { parts[r][w] = fma(weight[r], value, parts[r][w]); });
         });
     }
     each([](Floats& part, float* sum) { store(sum, part); });
 }
 
-// For each span and each head, calls convert(its cells, the head), and then visit(first column, first row, how many)
-// for a few of the head's rows at a time.
-template <class Convert, class Visit>
+// For each span, calls prepare(its first column). Then it calls visit(the span's type, the span, first column, first
+// row, how many rows) for a few rows of one head at a time.
+template <class Prepare, class Visit>
 inline void sweep(const CacheView& cache, const int32_t* cells, Columns columns, const AttentionRow* rows, int count,
-                  Convert convert, Visit visit) {
-    const int head_bytes = cache.type == Type::F16 ? 2 * cache.size : cache.size / kBlock * (2 + kBlock);
+                  float* floats, Prepare prepare, Visit visit) {
+    Span span = {{}, {}, 0, cache.size, floats, false};
     for (int first = columns.begin; first < columns.end; first += kSpan) {
+        prepare(first);
         const int next = first + kSpan < columns.end ? first + kSpan : first;
+        for (int column = 0; column < kSpan; column++) {
+            span.cells[column] = cache.data + size_t(cells[first + column]) * cache.cell_stride;
+            span.ahead[column] = cache.data + size_t(cells[next + column]) * cache.cell_stride;
+        }
         for (int row = 0, sharing; row < count; row += sharing) {
-            const int head = rows[row].kv_head;
-            for (sharing = 1; row + sharing < count && rows[row + sharing].kv_head == head;) sharing++;
-            convert(cells + first, head);
-            int fetched = 0;
+            for (sharing = 1; row + sharing < count && rows[row + sharing].kv_head == rows[row].kv_head;) sharing++;
+            span.head = rows[row].kv_head * cache.head_stride;
+            span.is_shared = sharing > kFloatRows;
             in_even_runs<kFloatRows>(sharing, [&](int r, auto n) {
-                // The next span is fetched bit by bit: a burst of misses would stall the core.
-                for (; fetched * sharing < (r + n) * kSpan; fetched++) {
-                    const uint8_t* ahead = head_at(cache, cells, next + fetched, head);
-                    for (int i = 0; i < head_bytes; i += 64) prefetch<2>(ahead, i);
-                }
-                visit(first, row + r, n);
+                if (r > 0) return visit(std::integral_constant<Type, kConverted>(), span, first, row + r, n);
+                if (cache.type == Type::F16) return visit(std::integral_constant<Type, Type::F16>(), span, first, row, n);
+                visit(std::integral_constant<Type, Type::Q8_0>(), span, first, row, n);
             });
         }
     }
@@ -190,19 +201,22 @@ __attribute__((flatten)) void attend(const Attention& attention, const Attention
     const CacheView &keys = attention.keys, &values = attention.values;
     const Columns columns = visible_to_any(rows, count, attention.columns);
     const int size = values.size;
-    float* const span = scratch;
-    float* const sums = span + kSpan * kMaxHeadSize;
+    float* const sums = scratch + kSpan * kMaxHeadSize;
     const auto scores = [&](int first, int r) { return sums + count * size + size_t(first) * count + r * kSpan; };
 
     Floats peaks[kMaxAttentionRows];
     for (int r = 0; r < count; r++) peaks[r] = max(splat(rows[r].sink), splat(-__FLT_MAX__));
     sweep(
-        keys, attention.cells, columns, rows, count,
-        [&](const int32_t* cells, int head) {
-            if (keys.type == Type::F16) return convert_keys<Type::F16>(keys, cells, head, span);
-            convert_keys<Type::Q8_0>(keys, cells, head, span);
+        keys, attention.cells, columns, rows, count, scratch,
+        [&](int first) {
+            for (int r = 0; r < count; r++) {
+                prefetch<3>(rows[r].mask + first, 4 * kSpan);
+                prefetch<3>(scores(first + kSpan, r), 0);
+            }
         },
-        [&](int first, int r, auto n) { score_rows<n>(attention, rows + r, span, first, scores(first, r), peaks + r); });
+        [&](auto type, const Span& span, int first, int r, auto n) {
+            score_rows<type, n>(attention, rows + r, span, first, scores(first, r), peaks + r);
+        });
 
     Longs totals[kMaxAttentionRows];
     for (int r = 0; r < count; r++) {
@@ -212,17 +226,13 @@ __attribute__((flatten)) void attend(const Attention& attention, const Attention
     }
     for (int i = 0; i < count * size; i += kLanes) store(sums + i, Floats{});
     sweep(
-        values, attention.cells, columns, rows, count,
-        [&](const int32_t* cells, int head) {
-            if (values.type == Type::F16) return convert_values<Type::F16>(values, cells, head, span);
-            convert_values<Type::Q8_0>(values, cells, head, span);
-        },
-        [&](int first, int r, auto n) {
+        values, attention.cells, columns, rows, count, scratch,
+        [&](int first) { weigh(scores(first, 0), count, peaks, totals); },
+        [&](auto type, const Span& span, int first, int r, auto n) {
             float *const weights = scores(first, r), *const sum = sums + r * size;
-            unroll<n>([&](auto i) { weigh(weights + i * kSpan, peaks[r + i], totals[r + i]); });
             int i = 0;
-            for (; i + 4 * kLanes <= size; i += 4 * kLanes) add_values<n, 4>(span + i, size, weights, sum + i);
-            for (; i < size; i += kLanes) add_values<n, 1>(span + i, size, weights, sum + i);
+            for (; i + 4 * kLanes <= size; i += 4 * kLanes) add_values<type, n, 4>(span, i, weights, sum);
+            for (; i < size; i += kLanes) add_values<type, n, 1>(span, i, weights, sum);
         });
 
     for (int r = 0; r < count; r++) {

@@ -19,8 +19,8 @@ AttentionJob::Split AttentionJob::split(const QueryGroup& group) const {
     const int threads = int(divide_up(threads_, grouping_.groups().size()));  // that this group should keep busy
     const int64_t to_fill_threads = std::min<int64_t>(divide_up(threads, kv_heads), rows);
     const int parts = int(std::max(divide_up(rows, kMaxAttentionRows), to_fill_threads));
-    // Neighbouring heads are neighbours in the cache; two items a thread leave room to balance.
-    const int heads = parts > 1 ? 1 : std::clamp(kv_heads / (2 * threads_), 1, kMaxAttentionRows / rows);
+    // Neighbouring heads are neighbours in the cache, and memory is faster in long runs.
+    const int heads = parts > 1 ? 1 : std::clamp(kv_heads / threads_, 1, kMaxAttentionRows / rows);
     return {rows, parts, heads, int(divide_up(kv_heads, heads)) * parts};
 }
 

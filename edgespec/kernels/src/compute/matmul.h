@@ -100,7 +100,7 @@ inline Floats add_part(Floats total, Ints dot, const Unpacked& weights, const Ac
 template <int F>
 inline void prefetch_block(const uint8_t* unit, const uint8_t* unit_ahead, int block) {
     constexpr int block_bytes = kFormats[F].packed_bytes() * kTileRows / kFormats[F].blocks();
-    unroll<(block_bytes + 63) / 64>([&](auto line) {
+    repeat<(block_bytes + 63) / 64>([&](int line) {
         prefetch<2>(unit_ahead, block * block_bytes + 64 * line);
         prefetch<3>(unit, block * block_bytes + 64 * line + kNearBytes);
     });

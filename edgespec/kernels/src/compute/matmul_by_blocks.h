@@ -16,7 +16,7 @@ inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* in
     Floats sums[N][kVectors];
     // Calls body(token, vector, its running total).
     const auto each = [&](auto body) {
-        unroll<N * kVectors>([&](auto i) { body(i / kVectors, i % kVectors, sums[i / kVectors][i % kVectors]); });
+        repeat<N * kVectors>([&](int i) { body(i / kVectors, i % kVectors, sums[i / kVectors][i % kVectors]); });
     };
 
     unroll<parts>([&](auto part) {
@@ -41,7 +41,7 @@ inline void sweep_blocks(Tile tile, Tile ahead, int64_t blocks, const Activation
     constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks();
     alignas(64) float totals[kMaxTokens * kTileRows];
     for (int t = 0; t < tokens; t++) {
-        unroll<kVectors>([&](auto v) {
+        repeat<kVectors>([&](int v) {
             store(totals + kTileRows * t + kLanes * v, Floats{});
             prefetch<3>(out.tokens[t] + out.first_row, 4 * kLanes * v);
         });
@@ -50,7 +50,7 @@ inline void sweep_blocks(Tile tile, Tile ahead, int64_t blocks, const Activation
         for (int block = 0; block < unit_blocks; block++, input += tokens) {
             prefetch_block<F>(tile.unit, ahead.unit, block);
             Unpacked weights[kVectors];
-            unroll<kVectors>([&](auto v) { weights[v] = unpack<F>(tile.unit, block, v); });
+            repeat<kVectors>([&](int v) { weights[v] = unpack<F>(tile.unit, block, v); });
             add(weights, input, totals);
         }
     }

@@ -16,21 +16,21 @@ inline Floats from_floats(const uint8_t* from) {
 
 // Four rows times N tokens. It prefetches the bytes that lie `ahead` of each row.
 template <Type T, int N>
-inline void multiply_four_rows(const uint8_t* const (&rows)[4], size_t ahead, int64_t columns,
+EDGESPEC_LOOP void multiply_four_rows(const uint8_t* const (&rows)[4], size_t ahead, int64_t columns,
                                const float* const* inputs, const Output& out) {
     constexpr int bytes = T == Type::F32 ? 4 : 2;
     Floats sums[N][4] = {};
     const auto add = [&](auto weights_of, auto input_of) {
         Floats input[N];
-        unroll<N>([&](auto t) { input[t] = input_of(t); });
-        unroll<4>([&](auto r) {
+        repeat<N>([&](int t) { input[t] = input_of(t); });
+        repeat<4>([&](int r) {
             const Floats weights = weights_of(r);
-            unroll<N>([&](auto t) { sums[t][r] = fma(weights, input[t], sums[t][r]); });
+            repeat<N>([&](int t) { sums[t][r] = fma(weights, input[t], sums[t][r]); });
         });
     };
     int64_t i = 0;
     for (; i + kLanes <= columns; i += kLanes) {
-        if (i * bytes % 64 == 0) unroll<4>([&](auto r) { prefetch<2>(rows[r], i * bytes + ahead); });
+        if (i * bytes % 64 == 0) repeat<4>([&](int r) { prefetch<2>(rows[r], i * bytes + ahead); });
         add([&](int r) { return from_floats<T>(rows[r] + i * bytes); },
             [&](int t) { return load<Floats>(inputs[t] + i); });
     }
@@ -41,7 +41,7 @@ inline void multiply_four_rows(const uint8_t* const (&rows)[4], size_t ahead, in
         add([&](int r) { return from_floats<T>(reinterpret_cast<uint8_t*>(weights + r)); },
             [&](int t) { return input[t]; });
     }
-    unroll<N>([&](auto t) {
+    repeat<N>([&](int t) {
         const Floats quads = sum_quads(sums[t]);
         for (int r = 0; r < out.rows; r++) {
             float total = quads[r];

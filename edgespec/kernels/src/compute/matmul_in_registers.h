@@ -15,7 +15,7 @@ namespace {
 
 // `input` has `stride` tokens in each block.
 template <int F, int N>
-__attribute__((flatten, noinline)) void multiply_run(Tile tile, Tile ahead, int64_t blocks,
+EDGESPEC_LOOP void multiply_run(Tile tile, Tile ahead, int64_t blocks,
                                                      const Activation* __restrict input, int stride,
                                                      const Output& out) {
     constexpr int parts = kFormats[F].parts(), groups = kGroups / parts;
@@ -31,16 +31,16 @@ __attribute__((flatten, noinline)) void multiply_run(Tile tile, Tile ahead, int6
                     constexpr int g = decltype(part)::value * groups + decltype(step)::value;
                     asm volatile("" : "+r"(planes));  // or the compiler unpacks all groups first, onto the stack
                     const Words group = unpack_group<F, g>(planes);
-                    unroll<N>([&](auto t) { dots[t].template add<g>(group, input[t].values); });
+                    repeat<N>([&](int t) { dots[t].template add<g>(group, input[t].values); });
                 });
                 const Unpacked weights = unpack<F>(tile.unit, block, 0);  // only its scales are used
-                unroll<N>([&](auto t) {
+                repeat<N>([&](int t) {
                     totals[t] = add_part<F>(totals[t], dots[t].sum + start_of<F>(input[t], part), weights, input[t], part);
                 });
             });
         }
     }
-    unroll<N>([&](auto t) {
+    repeat<N>([&](int t) {
         const Floats total = totals[t];
         write_rows(out, t, &total);
     });

@@ -12,6 +12,9 @@
 
 #include "isa/isa.h"
 
+// An inner loop. As a function of its own, with all else inlined, it gets every register.
+#define EDGESPEC_LOOP __attribute__((flatten, noinline))
+
 namespace edgespec {
 namespace {
 
@@ -57,10 +60,17 @@ inline void unroll_each(Body& body, std::integer_sequence<int, I...>) {
     (body(std::integral_constant<int, I>()), ...);
 }
 
-// Calls body(0) ... body(N - 1) with constants, so that arrays indexed by them stay in registers.
+// Calls body(0) ... body(N - 1) with constants, which can be arguments of templates.
 template <int N, class Body>
 inline void unroll(Body body) {
     unroll_each(body, std::make_integer_sequence<int, N>());
+}
+
+// The same with plain numbers, which compiles much faster. Arrays that they index still stay in registers.
+template <int N, class Body>
+inline void repeat(Body body) {
+#pragma GCC unroll 32
+    for (int i = 0; i < N; i++) body(i);
 }
 
 // Cuts `total` things into the fewest runs of up to Most, and calls body(first, count) with a constant count for each.

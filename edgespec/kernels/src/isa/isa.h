@@ -71,7 +71,7 @@ struct Attention {
     float scale, softcap;
 };
 
-constexpr int kMaxAttentionRows = 96;  // that one call to attend takes
+constexpr int kMaxAttentionRows = 64;  // that one call to attend takes
 constexpr int kAttentionSpan = 16;     // columns that are converted to floats at a time
 constexpr int kMaxHeadSize = 512;
 constexpr uint16_t kHiddenHalf = 0xfc00;  // -infinity

@@ -32,7 +32,13 @@ inline Floats from_halves(const void* from) { return _mm512_cvtph_ps(load<__m256
 inline Floats from_bytes(const void* from) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)))); }
 inline Floats from_bfloats(const void* from) { return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16); }
 inline Floats from_exponents(const void* from) { return Floats(Words(_mm512_cvtepu8_epi32(load<__m128i>(from))) << 23); }
-inline Floats splat_quad(const float* from) { return _mm512_broadcast_f32x4(load<__m128>(from)); }
+
+// From memory it takes no shuffle. Given the intrinsic, GCC keeps the quad in a register and shuffles it.
+inline Floats splat_quad(const float* from) {
+    Floats quads;
+    asm volatile("vbroadcastf32x4 %1, %0" : "=v"(quads) : "m"(*reinterpret_cast<const float(*)[4]>(from)));
+    return quads;
+}
 
 inline Words look_up(Table table, Words indices) {
     return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), __m512i(indices)));
