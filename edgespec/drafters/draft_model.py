@@ -78,6 +78,8 @@ class DraftModel(Drafter):
             self.release(known)  # for another request
         elif not self._slot:
             self._slot = self._pool.acquire(known)
+            if self._slot:
+                rewind(self._slot, known)  # a slot that cannot be cut there loses more, and `unread` must count that
         return self._slot
 
     def _feed_for(self, text: list[int], path: Path) -> Feed | None:

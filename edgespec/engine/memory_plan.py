@@ -4,6 +4,7 @@ The target's settings can change its text, so they are chosen first, as if it ra
 that leaves, and further requests take part of the rest.
 """
 
+import bisect
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from edgespec.llama.devices import Device
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import MEDUSA, ModelFile, is_recurrent
 from edgespec.llama.placement import Footprint, Placement, footprint
+from edgespec.llama.window import CACHE_STEP
 from edgespec.machine import cpu, memory
 from edgespec.machine.memory import in_words
 from edgespec.settings import Loading
@@ -29,7 +31,6 @@ LADDER = (
 )
 DEFAULT_PARALLEL = (8, 4)  # the first if all its extra cells fit, and else the second, with those that do
 CELLS_PER_REQUEST = 1024  # that the KV cache gains for each request but the first, which has a whole context
-CACHE_STEP = 256  # llama.cpp rounds its cells up to a multiple of this
 PARALLEL_SHARE = 0.5  # of the memory that the models leave
 RESERVE = 100_000_000  # bytes: for loading, the drafters, the terminal, and packed weights that outgrow their file
 DEVICE_RESERVE = 500_000_000  # bytes on each device, for its driver and whatever else it runs
@@ -77,7 +78,7 @@ class MemoryPlanner:
             sizes = f"{in_words(needed)} is needed and {in_words(available)} is available"
             remedy = " A lower --ctx-size would leave more for the draft." * (plan.draft != fullest.draft)
             notify(f"Memory is short: {sizes}, so {', and '.join(changes)}.{remedy}")
-        return self._with_slots(plan, int(PARALLEL_SHARE * (available - plan.needs.total)))
+        return self._with_slots(plan, draft, int(PARALLEL_SHARE * (available - plan.needs.total)))
 
     def _ladder(self, largest: int | None, cache_type: str | None) -> list[tuple[int, str]]:
         steps = ((min(size, largest or size), cache_type or usual) for size, usual in LADDER)
@@ -143,27 +144,37 @@ class MemoryPlanner:
         placement, beside, _ = self._offload(draft, placement, self._loading.draft_gpu_layers, on_gpus, left)
         return Plan(plan.target, placement, plan.needs + beside)
 
-    def _with_slots(self, plan: Plan, spare: int) -> Plan:
+    def _with_slots(self, plan: Plan, draft: Header | None, spare: int) -> Plan:
         """Adds slots and cells for further requests, within `spare` bytes."""
         target, asked = plan.target, self._loading.parallel
         is_dense = not is_recurrent(self._target.skeleton) and not self._target.count("expert_count")
-        if not target.kernels or target.offloaded_layers or not is_dense:
+        if asked == 1 or not target.kernels or target.offloaded_layers or not is_dense:
             return plan
-        size = target.context_size
-        cell = plan.needs.cache / size
+        size, caches = target.context_size, self._caches(plan, draft)
         # A head keeps the target's states, and a layer's keys and values, for the whole context of each slot.
-        slot = bool(target.taps) * size * self._target.count("embedding_length") * 4 * (len(target.taps) + 1)
+        head = bool(target.taps) * size * self._target.count("embedding_length") * 4 * (len(target.taps) + 1)
+
+        @functools.cache
+        def growth(slots: int, cells: int) -> int:
+            """In bytes. It is not in proportion to the cells, since a sliding window takes its own for each slot."""
+            return self._caches(enlarged(plan, slots, cells), draft) - caches + (slots - 1) * head
+
+        def wanted(slots: int) -> int:
+            return harmless_cells(self._target, size, (slots - 1) * min(size, CELLS_PER_REQUEST))
+
         most, least = DEFAULT_PARALLEL
-        if asked is None and (most - 1) * (slot + cell * min(size, CELLS_PER_REQUEST)) > spare:
-            asked = min(least, 1 + spare // max(slot, 1))
+        if asked is None and growth(most, wanted(most)) > spare:
+            asked = next((slots for slots in range(least, 1, -1) if growth(slots, 0) <= spare), 1)
         slots = asked or most
-        cells = max(0, min((slots - 1) * min(size, CELLS_PER_REQUEST), int((spare - (slots - 1) * slot) / cell)))
-        cells = harmless_cells(self._target, size, cells)
-        draft = plan.draft
-        if draft and not draft.offloaded_layers:
-            draft = replace(draft, extra_cells=cells * draft.context_size // size)
-        needs = plan.needs + Footprint(cache=int(cells * cell) + (slots - 1) * slot)
-        return Plan(replace(target, slots=slots, extra_cells=cells), draft and replace(draft, slots=slots), needs)
+        if growth(slots, cells := wanted(slots)) > spare:
+            steps = range(CACHE_STEP, cells, CACHE_STEP)
+            cells = CACHE_STEP * bisect.bisect(steps, spare, key=lambda step: growth(slots, step))
+        return replace(enlarged(plan, slots, cells), needs=plan.needs + Footprint(cache=growth(slots, cells)))
+
+    def _caches(self, plan: Plan, draft: Header | None) -> int:
+        """The bytes of the target's KV cache, and of the draft's unless that is on a GPU."""
+        beside = footprint(draft, plan.draft).cache if draft and plan.draft and not plan.draft.offloaded_layers else 0
+        return footprint(self._target, plan.target).cache + beside
 
     def _offload(
         self, file: Header, placement: Placement, asked: int | None, among: list[Device], share_left: float
@@ -192,6 +203,15 @@ class MemoryPlanner:
             f"{least.target.cache_type} cache of {least.target.context_size:,} tokens and "
             f"{in_words(needs.scratch)} to work in. {', '.join(remedies[:-1]).capitalize()}, or {remedies[-1]}."
         )
+
+
+def enlarged(plan: Plan, slots: int, cells: int) -> Plan:
+    """With that many slots and extra cells. The draft gets cells in proportion to its context."""
+    target, draft = replace(plan.target, slots=slots, extra_cells=cells), plan.draft
+    if draft:
+        share = 0 if draft.offloaded_layers else cells * draft.context_size // target.context_size
+        draft = replace(draft, slots=slots, extra_cells=share)
+    return Plan(target, draft, plan.needs)
 
 
 def harmless_cells(model: Header, context_size: int, extra_cells: int) -> int:

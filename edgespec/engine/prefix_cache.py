@@ -108,7 +108,7 @@ class PrefixCache:
 
     def _save(self, slot: Slot, sparing: SavedSlot | None) -> None:
         """Unless other slots hold nearly all of it, or the copy would hold up running requests for long."""
-        others = (other for other in self.model.slots if other is not slot)
-        held = max((shared_cells(slot.cells, other.cells) for other in others), default=0)
+        shared = {other: shared_cells(slot.cells, other.cells) for other in self.model.slots if other is not slot}
+        held = max((length for other, length in shared.items() if other.can_cut_to(length)), default=0)
         if len(slot.tokens) - held >= WORTH_A_COPY and (not self.busy or slot.saved_size() <= LARGEST_WHILE_BUSY):
             self.saved.save(slot, sparing)

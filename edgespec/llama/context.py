@@ -12,7 +12,7 @@ from edgespec.llama import runtime
 from edgespec.llama.attached import Attached
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import is_recurrent, load_model
-from edgespec.llama.placement import Placement, context_params, make_context, model_params
+from edgespec.llama.placement import Placement, make_model_context, model_params
 from edgespec.llama.sequences import MAX_BRANCHES, BatchToken, Sequences
 from edgespec.llama.slot import LlamaSlot
 from edgespec.llama.trace import Taps, Trace, view
@@ -35,7 +35,7 @@ class LlamaModel:
             with self.attached.loading():
                 self.model = load_model(self.path, model_params(placement), progress)
                 resources.callback(llama_cpp.llama_model_free, self.model)
-                self.context, _ = make_context(file, self.model, context_params(placement, is_recurrent(self.model)))
+                self.context, _, self.window_cache = make_model_context(file, self.model, placement)
                 resources.callback(llama_cpp.llama_free, self.context)
             self._batch = llama_cpp.llama_batch_init(placement.chunk, 0, SEQUENCES_OF_A_TOKEN)
             resources.callback(llama_cpp.llama_batch_free, self._batch)
@@ -59,12 +59,13 @@ class LlamaModel:
             self._make_slots(len(self.slots) if self.batch_invariant and self.attached.kept_order else 1)
 
     def run(self, feeds: Sequence[Feed], cancelled: Callable[[], bool] | None = None) -> list[Logits]:
-        rows = [feed.outputs + len(feed.branches) for feed in feeds]
-        assert sum(rows) <= MAX_OUTPUTS and 0 < sum(feed.width for feed in feeds) <= self.chunk
+        rows, width = [feed.outputs + len(feed.branches) for feed in feeds], sum(feed.width for feed in feeds)
+        assert sum(rows) <= MAX_OUTPUTS and 0 < width <= self.chunk
         for slot in self.slots:
             if slot.is_unsettled:
                 slot.settle()
         slots = [self.slots[feed.slot.number] for feed in feeds]
+        slots[0].free_window_cells(width)
         for slot in slots:
             slot.is_unsettled = True
         self._decode(batch := self._sequences.lay_out(feeds), cancelled)
@@ -92,7 +93,7 @@ class LlamaModel:
 
     def _make_slots(self, count: int) -> None:
         window: int = llama_cpp.llama_model_n_swa(self.model)
-        self._sequences = Sequences(llama_cpp.llama_get_memory(self.context), count, bool(window))
+        self._sequences = Sequences(llama_cpp.llama_get_memory(self.context), count, bool(window), self.window_cache)
         traces = (Trace(self.context_size, self._taps.width) if self._taps else None for _ in range(count))
         self.slots: list[LlamaSlot] = [
             LlamaSlot(self, number, self.context, self._sequences, window, trace) for number, trace in enumerate(traces)

@@ -3,7 +3,7 @@
 import ctypes
 import re
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
 
@@ -14,6 +14,7 @@ from edgespec.llama.devices import Device, as_list
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import EAGLE, ModelFile, is_recurrent
 from edgespec.llama.sequences import sequences_for
+from edgespec.llama.window import WindowCache, WindowSize, take_over
 from edgespec.model import MAX_OUTPUTS
 
 LARGEST_TRIAL = 32_768  # tokens of context; even without memory for its tensors, a huge one takes much
@@ -68,7 +69,7 @@ def context_params(placement: Placement, recurrent: bool) -> Any:  # noqa: ANN40
     # Without these two, one-token passes round differently from wider ones, and trees are refused.
     params.kv_unified = True
     params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
-    params.swa_full = True  # a sliding window that keeps all its cells can be cut like any other cache
+    params.swa_full = True  # unless make_model_context can do better
     params.no_perf = True
     if placement.watcher:
         params.cb_eval = ctypes.cast(placement.watcher, llama_cpp.ggml_backend_sched_eval_callback)
@@ -85,6 +86,27 @@ def make_context(file: Header, model: int, params: Any) -> tuple[int, runtime.Na
             "Lower --ctx-size, or try another --cache-type."
         )
     return context, call
+
+
+class ModelContext(NamedTuple):
+    context: int  # which the caller frees
+    call: runtime.NativeCall  # that made it
+    window_cache: WindowCache | None  # None if every layer keeps every cell
+
+
+def make_model_context(file: Header, model: int, placement: Placement) -> ModelContext:
+    """For a whole language model. Its layers with a sliding window get a small KV cache, where that can be had."""
+    recurrent = is_recurrent(model)
+    size = WindowSize(llama_cpp.llama_model_n_swa(model), placement.slots, placement.chunk)
+    if not recurrent and size.pays(placement.cache_size):
+        params = context_params(placement, recurrent)
+        params.swa_full, params.n_seq_max = False, size.windows
+        params.n_outputs_max = max(params.n_outputs_max, size.windows)
+        context, call = make_context(file, model, params)
+        if window_cache := take_over(context, size, sequences_for(placement.slots)):
+            return ModelContext(context, call, window_cache)
+        llama_cpp.llama_free(context)
+    return ModelContext(*make_context(file, model, context_params(placement, recurrent)), None)
 
 
 @dataclass(frozen=True)
@@ -117,7 +139,7 @@ def footprint(file: Header, placement: Placement) -> Footprint:
         return Footprint(
             *(b + (b - a) * 2 * (size - LARGEST_TRIAL) // LARGEST_TRIAL for a, b in zip(half, whole, strict=True))
         )
-    context, call = make_context(file, file.skeleton, context_params(placement, is_recurrent(file.skeleton)))
+    context, call, _ = make_model_context(file, file.skeleton, placement)
     llama_cpp.llama_free(context)
     # The function that reports these sizes returns a C++ map, which ctypes cannot read.
     log = "".join(call.lines)

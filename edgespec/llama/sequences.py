@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import llama_cpp
 
+from edgespec.llama.window import WindowCache
 from edgespec.model import Feed
 
 MAX_BRANCHES = 32  # in one pass
@@ -28,11 +29,11 @@ class BatchToken:
 
 
 class Sequences:
-    def __init__(self, memory: int, slots: int, has_window: bool) -> None:
-        self._memory = memory
-        # llama.cpp reuses a cell that has left a sliding window, unless two sequences hold it. Where other slots may
-        # ask for cells, each slot therefore has a second sequence, which keeps its text whole.
-        copies = 2 if has_window and slots > 1 else 1
+    def __init__(self, memory: int, slots: int, has_window: bool, window_cache: WindowCache | None) -> None:
+        self._memory, self.window_cache = memory, window_cache
+        # llama.cpp reuses a cell that has left a sliding window, unless two sequences hold it. Where cells may run
+        # short, each slot therefore has a second sequence, so that it loses only those that `drop_before` names.
+        copies = 2 if window_cache or (has_window and slots > 1) else 1
         self._own = [list(range(slot, copies * slots, slots)) for slot in range(slots)]
         self._spare = range(copies * slots, sequences_for(slots))
         self._lent = 0  # of the spare ones
@@ -55,6 +56,12 @@ class Sequences:
     def cut(self, slot: int, length: int) -> bool:
         own = (llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1) for sequence in self._own[slot])
         return self.cut_branches(slot, length) and all(own)
+
+    def drop_before(self, slot: int, position: int) -> None:
+        """Only in the layers with a sliding window, and only if those have a small cache."""
+        if self.window_cache and position:
+            for sequence in (*self._own[slot], *self._borrowed[slot]):
+                llama_cpp.llama_memory_seq_rm(self.window_cache.memory, sequence, 0, position)
 
     def share(self, source: int, slot: int, length: int) -> None:
         for sequence in self._own[slot]:

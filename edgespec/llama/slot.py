@@ -24,7 +24,8 @@ class LlamaSlot(Slot):
         super().__init__(model, number)
         self._context, self._sequences, self._window, self.trace = context, sequences, window, trace
         self.is_unsettled = False  # whether the KV cache may hold more than `tokens`, after an error or Ctrl-C
-        self._least = 0  # that a restored slot can be cut to, short of emptying it
+        self._first = 0  # of its tokens whose cells the layers with a sliding window still have
+        self._least = 0  # that it can be cut to, short of emptying it: the next token needs a whole window
         self._checkpoint: tuple[int, ctypes.Array[ctypes.c_uint8]] | None = None
 
     def feed(self, tokens: Sequence[int], outputs: int, branches: Sequence[Branch] = ()) -> Logits:
@@ -42,7 +43,7 @@ class LlamaSlot(Slot):
             return
         self.is_unsettled = True
         if length < self._least:
-            length = self._least = 0
+            length = self._first = self._least = 0
         super().truncate(length)
         if self._checkpoint and self._checkpoint[0] > len(self.tokens):
             self._checkpoint = None
@@ -51,6 +52,7 @@ class LlamaSlot(Slot):
             super().truncate(0)
             self._checkpoint = None
             self._sequences.clear()
+        self._sequences.drop_before(self.number, self._first)
         if self.trace:
             self.trace.cut(len(self.tokens))
         self.is_unsettled = False
@@ -65,9 +67,22 @@ class LlamaSlot(Slot):
         self._sequences.share(source.number, self.number, length)
         if self.trace and source.trace:
             self.trace.rows[:length] = source.trace.rows[:length]
-        self._least = source._least
+        self._first, self._least = source._first, source._least
         super().share(source, length)
         self.is_unsettled = False
+
+    def free_window_cells(self, wanted: int) -> None:
+        """Has all the model's slots drop their oldest cells, until the cache of a sliding window has that many free."""
+        if not (cache := self._sequences.window_cache):
+            return
+        slots = [slot for slot in self.model.slots if isinstance(slot, LlamaSlot)]
+        if (most := cache.size.most_to_keep([len(slot.tokens) - slot._first for slot in slots], wanted)) is None:
+            return
+        for slot in slots:
+            if (first := len(slot.tokens) - most) > slot._first:
+                slot.is_unsettled = True
+                slot._first, slot._least = first, max(slot._least, first + self._window - 1)
+                slot.settle()
 
     def checkpoint(self) -> None:
         size = llama_cpp.llama_state_seq_get_size_ext(self._context, self.number, RECURRENT_PART)
@@ -99,6 +114,7 @@ class LlamaSlot(Slot):
 
     def restore(self, saved: SavedSlot) -> None:
         self.truncate(0)
+        self.free_window_cells(self._window)
         self.is_unsettled = True
         if len(self.model.slots) == 1:
             self._sequences.clear()  # the stock kernels add cells in the order in which they lie
@@ -106,7 +122,8 @@ class LlamaSlot(Slot):
             self._sequences.share(self.number, self.number, len(saved.tokens))
             if self.trace:
                 self.trace.rows[: len(saved.tokens)] = saved.hidden
-            self._least = 0 if saved.can_be_cut else len(saved.tokens)
+            if not saved.can_be_cut:
+                self._first, self._least = max(0, len(saved.tokens) - self._window), len(saved.tokens)
             self.record(saved.tokens)
             self.is_unsettled = False
             self.model.expect(self.tokens)

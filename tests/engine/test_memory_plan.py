@@ -119,7 +119,7 @@ def test_with_mmap_a_model_larger_than_the_memory_stays_on_disk(real, engine, mo
     ("family", "context", "cache"),
     [
         ("llama", 4096, 4096 * 2 * 512),
-        ("gemma3", 4096, 4096 * 2 * 512),
+        ("gemma3", 512, 512 * 2 * 512),
         ("hybrid", 4096, 4096 * 512),
         ("llama", 100000, 100000 * 2 * 512),
         ("recurrent", 100000, 2 * 512 * (3 + 16) * 4),
