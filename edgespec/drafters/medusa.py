@@ -13,7 +13,8 @@ from edgespec.sampling.sampler import Sampler
 
 
 def load(source: Source) -> Loaded:
-    heads = source.resources.enter_context(closing(MedusaHeads(source.file, source.target_file, source.placement)))
+    heads = MedusaHeads(source.file, source.target_file, source.placement, source.target.pool)
+    source.resources.enter_context(closing(heads))
     return Loaded(Medusa(heads, source.target.slots[0], source.size), heads)
 
 

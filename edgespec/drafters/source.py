@@ -26,7 +26,8 @@ class Source:
 
     def load_model(self) -> LlamaModel:
         """For a file that is a whole language model."""
-        return self.resources.enter_context(closing(LlamaModel(self.file, self.placement, self.progress)))
+        model = LlamaModel(self.file, self.placement, self.progress, self.target.pool)
+        return self.resources.enter_context(closing(model))
 
 
 class Runner(Protocol):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import llama_cpp
 import numpy as np
@@ -15,6 +15,7 @@ from edgespec.llama.model_file import is_recurrent, load_model
 from edgespec.llama.placement import Placement, make_model_context, model_params
 from edgespec.llama.sequences import MAX_BRANCHES, BatchToken, Sequences
 from edgespec.llama.slot import LlamaSlot
+from edgespec.llama.threads import ThreadPool
 from edgespec.llama.trace import Taps, Trace, view
 from edgespec.model import MAX_OUTPUTS, Feed, Logits, PassCancelledError
 
@@ -24,7 +25,14 @@ SEQUENCES_OF_A_TOKEN = MAX_BRANCHES + 2  # at most: the leaves that it leads to,
 
 
 class LlamaModel:
-    def __init__(self, file: Header, placement: Placement, progress: Callable[[float], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        file: Header,
+        placement: Placement,
+        progress: Callable[[float], None] = lambda _: None,
+        pool: ThreadPool | None = None,
+    ) -> None:
+        """A draft is given its target's `pool`, and must be closed first."""
         self.path, self.size = file.path, file.size
         self.placement = placement
         self.vocab_size = file.vocab_size
@@ -32,11 +40,13 @@ class LlamaModel:
 
         self.attached = Attached(placement, self.vocab_size)
         with ExitStack() as resources:
+            self.pool = pool or resources.enter_context(closing(ThreadPool(placement.threads)))
             with self.attached.loading():
                 self.model = load_model(self.path, model_params(placement), progress)
                 resources.callback(llama_cpp.llama_model_free, self.model)
                 self.context, _, self.window_cache = make_model_context(file, self.model, placement)
                 resources.callback(llama_cpp.llama_free, self.context)
+            self.pool.serve_context(self.context)
             self._batch = llama_cpp.llama_batch_init(placement.chunk, 0, SEQUENCES_OF_A_TOKEN)
             resources.callback(llama_cpp.llama_batch_free, self._batch)
             self._resources = resources.pop_all()

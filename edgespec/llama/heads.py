@@ -50,6 +50,7 @@ class LayerHead:
                 self._attached.share_weights_of(target.attached)  # it may use the target's embeddings and output matrix
                 self._context, _ = make_context(file, model, params)
             resources.callback(llama_cpp.llama_free, self._context)
+            target.pool.serve_context(self._context)
             self._batch = llama_cpp.llama_batch_ext_init(self._context)
             resources.callback(llama_cpp.llama_batch_ext_free, self._batch)
             self._resources = resources.pop_all()

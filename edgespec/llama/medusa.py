@@ -17,6 +17,7 @@ from edgespec.llama.attached import Attached
 from edgespec.llama.header import Header
 from edgespec.llama.placement import Placement
 from edgespec.llama.runtime import function
+from edgespec.llama.threads import ThreadPool
 from edgespec.model import Logits, States
 
 MATRICES = ("fc.weight", "up.weight", "heads.weight", "output.weight")
@@ -39,7 +40,7 @@ def normed(row: States) -> States:
 
 
 class MedusaHeads:
-    def __init__(self, file: Header, target: Header, placement: Placement) -> None:
+    def __init__(self, file: Header, target: Header, placement: Placement, pool: ThreadPool) -> None:
         self.path, self.placement, self._target = file.path, placement, target
         self.count, self._width = file.count("head_count"), target.count("embedding_length")
         self._check(file)
@@ -49,6 +50,7 @@ class MedusaHeads:
         self._attached = Attached(placement, target.vocab_size)
         with ExitStack() as self._resources, runtime.native_call(), self._attached.loading():
             self._build(file)
+            pool.serve_backend(self._backend)
             self._resources = self._resources.pop_all()
         self.kernels = self._attached.name
 

@@ -128,7 +128,8 @@ def make_draft(
 
     with ExitStack() as stack:
         files = [stack.enter_context(closing(ModelFile(path))) for path in (source, output)]
-        target, draft = (stack.enter_context(closing(LlamaModel(file, placement))) for file in files)
+        target = stack.enter_context(closing(LlamaModel(files[0], placement)))
+        draft = stack.enter_context(closing(LlamaModel(files[1], placement, pool=target.pool)))
         acceptance = float(np.concatenate([e.logits(draft).argmax(axis=1) == e.reply for e in held_out]).mean())
         seconds = timing.time_passes(target, draft, LONGEST_DRAFT + 1)
     gain = max(theory.speed_ups(acceptance, seconds["draft"][0], seconds["target"]))
