@@ -147,8 +147,7 @@ class MemoryPlanner:
     def _with_slots(self, plan: Plan, draft: Header | None, spare: int) -> Plan:
         """Adds slots and cells for further requests, within `spare` bytes."""
         target, asked = plan.target, self._loading.parallel
-        is_dense = not is_recurrent(self._target.skeleton) and not self._target.count("expert_count")
-        if asked == 1 or not target.kernels or target.offloaded_layers or not is_dense:
+        if asked == 1 or not target.kernels or target.offloaded_layers or is_recurrent(self._target.skeleton):
             return plan
         size, caches = target.context_size, self._caches(plan, draft)
         # A head keeps the target's states, and a layer's keys and values, for the whole context of each slot.

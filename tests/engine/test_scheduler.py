@@ -93,6 +93,7 @@ def small_cache(monkeypatch):
         ("llama", "llama", {}),
         ("llama", "llama", {"cache_type": "q8_0", "saved_cache_bytes": 1 << 28}),
         ("gemma3", "gemma3", {}),
+        ("experts", "experts", {}),
         ("gemma2", "hybrid", {"saved_cache_bytes": 1 << 28}),
         ("qwen3", "eagle", {"saved_cache_bytes": 1 << 28}),
     ],
@@ -205,7 +206,7 @@ def test_cancelling_stops_the_draft_from_reading_a_long_prompt():
     assert 0 < tokens_read(engine.draft) < 100
 
 
-@pytest.mark.parametrize(("family", "loading"), [("experts", {}), ("hybrid", {}), ("llama", {"kernels": "stock"})])
+@pytest.mark.parametrize(("family", "loading"), [("hybrid", {}), ("llama", {"kernels": "stock"})])
 def test_where_sharing_a_pass_could_change_the_text_requests_take_turns(tiny, engine, notices, family, loading):
     models = engine(tiny(family), parallel=4, **loading)
     assert models.parallel == 1 and "take turns" in notices[0]
