@@ -87,6 +87,7 @@ def assess(path: Path) -> Rows:
 
 
 def judge(target: "Header", name: str) -> tuple[bool, str]:
+    from edgespec.llama import experts
     from edgespec.store import draft_kinds, drafts
 
     path = local_file(name)
@@ -106,10 +107,10 @@ def judge(target: "Header", name: str) -> tuple[bool, str]:
     if not draft.tensors:
         reasons.append("It has no weights, though, so it cannot run.")
     elif target.tensors:
-        share = draft.size / target.size
-        reasons.append(
-            f"It has {share:.0%} of the target's size{', too much to pay' * (share > drafts.LARGEST_SHARE)}."
-        )
+        share = experts.relative_size(draft, target)
+        counted = " in active weights" * any(file.count("expert_count") > 1 for file in (target, draft))
+        verdict = ", too much to pay" * (share > drafts.LARGEST_SHARE)
+        reasons.append(f"It has {share:.0%} of the target's size{counted}{verdict}.")
     if draft_kinds.taps_of(draft):
         reasons.append(f"It is a head, for --spec {draft_kinds.method_of(draft)}.")
     elif 0 < draft.trained_context < target.trained_context:

@@ -1,5 +1,6 @@
 """Loads a target and its drafters, as the memory plan says."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -13,7 +14,7 @@ from edgespec.engine.prefix_cache import PrefixCache
 from edgespec.engine.prompts import PromptEncoder, chat_template_of
 from edgespec.errors import EdgespecError, SettingsError
 from edgespec.kernels.loader import Kernels
-from edgespec.llama import rpc, runtime
+from edgespec.llama import experts, rpc, runtime
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile
@@ -21,6 +22,7 @@ from edgespec.llama.placement import Placement
 from edgespec.machine import cpu, memory
 from edgespec.model import Model
 from edgespec.planner.cost_cache import CostCache
+from edgespec.planner.costs import DENSE, prior_of
 from edgespec.planner.experience import TARGET, Experience
 from edgespec.planner.planner import Planner
 from edgespec.planner.speculator import Speculator
@@ -87,7 +89,7 @@ class Models:
         if len(self.target.slots) < (self._loading.parallel or 1):
             self._notify(
                 f"Requests take turns, because sharing a pass could change the text of {self.file.path.name}. "
-                "That needs a dense model with an ordinary KV cache, wholly on edgespec's kernels."
+                "That needs a model with an ordinary KV cache, wholly on edgespec's kernels."
             )
 
     def _load_drafters(self, plan: Plan, draft_file: Header | None, resources: ExitStack) -> None:
@@ -108,9 +110,8 @@ class Models:
 
         loaded = []
         if draft_file and plan.draft:
-            loaded.append(
-                load(draft_kinds.method_of(draft_file), draft_file, plan.draft, draft_file.size / self.file.size)
-            )
+            size = experts.relative_size(draft_file, self.file)
+            loaded.append(load(draft_kinds.method_of(draft_file), draft_file, plan.draft, size))
         if plan.target.with_mtp:
             size = min(0.2, 3 / draft_kinds.depth_of(self.file))  # a layer, and a share of the output matrix
             loaded.append(load("mtp", self.file, for_drafting(plan.target, self.file), size))
@@ -120,10 +121,15 @@ class Models:
         drafters = [one.drafter for one in loaded]
         self.speculator = Speculator(self.target, self.file.path.name, drafters, self.vocabulary.is_end, self._notify)
         self.planner = Planner(Experience())
-        for name, runner in {TARGET: self.target, **{one.drafter.name: one.runs_on for one in loaded}}.items():
-            cache = cost_cache_of(runner)
-            self.planner.experience.costs[name] = costs = cache.load()
-            resources.callback(cache.save, costs)
+        self._load_costs(TARGET, self.target, self.file, resources)
+        for drafter, runner in loaded:
+            self._load_costs(drafter.name, runner, draft_file if runner is self.draft else None, resources)
+
+    def _load_costs(self, name: str, runner: Runner, file: Header | None, resources: ExitStack) -> None:
+        """`file` is None for a head."""
+        cache, prior = cost_cache_of(runner), prior_of(functools.partial(experts.size_read, file)) if file else DENSE
+        self.planner.experience.costs[name] = costs = cache.load(prior)
+        resources.callback(cache.save, costs)
 
     def _check_own_template(self) -> None:
         if (source := self._loading.chat_template) is None:

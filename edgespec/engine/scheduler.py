@@ -13,6 +13,7 @@ from edgespec.model import MAX_OUTPUTS, Feed, PassCancelledError
 from edgespec.planner.allocator import Allocator
 from edgespec.planner.growth import MAX_TREE
 from edgespec.planner.planner import Planner
+from edgespec.planner.rebuilds import Shape, shape_of
 
 
 class Activity(NamedTuple):
@@ -49,8 +50,8 @@ class Scheduler:
         plan = self._plan(running)
         if not (feeds := [*(round.feed() for round in plan.rounds.values()), *plan.pieces]):
             return
-        width = sum(feed.width for feed in feeds)
-        self._cache.make_room(width)
+        shape = shape_of(feeds)
+        self._cache.make_room(shape.width)
 
         started = self._clock()
         try:
@@ -66,7 +67,7 @@ class Scheduler:
         for (request, round), rows in zip(plan.rounds.items(), logits, strict=False):
             request.commit(round, rows, finished)
         self._prefill.time_pass(plan.prompt_tokens, finished - started)
-        self._planner.time_pass(width, plan.context, finished - started, bool(plan.decoding))
+        self._planner.time_pass(shape, plan.context, finished - started, bool(plan.decoding))
         if plan.allocator:
             self._planner.review(plan.allocator, plan.decoding)
         self.admission.retire()
@@ -109,7 +110,8 @@ class Scheduler:
         width += plan.prompt_tokens
         if plan.decoding:
             places = min(MAX_OUTPUTS - len(plan.rounds), self._target.chunk - width, self.admission.spare_cells)
-            plan.allocator = self._planner.plan(plan.decoding, width, plan.context, places, len(running) > 1)
+            plain = Shape(width, len(plan.rounds), len(plan.rounds) + len(plan.pieces))
+            plan.allocator = self._planner.plan(plan.decoding, plain, plan.context, places, len(running) > 1)
         return plan
 
     def _add_piece(self, plan: Pass, request: Request, count: int) -> None:

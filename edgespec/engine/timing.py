@@ -17,14 +17,15 @@ def time_passes(target: Model, draft: Model | None, widest: int) -> dict[str, li
     for model in filter(None, (target, draft)):
         for other in model.slots[1:]:  # they might leave too few cells
             other.truncate(0)
-    times = np.zeros((TURNS, len(passes)))
+    times, rng = np.zeros((TURNS, len(passes))), np.random.default_rng(0)
     for turn in times:
         for index, (model, width) in enumerate(passes):
             text = [token % model.vocab_size for token in range(max(1, min(CONTEXT, model.context_size - widest)))]
             slot = model.slots[0]
             slot.feed(rewind(slot, text)[:-1], 0)
+            tokens = rng.integers(model.vocab_size, size=width).tolist()  # equal ones would wake the same experts
             started = time.perf_counter()
-            slot.feed(text[-1:] * width, width)
+            slot.feed(tokens, width)
             turn[index] = time.perf_counter() - started
     seconds = (np.median(times / times[:, :1], axis=0) * np.median(times[:, 0])).tolist()
     return {"target": seconds[:widest]} | ({"draft": seconds[widest:]} if draft else {})

@@ -4,6 +4,9 @@ Time is priced in tokens, at the recent rate of tokens a second. A node adds the
 pass's expected tokens, so it is worth scoring if that beats the price of one more token in the pass. Likewise a
 costly drafter is asked where its guess is expected to add more than its time is worth.
 
+A pass whose shape differs from the last one's also pays for a new graph. That can make a doubtful node worth adding, or
+a slightly useful one worth leaving out.
+
 Nodes join likeliest first, in waves of at most one for each request. The drafters are then asked what follows the
 nodes of a wave, which takes one step of a draft model for all of them.
 """
@@ -20,8 +23,9 @@ from edgespec.drafters.base import Drafter
 from edgespec.planner.acceptance import Candidate
 from edgespec.planner.asking import Ask, Asker
 from edgespec.planner.costs import MAX_WIDTH, Curve
-from edgespec.planner.experience import Experience
+from edgespec.planner.experience import TARGET, Experience
 from edgespec.planner.growth import Forecast, Growth
+from edgespec.planner.rebuilds import Shape
 
 LEAST_PRICE = 0.04  # of a node: for the Python that handles it, and because the cheapest-looking width is often luck
 FALLING = 0.5  # what each of a request's nodes is expected to be worth, as a share of the one before
@@ -50,14 +54,16 @@ class Offer(NamedTuple):
 
 
 class Allocator:
-    """Serves one pass, which has `width` tokens already and may take `places` more."""
+    """Serves one pass, which has the shape `plain` so far and may take `places` more tokens."""
 
     def __init__(
-        self, experience: Experience, curve: Curve, pace: float, asker: Asker, width: int, places: int
+        self, experience: Experience, curve: Curve, pace: float, asker: Asker, plain: Shape, places: int
     ) -> None:
-        self._experience, self.curve, self.asker, self._width = experience, curve, asker, width
+        self._experience, self.curve, self.asker, self._width = experience, curve, asker, plain.width
+        self._plain, self._rebuilds = plain, experience.costs[TARGET].rebuilds
+        self.rebuild_seconds = 0.0  # that the allocated pass is expected to take
         self._rate = pace / curve.seconds(1)
-        self._max_width = min(MAX_WIDTH, width + places)
+        self._max_width = min(MAX_WIDTH, plain.width + places)
         self._added: list[tuple[Tip, Node]] = []  # each with its parent
         self._frontier: list[Offer] = []
         self._prices: dict[int, float] = {}
@@ -79,6 +85,8 @@ class Allocator:
         for growth in growths:
             for drafter in growth.round.drafters:
                 self._carry_riders(growth, drafter)
+        forks = sum(max(0, len(node.children) - 1) for growth in growths for node in growth.round.root.walk())
+        self.rebuild_seconds = self._rebuilds.cost(self._plain.with_guesses(self._width - self._plain.width, forks))
 
     def _next_wave(self) -> list[Tip]:
         wave: dict[Growth, Tip] = {}
@@ -106,13 +114,19 @@ class Allocator:
 
     def _price(self) -> float:
         """Of one more token in the pass. Cost is a staircase, so a step is shared with the nodes that will follow."""
-        width, table = self._width, self._table
-        if width not in self._prices:
+        if (width := self._width) not in self._prices:
             falling = FALLING ** (1 / len(self.growths))
-            steps = (table[wider] - table[width] for wider in range(width + 1, self._max_planned + 1))
+            now = self._hoped_seconds(width)
+            steps = (max(0, self._hoped_seconds(wider) - now) for wider in range(width + 1, self._max_planned + 1))
             shares = (step * (1 - falling) / (1 - falling**nodes) for nodes, step in enumerate(steps, 1))
             self._prices[width] = LEAST_PRICE + self._rate * min(shares, default=math.inf)
         return self._prices[width]
+
+    def _hoped_seconds(self, width: int) -> float:
+        """Of the pass at this width, if its trees come to have as many leaves as the last one's, and can."""
+        guesses, last = width - self._plain.width, self._rebuilds.last
+        forks = min(max(0, last.leaves - self._plain.leaves), guesses) if last else 0
+        return self._table[width] + self._rebuilds.cost(self._plain.with_guesses(guesses, forks))
 
     def _add(self, offer: Offer, worth: float) -> Tip | None:
         parent, growth = offer.parent, offer.parent.growth
@@ -171,7 +185,10 @@ class Allocator:
         useful.sort(key=lambda entry: -entry[0])
         gains = itertools.accumulate(gain for gain, _, _ in useful)
         widths = itertools.accumulate(usual for _, usual, _ in useful)
-        profits = [0.0, *(gain - rate * curve.seconds(width) for gain, width in zip(gains, widths, strict=True))]
+        profits = [0.0]
+        for count, (gain, width) in enumerate(zip(gains, widths, strict=True), 1):
+            rebuild = self._experience.costs[name].rebuilds.cost(Shape(width, count, count))
+            profits.append(gain - rate * (curve.seconds(width) + rebuild))
         return [ask for _, _, ask in useful[: profits.index(max(profits))]]
 
     def _gain(self, chance: float, known: float, catch: float, step_price: float) -> float:
@@ -195,11 +212,21 @@ class Allocator:
         """Cuts back to the best width, where nodes ran out before a step of the staircase had paid for itself."""
         # The rejection rule would be biased if a token were dropped after it has been seen.
         ranked = sorted((e for e in self._added if e[0].growth.round.sampler.coupled), key=lambda e: -e[0].worth)
-        base, worths = self._width - len(ranked), itertools.accumulate((tip.worth for tip, _ in ranked), initial=0.0)
-        profits = [worth - self._rate * self._table[base + count] for count, worth in enumerate(worths)]
+        drawn = [entry for entry in self._added if not entry[0].growth.round.sampler.coupled]
+        parents = {parent for _, parent in drawn}
+        count, worth, profits = len(drawn), 0.0, [-self._price_of_pass(len(drawn), len(parents))]
+        for tip, parent in ranked:
+            parents.add(parent)
+            count, worth = count + 1, worth + tip.worth
+            profits.append(worth - self._price_of_pass(count, len(parents)))
         for tip, parent in ranked[profits.index(max(profits)) :]:
             tip.growth.remove(parent, tip.node)
             self._width -= 1
+
+    def _price_of_pass(self, guesses: int, parents: int) -> float:
+        """With that many guesses, which follow that many different nodes."""
+        shape = self._plain.with_guesses(guesses, forks=guesses - parents)
+        return self._rate * (self._table[shape.width] + self._rebuilds.cost(shape))
 
     def _carry_riders(self, growth: Growth, drafter: Drafter) -> None:
         paths = drafter.riders(growth.round.text) if growth.takes_branches else ()

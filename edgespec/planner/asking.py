@@ -9,6 +9,7 @@ from edgespec.decoding.tree import Node
 from edgespec.drafters.base import Drafter, Guesses, Question
 from edgespec.errors import EdgespecError
 from edgespec.planner.costs import Clock, Costs
+from edgespec.planner.rebuilds import Shape
 
 PIECE = 64  # tokens of a backlog that a drafter reads at a time
 
@@ -43,7 +44,8 @@ class Asker:
         guesses = {ask.round: ask.round.ask(ask.drafter, ask.node) for ask in ready}
         if ready:
             seconds, width = self.clock() - started, sum(ask.unread for ask in ready)
-            costs.record(width, sum(len(ask.round.text) for ask in ready), seconds)
+            unchanged = costs.rebuilds.record(Shape(width, len(ready), len(ready)), seconds)
+            costs.record(width, sum(len(ask.round.text) for ask in ready), unchanged)
             self.seconds += seconds * min(1, 4 * len(ready) / width)  # a longer read is a backlog too
         return guesses
 
@@ -55,6 +57,7 @@ class Asker:
                 return None
             if not (count := ask.drafter.read_ahead(text, PIECE)):
                 return unread if unread <= PIECE else None  # only its path is left, or else its KV cache is full
-            costs.record(count, len(text) - unread + count, self.clock() - started)
+            seconds = costs.rebuilds.record(Shape(count, 0, 1), self.clock() - started)
+            costs.record(count, len(text) - unread + count, seconds)
             unread = max(1, unread - count)
         return unread

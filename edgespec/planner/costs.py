@@ -2,8 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+from edgespec.planner.rebuilds import Rebuilds
 
 Clock = Callable[[], float]
 MAX_WIDTH = 32  # tokens in a planned pass
@@ -17,6 +19,14 @@ UNTRIED_SLOPE = 0.03  # of one token's cost, for each further token, until a wid
 OPTIMISM = 0.7  # of the slope seen so far, beyond the widest pass seen; without it no wider one would be tried
 
 
+def prior_of(size_read: Callable[[int], float]) -> list[float]:
+    """A guess at the cost of each width, in passes of one token, from the weights that a pass of that width reads."""
+    return [size_read(width) / size_read(1) + UNTRIED_SLOPE * (width - 1) for width in range(MAX_WIDTH + 1)]
+
+
+DENSE = tuple(prior_of(lambda _: 1))
+
+
 @dataclass
 class Curve:
     """A pass takes level * shape[width] seconds.
@@ -28,6 +38,7 @@ class Curve:
     level: float
     shape: dict[int, float] = field(default_factory=dict)
     samples: dict[int, int] = field(default_factory=dict)
+    prior: Sequence[float] = DENSE  # the costs of untried widths follow its course, which bends if experts wake
     _first: dict[int, float] = field(default_factory=dict)  # samples that wait for a second
     _passes: int = 0
     _last_seen: dict[int, int] = field(default_factory=dict)
@@ -81,15 +92,20 @@ class Curve:
         widths = sorted(width for width in self.shape if width <= MAX_WIDTH)
         # No pass costs more than a wider one.
         shape = list(itertools.accumulate((self.shape[width] for width in reversed(widths)), min))[::-1]
+        prior = self.prior
         if widths[0] > 1:
-            widths, shape = [1, *widths], [shape[0] / (1 + UNTRIED_SLOPE * (widths[0] - 1)), *shape]
+            widths, shape = [1, *widths], [shape[0] / prior[widths[0]], *shape]
         table = [shape[0]] * 2
         for (narrow, wide), (low, high) in zip(itertools.pairwise(widths), itertools.pairwise(shape), strict=True):
-            table += [low + (high - low) * step / (wide - narrow) for step in range(1, wide - narrow + 1)]
-        slope = max(OPTIMISM * (shape[-1] - shape[0]) / max(widths[-1] - 1, 1), UNTRIED_SLOPE * shape[0])
+            scale = (high - low) / (prior[wide] - prior[narrow])
+            table += [low + scale * (prior[width] - prior[narrow]) for width in range(narrow + 1, wide + 1)]
+        widest = widths[-1]
+        scale = OPTIMISM * ((shape[-1] - shape[0]) / (prior[widest] - 1) if widest > 1 else shape[0])
         # Tokens are never cheaper than in a prompt, which tells much about widths that have not been tried.
         per_token = self.shape.get(WIDE, 0) / WIDE
-        table += [max(shape[-1] + slope * (w - widths[-1]), per_token * w) for w in range(len(table), MAX_WIDTH + 1)]
+        for width in range(widest + 1, MAX_WIDTH + 1):
+            rise = max(scale * (prior[width] - prior[widest]), UNTRIED_SLOPE * shape[0] * (width - widest))
+            table.append(max(shape[-1] + rise, per_token * width))
         return [self.level * cost for cost in table]
 
     def seconds(self, width: int) -> float:
@@ -99,10 +115,12 @@ class Curve:
 
 
 class Costs:
-    """Of one model's passes, by width and length of context."""
+    """Of one model's passes, by width and length of context. The curves leave out what a change of shape costs."""
 
-    def __init__(self) -> None:
+    def __init__(self, prior: Sequence[float] = DENSE) -> None:
+        self.prior = prior
         self.curves: dict[int, Curve] = {}
+        self.rebuilds = Rebuilds()
 
     def record(self, width: int, context: int, seconds: float) -> None:
         if seconds <= 0:
@@ -113,7 +131,7 @@ class Costs:
         if band not in self.curves:
             # A new band starts from its neighbour's shape, which its own first samples soon replace.
             near = self.curve(context)
-            curve = Curve(seconds)
+            curve = Curve(seconds, prior=self.prior)
             if near:
                 curve.shape, curve.samples = near.shape.copy(), dict.fromkeys(near.shape, HEARSAY)
                 curve.level = near.level * seconds / near.seconds(width)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from edgespec.drafters.registry import HEADS, OF_A_DRAFT
 from edgespec.errors import EdgespecError
+from edgespec.llama.experts import relative_size, size_read
 from edgespec.llama.header import Header
 from edgespec.llama.parts import parts_of
 from edgespec.planner import theory
@@ -17,12 +18,28 @@ from edgespec.store.local import LocalModel
 
 MAX_PADDING = 1024  # tokens that only one of two compatible vocabularies has
 MAX_DIFFERING_SHARE = 0.01  # related models rename a few reserved tokens
-# Of the target's size. A draft's steps cost in proportion to it, while its guesses improve only slowly.
+# Of the weights that a target's step reads. A draft's steps cost in proportion, while its guesses improve only slowly.
 LARGEST_SHARE, LARGE_SHARE, BEST_SHARE = 0.5, 0.25, 1 / 16
 # For a rough guess at what a trained file gains, in passes of the target.
 STEP_OVERHEAD, PASS_COSTS, USUAL_GAIN = 0.03, (1.0, 1.03, 1.06, 1.1, 1.2), 1.7
 # Those that our kernels run, the quickest to unpack first.
-FAST_TYPES = ("q4_0", "q8_0", "q4_k", "iq4_nl", "iq4_xs", "q4_1", "q5_0", "q5_1", "q5_k", "q6_k")
+FAST_TYPES = (
+    "q4_0",
+    "q8_0",
+    "q4_k",
+    "iq4_nl",
+    "iq4_xs",
+    "mxfp4",
+    "q4_1",
+    "q5_0",
+    "q5_1",
+    "q5_k",
+    "q6_k",
+    "q3_k",
+    "q2_k",
+)
+# They run these too. But such a draft only costs more than its quantised copy, so its size says little for it.
+FLOAT_TYPES = ("f16", "bf16", "f32")
 
 
 class Tier(IntEnum):
@@ -33,6 +50,7 @@ class Tier(IntEnum):
     SMALL = auto()
     WEAK_HEAD = auto()
     LARGE = auto()
+    UNQUANTISED = auto()
     SLOW = auto()  # of a type that our kernels do not run
 
 
@@ -72,21 +90,25 @@ def candidates(target: Header) -> list[tuple[str, Header]]:
             similar = abs(header.vocab_size - target.vocab_size) <= MAX_PADDING
             # A published head does not say which model it is for, so only the user can choose one.
             is_known = trained.record_of(header) or header.architecture not in HEADS
-            if similar and is_known and header.tensors and header.size <= LARGEST_SHARE * target.size:
+            if similar and is_known and header.tensors and relative_size(header, target) <= LARGEST_SHARE:
                 found.append((model.name, header))
     return sorted(found, key=lambda pair: rank(target, pair[1]))
 
 
 def rank(target: Header, draft: Header) -> tuple[Tier, tuple[float, ...]]:
     """Lower is better."""
+    share = relative_size(draft, target)
     if record := trained.record_of(draft):
-        gain = max(theory.speed_ups(record.acceptance, STEP_OVERHEAD + draft.size / target.size, PASS_COSTS))
+        gain = max(theory.speed_ups(record.acceptance, STEP_OVERHEAD + share, PASS_COSTS))
         head = Tier.STRONG_HEAD if gain > USUAL_GAIN else Tier.WEAK_HEAD
         return Tier.DISTILLED if record.kind == "distill" else head, (-gain,)
     kind = next(iter(draft.weight_types))
-    tier = Tier.SLOW if kind not in FAST_TYPES else Tier.LARGE if draft.size > LARGE_SHARE * target.size else Tier.SMALL
+    if kind in FAST_TYPES:
+        tier = Tier.LARGE if share > LARGE_SHARE else Tier.SMALL
+    else:
+        tier = Tier.UNQUANTISED if kind in FLOAT_TYPES else Tier.SLOW
     chats = [bool(file.metadata("tokenizer.chat_template")) for file in (target, draft)]
-    doublings = round(abs(math.log2(draft.size / target.size / BEST_SHARE)))
+    doublings = round(abs(math.log2(share / BEST_SHARE)))
     return tier, (chats[0] != chats[1], doublings, (*FAST_TYPES, kind).index(kind), draft.size)
 
 
@@ -108,7 +130,7 @@ def to_pull(target: Header) -> str | None:
         related = (
             family.architecture == target.architecture and abs(family.vocab_size - target.vocab_size) <= MAX_PADDING
         )
-        if related and entries[family.draft].rough_size <= LARGEST_SHARE * target.size:
+        if related and entries[family.draft].rough_size <= LARGEST_SHARE * size_read(target):
             return family.draft
     return None
 

@@ -188,4 +188,4 @@ def test_costs_are_learned_for_each_file_and_setting_and_no_text_is_stored(tiny,
     loaded = [engine(first), engine(second), engine(first, threads=3), engine(first, cache_type="q8_0")]
     assert [bool(one.models.planner.experience.costs[TARGET].curves) for one in loaded] == [True, False, False, False]
     (file,) = (path for path in home.rglob("*") if path.is_file())
-    assert set(json.loads(file.read_text())) == {"version", "seconds"}
+    assert set(json.loads(file.read_text())) == {"version", "seconds", "rebuild"}
