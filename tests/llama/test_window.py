@@ -106,6 +106,14 @@ def test_trees_and_cuts_give_the_bits_of_a_cache_that_keeps_all(
     assert forgotten > 1
 
 
+def test_llama_cpp_takes_no_cell_that_a_slot_counts_on(tiny, load, no_history):
+    slot, rng = load(tiny("gemma3"), None, 2048, threads=1), random.Random(0)
+    while len(slot.tokens) < 1500:
+        slot.feed([5] * rng.randint(1, 16), 0)
+        first = llama_cpp.llama_memory_seq_pos_min(slot.model.window_cache.memory, 0)
+        assert not first or (slot.can_cut_to(first + 23) and not slot.can_cut_to(first + 22))
+
+
 def test_the_stock_kernels_agree_with_a_cache_that_keeps_all(tiny, load, keeping_all):
     path, text = tiny("gemma2"), text_of(1500)
     small, whole = load(path, None, 2048), keeping_all(load, path, None, 2048)
@@ -147,7 +155,7 @@ def test_a_next_turn_and_a_retry_read_little_and_an_early_edit_reads_all(tiny, e
 def test_a_saved_conversation_is_restored_into_a_full_cache(tiny, engine, kernels, no_history):
     path = tiny("gemma2", metadata={"attention.sliding_window": 200})
     models = engine(path, parallel=2, saved_cache_bytes=1 << 28)
-    texts = [text_of(600, seed) for seed in range(3)]
+    texts = [text_of(length, length) for length in (600, 50, 700)]  # the last leaves no room for the first
     texts = [text + ask(models, text, PLAIN, max_tokens=5, logit_bias=NO_END).tokens for text in texts]
     replies = [ask(models, text, PLAIN, max_tokens=5, logprobs=0) for text in texts]
     assert [reply.stats.prompt_tokens_read for reply in replies] == [1, 1, 1]
