@@ -28,7 +28,7 @@ CACHE_TYPES = ("f16", "q8_0")
 WEIGHT_TYPES = (
     *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0"),
     *("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k"),
-    *("iq3_s", "iq3_m", "iq4_nl", "iq4_xs", "f16", "bf16"),
+    *("iq3_s", "iq3_m", "iq4_nl", "iq4_xs", "mxfp4_moe", "f16", "bf16"),
 )
 
 

@@ -12,18 +12,24 @@ from edgespec.errors import EdgespecError
 from edgespec.llama.parts import parts_of
 
 
-@click.command(epilog=options.examples("pull smollm2:1.7b-q4_k_m", "pull hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M"))
+@click.command(
+    epilog=options.examples("pull smollm2:1.7b-q4_k_m", "pull hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M", "pull ./my-model:Q8_0")
+)
 @click.argument("name", shell_complete=options.complete_model)
 def pull(name: str) -> None:
     """Fetch a model, and print its file's path.
 
-    NAME is hf.co/OWNER/REPO[:QUANT], or a name from `edgespec list --catalog`, which a type may follow. A download
-    that is stopped goes on where it was.
+    NAME is hf.co/OWNER/REPO[:QUANT], FOLDER[:QUANT], or a name from `edgespec list --catalog`, which a type may
+    follow. Safetensors are converted to GGUF; for all but SmolLM2, that needs the convert extra. The download of a
+    GGUF file goes on where it was stopped.
     """
-    from edgespec.store import names
+    from edgespec.store import folders, local, names
 
     with terminal.progress_bars() as progress:
         path = names.pull(name, progress)
+    for model in local.in_store():
+        if model.path == path and model.name.startswith(folders.PREFIX):
+            terminal.tell(f"Run it with: edgespec run {model.name}", "")
     terminal.write(f"{path}\n")
 
 

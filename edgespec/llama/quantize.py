@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,28 +11,21 @@ import llama_cpp
 
 from edgespec.errors import EdgespecError
 from edgespec.llama import runtime
+from edgespec.machine.child import run_python
 
 BUFFER_BYTES = 256 << 20
 
 
 def quantize(source: Path, target: Path, kind: str, progress: Callable[[int, int], None]) -> None:
     """Calls progress(tensors done, tensors in all) as it goes."""
-    command = [sys.executable, "-m", __name__, str(source), str(target), kind]
-    last_line = "no reason given"
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-    ) as child:
-        try:
-            for line in child.stdout or ():
-                if counts := re.match(r"\[ *(\d+)/ *(\d+)\]", line):
-                    progress(int(counts[1]), int(counts[2]))
-                last_line = line.strip() or last_line
-        except BaseException:
-            child.kill()
-            raise
-    if child.returncode != 0:
+
+    def report(line: str) -> None:
+        if counts := re.match(r"\[ *(\d+)/ *(\d+)\]", line):
+            progress(int(counts[1]), int(counts[2]))
+
+    if failure := run_python(["-m", __name__, source.absolute(), target.absolute(), kind], target.parent, report):
         raise EdgespecError(
-            f"llama.cpp could not quantise to {kind}: {last_line}. Check that the disk with {target.parent} has room."
+            f"llama.cpp could not quantise to {kind}: {failure}. Check that the disk with {target.parent} has room."
         )
 
 

@@ -21,8 +21,8 @@ class Entry:
     kind: str  # one of WEIGHT_TYPES
     family: str  # models of one family share a vocabulary
     billions: float  # of parameters
-    # With this, the repository has safetensors weights, and edgespec makes the GGUF file. It is llama.cpp's name
-    # for the way that the tokenizer splits text.
+    # With this, convert_smollm2.py makes the GGUF file. It is llama.cpp's name for the way that the tokenizer splits
+    # text. Without it, the name stands for hf.co/REPOSITORY:KIND, which may be GGUF or safetensors.
     pre_tokenizer: str | None = None
     tried: bool = False  # whether edgespec has been run with it
 
@@ -33,13 +33,13 @@ class Entry:
 
     @property
     def path(self) -> Path:
-        """Of a model that is converted here."""
+        """Of a model that has a `pre_tokenizer`."""
         return models_folder() / f"{self.name.replace(':', '-')}-{self.kind}.gguf"
 
 
 @dataclass(frozen=True)
 class Family:
-    draft: str  # the entry that drafts for the others
+    draft: str | None  # the entry that drafts for the others, if one is small enough
     architecture: str
     vocab_size: int
 

@@ -1,81 +1,175 @@
-"""Makes the GGUF file of a catalog model that is published as safetensors: download, convert, quantise."""
+"""Makes the GGUF file of a model that is published as safetensors: download, convert, quantise.
+
+A file appears under its name only once it is whole.
+"""
 
 import functools
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub
-from tqdm import tqdm  # type: ignore[import-untyped]
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from edgespec.errors import EdgespecError
+from edgespec.llama.header import Header
 from edgespec.llama.quantize import quantize
 from edgespec.machine import disk
-from edgespec.progress import Progress
-from edgespec.store.catalog import ANOTHER_STORE, Entry
-from edgespec.store.convert import FILES, convert
-from edgespec.store.hub import explained, taking_turns
+from edgespec.progress import Progress, no_progress
+from edgespec.settings import WEIGHT_TYPES
+from edgespec.store import checkpoints, convert_smollm2, folders, hub_checkpoints, hub_names
+from edgespec.store.catalog import ANOTHER_STORE, Entry, models_folder
+from edgespec.store.checkpoints import INDEX, Checkpoint
+from edgespec.store.converter import process, source
+from edgespec.store.folders import FolderName
+from edgespec.store.hub import taking_turns
+from edgespec.store.hub_names import HubName
+
+DEFAULT, DEFAULT_FOR_MXFP4 = "q4_k_m", "mxfp4_moe"  # the second copies MXFP4 experts, where others round them again
+UNQUANTISED = ("f16", "bf16")
+QUANTISED_SHARE = 0.55  # of the 16-bit file's size, at most
 
 
-def reporting_to(progress: Progress) -> Any:  # noqa: ANN401 - tqdm has no types
-    """A class of progress bar that draws nothing."""
-
-    class Silent(tqdm):  # type: ignore[misc]
-        def __init__(self, **options: Any) -> None:  # noqa: ANN401
-            super().__init__(total=options.get("total"), initial=options.get("initial", 0), disable=True)
-            self.stage = f"Downloading {options.get('desc')}"
-
-        def update(self, count: int = 1) -> None:
-            self.n += count
-            progress(self.stage, int(self.n), int(self.total or self.n))
-
-    return Silent
-
-
-def download(entry: Entry, progress: Progress) -> dict[str, Path]:
-    """Into the Hugging Face cache, so that another quantisation of the same model needs no download."""
-    with explained(entry.repository, huggingface_hub.constants.HF_HUB_CACHE, "HF_HOME"):
-        cached = {name: huggingface_hub.try_to_load_from_cache(entry.repository, name) for name in FILES}
-        if all(isinstance(path, str) for path in cached.values()):
-            return {name: Path(str(path)) for name, path in cached.items()}
-        # This fails at once, and with the real cause, where a download would first retry for half a minute.
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(entry.repository, FILES[-1]))
-        fetch = functools.partial(huggingface_hub.hf_hub_download, entry.repository, tqdm_class=reporting_to(progress))
-        return {name: Path(fetch(name)) for name in FILES}
+def pull_repository(name: HubName, sizes: dict[str, int], progress: Progress) -> Path:
+    """`sizes` are those of the repository's files. The result lies where a GGUF file of the repository would."""
+    repository, kind = name.repository, kind_of(name.tag, name.repository)
+    source.check_extra(repository)
+    with workspace(progress) as scratch:
+        if found := made_already(name.folder, kind):
+            return found[0]
+        commit = hub_checkpoints.latest_commit(repository)
+        index = hub_checkpoints.download(repository, sizes.keys() & {INDEX}, no_progress, commit).get(INDEX)
+        settings, weights = checkpoints.settings_files(sizes), checkpoints.weight_files(repository, sizes, index)
+        missing = set(weights) - set(hub_checkpoints.cached(repository, weights, commit))
+        check_room(repository, kind, sum(sizes[file] for file in weights), sum(sizes[file] for file in missing))
+        converter = source.fetch(progress)
+        files = hub_checkpoints.download(repository, settings, progress, commit)
+        checkpoint = Checkpoint(repository, repository.split("/")[1], files)
+        if missing:
+            process.check(converter, checkpoint, progress)
+        checkpoint = replace(checkpoint, files=files | hub_checkpoints.download(repository, weights, progress, commit))
+        checkpoints.check_is_whole(checkpoint)
+        metadata = {"general.source.repo_url": f"https://huggingface.co/{repository}"}
+        made, kind = make(converter, checkpoint, kind, metadata, scratch, progress)
+        return publish(made, file_in(name.folder, kind))
 
 
-def check_room(entry: Entry, source_bytes: int) -> None:
-    # The converted file, and the quantised one beside it: at most 8.5 bits for each 16, unless it stays 16.
-    needed = source_bytes * (2 if entry.kind in ("f16", "bf16") else 1.55)
-    disk.check_room(f"Making {entry.name}", needed, entry.path.parent, ANOTHER_STORE)
+def pull_folder(name: FolderName, progress: Progress) -> Path:
+    """It converts again if the folder's files have changed, and the result replaces the earlier one of its type."""
+    kind, checkpoint = kind_of(name.tag, str(name.path)), folders.read(name)
+    with workspace(progress) as scratch:
+        record = folders.record_of(name, checkpoint)
+        place = folders.place_for(checkpoint.name, record)
+        for path in made_already(place, kind):
+            if folders.recorded(path, folders.STATE_KEY) == record[folders.STATE_KEY]:
+                return path
+        source.check_extra(checkpoint.origin)
+        checkpoints.check_is_whole(checkpoint)
+        check_room(checkpoint.origin, kind, checkpoint.size)
+        made, kind = make(source.fetch(progress), checkpoint, kind, record, scratch, progress)
+        return publish(made, file_in(place, kind))
 
 
 def pull(entry: Entry, progress: Progress) -> Path:
-    """The file appears under its name only once it is whole."""
-    store = entry.path.parent
-    store.mkdir(parents=True, exist_ok=True)
-    with taking_turns(progress):
+    """Of a SmolLM2 model, which needs neither the converter nor its extra."""
+    with workspace(progress) as scratch:
         if entry.path.exists():
             return entry.path
-        for abandoned in store.glob(".pull-*"):  # by a pull that was killed
+        files, converted = download(entry, progress), scratch / "converted"
+        # The converted file, and the final one beside it.
+        needed = files["model.safetensors"].stat().st_size * (2 if entry.kind in UNQUANTISED else 1 + QUANTISED_SHARE)
+        disk.check_room(f"Making {entry.name}", needed, models_folder(), ANOTHER_STORE)
+        try:
+            convert_smollm2.convert(entry, files, converted, functools.partial(progress, "Converting"))
+        except (ValueError, KeyError) as error:
+            raise EdgespecError(
+                f"Cannot convert {entry.repository}: {error}. "
+                f"Delete {files['config.json'].parents[2]} and pull it again."
+            ) from error
+        except OSError as error:
+            raise EdgespecError(f"Cannot write to {models_folder()}: {error}. Check that its disk has room.") from error
+        return publish(quantised(converted, entry.kind, progress), entry.path)
+
+
+def download(entry: Entry, progress: Progress) -> dict[str, Path]:
+    """It needs no network once the files are in the cache."""
+    files = hub_checkpoints.cached(entry.repository, convert_smollm2.FILES)
+    if len(files) == len(convert_smollm2.FILES):
+        return files
+    hub_checkpoints.latest_commit(entry.repository)  # to fail early
+    return hub_checkpoints.download(entry.repository, convert_smollm2.FILES, progress)
+
+
+def kind_of(tag: str | None, origin: str) -> str | None:
+    """None leaves the choice until the weights are known."""
+    if tag and tag.lower() not in WEIGHT_TYPES:
+        raise EdgespecError(f"{origin} cannot be converted to {tag!r}. Choose one of {', '.join(WEIGHT_TYPES)}.")
+    return tag and tag.lower()
+
+
+def file_in(place: Path, kind: str) -> Path:
+    """A file's name tells its type, so it leaves out a model's name that could be mistaken for one, as in X-BF16."""
+    is_plain = hub_names.is_model(f"{place.name}-") and not hub_names.QUANT.search(f"{place.name}-")
+    return place / f"{place.name if is_plain else 'model'}-{kind.upper()}.gguf"
+
+
+def made_already(place: Path, kind: str | None) -> list[Path]:
+    paths = (file_in(place, each) for each in ([kind] if kind else [DEFAULT, DEFAULT_FOR_MXFP4]))
+    return [path for path in paths if path.exists()]
+
+
+@contextmanager
+def workspace(progress: Progress) -> Iterator[Path]:
+    """A scratch folder in the store, with the store's lock held."""
+    models_folder().mkdir(parents=True, exist_ok=True)
+    with taking_turns(progress):
+        for abandoned in models_folder().glob(".pull-*"):  # by a pull that was killed
             shutil.rmtree(abandoned)
-        files = download(entry, progress)
-        check_room(entry, files["model.safetensors"].stat().st_size)
-        with tempfile.TemporaryDirectory(prefix=".pull-", dir=store) as scratch:
-            converted, quantized = Path(scratch, "converted"), Path(scratch, "quantized")
-            try:
-                convert(entry, files, converted, functools.partial(progress, "Converting"))
-            except (ValueError, KeyError) as error:
-                raise EdgespecError(
-                    f"Cannot convert {entry.repository}: {error}. "
-                    f"Delete {files['config.json'].parents[2]} and pull it again."
-                ) from error
-            except OSError as error:
-                raise EdgespecError(f"Cannot write to {store}: {error}. Check that its disk has room.") from error
-            quantize(converted, quantized, entry.kind, functools.partial(progress, f"Quantising to {entry.kind}"))
-            with quantized.open("r+b") as file:
-                os.fsync(file.fileno())
-            quantized.replace(entry.path)
-    return entry.path
+        with tempfile.TemporaryDirectory(prefix=".pull-", dir=models_folder()) as scratch:
+            yield Path(scratch)
+
+
+def check_room(origin: str, kind: str | None, weight_bytes: int, download_bytes: int = 0) -> None:
+    """For the download, the converted file, and the quantised one beside that."""
+    needed = weight_bytes * (1 if kind in UNQUANTISED else 1 + QUANTISED_SHARE)
+    if download_bytes:
+        (cache := Path(HF_HUB_CACHE)).mkdir(parents=True, exist_ok=True)
+        if cache.stat().st_dev == models_folder().stat().st_dev:
+            needed += download_bytes
+        else:
+            disk.check_room(f"Downloading {origin}", download_bytes, cache, "set HF_HOME to a folder on another disk")
+    disk.check_room(f"Converting {origin}", needed, models_folder(), ANOTHER_STORE)
+
+
+def make(
+    converter: Path,
+    checkpoint: Checkpoint,
+    kind: str | None,
+    metadata: dict[str, str],
+    scratch: Path,
+    progress: Progress,
+) -> tuple[Path, str]:
+    """Returns the finished file, which is in `scratch`, and its type."""
+    converted = scratch / "converted"
+    if kind in UNQUANTISED:
+        process.convert(converter, checkpoint, converted, kind, metadata, progress)
+        return converted, kind
+    process.convert(converter, checkpoint, converted, "auto", metadata, progress)
+    kind = kind or (DEFAULT_FOR_MXFP4 if "mxfp4" in Header(converted).weight_types else DEFAULT)
+    return quantised(converted, kind, progress), kind
+
+
+def quantised(converted: Path, kind: str, progress: Progress) -> Path:
+    result = converted.with_name("quantised")
+    quantize(converted, result, kind, functools.partial(progress, f"Quantising to {kind}"))
+    return result
+
+
+def publish(made: Path, path: Path) -> Path:
+    with made.open("r+b") as file:
+        os.fsync(file.fileno())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return made.replace(path)

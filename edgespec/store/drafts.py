@@ -83,7 +83,7 @@ def candidates(target: Header) -> list[tuple[str, Header]]:
     found, seen = [], set()
     for model in (*local.models(), *neighbours(target.path)):
         with suppress(EdgespecError, OSError):
-            if (real := os.path.realpath(model.path)) in seen or os.path.getsize(real) > LARGEST_SHARE * target.size:
+            if (real := os.path.realpath(model.path)) in seen or os.path.getsize(real) > LARGEST_SHARE * size_read(target):
                 continue
             seen.add(real)
             header = Header(model.path)
@@ -130,7 +130,7 @@ def to_pull(target: Header) -> str | None:
         related = (
             family.architecture == target.architecture and abs(family.vocab_size - target.vocab_size) <= MAX_PADDING
         )
-        if related and entries[family.draft].rough_size <= LARGEST_SHARE * size_read(target):
+        if related and family.draft and entries[family.draft].rough_size <= LARGEST_SHARE * size_read(target):
             return family.draft
     return None
 

@@ -5,19 +5,21 @@ import glob
 import hashlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
 from filelock import FileLock, Timeout
 from huggingface_hub import errors
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.parts import parts_of
 from edgespec.machine import disk
 from edgespec.progress import Progress
+from edgespec.store import checkpoints
 from edgespec.store.catalog import ANOTHER_STORE, models_folder
 from edgespec.store.hub_names import HubName, is_model, name_for
 
@@ -84,12 +86,18 @@ def taking_turns(progress: Progress) -> Iterator[None]:
         lock.release()
 
 
-def download(name: HubName, progress: Progress) -> Path:
-    """Into the store. Each file appears under its name only once it is whole, and a stopped download goes on."""
-    with explained(name.repository, models_folder(), "EDGESPEC_HOME"):
+def list_files(repository: str) -> dict[str, int]:
+    """With their sizes."""
+    with explained(repository, models_folder(), "EDGESPEC_HOME"):
         # Without a network this fails at once, where the listing would first retry for half a minute.
         huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=TIMEOUT)
-        files = huggingface_hub.list_repo_files(name.repository)
+        tree = huggingface_hub.list_repo_tree(repository, recursive=True)
+        return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+
+
+def download(name: HubName, files: Collection[str], progress: Progress) -> Path:
+    """Into the store. Each file appears under its name only once it is whole, and a stopped download goes on."""
+    with explained(name.repository, models_folder(), "EDGESPEC_HOME"):
         if not (first := name.choose(files)):
             raise EdgespecError(lacks(name, files))
         if missing := sorted(set(parts_of(first)) - set(files)):
@@ -105,10 +113,10 @@ def download(name: HubName, progress: Progress) -> Path:
     return name.folder / first
 
 
-def lacks(name: HubName, files: list[str]) -> str:
+def lacks(name: HubName, files: Collection[str]) -> str:
     models = {parts_of(file)[0] for file in files if file.lower().endswith(".gguf") and is_model(file)}
     if not models:
-        return f"{name.repository} has no GGUF model. Choose a repository that has one; most end in -GGUF."
+        return f"{name.repository} {checkpoints.why_not(files)}"
     tags = sorted(str(name_for(name.repository, file, files).tag) for file in models)
     return f"{name.repository} has no {name.tag}. Choose one of {', '.join(tags)}."
 

@@ -13,7 +13,7 @@ import platformdirs
 
 from edgespec.llama.parts import parts_of
 from edgespec.settings import WEIGHT_TYPES
-from edgespec.store import catalog, hub_names
+from edgespec.store import catalog, folders, hub_names
 from edgespec.store.catalog import models_folder
 
 OWN, OLLAMA = "edgespec", "Ollama"
@@ -93,7 +93,7 @@ def in_store() -> Iterator[LocalModel]:
             ] = name
     for file in gguf_files(models_folder()):
         if not file.startswith("hf.co/"):
-            yield LocalModel(names.get(file, file), models_folder() / file, OWN)
+            yield LocalModel(folders.name_of(file) or names.get(file, file), models_folder() / file, OWN)
     for model in from_repositories(models_folder() / "hf.co", OWN):
         yield replace(model, name=names.get(model.name, model.name))
 
@@ -132,9 +132,9 @@ def in_lm_studio() -> Iterator[LocalModel]:
         homes.insert(
             0, Path(os.environ.get("LMSTUDIO_HOME") or (Path.home() / ".lmstudio-home-pointer").read_text().strip())
         )
-    folders = [home / "models" for home in homes]
+    places = [home / "models" for home in homes]
     for settings in (*homes, platformdirs.user_config_path("LM Studio", appauthor=False, roaming=True)):
         with suppress(*UNREADABLE):
-            folders.append(Path(json.loads((settings / "settings.json").read_bytes())["downloadsFolder"]))
-    for folder in filter(Path.is_absolute, folders):
+            places.append(Path(json.loads((settings / "settings.json").read_bytes())["downloadsFolder"]))
+    for folder in filter(Path.is_absolute, places):
         yield from from_repositories(folder, "LM Studio")

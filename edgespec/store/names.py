@@ -2,14 +2,16 @@
 
 import difflib
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.parts import parts_of
 from edgespec.progress import Progress
-from edgespec.store import catalog, hub_names, local
+from edgespec.settings import WEIGHT_TYPES
+from edgespec.store import catalog, checkpoints, folders, hub_names, local
 from edgespec.store.catalog import Entry, models_folder
 from edgespec.store.hub_names import HubName
 from edgespec.store.local import LocalModel
@@ -40,17 +42,27 @@ def find_named(name: str, models: list[LocalModel]) -> LocalModel | None:
         same = [model for model in copies if model.file == source.choose(copy.file for copy in copies)]
     elif source:
         same = [model for model in models if model.path == source.path]
+    elif name.lower().startswith(folders.PREFIX):  # without a type, it means the latest conversion
+        copies = [m for m in models if m.owner == local.OWN and m.name.lower().startswith(f"{name.lower()}:")]
+        same = sorted(copies, key=lambda model: -os.path.getmtime(model.path))
     return next(iter(same + exact), None)
 
 
 def find(name: str) -> Path | None:
     """The file, if it is on this machine; None if it can be pulled. Raises for any other name."""
-    if os.path.exists(path := Path(os.path.expanduser(name))) and name:
+    folder = folders.parse(name)
+    needs_pull = folder and checkpoints.has_safetensors(folder.files)
+    if os.path.exists(path := Path(os.path.expanduser(name))) and name and not (needs_pull and path.is_dir()):
         return path
     if model := find_named(name, models := local.models()):
         return model.path
     if source_of(name):
         return None
+    if needs_pull:
+        raise EdgespecError(
+            f"{name} is a folder of safetensors. `edgespec pull {shlex.quote(name)}` converts it, and tells you the "
+            "name to run."
+        )
     known = [*(model.name for model in models), *catalog.entries()]
     guess = "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(name, known, 1, 0.7))
     raise EdgespecError(
@@ -61,16 +73,33 @@ def find(name: str) -> Path | None:
 
 def pull(name: str, progress: Progress) -> Path:
     """Downloads nothing that this machine has from the same repository."""
-    if not (source := source_of(name)):
-        raise EdgespecError(
-            f"The catalog has no {name}. Give hf.co/OWNER/REPO, or one of {', '.join(catalog.entries())}."
-        )
-    if model := find_named(name, [model for model in local.models() if model.owner == local.OWN or model.repository]):
+    source = source_of(name)
+    own_or_hub = [model for model in local.models() if model.owner == local.OWN or model.repository]
+    if source and (model := find_named(name, own_or_hub)):
         return model.path
 
     from edgespec.store import conversions, hub  # slow to import
 
-    return hub.download(source, progress) if isinstance(source, HubName) else conversions.pull(source, progress)
+    if isinstance(source, HubName):
+        files = hub.list_files(source.repository)
+        if is_converted(source, files):
+            return conversions.pull_repository(source, files, progress)
+        return hub.download(source, files, progress)
+    if source:
+        return conversions.pull(source, progress)
+    if folder := folders.parse(name):
+        return conversions.pull_folder(folder, progress)
+    raise EdgespecError(
+        f"{name} is neither a folder nor in the catalog. Give a folder of safetensors, hf.co/OWNER/REPO, or one of "
+        f"{', '.join(catalog.entries())}."
+    )
+
+
+def is_converted(name: HubName, files: Collection[str]) -> bool:
+    """A repository's own GGUF file comes first. If it has some, a tag that is no type is taken to mean one of them."""
+    if name.choose(files) or not checkpoints.has_safetensors(files):
+        return False
+    return str(name.tag).lower() in WEIGHT_TYPES or not HubName(name.repository).choose(files)
 
 
 def fetch(names: Sequence[str], progress: Progress) -> list[Path]:

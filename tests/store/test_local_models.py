@@ -145,9 +145,17 @@ def test_verdicts_on_llama_cpps_real_vocabularies():
 @pytest.mark.parametrize(("vocabulary", "family"), [("llama-bpe", "llama3"), ("qwen2", "qwen2.5")])
 def test_the_catalogs_families_match_real_vocabularies(vocabulary, family):
     entries, families = catalog.read_catalog()
-    assert all(entries[known.draft].family == name for name, known in families.items())
+    assert all(entries[known.draft].family == name for name, known in families.items() if known.draft)
     with closing(ModelFile(llama_source.source_folder() / "models" / f"ggml-vocab-{vocabulary}.gguf")) as file:
         file.size = 5e9
         assert drafts.to_pull(file) == families[family].draft
         file.size = 5e8  # --draft auto would not take it
         assert drafts.to_pull(file) is None
+
+
+def test_a_family_without_a_draft(cli, user_home):
+    rows = {row["name"]: row for row in json.loads(cli("list", "--catalog", "--json").stdout)}
+    assert rows["smollm3:3b"]["draft"] is None and rows["smollm2:1.7b"]["draft"] == "smollm2:135m"
+    target = Header(llama_source.source_folder() / "models" / "ggml-vocab-llama-bpe.gguf")
+    target.architecture, target.size = "smollm3", 5e9
+    assert drafts.to_pull(target) is None

@@ -1,4 +1,4 @@
-"""Converts a Llama-family model from safetensors to GGUF, one tensor at a time and without rounding."""
+"""Converts SmolLM2 from safetensors to GGUF without torch, one tensor at a time. Other models go to converter/."""
 
 import json
 from collections.abc import Callable

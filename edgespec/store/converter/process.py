@@ -1,0 +1,87 @@
+"""Runs the converter on a checkpoint, and says in plain words why it failed."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from edgespec.errors import EdgespecError
+from edgespec.kernels.loader import LLAMA_CPP_VERSION
+from edgespec.machine.child import run_python
+from edgespec.progress import Progress
+from edgespec.store.checkpoints import Checkpoint
+from edgespec.store.converter.source import INSTALL
+
+CHILD = Path(__file__).with_name("child.py")
+CONVERTER = f"llama.cpp's converter, as of llama-cpp-python {LLAMA_CPP_VERSION},"
+USE_GGUF = "Use a GGUF file of the model, if one is published."
+# The failures that do not depend on the weights: a pattern in the converter's last line, and what to tell the user.
+REFUSALS = {
+    r"Model (.+) is not supported": f"{CONVERTER} does not know the architecture {{0}}. Choose another model.",
+    r"Failed to detect model architecture": "its config.json names no architecture. Choose a Transformers model.",
+    r"pre-tokenizer was not recognized": f"{CONVERTER} does not know its tokenizer. {USE_GGUF}",
+    r"contains custom code": f"its tokenizer needs the model's own Python code, which edgespec never runs. {USE_GGUF}",
+    r"No module named '(\w+)": "the converter needs the Python module {0} for it. Install that, and try again.",
+}
+
+
+def check(converter: Path, checkpoint: Checkpoint, progress: Progress) -> None:
+    """Refuses, before the weights are downloaded, what cannot be converted even with them."""
+    progress("Checking that the model can be converted", 0, 1)
+    failure = run(converter, checkpoint, ["--vocab-only", "--outfile=vocabulary"], {}, lambda _: None)
+    if failure and (reason := refusal(failure)):  # any other failure may be for lack of the weights
+        raise EdgespecError(f"Cannot convert {checkpoint.origin}: {reason}")
+    progress("Checking that the model can be converted", 1, 1)
+
+
+def convert(
+    converter: Path, checkpoint: Checkpoint, target: Path, kind: str, metadata: Mapping[str, str], progress: Progress
+) -> None:
+    """`kind` is f16, bf16, or auto for whichever of them the weights have. MXFP4 weights stay as they are."""
+
+    def report(line: str) -> None:
+        if share := re.match(r"Writing: *(\d+)%", line):
+            progress("Converting", int(share[1]), 100)
+
+    progress("Converting", 0, 100)
+    flags = [f"--outfile={target}", f"--outtype={kind}", "--fp8-as-q8"]
+    if failure := run(converter, checkpoint, flags, metadata, report):
+        reason = refusal(failure) or f"{failure.rstrip('.')}. {remedy(failure, target.parent.parent)}"
+        raise EdgespecError(f"Cannot convert {checkpoint.origin}: {reason}")
+
+
+def run(
+    converter: Path,
+    checkpoint: Checkpoint,
+    flags: list[str],
+    metadata: Mapping[str, str],
+    on_line: Callable[[str], None],
+) -> str | None:
+    """The converter sees only links to the checkpoint's files. So it finds no code or pickles, and changes nothing."""
+    with tempfile.TemporaryDirectory(prefix="edgespec-") as name:
+        scratch = Path(name)
+        (links := scratch / "links" / checkpoint.name).mkdir(parents=True)
+        for file, path in checkpoint.files.items():
+            (links / file).symlink_to(path.absolute())
+        (scratch / "metadata.json").write_text(json.dumps({"general.name": checkpoint.name, **metadata}))
+        command: list[str | Path] = [CHILD, converter, links, "--metadata=metadata.json", *flags]
+        failure = run_python(command, scratch, on_line, {"HF_HUB_OFFLINE": "1"})
+    return failure and failure.replace(str(links), checkpoint.origin)
+
+
+def refusal(failure: str) -> str | None:
+    for pattern, reason in REFUSALS.items():
+        if match := re.search(pattern, failure):
+            return reason.format(*match.groups())
+    return None
+
+
+def remedy(failure: str, store: Path) -> str:
+    if re.search(r"No space left|File too large|quota exceeded|requested and \d+ written", failure):
+        return f"Check that the disk with {store} has room."
+    if "memory" in failure.lower():
+        return "Free some memory, or use a GGUF file of the model."
+    if failure.startswith("ImportError"):
+        return f"Check the convert extra: {INSTALL}"
+    return "Check that the model's weights, config.json and tokenizer are complete, or use a GGUF file of the model."

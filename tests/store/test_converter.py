@@ -1,0 +1,273 @@
+"""`edgespec pull` of safetensors through llama.cpp's converter, with tiny random models that Transformers saves."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import gguf
+import huggingface_hub
+import numpy as np
+import psutil
+import pytest
+from conftest import STORE
+from helpers import check_refusal
+
+from edgespec.errors import EdgespecError
+from edgespec.kernels.loader import LLAMA_CPP_VERSION
+from edgespec.llama.header import Header
+from edgespec.progress import no_progress
+from edgespec.store import conversions, names
+from edgespec.store.converter import source
+from edgespec.store.hub_names import HubName
+
+if not all(map(source.is_installed, source.EXTRA)) and not os.environ.get("CI"):
+    pytest.skip("needs the convert extra", allow_module_level=True)
+
+SHAPE = dict(vocab_size=49152, hidden_size=64, intermediate_size=64, num_attention_heads=2, num_key_value_heads=1)
+SHAPE |= dict(num_hidden_layers=2, max_position_embeddings=256, bos_token_id=1, eos_token_id=2, pad_token_id=2)
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.fixture(scope="module")
+def converter():
+    """Fetched once, and kept with the real models."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EDGESPEC_HOME", str(STORE))
+        return source.fetch(no_progress)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    """A real one, because the converter refuses a tokenizer that it does not recognise."""
+    files = "tokenizer.json", "tokenizer_config.json"
+    return {file: huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file) for file in files}
+
+
+@pytest.fixture
+def save(converter, tokenizer, home, user_home):
+    """Saves a model in a folder, in two shards, and returns the model."""
+    import torch
+    import transformers
+
+    (home / "converter").mkdir(parents=True)
+    (home / "converter" / converter.name).symlink_to(converter)
+
+    def save_model(folder, architecture="llama", seed=0, **settings):
+        torch.manual_seed(seed)
+        config = transformers.AutoConfig.for_model(architecture, **SHAPE, initializer_range=0.1, **settings)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.save_pretrained(folder, max_shard_size="7MB")
+        for file, path in tokenizer.items():
+            shutil.copyfile(path, folder / file)
+        return model
+
+    return save_model
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def edit(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | fields))
+
+
+def listed(cli):
+    return sorted(row["name"] for row in json.loads(cli("list", "--json").stdout))
+
+
+def stored(home):
+    return [path.name for path in (home / "models").glob("*") if path.name != ".lock"]
+
+
+def fetched(hub):
+    return {path.rsplit("/", 1)[1] for method, path, _ in hub.requests if method == "GET" and "/resolve/" in path}
+
+
+def test_a_sharded_repository_is_converted_run_offline_listed_and_removed(cli, hub, save, tmp_path, home):
+    save(tmp_path / "saved", "granitemoe", num_local_experts=4, num_experts_per_tok=2)
+    wanted = contents(tmp_path / "saved")
+    assert sum(file.endswith(".safetensors") for file in wanted) == 2
+    unwanted = "modeling.py", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"
+    hub.repositories[GRANITE] = wanted | dict.fromkeys(unwanted, b"unwanted")
+
+    done = cli("pull", f"hf.co/{GRANITE}")
+    assert done.stdout == f"{home}/models/hf.co/{GRANITE}/granite-3.1-1b-a400m-instruct-Q4_K_M.gguf\n", done.stderr
+    assert fetched(hub) == set(wanted)
+    hub.requests.clear()
+    done = cli("run", "granite3.1-moe:1b", "-p", "hi", "-n", 4, "--json")
+    assert json.loads(done.stdout)["tokens"] and "pull" not in done.stderr and hub.requests == []
+    assert listed(cli) == ["granite3.1-moe:1b"]
+    assert cli("rm", "granite3.1-moe:1b").returncode == 0 and stored(home) == []
+
+
+def test_a_folder_gives_the_logits_of_transformers_and_is_left_alone(cli, save, load, kernels, tmp_path):
+    import torch
+
+    folder = tmp_path / "mon modèle"
+    model = save(folder, "smollm3", rope_parameters={"rope_type": "default", "rope_theta": 50.0}, no_rope_layers=[1, 1])
+    for module in ("numpy", "llama_cpp", "transformers"):
+        (folder / f"{module}.py").write_text("raise SystemExit('the code in the folder ran')")
+    before = contents(folder)
+    check_refusal(cli("run", folder, "-p", "hi"), 1, f"edgespec pull '{folder}'")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        path = names.pull(".:Q8_0", no_progress)
+    assert contents(folder) == before
+    tokens = list(range(100, 124))
+    with torch.no_grad():
+        expected = model.float()(torch.tensor([tokens])).logits[0].numpy()
+    logits = load(path, kernels).feed(tokens, len(tokens))
+    assert np.linalg.norm(logits - expected) < 0.05 * np.linalg.norm(expected)
+
+    done = cli("pull", f"{folder}:q8_0")
+    assert done.stdout == f"{path}\n" and done.stderr == "Run it with: edgespec run local/mon-modèle:Q8_0\n"
+    shutil.rmtree(folder)
+    assert cli("run", "local/mon-modèle", "-p", "hi", "-n", 2).returncode == 0
+    assert cli("rm", "local/mon-modèle:q8_0").returncode == 0 and listed(cli) == []
+
+
+def test_two_folders_with_one_name_and_a_folder_that_changes(cli, save, tmp_path):
+    def pull(folder):
+        path = names.pull(f"{folder}:bf16", no_progress)
+        return path, Header(path).data("blk.0.attn_v.weight").tobytes()
+
+    save(first := tmp_path / "a/final", seed=1)
+    save(second := tmp_path / "b/Final", seed=2)
+    (path, weights), (other_path, other_weights) = pull(first), pull(second)
+    assert weights != other_weights and listed(cli) == ["local/Final-2:BF16", "local/final:BF16"]
+    written = other_path.stat().st_mtime_ns
+    assert pull(second)[0] == other_path and other_path.stat().st_mtime_ns == written
+
+    save(first, seed=2)
+    assert pull(first) == (path, other_weights)
+
+
+def test_mxfp4_experts_are_not_rounded_again(save, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    model = save(folder := tmp_path / "oss", "gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=32)
+    for path in folder.glob("model*"):
+        path.unlink()
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            # Every weight is half its block's scale. Quantising those again would choose a smaller scale.
+            blocks = len(tensor), tensor.shape[2], tensor.shape[1] // 32
+            tensors[f"{name}_blocks"] = torch.full((*blocks, 16), 0x11, dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.full(blocks, 120, dtype=torch.uint8)
+        else:
+            tensors[name] = tensor
+    save_file(tensors, folder / "model.safetensors")
+    edit(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+
+    path = names.pull(str(folder), no_progress)
+    (experts,) = (tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == "blk.0.ffn_down_exps.weight")
+    assert experts.tensor_type == gguf.GGMLQuantizationType.MXFP4
+    assert (experts.data.reshape(-1, 17) == [120, *[0x11] * 16]).all()
+    assert names.find("local/oss:mxfp4_moe") == path
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(cli, hub, save, tmp_path, home):
+    save(folder := tmp_path / "saved")
+    edit(folder / "config.json", architectures=["NovelForCausalLM"])
+    hub.repositories["maker/novel"] = contents(folder)
+    check_refusal(cli("pull", "hf.co/maker/novel"), 1, "maker/novel", "does not know the architecture NovelForCausalLM")
+    assert not any(file.endswith(".safetensors") for file in fetched(hub)) and stored(home) == []
+
+
+def test_a_tokenizers_own_code_is_not_run(cli, save, tmp_path):
+    """For Dream, the converter asks Transformers to trust the code. A tokenizer may name code in any folder."""
+    save(folder := tmp_path / "saved", "qwen2")
+    (folder / "words.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    edit(folder / "config.json", architectures=["DreamModel"], model_type="Dream")
+    code = {"AutoTokenizer": [f"{folder}--words.Words", None]}
+    edit(folder / "tokenizer_config.json", tokenizer_class="Words", auto_map=code)
+    done = cli("pull", folder)
+    assert not (tmp_path / "ran").exists()
+    check_refusal(done, 1, "own Python code")
+
+
+def test_ctrl_c_stops_the_converter_and_leaves_nothing(save, tmp_path, home):
+    stages = []
+
+    def interrupt(stage, _done, _total):
+        stages.append(stage)
+        if stages.count("Converting") == 2:  # the converter has begun to write
+            raise KeyboardInterrupt
+
+    save(tmp_path / "saved")
+    others = psutil.Process().children()
+    with pytest.raises(KeyboardInterrupt):
+        names.pull(str(tmp_path / "saved"), interrupt)
+    assert stored(home) == [] and set(psutil.Process().children()) <= set(others)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("model-00002-of-00002.safetensors", lambda data: data[:-2], "00002.safetensors is truncated"),
+        ("model-00002-of-00002.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("model-00002-of-00002.safetensors", None, "lacks model-00002-of-00002.safetensors"),
+        ("model.safetensors.index.json", lambda _: b"[]", "index.json is damaged"),
+        ("config.json", None, "no safetensors with a config.json"),
+    ],
+)
+def test_a_damaged_folder_is_refused(save, tmp_path, file, content, words):
+    save(folder := tmp_path / "saved")
+    if content:
+        (folder / file).write_bytes(content((folder / file).read_bytes()))
+    else:
+        (folder / file).unlink()
+    with pytest.raises(EdgespecError, match=words):
+        names.pull(str(folder), no_progress)
+
+
+def test_what_cannot_be_converted_is_refused_without_a_download(cli, hub):
+    hub.repositories["maker/pickled"] = {"config.json": b"{}", "pytorch_model.bin": b""}
+    hub.repositories["maker/lora"] = {"adapter_config.json": b"{}", "adapter_model.safetensors": b""}
+    hub.repositories["maker/plain"] = {"config.json": b"{}", "model.safetensors": b""}
+    check_refusal(cli("pull", "hf.co/maker/pickled"), 1, "pickles", "safetensors")
+    check_refusal(cli("pull", "hf.co/maker/lora"), 1, "adapter", "Merge")
+    check_refusal(cli("pull", "hf.co/maker/plain:Q9"), 1, "'Q9'", "q4_k_m")
+    main = "import sys; sys.modules['transformers'] = None; from edgespec.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", main, "pull", "hf.co/maker/plain"], capture_output=True, text=True)
+    check_refusal(done, 1, "convert extra", "pip install torch 'transformers>=5'")
+    assert fetched(hub) == set()
+
+
+def test_a_download_counts_against_the_disk_that_it_shares_with_the_store(home, tmp_path, monkeypatch):
+    (home / "models").mkdir(parents=True)
+    usage = shutil.disk_usage(".")._replace(free=2e9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(conversions, "HF_HUB_CACHE", tmp_path / "cache")
+    conversions.check_room("maker/model", None, 1e9)
+    with pytest.raises(EdgespecError, match=r"needs 2\.55 GB"):
+        conversions.check_room("maker/model", None, 1e9, download_bytes=1e9)
+
+
+@pytest.mark.parametrize("repository", ["maker/model", "maker/model-BF16", "maker/mtp-model", "maker/Q8_0"])
+def test_a_converted_file_is_found_by_its_type_whatever_the_repository_is_called(repository):
+    files = {kind: conversions.file_in(HubName(repository).folder, kind).name for kind in ("q2_k", "mxfp4_moe")}
+    for kind in (*files, "bf16", "q8_0"):
+        assert HubName(repository, kind).choose(files.values()) == files.get(kind)
+
+
+def test_a_source_package_that_is_missing_or_has_another_hash_is_not_used(tmp_path, home, monkeypatch):
+    (index := tmp_path / "index").mkdir()
+    for name, value in dict(PIP_CONFIG_FILE=os.devnull, PIP_NO_INDEX="1", PIP_FIND_LINKS=str(index)).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(EdgespecError, match=r"pip could not fetch .*No matching distribution"):
+        source.fetch(no_progress)
+
+    (tmp_path / "setup.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    with tarfile.open(index / f"llama_cpp_python-{LLAMA_CPP_VERSION}.tar.gz", "w:gz") as archive:
+        archive.add(tmp_path / "setup.py", f"llama_cpp_python-{LLAMA_CPP_VERSION}/setup.py")
+    with pytest.raises(EdgespecError, match="wrong SHA-256"):
+        source.fetch(no_progress)
+    assert not (tmp_path / "ran").exists() and not any(path.is_dir() for path in (home / "converter").iterdir())
