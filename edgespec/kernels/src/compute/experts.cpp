@@ -32,11 +32,12 @@ ExpertsJob::ExpertsJob(const Isa& isa, std::vector<Product> products, const Rout
                        int threads)
     : isa_(isa), products_(std::move(products)), routing_(routing), routed_before_(routed_before) {
     const PackedMatrix& matrix = products_[0].matrix;
-    tiles_ = matrix.tiles();
+    tiles_ = matrix.tiles;
     const int64_t most_tiles = products_.size() * routing.most_routes() * tiles_;
-    tiles_per_item_ = pieces_per_item(most_tiles, matrix.tile_bytes(), isa.tile_rows, routing.tokens(), threads);
+    // An item gathers its tokens first, so it should be larger than one of a plain product.
+    tiles_per_item_ = 2 * pieces_per_item(most_tiles / 2, matrix.tile_bytes, isa.tile_rows, routing.tokens(), threads);
     parts_ = divide_up(tiles_, tiles_per_item_);
-    tiles_ahead_ = divide_up(2 * kAheadBytes, matrix.tile_bytes());
+    tiles_ahead_ = std::min<int64_t>(divide_up(2 * kAheadBytes, matrix.tile_bytes), tiles_);
     items = threads;
 }
 
@@ -44,22 +45,20 @@ size_t ExpertsJob::scratch_floats() const {
     return kMaxTokens * products_[0].input.blocks * sizeof(Activation) / sizeof(float);
 }
 
-Tile ExpertsJob::tile_at(int64_t index, int64_t tile) const {
+ExpertsJob::Expert ExpertsJob::expert_at(int index) const {
     const std::vector<Route>& routes = routing_.routes();
-    const int64_t count = routes.size();
-    if (tile >= tiles_) {
-        index = std::min<int64_t>(index + tile / tiles_, products_.size() * count - 1);
-        tile %= tiles_;
-    }
-    return products_[index / count].matrix.tile(std::max(routes[index % count].expert, 0) * tiles_ + tile);
+    const Product* product = products_.data();
+    for (; index >= int(routes.size()); index -= routes.size()) product++;
+    return {*product, routes[index], std::max(routes[index].expert, 0) * product->matrix.tiles};
 }
 
 void ExpertsJob::run(int item, float* scratch) const {
-    const std::vector<Route>& routes = routing_.routes();
-    const int64_t index = item / parts_, begin = item % parts_ * tiles_per_item_;
-    const int64_t end = std::min(begin + tiles_per_item_, tiles_);
-    const Route& route = routes[index % routes.size()];
-    const auto& [matrix, input, out, rows] = products_[index / routes.size()];
+    const int index = item / parts_, begin = item % parts_ * tiles_per_item_;
+    const int end = std::min(begin + tiles_per_item_, tiles_);
+    const Expert expert = expert_at(index), next = expert_at(item + parts_ < items_in_this_pass() ? index + 1 : index);
+    const Route& route = expert.route;
+    const PackedMatrix& matrix = expert.product.matrix;
+    const Quantized& input = expert.product.input;
     Activation* const gathered = reinterpret_cast<Activation*>(scratch);  // [block][token]
 
     for (int first = 0, groups = int(divide_up(route.count, kMaxTokens)); groups > 0; groups--) {
@@ -70,15 +69,16 @@ void ExpertsJob::run(int item, float* scratch) const {
             const int64_t row = routing_.input_row(choice, input.tokens), stride = input.width(row);
             const Activation* from = input.at(row);
             for (int64_t block = 0; block < input.blocks; block++) gathered[block * width + t] = from[block * stride];
-            tokens[t] = out + choice * rows;
+            tokens[t] = expert.product.out + choice * matrix.rows;
         }
-        for (int64_t tile = begin; tile < end; tile++) {
+        for (int tile = begin; tile < end; tile++) {
             const Output part = {tokens, tile * matrix.tile_rows, matrix.rows_in(tile)};
             if (route.expert == kNoExpert) {
                 for (int t = 0; t < width; t++) std::fill_n(tokens[t] + part.first_row, part.rows, 0.0f);
             } else {
-                isa_.matrix[matrix.format].multiply(tile_at(index, tile), tile_at(index, tile + tiles_ahead_),
-                                                    input.blocks, gathered, width, part);
+                const int later = tile + tiles_ahead_;
+                const Tile ahead = later < tiles_ ? expert.tile(later) : next.tile(later - tiles_);
+                isa_.matrix[matrix.format].multiply(expert.tile(tile), ahead, input.blocks, gathered, width, part);
             }
         }
     }
@@ -88,9 +88,22 @@ Weights ExpertsJob::first_weights(int thread, int threads) const {
     if (!routed_before_) return {};
     const int item = Team::first_item(items_in_this_pass(), thread, threads);
     if (item >= items_in_this_pass()) return {};
-    const int64_t index = item / parts_, tile = item % parts_ * tiles_per_item_;
-    const PackedMatrix& matrix = products_[index / routing_.routes().size()].matrix;
-    return {tile_at(index, tile), (tiles_ - tile) * matrix.tile_bytes() / 2};
+    const Expert expert = expert_at(item / parts_);
+    const int tile = item % parts_ * tiles_per_item_;
+    return {expert.tile(tile), (tiles_ - tile) * expert.product.matrix.tile_bytes / 2};
+}
+
+ScaleRowsJob::ScaleRowsJob(Rows<const float> input, Rows<const float> factors, Rows<float> out, int64_t columns,
+                           int threads)
+    : input_(input), factors_(factors), out_(out), columns_(columns) {
+    items = out.counts[1] * out.counts[2] == 1 ? 1 : threads;  // one token's rows are then added on one thread
+}
+
+void ScaleRowsJob::run(int item, float*) const {
+    for (int64_t row = out_.size() * item / items; row < out_.size() * (item + 1) / items; row++) {
+        const float factor = *factors_.row(row), *input = input_.row(row);
+        std::transform(input, input + columns_, out_.row(row), [factor](float value) { return value * factor; });
+    }
 }
 
 }  // namespace edgespec

@@ -42,7 +42,7 @@ class RouteJob : public Job {
 };
 
 // Packed experts. The products have the same shape, and their outputs are [choice][row].
-// Tiles are counted through the products, and in each through the routes. An item is a run of one expert's tiles.
+// An item is a run of one expert's tiles. Items are counted through the products, and in each through the routes.
 class ExpertsJob : public Job {
   public:
     // `routed_before` says that an earlier job has these routes too, so that they are known while this one waits.
@@ -54,15 +54,34 @@ class ExpertsJob : public Job {
     Weights first_weights(int thread, int threads) const override;
 
   private:
-    // A tile of the index-th of all products' routes. Past an expert's last tile come the next route's.
-    Tile tile_at(int64_t index, int64_t tile) const;
+    // One product's matrix for one route.
+    struct Expert {
+        const Product& product;
+        const Route& route;
+        int64_t first_tile;
+
+        Tile tile(int index) const { return product.matrix.tile(first_tile + index); }
+    };
+    Expert expert_at(int index) const;
 
     const Isa& isa_;
     std::vector<Product> products_;
     const RouteJob& routing_;
     bool routed_before_;
-    int64_t tiles_, tiles_per_item_, parts_;  // of one expert
-    int64_t tiles_ahead_;                     // that are prefetched
+    int tiles_, tiles_per_item_, parts_;  // of one expert
+    int tiles_ahead_;                     // that are prefetched
+};
+
+// Multiplies each row by a number of its own, as a router's weights do. ggml's code for that is not vectorised.
+class ScaleRowsJob : public Job {
+  public:
+    ScaleRowsJob(Rows<const float> input, Rows<const float> factors, Rows<float> out, int64_t columns, int threads);
+    void run(int item, float* scratch) const override;
+
+  private:
+    Rows<const float> input_, factors_;
+    Rows<float> out_;
+    int64_t columns_;
 };
 
 }  // namespace edgespec

@@ -52,7 +52,7 @@ MultiplyJob::MultiplyJob(const Isa& isa, std::vector<Product> products, int thre
     int64_t tiles = 0;
     for (const Product& product : products_) tiles += tiles_of(product);
     const Product& first = products_[0];
-    tiles_per_item_ = pieces_per_item(tiles, first.matrix.tile_bytes(), isa.tile_rows, first.input.tokens, threads);
+    tiles_per_item_ = pieces_per_item(tiles, first.matrix.tile_bytes, isa.tile_rows, first.input.tokens, threads);
     items = 0;
     for (const Product& product : products_) items += items_of(product);
 }
@@ -76,7 +76,7 @@ Weights MultiplyJob::first_weights(int thread, int threads) const {
     if (item >= items) return {};
     const PackedMatrix& matrix = locate(item).matrix;
     const int64_t tile = item * tiles_per_item_;
-    return {matrix.tile(tile), (matrix.tiles() - tile) * matrix.tile_bytes() / 2};
+    return {matrix.tile(tile), (matrix.tiles - tile) * matrix.tile_bytes / 2};
 }
 
 ShortlistJob::ShortlistJob(const Isa& isa, const Product& product, const uint8_t* wanted, int threads)
@@ -86,7 +86,7 @@ ShortlistJob::ShortlistJob(const Isa& isa, const Product& product, const uint8_t
 
 void ShortlistJob::run(int item, float*) const {
     const PackedMatrix& matrix = product_.matrix;
-    const int64_t first = tiles_of(product_), tiles = matrix.tiles() - first;
+    const int64_t first = tiles_of(product_), tiles = matrix.tiles - first;
     for (int64_t tile = first + tiles * item / items; tile < first + tiles * (item + 1) / items; tile++) {
         const int64_t row = tile * matrix.tile_rows, rows = matrix.rows_in(tile);
         if (wanted_[row / kShortlistGroup]) {

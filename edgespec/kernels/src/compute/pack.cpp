@@ -73,12 +73,12 @@ void write_unit(const Unit& unit, int row, int tile_rows, uint8_t* packed) {
 template <int F>
 void pack_tile(const PackedMatrix& matrix, const uint8_t* file, int64_t tile) {
     constexpr Format format = kFormats[F];
-    const int64_t units = matrix.units(), first = tile % matrix.tiles() * matrix.tile_rows;
-    file += tile / matrix.tiles() * matrix.rows * units * format.file_bytes;
+    const int64_t units = matrix.units, first = tile % matrix.tiles * matrix.tile_rows;
+    file += tile / matrix.tiles * matrix.rows * units * format.file_bytes;
     const int tile_rows = matrix.tile_rows, rows = int(std::min<int64_t>(tile_rows, matrix.rows - first));
     for (int64_t index = 0; index < units; index++) {
         uint8_t* packed = matrix.unit(tile * units + index);
-        if (rows < tile_rows) std::memset(packed, 0, matrix.unit_bytes());
+        if (rows < tile_rows) std::memset(packed, 0, matrix.unit_bytes);
         for (int row = 0; row < rows; row++) {
             Unit unit;
             read_unit<F>(file + ((first + row) * units + index) * format.file_bytes, unit);
@@ -97,7 +97,7 @@ auto packer_of(int format, std::integer_sequence<int, F...>) {
 
 void pack(const PackedMatrix& matrix, const uint8_t* file, int threads) {
     const auto packer = packer_of(matrix.format, std::make_integer_sequence<int, kFormatCount>());
-    const int64_t tiles = matrix.experts * matrix.tiles(), batch = 1 + kBytesPerThread / 8 / matrix.tile_bytes();
+    const int64_t tiles = matrix.experts * matrix.tiles, batch = 1 + kBytesPerThread / 8 / matrix.tile_bytes;
     std::atomic<int64_t> next{0};
     const auto work = [&] {
         for (int64_t first; (first = next.fetch_add(batch)) < tiles;) {

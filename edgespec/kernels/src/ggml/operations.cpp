@@ -96,6 +96,13 @@ FloatProduct float_product(const Tensor* node) {
             rows_of<float>(node)};
 }
 
+bool is_row_scaling(const Tensor* node) {
+    const Tensor *input = node->src[0], *factors = node->src[1];
+    return node->op == Op::Mul && has_only(node, 2, 0) && has_rows_of(node, Type::F32) &&
+           has_rows_of(input, Type::F32) && factors->type == Type::F32 && factors->ne[0] == 1 &&
+           std::equal(node->ne + 1, std::end(node->ne), factors->ne + 1);
+}
+
 // Its parameters are the scale, ALiBi's bias, the soft cap, a precision and a hint.
 bool is_attention(const Tensor* node) {
     if (node->op != Op::FlashAttention || !has_only(node, 6, 5) || float_param(node, 1) != 0) return false;

@@ -35,6 +35,9 @@ bool is_packed_lookup(const abi::Tensor* node);
 bool is_float_product(const abi::Tensor* node);
 FloatProduct float_product(const abi::Tensor* node);
 
+// Each row times a number of its own.
+bool is_row_scaling(const abi::Tensor* node);
+
 bool is_attention(const abi::Tensor* node);
 Visibility visibility_of(const abi::Tensor* node, int64_t slice, const int32_t* positions);
 AttentionLayer attention_layer(const abi::Tensor* node, int64_t slice);

@@ -106,6 +106,10 @@ void Program::rebuild(const Graph& graph) {
             attachment_.refusals++;
         } else if (is_float_product(node)) {
             add_float_product(node);
+        } else if (is_row_scaling(node)) {
+            add(std::make_unique<ScaleRowsJob>(rows_of<const float>(node->src[0]), rows_of<const float>(node->src[1]),
+                                               rows_of<float>(node), node->ne[0], team_.capacity()),
+                access_of(node));
         } else if (is_attention(node)) {
             add_attention(node);
         } else if (auto job = borrowed_job(node, team_.capacity())) {
