@@ -193,6 +193,13 @@ def test_a_tokenizers_own_code_is_not_run(cli, save, tmp_path):
     check_refusal(done, 1, "own Python code")
 
 
+def test_any_other_failure_of_the_converter_is_one_message(cli, save, tmp_path, home):
+    save(folder := tmp_path / "saved")
+    (folder / "tokenizer.json").write_text("{")
+    check_refusal(cli("pull", folder), 1, f"Cannot convert {folder}: the converter raised", "tokenizer are complete")
+    assert stored(home) == []
+
+
 def test_ctrl_c_stops_the_converter_and_leaves_nothing(save, tmp_path, home):
     stages = []
 

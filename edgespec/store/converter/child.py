@@ -30,7 +30,7 @@ def main() -> None:
         distrust_remote_code()
         runpy.run_path(str(converter / "convert_hf_to_gguf.py"), run_name="__main__")
     except Exception as error:  # on one line, which is the last
-        sys.exit(f"\n{type(error).__name__}: {' '.join(str(error).split())}")
+        sys.exit(f"\nthe converter raised {type(error).__name__} ({' '.join(str(error).split())})")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -21,7 +22,7 @@ REFUSALS = {
     r"Model (.+) is not supported": f"{CONVERTER} does not know the architecture {{0}}. Choose another model.",
     r"Failed to detect model architecture": "its config.json names no architecture. Choose a Transformers model.",
     r"pre-tokenizer was not recognized": f"{CONVERTER} does not know its tokenizer. {USE_GGUF}",
-    r"contains custom code": f"its tokenizer needs the model's own Python code, which edgespec never runs. {USE_GGUF}",
+    r"trust_remote_code": f"its tokenizer needs the model's own Python code, which edgespec never runs. {USE_GGUF}",
     r"No module named '(\w+)": "the converter needs the Python module {0} for it. Install that, and try again.",
 }
 
@@ -47,7 +48,9 @@ def convert(
     progress("Converting", 0, 100)
     flags = [f"--outfile={target}", f"--outtype={kind}", "--fp8-as-q8"]
     if failure := run(converter, checkpoint, flags, metadata, report):
-        reason = refusal(failure) or f"{failure.rstrip('.')}. {remedy(failure, target.parent.parent)}"
+        reason = (
+            refusal(failure) or f"{textwrap.shorten(failure, 400).rstrip('.')}. {remedy(failure, target.parent.parent)}"
+        )
         raise EdgespecError(f"Cannot convert {checkpoint.origin}: {reason}")
 
 
@@ -82,6 +85,6 @@ def remedy(failure: str, store: Path) -> str:
         return f"Check that the disk with {store} has room."
     if "memory" in failure.lower():
         return "Free some memory, or use a GGUF file of the model."
-    if failure.startswith("ImportError"):
+    if "ImportError" in failure:
         return f"Check the convert extra: {INSTALL}"
     return "Check that the model's weights, config.json and tokenizer are complete, or use a GGUF file of the model."
