@@ -6,7 +6,6 @@ A file appears under its name only once it is whole.
 import functools
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -83,6 +82,7 @@ def pull(entry: Entry, progress: Progress) -> Path:
         needed = files["model.safetensors"].stat().st_size * (2 if entry.kind in UNQUANTISED else 1 + QUANTISED_SHARE)
         disk.check_room(f"Making {entry.name}", needed, models_folder(), ANOTHER_STORE)
         try:
+            scratch.mkdir()
             convert_smollm2.convert(entry, files, converted, functools.partial(progress, "Converting"))
         except (ValueError, KeyError) as error:
             raise EdgespecError(
@@ -123,13 +123,16 @@ def made_already(place: Path, kind: str | None) -> list[Path]:
 
 @contextmanager
 def workspace(progress: Progress) -> Iterator[Path]:
-    """A scratch folder in the store, with the store's lock held."""
+    """Holds the store's lock, and gives the path of a scratch folder, which is made only when a conversion starts."""
     models_folder().mkdir(parents=True, exist_ok=True)
     with taking_turns(progress):
         for abandoned in models_folder().glob(".pull-*"):  # by a pull that was killed
             shutil.rmtree(abandoned)
-        with tempfile.TemporaryDirectory(prefix=".pull-", dir=models_folder()) as scratch:
-            yield Path(scratch)
+        scratch = models_folder() / f".pull-{os.getpid()}"
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def check_room(origin: str, kind: str | None, weight_bytes: int, download_bytes: int = 0) -> None:
@@ -153,6 +156,7 @@ def make(
     progress: Progress,
 ) -> tuple[Path, str]:
     """Returns the finished file, which is in `scratch`, and its type."""
+    scratch.mkdir()
     converted = scratch / "converted"
     if kind in UNQUANTISED:
         process.convert(converter, checkpoint, converted, kind, metadata, progress)
