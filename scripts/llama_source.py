@@ -2,6 +2,7 @@
 
 python scripts/llama_source.py            prints the folder of llama.cpp's source
 python scripts/llama_source.py --server   builds llama-server from it and prints its path
+python scripts/llama_source.py --avx2     builds ggml's CPU library for AVX2 alone, and prints its path for LD_PRELOAD
 """
 
 import argparse
@@ -59,7 +60,22 @@ def build_server() -> Path:
     return server
 
 
+def build_avx2_library() -> Path:
+    """With it, the stock kernels and llama-server run as they would on a CPU that has nothing newer than AVX2."""
+    build = CACHE / f"ggml-avx2-{pinned_version()}"
+    library = build / "bin" / "libggml-cpu.so"
+    if not library.exists():
+        on = [f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")]
+        off = [f"-D{name}=OFF" for name in ("GGML_NATIVE", "LLAMA_BUILD_COMMON")]
+        run("cmake", "-S", source_folder(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", *on, *off)
+        run("cmake", "--build", build, "--target", "ggml-cpu", "--parallel", str(os.cpu_count()))
+    return library
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--server", action="store_true", help="build llama-server and print its path")
-    print(build_server() if parser.parse_args().server else source_folder())
+    parser.set_defaults(make=source_folder)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--server", action="store_const", dest="make", const=build_server)
+    choice.add_argument("--avx2", action="store_const", dest="make", const=build_avx2_library)
+    print(parser.parse_args().make())

@@ -120,7 +120,9 @@ class LlamaModel:
         if status == ABORTED:
             raise PassCancelledError
         if self.attached.refused:
-            raise SetupError(f"{self.path} uses its weights in a way that edgespec's kernels lack. Use --kernels stock.")
+            raise SetupError(
+                f"{self.path} uses its weights in a way that edgespec's kernels lack. Use --kernels stock."
+            )
         if status != 0:
             raise SetupError(
                 f"llama.cpp could not run {self.path}: {call.reason} (status {status}). "

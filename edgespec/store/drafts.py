@@ -83,7 +83,9 @@ def candidates(target: Header) -> list[tuple[str, Header]]:
     found, seen = [], set()
     for model in (*local.models(), *neighbours(target.path)):
         with suppress(EdgespecError, OSError):
-            if (real := os.path.realpath(model.path)) in seen or os.path.getsize(real) > LARGEST_SHARE * size_read(target):
+            if (real := os.path.realpath(model.path)) in seen or os.path.getsize(real) > LARGEST_SHARE * size_read(
+                target
+            ):
                 continue
             seen.add(real)
             header = Header(model.path)

@@ -46,7 +46,8 @@ void run(const Schedule& schedule, int threads) {
     for (std::thread& worker : workers) worker.join();
 }
 
-// A matrix, or experts, times tokens. Experts come with ids [token][used], and a row of input for each token or each id.
+// A matrix, or experts, times tokens. Experts come with ids [token][used], and a row of input for each token or each
+// id.
 struct Request {
     Type type = Type(number());
     int rows = number(), columns = number(), experts = number(), row_bytes = number();
@@ -58,7 +59,8 @@ struct Request {
 };
 
 void multiply_floats(const Isa& isa, int threads, Request& request, Schedule& schedule, const RouteJob* routing) {
-    const auto& [type, rows, columns, experts, row_bytes, tokens, used, inputs_per_token, file, input, ids, out] = request;
+    const auto& [type, rows, columns, experts, row_bytes, tokens, used, inputs_per_token, file, input, ids, out] =
+        request;
     // Without ids, "experts" are slices, and so are the inputs of a token.
     const FloatProduct product = {
         {type, rows, columns, file.data(), size_t(row_bytes)},

@@ -15,7 +15,9 @@ import pytest
 from llama_source import CACHE, ROOT
 
 IS_X86 = platform.machine() in ("x86_64", "AMD64")
-SANITIZE = "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all"  # optimised, it builds for minutes
+SANITIZE = (
+    "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all"  # optimised, it builds for minutes
+)
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 # An emulated CPU for each ARM set: one with every extension, a Raspberry Pi 5's, and a Pi 4's.
 EMULATED = {"neon-i8mm": "max", "neon-dot": "cortex-a76", "neon": "cortex-a72"}

@@ -10,9 +10,9 @@
 //   keys     | dimensions 0-3: 4 vectors | dimensions 4-7: 4 vectors | ...      for each kLanes columns
 //   vector c | column c: 4 floats | column 4 + c | column 8 + c | ...
 //
-// A maximum has no order, the total is an integer, values are added one column after the other, and a hidden column adds
-// an exact zero. So a row's result depends only on the cells that it sees and their order: not on other rows, padding,
-// or a tree's hidden siblings.
+// A maximum has no order, the total is an integer, values are added one column after the other, and a hidden column
+// adds an exact zero. So a row's result depends only on the cells that it sees and their order: not on other rows,
+// padding, or a tree's hidden siblings.
 #pragma once
 
 namespace edgespec {
@@ -82,8 +82,8 @@ inline Floats read_cell(const Span& span, int column, int i) {
 
 // Scores N rows against a span of keys that begins at column `first`, into scores[row][column], and raises their peaks.
 template <Type T, int N>
-EDGESPEC_LOOP void score_rows(const Attention& attention, const AttentionRow* rows, const Span& span, int first, float* scores,
-                       Floats* peaks) {
+EDGESPEC_LOOP void score_rows(const Attention& attention, const AttentionRow* rows, const Span& span, int first,
+                              float* scores, Floats* peaks) {
     const int size = span.size;
     const bool is_shared = span.is_shared;
     const float* queries[N];
@@ -108,7 +108,8 @@ EDGESPEC_LOOP void score_rows(const Attention& attention, const AttentionRow* ro
                     transpose_quads(quads);
                     if (is_shared) repeat<kQuads>([&](int j) { store(keys + (4 * j + c) * kLanes, quads[j]); });
                     repeat<kQuads>([&](int j) {
-                        repeat<N>([&](int r) { sums[r][c] = fma(splat_quad(queries[r] + i + 4 * j), quads[j], sums[r][c]); });
+                        repeat<N>(
+                            [&](int r) { sums[r][c] = fma(splat_quad(queries[r] + i + 4 * j), quads[j], sums[r][c]); });
                     });
                 });
             }
@@ -151,8 +152,8 @@ EDGESPEC_LOOP void add_values(const Span& span, int i, const float* weights, flo
         Floats weight[N];
         repeat<N>([&](int r) { weight[r] = splat(weights[r * kSpan + column]); });
         repeat<Width>([&](int w) {
-            const Floats value =
-                T == kConverted ? in_register(load<Floats>(values + w * kLanes)) : read_cell<T>(span, column, i + w * kLanes);
+            const Floats value = T == kConverted ? in_register(load<Floats>(values + w * kLanes))
+                                                 : read_cell<T>(span, column, i + w * kLanes);
             if (T != kConverted && is_shared) store(values + w * kLanes, value);
             repeat<N>([&](int r) { parts[r][w] = fma(weight[r], value, parts[r][w]); });
         });
@@ -179,7 +180,8 @@ inline void sweep(const CacheView& cache, const int32_t* cells, Columns columns,
             span.is_shared = sharing > kFloatRows;
             in_even_runs<kFloatRows>(sharing, [&](int r, auto n) {
                 if (r > 0) return visit(std::integral_constant<Type, kConverted>(), span, first, row + r, n);
-                if (cache.type == Type::F16) return visit(std::integral_constant<Type, Type::F16>(), span, first, row, n);
+                if (cache.type == Type::F16)
+                    return visit(std::integral_constant<Type, Type::F16>(), span, first, row, n);
                 visit(std::integral_constant<Type, Type::Q8_0>(), span, first, row, n);
             });
         }

@@ -74,7 +74,8 @@ void FloatExpertsJob::run(int item, float*) const {
     matrix.data = product_.slices.at(0, route.expert, 0);
     multiply_rows(isa_, matrix, first_row, rows_per_item_, route.count, [&](int64_t i) {
         const int choice = route.choices[i];
-        return std::pair(product_.input.row(routing_.input_row(choice, product_.input.size())), product_.out.row(choice));
+        return std::pair(product_.input.row(routing_.input_row(choice, product_.input.size())),
+                         product_.out.row(choice));
     });
 }
 

@@ -70,7 +70,8 @@ enum class Codes {
     NonLinear,  // one of kNonLinear
     E2M1,       // one of kE2M1. The scale is a power of two, and takes one byte: the exponent bits of a float
 };
-alignas(16) constexpr int8_t kNonLinear[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+alignas(16) constexpr int8_t kNonLinear[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                               1,    13,   25,  38,  53,  69,  89,  113};
 // Twice the 4-bit floats, plus 12, because unsigned values multiply faster.
 alignas(16) constexpr int8_t kE2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
@@ -88,7 +89,8 @@ struct Format {
     constexpr int columns() const { return blocks() * kBlock; }
     // Of a block, each with factors of its own.
     constexpr int parts() const {
-        return factors == Factors::PerHalf || factors == Factors::ShortPerHalf || factors == Factors::BothPerHalf ? 2 : 1;
+        return factors == Factors::PerHalf || factors == Factors::ShortPerHalf || factors == Factors::BothPerHalf ? 2
+                                                                                                                  : 1;
     }
     // Of a value as the dot product sees it. Only values of 8 bits are signed.
     constexpr int value_bits() const { return codes == Codes::NonLinear ? 8 : codes == Codes::E2M1 ? 5 : bits; }

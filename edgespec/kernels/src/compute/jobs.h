@@ -58,7 +58,8 @@ class Job {
     virtual void run(int item, float* scratch) const = 0;
     virtual size_t scratch_floats() const { return 0; }
     virtual bool has_weights() const { return false; }
-    // The weights that a thread will begin with. It asks while it waits for the jobs before this one, to fetch them early.
+    // The weights that a thread will begin with. It asks while it waits for the jobs before this one, to fetch them
+    // early.
     virtual Weights first_weights(int /*thread*/, int /*threads*/) const { return {}; }
 
     // For a job whose items depend on what an earlier job finds.

@@ -5,7 +5,8 @@
 //       total[token] += dot * the token's scale * scale + sum * min
 //
 // The integer part is exact, and the float part runs block by block whatever the number of tokens. So a token's result
-// does not depend on what shares its pass. The matmul_*.h files order these loops to suit a CPU, and give the same bits.
+// does not depend on what shares its pass. The matmul_*.h files order these loops to suit a CPU, and give the same
+// bits.
 #pragma once
 
 namespace edgespec {
@@ -33,7 +34,9 @@ template <int F, int G>
 inline Words unpack_group(const uint8_t* planes) {
     constexpr Format format = kFormats[F];
     const auto plane = [&](int index) { return load<Words>(planes + 4 * kTileRows * index); };
-    const auto moved = [](Words word, int from, int to) { return from < to ? word << (to - from) : word >> (from - to); };
+    const auto moved = [](Words word, int from, int to) {
+        return from < to ? word << (to - from) : word >> (from - to);
+    };
     Words group = format.bits == 8  ? plane(G)
                   : format.bits < 4 ? plane(G / 4) >> 2 * (G % 4) & 0x03030303
                                     : plane(G % 4) >> (G / 4 * 4) & 0x0f0f0f0f;
@@ -57,8 +60,8 @@ inline Unpacked unpack(const uint8_t* unit, int block, int vector) {
     Unpacked weights;
     const uint8_t* planes = lanes + format.block_at(block) * kTileRows;
     unroll<kGroups>([&](auto g) { weights.groups[g] = unpack_group<F, g>(planes); });
-    const Floats scale = format.codes == Codes::E2M1 ? from_exponents(unit + kLanes * vector)
-                                                     : from_halves(unit + 2 * kLanes * vector);
+    const Floats scale =
+        format.codes == Codes::E2M1 ? from_exponents(unit + kLanes * vector) : from_halves(unit + 2 * kLanes * vector);
     const Floats min = format.has_min ? from_halves(unit + 2 * (kTileRows + kLanes * vector)) : Floats{};
     for (int part = 0; part < format.parts(); part++) {
         const int i = format.parts() * block + part;

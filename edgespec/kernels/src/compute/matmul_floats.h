@@ -17,7 +17,7 @@ inline Floats from_floats(const uint8_t* from) {
 // Four rows times N tokens. It prefetches the bytes that lie `ahead` of each row.
 template <Type T, int N>
 EDGESPEC_LOOP void multiply_four_rows(const uint8_t* const (&rows)[4], size_t ahead, int64_t columns,
-                               const float* const* inputs, const Output& out) {
+                                      const float* const* inputs, const Output& out) {
     constexpr int bytes = T == Type::F32 ? 4 : 2;
     Floats sums[N][4] = {};
     const auto add = [&](auto weights_of, auto input_of) {

@@ -1,6 +1,6 @@
 // The product of matmul.h, for a set that has too few registers for an unpacked block.
 //
-//   for each run of up to kTokensAtOnce tokens, whose totals stay in registers:
+//   for each run of up to kTokensAtOnce tokens, whose dot products stay in registers:
 //       for each block of the tile:
 //           for each group:      unpack it, and add it to each token's dot product
 //           for each token:      add the block's share to its total
@@ -15,35 +15,37 @@ namespace {
 
 // `input` has `stride` tokens in each block.
 template <int F, int N>
-EDGESPEC_LOOP void multiply_run(Tile tile, Tile ahead, int64_t blocks,
-                                                     const Activation* __restrict input, int stride,
-                                                     const Output& out) {
+EDGESPEC_LOOP void multiply_run(Tile tile, Tile ahead, int64_t blocks, const Activation* __restrict input, int stride,
+                                const Output& out) {
     constexpr int parts = kFormats[F].parts(), groups = kGroups / parts;
     constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks();
-    Floats totals[N] = {};
+    Floats totals[N][kVectors] = {};
     for (; blocks > 0; blocks -= unit_blocks, tile = tile.advanced(unit_bytes), ahead = ahead.advanced(unit_bytes)) {
         for (int block = 0; block < unit_blocks; block++, input += stride) {
             prefetch_block<F>(tile.unit, ahead.unit, block);
             const uint8_t* planes = tile.unit + kFormats[F].block_at(block) * kTileRows;
             unroll<parts>([&](auto part) {
-                DotOf<F> dots[N] = {};
+                DotOf<F> dots[N][kVectors] = {};
                 unroll<groups>([&](auto step) {
                     constexpr int g = decltype(part)::value * groups + decltype(step)::value;
                     asm volatile("" : "+r"(planes));  // or the compiler unpacks all groups first, onto the stack
-                    const Words group = unpack_group<F, g>(planes);
-                    repeat<N>([&](int t) { dots[t].template add<g>(group, input[t].values); });
+                    Words group[kVectors];
+                    repeat<kVectors>([&](int v) { group[v] = unpack_group<F, g>(planes + 4 * kLanes * v); });
+                    repeat<N>([&](int t) {
+                        repeat<kVectors>([&](int v) { dots[t][v].template add<g>(group[v], input[t].values); });
+                    });
                 });
-                const Unpacked weights = unpack<F>(tile.unit, block, 0);  // only its scales are used
-                repeat<N>([&](int t) {
-                    totals[t] = add_part<F>(totals[t], dots[t].sum + start_of<F>(input[t], part), weights, input[t], part);
+                repeat<kVectors>([&](int v) {
+                    const Unpacked weights = unpack<F>(tile.unit, block, v);  // only its scales are used
+                    repeat<N>([&](int t) {
+                        const Ints dot = dots[t][v].sum + start_of<F>(input[t], part);
+                        totals[t][v] = add_part<F>(totals[t][v], dot, weights, input[t], part);
+                    });
                 });
             });
         }
     }
-    repeat<N>([&](int t) {
-        const Floats total = totals[t];
-        write_rows(out, t, &total);
-    });
+    repeat<N>([&](int t) { write_rows(out, t, totals[t]); });
 }
 
 template <int F>

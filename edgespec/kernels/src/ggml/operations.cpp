@@ -26,7 +26,8 @@ bool has_only(const Tensor* node, int sources, int parameters) {
 // Whether its rows are contiguous, and of this type of four bytes.
 bool has_rows_of(const Tensor* tensor, Type type) { return tensor->type == type && tensor->nb[0] == 4; }
 
-// The parameters of a product are a hint and the precisions of its sums and sources. ggml's CPU code heeds only the hint.
+// The parameters of a product are a hint and the precisions of its sums and sources. ggml's CPU code heeds only the
+// hint.
 bool is_product(const Tensor* node) {
     const bool has_ids = node->op == Op::MulMatId;
     if (!has_ids && node->op != Op::MulMat) return false;

@@ -11,10 +11,10 @@ namespace edgespec {
 struct Attachment {
     const Isa* isa;
     int threads;
-    int matrices;               // that the kernels will multiply; counted while the model loads
-    int refusals;               // uses of a packed matrix that we do not know. ggml cannot read one, so passes then fail
-    int stock_operations;       // in the last pass: those left to ggml whose rounding may depend on the pass's width
-    int unordered_masks;        // in the last pass: those whose cells were added in the cache's order, not the text's
+    int matrices;          // that the kernels will multiply; counted while the model loads
+    int refusals;          // uses of a packed matrix that we do not know. ggml cannot read one, so passes then fail
+    int stock_operations;  // in the last pass: those left to ggml whose rounding may depend on the pass's width
+    int unordered_masks;   // in the last pass: those whose cells were added in the cache's order, not the text's
     const abi::Memory* memory;  // the context's KV cache, once it has one
     // A draft may score only part of its vocabulary: the first groups of ids, and the later ones that are flagged.
     // Both fields are set before the first pass.

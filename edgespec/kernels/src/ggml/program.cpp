@@ -212,7 +212,8 @@ void Program::add_products(const std::vector<Tensor*>& nodes) {
 void Program::add_float_product(const Tensor* node) {
     const Isa& isa = *attachment_.isa;
     Access access = access_of(node);
-    if (node->op == Op::MulMat) return add(std::make_unique<FloatJob>(isa, float_product(node), team_.capacity()), access);
+    if (node->op == Op::MulMat)
+        return add(std::make_unique<FloatJob>(isa, float_product(node), team_.capacity()), access);
     const RouteJob& routing = routing_of(node);
     access.reads.add(routing.result());
     add(std::make_unique<FloatExpertsJob>(isa, float_product(node), routing, team_.capacity()), access);

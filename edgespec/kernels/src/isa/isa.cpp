@@ -38,7 +38,7 @@ std::vector<const Isa*> detect() {
     const bool has_dot = has("hw.optional.arm.FEAT_DotProd");
     [[maybe_unused]] const bool has_i8mm = has("hw.optional.arm.FEAT_I8MM");
 #else
-    const bool has_dot = getauxval(AT_HWCAP) >> 20 & 1;                      // HWCAP_ASIMDDP
+    const bool has_dot = getauxval(AT_HWCAP) >> 20 & 1;                     // HWCAP_ASIMDDP
     [[maybe_unused]] const bool has_i8mm = getauxval(AT_HWCAP2) >> 13 & 1;  // HWCAP2_I8MM
 #endif
 #ifdef EDGESPEC_I8MM

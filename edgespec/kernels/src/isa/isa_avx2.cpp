@@ -1,4 +1,5 @@
-// AVX2. A tile is one vector of 8 rows:   | row 0: 4 weights | ... | row 7: 4 weights |
+// AVX2. A tile is two vectors of 8 rows, which share each broadcast of activations:
+//   | row 0: 4 weights | ... | row 7 |   | row 8 | ... | row 15 |
 // vpmaddubsw multiplies by four broadcast activations and leaves two int16 a lane.
 #include <immintrin.h>
 
@@ -9,8 +10,8 @@
 namespace edgespec {
 namespace {
 
-constexpr int kVectors = 1;
-constexpr int kTokensAtOnce = 8;
+constexpr int kVectors = 2;
+constexpr int kTokensAtOnce = 5;
 constexpr bool kUnsignedWeights = false;
 
 template <int Bits, int Groups>

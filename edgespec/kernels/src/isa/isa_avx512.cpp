@@ -31,7 +31,9 @@ inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats from_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 inline Floats from_bytes(const void* from) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)))); }
 inline Floats from_bfloats(const void* from) { return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16); }
-inline Floats from_exponents(const void* from) { return Floats(Words(_mm512_cvtepu8_epi32(load<__m128i>(from))) << 23); }
+inline Floats from_exponents(const void* from) {
+    return Floats(Words(_mm512_cvtepu8_epi32(load<__m128i>(from))) << 23);
+}
 
 // From memory it takes no shuffle. Given the intrinsic, GCC keeps the quad in a register and shuffles it.
 inline Floats splat_quad(const float* from) {

@@ -36,7 +36,8 @@ inline void accumulate_pair(const RowPairs& pairs, const Unpacked (&weights)[kVe
             const Ints eights[2] = {low_halves(a, b), high_halves(a, b)};
             unroll<4 * kVectors>([&](auto i) {
                 constexpr int eight = i / (2 * kVectors), v = i / 2 % kVectors, pair = i % 2;
-                dots[v][pair] = vmmlaq_s32(dots[v][pair], int8x16_t(eights[eight]), pairs[v][pair][2 * sixteen + eight]);
+                dots[v][pair] =
+                    vmmlaq_s32(dots[v][pair], int8x16_t(eights[eight]), pairs[v][pair][2 * sixteen + eight]);
             });
         });
         unroll<2 * kVectors>([&](auto i) {
