@@ -100,7 +100,8 @@ void multiply(const Isa& isa, int threads) {
     const auto input = rows_of<const float>(request.input, columns, request.tokens * request.inputs_per_token);
     std::vector<Activation> activations(input.size() * columns / kBlock);
     const Quantized quantized = {activations.data(), input.size(), columns / kBlock};
-    schedule.add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], input, quantized, threads),
+    schedule.add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], routing ? nullptr : isa.arrange, input,
+                                               quantized, threads),
                  {{}, {quantized.bytes()}});
     const std::vector<Product> products = {{matrix, quantized, request.product.data(), rows}};
     std::vector<float> read_back(routing ? 0 : size_t(rows) * columns);

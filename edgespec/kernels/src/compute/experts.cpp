@@ -71,6 +71,7 @@ void ExpertsJob::run(int item, float* scratch) const {
             for (int64_t block = 0; block < input.blocks; block++) gathered[block * width + t] = from[block * stride];
             tokens[t] = expert.product.out + choice * matrix.rows;
         }
+        if (isa_.arrange) isa_.arrange(gathered, input.blocks, width);
         for (int tile = begin; tile < end; tile++) {
             const Output part = {tokens, tile * matrix.tile_rows, matrix.rows_in(tile)};
             if (route.expert == kNoExpert) {

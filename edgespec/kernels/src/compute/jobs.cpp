@@ -33,8 +33,9 @@ int64_t pieces_per_item(int64_t pieces, int64_t piece_bytes, int64_t piece_rows,
     return std::clamp<int64_t>(pieces / (8 * threads), 1, wanted);
 }
 
-QuantizeJob::QuantizeJob(const MatrixKernels& kernels, Rows<const float> input, const Quantized& out, int threads)
-    : kernels_(kernels), input_(input), out_(out) {
+QuantizeJob::QuantizeJob(const MatrixKernels& kernels, Arrange arrange, Rows<const float> input, const Quantized& out,
+                         int threads)
+    : kernels_(kernels), arrange_(arrange), input_(input), out_(out) {
     items = out.tokens == 1 || out.tokens * out.blocks * kBlock <= kSoloFloats ? 1 : threads;
 }
 
@@ -44,6 +45,9 @@ void QuantizeJob::run(int item, float*) const {
     for (int64_t token = 0; token < out_.tokens; token++) {
         const int width = out_.width(token);
         kernels_.quantize(input_.row(token) + begin * kBlock, end - begin, out_.at(token) + begin * width, width);
+    }
+    for (int64_t first = 0; arrange_ && first < out_.tokens; first += kMaxTokens) {
+        arrange_(out_.at(first) + begin * out_.width(first), end - begin, out_.width(first));
     }
 }
 

@@ -81,11 +81,14 @@ struct Quantized {
 
 class QuantizeJob : public Job {
   public:
-    QuantizeJob(const MatrixKernels& kernels, Rows<const float> input, const Quantized& out, int threads);
+    // `arrange` is the instruction set's, or null for experts, which arrange the tokens that they gather.
+    QuantizeJob(const MatrixKernels& kernels, Arrange arrange, Rows<const float> input, const Quantized& out,
+                int threads);
     void run(int item, float* scratch) const override;
 
   private:
     const MatrixKernels& kernels_;
+    Arrange arrange_;
     Rows<const float> input_;
     Quantized out_;
 };

@@ -57,7 +57,7 @@ inline Unpacked unpack(const uint8_t* unit, int block, int vector) {
     const auto factors = [&](int plane) { return load<Words>(lanes + (format.factors_at() + 4 * plane) * kTileRows); };
     const auto signed_factor = [&](int i) { return to_floats(Ints(factors(i / 4) << (24 - 8 * (i % 4))) >> 24); };
 
-    Unpacked weights;
+    Unpacked weights = {};
     const uint8_t* planes = lanes + format.block_at(block) * kTileRows;
     unroll<kGroups>([&](auto g) { weights.groups[g] = unpack_group<F, g>(planes); });
     const Floats scale =

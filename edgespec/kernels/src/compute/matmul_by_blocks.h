@@ -34,12 +34,11 @@ inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* in
     each([&](int t, int v, Floats& sum) { store(totals + kTileRows * t + kLanes * v, sum); });
 }
 
-// Calls add(unpacked block, its activations, totals[token][row]) for each block, and writes the totals out.
+// Calls add(unpacked block, its activations, totals[token][row]) for each block. The totals begin as zeros.
 template <int F, class Add>
 inline void sweep_blocks(Tile tile, Tile ahead, int64_t blocks, const Activation* __restrict input, int tokens,
-                         const Output& out, Add add) {
+                         const Output& out, float* totals, Add add) {
     constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks();
-    alignas(64) float totals[kMaxTokens * kTileRows];
     for (int t = 0; t < tokens; t++) {
         repeat<kVectors>([&](int v) {
             store(totals + kTileRows * t + kLanes * v, Floats{});
@@ -54,7 +53,6 @@ inline void sweep_blocks(Tile tile, Tile ahead, int64_t blocks, const Activation
             add(weights, input, totals);
         }
     }
-    for (int t = 0; t < tokens; t++) write_rows(out, t, totals + kTileRows * t);
 }
 
 template <int F>
@@ -70,7 +68,9 @@ struct ByBlocks {
                 if (tokens - t == fewer + 1) accumulate<F, fewer + 1>(weights, block + t, totals + kTileRows * t);
             });
         };
-        sweep_blocks<F>(tile, ahead, blocks, input, tokens, out, add);
+        alignas(64) float totals[kMaxTokens * kTileRows];
+        sweep_blocks<F>(tile, ahead, blocks, input, tokens, out, totals, add);
+        for (int t = 0; t < tokens; t++) write_rows(out, t, totals + kTileRows * t);
     }
 };
 

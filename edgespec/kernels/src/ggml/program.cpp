@@ -190,7 +190,8 @@ void Program::add_products(const std::vector<Tensor*>& nodes) {
             const auto rows = rows_of<const float>(input);
             activations = {std::exchange(free, free + activations_of(input)), rows.size(), matrix.columns / kBlock};
             access.reads.add(activations.bytes());
-            add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], rows, activations, threads),
+            add(std::make_unique<QuantizeJob>(isa.matrix[matrix.format], routing ? nullptr : isa.arrange, rows,
+                                              activations, threads),
                 {{bytes_of(input)}, {activations.bytes()}});
         }
         Product product = {matrix, activations, static_cast<float*>(node->data), matrix.rows};

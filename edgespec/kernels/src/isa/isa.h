@@ -30,6 +30,9 @@ struct Output {
     int rows;
 };
 
+// Rewrites activations [block][token] in place, for a set whose multiply wants them in an order of its own.
+using Arrange = void (*)(Activation* input, int64_t blocks, int tokens);
+
 struct MatrixKernels {
     // Quantises `blocks` blocks of one token into out[0], out[stride], ...
     void (*quantize)(const float* input, int64_t blocks, Activation* out, int stride);
@@ -85,6 +88,7 @@ struct Isa {
     const char* name;
     int tile_rows;
     MatrixKernels matrix[kFormatCount];
+    Arrange arrange;  // null for most sets
     // The rows of `matrix` that `out` names, times each token's input.
     void (*multiply_floats)(const FloatMatrix& matrix, const float* const* inputs, int tokens, const Output& out);
     // Rows that share a kv_head must be neighbours.

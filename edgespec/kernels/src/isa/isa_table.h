@@ -23,15 +23,16 @@ namespace edgespec {
 namespace {
 
 template <template <int> class Loops, int... F>
-constexpr Isa make_isa(const char* name, std::integer_sequence<int, F...>) {
-    return {name,        kTileRows,   {{quantize<F>, Loops<F>::multiply, read_row<F>}...}, multiply_floats, attend,
+constexpr Isa make_isa(const char* name, Arrange arrange, std::integer_sequence<int, F...>) {
+    return {name,        kTileRows,       {{quantize<F>, Loops<F>::multiply, read_row<F>}...},
+            arrange,     multiply_floats, attend,
             read_memory, multiply_add};
 }
 
-// Loops<format>::multiply is the packed product, from one of the matmul_*.h files.
+// Loops<format>::multiply is the packed product, from one of the matmul_*.h files or the set's own.
 template <template <int> class Loops>
-constexpr Isa make_isa(const char* name) {
-    return make_isa<Loops>(name, std::make_integer_sequence<int, kFormatCount>());
+constexpr Isa make_isa(const char* name, Arrange arrange = nullptr) {
+    return make_isa<Loops>(name, arrange, std::make_integer_sequence<int, kFormatCount>());
 }
 
 }  // namespace

@@ -1,0 +1,106 @@
+"""Small ggml graphs on the hooked backend: what the hook does not know, it leaves to ggml or refuses."""
+
+import ctypes
+from contextlib import ExitStack
+from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+from numpy.testing import assert_allclose
+
+from edgespec.llama import devices
+from edgespec.llama.medusa import InitParams, call, function, packing_buffer_type
+
+PARAMETERS_AT, SOURCES_AT = 84, 152  # in a ggml_tensor
+RNG = np.random.default_rng(0)
+MATRIX, INPUT = (RNG.normal(size=(rows, 64)).astype(np.float32) for rows in (16, 3))
+
+
+class Graphs:
+    def __init__(self, kernels, resources):
+        self.attachment, self._resources = kernels.attachment(2), resources
+        self.attachment.matrices = 1  # or the backend would not be wrapped
+        resources.enter_context(kernels.loading(self.attachment))
+        (self._cpu,) = devices.of_kind(devices.CPU)
+        self.context = self._new_context()
+
+    def tensor(self, values, kind=Kind.F32, packed=False, parts=1):
+        context, shape = self._new_context(), (*values.shape[::-1], 1, 1)[:4]
+        tensor = function("ggml_new_tensor_4d", c_void_p, c_void_p, c_int, *[c_int64] * 4)(context, kind, *shape)
+        self._allocate(context, packed)
+        write = function("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
+        for index, part in enumerate(np.split(gguf.quantize(values, kind), parts)):
+            write(tensor, part.ctypes.data, index * part.nbytes, part.nbytes)
+        return tensor
+
+    def compute(self, node, shape):
+        """None if the pass fails."""
+        graph = call("new_graph", self.context)
+        call("build_forward_expand", graph, node)
+        self._allocate(self.context, packed=False)
+        backend = call("backend_dev_init", self._cpu.handle, 0)
+        self._resources.callback(call, "backend_free", backend)
+        function("ggml_backend_cpu_set_n_threads", None, c_void_p, c_int)(backend, 2)
+        if function("ggml_backend_graph_compute", c_int, c_void_p, c_void_p)(backend, graph) != 0:
+            return None
+        return np.ctypeslib.as_array(function("ggml_get_data", ctypes.POINTER(c_float), c_void_p)(node), shape).copy()
+
+    def _new_context(self):
+        context = function("ggml_init", c_void_p, InitParams)(InitParams(1 << 20, None, True))
+        self._resources.callback(call, "free", context)
+        return context
+
+    def _allocate(self, context, packed):
+        kind = packing_buffer_type(self._cpu) if packed else call("backend_dev_buffer_type", self._cpu.handle)
+        self._resources.callback(call, "backend_buffer_free", call("backend_alloc_ctx_tensors_from_buft", context, kind))
+
+
+@pytest.fixture
+def graphs(kernels):
+    with ExitStack() as resources:
+        yield Graphs(kernels, resources)
+
+
+def add_unknown(graphs, node, what):
+    if what == "parameter":
+        ctypes.c_int32.from_address(node + PARAMETERS_AT + 4 * 9).value = 1
+    elif what == "source":
+        c_void_p.from_address(node + SOURCES_AT + 8 * 6).value = graphs.tensor(INPUT)
+
+
+@pytest.mark.parametrize("unknown", [None, "parameter", "source"])
+def test_a_float_product_with_something_unknown_is_left_to_ggml(graphs, unknown):
+    node = call("mul_mat", graphs.context, graphs.tensor(MATRIX), graphs.tensor(INPUT))
+    add_unknown(graphs, node, unknown)
+    assert_allclose(graphs.compute(node, (3, 16)), INPUT @ MATRIX.T, atol=1e-4)
+    assert graphs.attachment.stock_operations == bool(unknown)
+
+
+@pytest.mark.parametrize("unknown", [None, "parameter", "source"])
+def test_attention_with_something_unknown_is_left_to_ggml(graphs, unknown):
+    cache, mask = graphs.tensor(MATRIX, Kind.F16), graphs.tensor(np.zeros((3, 16), np.float32), Kind.F16)
+    attend = function("ggml_flash_attn_ext", c_void_p, *[c_void_p] * 5, *[c_float] * 3)
+    node = attend(graphs.context, graphs.tensor(INPUT), cache, cache, mask, 0.125, 0, 0)
+    add_unknown(graphs, node, unknown)
+    weights = np.exp(INPUT @ MATRIX.T * 0.125)
+    assert_allclose(graphs.compute(node, (3, 64)), weights @ MATRIX / weights.sum(axis=1, keepdims=True), atol=0.01)
+    assert graphs.attachment.stock_operations == bool(unknown)
+
+
+@pytest.mark.parametrize("unknown", [None, "parameter", "source", "view", "operation", "upload in parts"])
+def test_an_unknown_use_of_a_packed_matrix_fails_the_pass(graphs, unknown):
+    """ggml cannot read the packed layout, so there is no one to leave it to."""
+    matrix = graphs.tensor(MATRIX, Kind.Q8_0, packed=True, parts=2 if unknown == "upload in parts" else 1)
+    if unknown == "view":
+        matrix = call("view_tensor", graphs.context, matrix)
+    if unknown == "operation":
+        node = call("add", graphs.context, matrix, graphs.tensor(MATRIX))
+    else:
+        node = call("mul_mat", graphs.context, matrix, graphs.tensor(INPUT))
+    add_unknown(graphs, node, unknown)
+    product = graphs.compute(node, (3, 16))
+    assert (product is None) == (graphs.attachment.refusals > 0) == bool(unknown)
+    if not unknown:
+        assert_allclose(product, INPUT @ MATRIX.T, atol=0.3)
