@@ -14,10 +14,10 @@ from edgespec.llama.devices import Device, as_list
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import EAGLE, ModelFile, is_recurrent
 from edgespec.llama.sequences import sequences_for
-from edgespec.llama.window import WindowCache, WindowSize, take_over
+from edgespec.llama.window import CACHE_STEP, WindowCache, WindowSize, take_over
 from edgespec.model import MAX_OUTPUTS
 
-LARGEST_TRIAL = 32_768  # tokens of context; even without memory for its tensors, a huge one takes much
+TRIAL_STEP = 16_384  # tokens of context; even without memory for its tensors, a huge one takes much
 CACHE_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
 
 
@@ -134,11 +134,12 @@ def footprint(file: Header, placement: Placement) -> Footprint:
         return Footprint(file.size, cache, 3 * MAX_OUTPUTS * file.vocab_size * floats if cache else 0)
     if not file.tensors:
         raise EdgespecError(f"{file.path} has a vocabulary, but no weights. Give the file of a whole model.")
-    if (size := placement.context_size) > LARGEST_TRIAL:
-        half, whole = (astuple(footprint(file, replace(placement, context_size=LARGEST_TRIAL // n))) for n in (2, 1))
-        return Footprint(
-            *(b + (b - a) * 2 * (size - LARGEST_TRIAL) // LARGEST_TRIAL for a, b in zip(half, whole, strict=True))
-        )
+    # A long context is extrapolated from two trials. Both are past the size at which a window's cache stops growing.
+    window = WindowSize(llama_cpp.llama_model_n_swa(file.skeleton), placement.slots, placement.chunk)
+    first = max(TRIAL_STEP, window.cells + CACHE_STEP if window.pays(placement.cache_size) else 0)
+    if (steps := placement.context_size - first) > TRIAL_STEP:
+        small, large = (astuple(footprint(file, replace(placement, context_size=first + n))) for n in (0, TRIAL_STEP))
+        return Footprint(*(a + (b - a) * steps // TRIAL_STEP for a, b in zip(small, large, strict=True)))
     context, call, _ = make_model_context(file, file.skeleton, placement)
     llama_cpp.llama_free(context)
     # The function that reports these sizes returns a C++ map, which ctypes cannot read.

@@ -31,6 +31,7 @@ OP(FlashAttention, FLASH_ATTN_EXT); OP(Unary, UNARY); OP(Custom, CUSTOM); OP(Glu
 OP(Dup, DUP); OP(AddId, ADD_ID); OP(Sub, SUB); OP(Div, DIV); OP(Sqr, SQR); OP(Sqrt, SQRT); OP(SumRows, SUM_ROWS);
 OP(Mean, MEAN); OP(Repeat, REPEAT); OP(Concat, CONCAT); OP(L2Norm, L2_NORM); OP(Cpy, CPY); OP(Cont, CONT);
 OP(Clamp, CLAMP); OP(Pad, PAD); OP(Argsort, ARGSORT); OP(TopK, TOP_K); OP(Fill, FILL);
+OP(Log, LOG); OP(Pool1D, POOL_1D); OP(HyperConnection, DSV4_HC_PRE);
 
 SAME_VALUE(ours::kComputeFlag, GGML_TENSOR_FLAG_COMPUTE);
 SAME_VALUE(ours::kHadamardHint, GGML_HINT_SRC0_IS_HADAMARD);

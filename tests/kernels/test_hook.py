@@ -54,7 +54,9 @@ class Graphs:
 
     def _allocate(self, context, packed):
         kind = packing_buffer_type(self._cpu) if packed else call("backend_dev_buffer_type", self._cpu.handle)
-        self._resources.callback(call, "backend_buffer_free", call("backend_alloc_ctx_tensors_from_buft", context, kind))
+        self._resources.callback(
+            call, "backend_buffer_free", call("backend_alloc_ctx_tensors_from_buft", context, kind)
+        )
 
 
 @pytest.fixture

@@ -63,6 +63,12 @@ def test_only_the_layers_without_a_window_grow_with_the_context(tiny, load, fami
     assert 2000 - 768 <= llama_cpp.llama_memory_seq_pos_min(slot.model.window_cache.memory, 0) <= 2000 - 24 - 512
 
 
+def test_a_long_context_with_a_large_window_is_estimated_as_exactly(tiny):
+    with closing(ModelFile(tiny("gemma2", metadata={"attention.sliding_window": 4096}))) as file:
+        cache = footprint(file, Placement(131_072, 1, None, slots=4)).cache
+    assert cache == pytest.approx(CELL * (131_072 + 5 * 4096 + 256), rel=0.002)
+
+
 def test_the_plan_counts_a_window_for_each_slot(tiny, kernels, monkeypatch):
     def plan(available, **loading):
         monkeypatch.setattr(memory, "available", lambda: available)

@@ -24,6 +24,7 @@ enum class Op : int {
     Div = 7,
     Sqr = 8,
     Sqrt = 9,
+    Log = 10,
     SumRows = 14,
     Mean = 16,
     Repeat = 19,
@@ -45,11 +46,13 @@ enum class Op : int {
     SoftMax = 43,
     Rope = 45,
     Clamp = 47,
+    Pool1D = 57,
     Pad = 61,
     Argsort = 66,
     TopK = 67,
     Fill = 70,
     FlashAttention = 71,
+    HyperConnection = 86,
     Unary = 89,
     Custom = 93,
     Glu = 98,
@@ -195,8 +198,9 @@ constexpr Borrowed kBorrowed[] = {
 constexpr int kBorrowedCount = sizeof(kBorrowed) / sizeof(kBorrowed[0]);
 
 // Further operations that compute each element or row alone, in a way that does not depend on the number of rows.
-constexpr Op kRowByRow[] = {Op::Dup,    Op::Sub, Op::Sqr,  Op::Sqrt, Op::Mean, Op::Repeat, Op::Concat,
-                            Op::L2Norm, Op::Cpy, Op::Cont, Op::Pad,  Op::TopK, Op::Fill};
+constexpr Op kRowByRow[] = {Op::Dup,    Op::Sub,    Op::Sqr,    Op::Sqrt,           Op::Mean, Op::Repeat,
+                            Op::Concat, Op::L2Norm, Op::Cpy,    Op::Cont,           Op::Pad,  Op::TopK,
+                            Op::Fill,   Op::Log,    Op::Pool1D, Op::HyperConnection};
 
 struct Library {
     Registry* registry;
