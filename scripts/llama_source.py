@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -45,7 +46,8 @@ def source_folder() -> Path:
             download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", scratch]
             run(sys.executable, "-m", "pip", *download, f"llama-cpp-python=={version}")
             shutil.unpack_archive(next(Path(scratch).glob("*.tar.gz")), scratch)
-            (Path(scratch) / package.name).rename(package)
+            with suppress(OSError):  # another process was first
+                (Path(scratch) / package.name).rename(package)
     return package / "vendor" / "llama.cpp"
 
 

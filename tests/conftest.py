@@ -6,7 +6,7 @@ import site
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 from helpers import OpenEngine
@@ -26,6 +26,28 @@ STORE = catalog.home()  # real models are pulled here once, and kept
 EDGESPEC = [sys.executable, "-m", "edgespec"]
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextmanager
+def on_cores(cores):
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    yield
+    os.sched_setaffinity(0, before)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_cores(request):
+    """Test files run side by side, each on its own share of the cores, because a pass's threads spin while they wait.
+
+    The kernels' tests keep all cores: a race between threads shows only if they really run at once.
+    """
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    with ExitStack() as stack:
+        if worker and hasattr(os, "sched_setaffinity") and request.path.parent.name != "kernels":
+            cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+            stack.enter_context(on_cores(cores[int(worker.removeprefix("gw")) % len(cores) :: workers]))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
