@@ -18,7 +18,7 @@
 //   3 bits   as 2, and bit g of each byte of plane 2 is the top bit of group g
 //   4 bits   plane g holds group g in its low nibbles, and group g + 4 in its high nibbles
 //   5 bits   as 4, and bit g of each byte of plane 4 is the top bit of group g
-//   6 bits   as 4, and bits 2g, 2g + 1 of plane 4 (5) are the top bits of group g (g + 4)
+//   6 bits   plane g holds group g in its low 6 bits. The top 2 of planes 0 to 2 are group 6, and of 3 to 5 group 7
 #pragma once
 
 #include <cstddef>
@@ -60,7 +60,7 @@ enum class Factors {
     PerHalf,       // 4 planes: a signed byte for each 16 columns
     ShortPerHalf,  // 6 signed bits for each 16 columns: 2 planes with their low 4 bits, and 1 with their top 2
     ScaleAndMin,   // 2 planes with a byte for each block (6 bits of scale, then the min's top 2),
-                   // and 1 plane with a nibble for each block (the min's low 4)
+                   // and 1 plane with the mins' low 4 bits: blocks 0 to 3 in the low nibbles, and 4 to 7 in the high
     BothPerHalf,   // 4 planes: a byte for each 16 columns (4 bits of scale, then 4 of min)
 };
 

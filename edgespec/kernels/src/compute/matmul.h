@@ -24,10 +24,14 @@ constexpr int zero_of(const Format& format) { return format.value_bits() == 8 &&
 template <int F>
 using DotOf = Dot<kFormats[F].value_bits(), kGroups / kFormats[F].parts()>;
 
+// Of each part of one block of kLanes rows.
+struct Scales {
+    Floats scale[2], min[2];
+};
+
 // One block of kLanes rows, ready to multiply.
-struct Unpacked {
+struct Unpacked : Scales {
     Words groups[kGroups];
-    Floats scale[2], min[2];  // of each part
 };
 
 template <int F, int G>
@@ -37,12 +41,15 @@ inline Words unpack_group(const uint8_t* planes) {
     const auto moved = [](Words word, int from, int to) {
         return from < to ? word << (to - from) : word >> (from - to);
     };
+    if constexpr (format.bits == 6) {
+        const auto pair = [&](int i) { return plane(G % 2 * 3 + i) >> (6 - 2 * i) & 0x03030303 << 2 * i; };
+        return G < 6 ? plane(G) & 0x3f3f3f3f : pair(0) | pair(1) | pair(2);
+    }
     Words group = format.bits == 8  ? plane(G)
                   : format.bits < 4 ? plane(G / 4) >> 2 * (G % 4) & 0x03030303
                                     : plane(G % 4) >> (G / 4 * 4) & 0x0f0f0f0f;
     if constexpr (format.bits == 3) group |= moved(plane(2), G, 2) & 0x04040404;
     if constexpr (format.bits == 5) group |= moved(plane(4), G, 4) & 0x10101010;
-    if constexpr (format.bits == 6) group |= moved(plane(4 + G / 4), 2 * (G % 4), 4) & 0x30303030;
     if constexpr (format.codes == Codes::E2M1) group = look_up(load<Table>(kE2M1), group);
     if constexpr (format.codes == Codes::NonLinear)
         group = look_up(load<Table>(kNonLinear) ^ (kUnsignedWeights ? -128 : 0), group);
@@ -51,37 +58,41 @@ inline Words unpack_group(const uint8_t* planes) {
 }
 
 template <int F>
-inline Unpacked unpack(const uint8_t* unit, int block, int vector) {
+inline void unpack_scales(const uint8_t* unit, int block, int vector, Scales& weights) {
     constexpr Format format = kFormats[F];
     const uint8_t* lanes = unit + 4 * kLanes * vector;
     const auto factors = [&](int plane) { return load<Words>(lanes + (format.factors_at() + 4 * plane) * kTileRows); };
     const auto signed_factor = [&](int i) { return to_floats(Ints(factors(i / 4) << (24 - 8 * (i % 4))) >> 24); };
 
-    Unpacked weights = {};
-    const uint8_t* planes = lanes + format.block_at(block) * kTileRows;
-    unroll<kGroups>([&](auto g) { weights.groups[g] = unpack_group<F, g>(planes); });
     const Floats scale =
         format.codes == Codes::E2M1 ? from_exponents(unit + kLanes * vector) : from_halves(unit + 2 * kLanes * vector);
     const Floats min = format.has_min ? from_halves(unit + 2 * (kTileRows + kLanes * vector)) : Floats{};
     for (int part = 0; part < format.parts(); part++) {
         const int i = format.parts() * block + part;
-        weights.scale[part] = scale, weights.min[part] = min;
+        weights.scale[part] = scale;
+        if constexpr (format.has_min) weights.min[part] = min;
         if constexpr (format.factors == Factors::PerBlock || format.factors == Factors::PerHalf) {
             weights.scale[part] *= signed_factor(i);
         } else if constexpr (format.factors == Factors::ShortPerHalf) {
             const Ints top = Ints(factors(2) << (30 - 2 * i)) >> 26 & -16;
             weights.scale[part] *= to_floats(top | Ints(factors(i / 8) >> 4 * (i % 8) & 15));
         } else if constexpr (format.factors == Factors::ScaleAndMin) {
-            const Words byte = factors(i / 4) >> 8 * (i % 4);
-            weights.scale[part] *= to_floats(Ints(byte & 63));
-            weights.min[part] *= to_floats(Ints((byte >> 2 & 48) | (factors(2) >> 4 * i & 15)));
+            const Words mins = (factors(i / 4) >> 2 & 0x30303030) | (factors(2) >> (i & 4) & 0x0f0f0f0f);
+            weights.scale[part] *= to_floats(Ints(factors(i / 4) >> 8 * (i % 4) & 63));
+            weights.min[part] *= to_floats(Ints(mins >> 8 * (i % 4) & 63));
         } else if constexpr (format.factors == Factors::BothPerHalf) {
             const Words byte = factors(i / 4) >> 8 * (i % 4);
             weights.scale[part] *= to_floats(Ints(byte & 15));
             weights.min[part] *= to_floats(Ints(byte >> 4 & 15));
         }
     }
-    return weights;
+}
+
+template <int F>
+inline void unpack(const uint8_t* unit, int block, int vector, Unpacked& weights) {
+    const uint8_t* planes = unit + kFormats[F].block_at(block) * kTileRows + 4 * kLanes * vector;
+    unroll<kGroups>([&](auto g) { weights.groups[g] = unpack_group<F, g>(planes); });
+    unpack_scales<F>(unit, block, vector, weights);
 }
 
 // What the integer dot product of a token's part begins from.
@@ -93,19 +104,24 @@ inline Ints start_of(const Activation& input, int part) {
 
 // Adds the share of one part of a block to a token's total. `dot` began from start_of.
 template <int F>
-inline Floats add_part(Floats total, Ints dot, const Unpacked& weights, const Activation& input, int part) {
+inline Floats add_part(Floats total, Ints dot, const Scales& weights, const Activation& input, int part) {
     const Floats scaled =
         kFormats[F].binary_scales() ? Floats(dot) - splat(input.scale) : to_floats(dot) * splat(input.scale);
     total = fma(scaled, weights.scale[part], total);
     return kFormats[F].has_min ? fma(weights.min[part], splat(input.sum[part]), total) : total;
 }
 
+// A block's share of a unit, in bytes and in cache lines.
+template <int F>
+constexpr int kBlockBytes = kFormats[F].packed_bytes() * kTileRows / kFormats[F].blocks();
+template <int F>
+constexpr int kBlockLines = (kBlockBytes<F> + 63) / 64;
+
 template <int F>
 inline void prefetch_block(const uint8_t* unit, const uint8_t* unit_ahead, int block) {
-    constexpr int block_bytes = kFormats[F].packed_bytes() * kTileRows / kFormats[F].blocks();
-    repeat<(block_bytes + 63) / 64>([&](int line) {
-        prefetch<2>(unit_ahead, block * block_bytes + 64 * line);
-        prefetch<3>(unit, block * block_bytes + 64 * line + kNearBytes);
+    repeat<kBlockLines<F>>([&](int line) {
+        prefetch<2>(unit_ahead, block * kBlockBytes<F> + 64 * line);
+        prefetch<3>(unit, block * kBlockBytes<F> + 64 * line + kNearBytes);
     });
 }
 
@@ -148,7 +164,8 @@ void read_row(Tile tile, int64_t blocks, int row, float* out) {
     const int lane = row % kLanes;
     for (int64_t block = 0; block < blocks; block++) {
         if (block && block % format.blocks() == 0) tile = tile.advanced(format.packed_bytes() * kTileRows);
-        const Unpacked weights = unpack<F>(tile.unit, block % format.blocks(), row / kLanes);
+        Unpacked weights = {};
+        unpack<F>(tile.unit, block % format.blocks(), row / kLanes, weights);
         for (int i = 0; i < kBlock; i++) {
             const uint8_t byte = uint8_t(weights.groups[i / 4][lane] >> 8 * (i % 4));
             const int value = (kUnsignedWeights ? int(byte) : int(int8_t(byte))) - zero_of(format);

@@ -21,6 +21,8 @@ void to_planes(const uint8_t* values, uint32_t (&planes)[Bits]) {
     std::memcpy(groups, values, kBlock);
     if constexpr (Bits == 8) {
         std::memcpy(planes, groups, kBlock);
+    } else if constexpr (Bits == 6) {
+        for (int g = 0; g < 6; g++) planes[g] = groups[g] | (groups[6 + g / 3] >> 2 * (g % 3) & 0x03030303) << 6;
     } else if constexpr (Bits < 4) {
         for (int g = 0; g < kGroups; g++) {
             planes[g / 4] |= (groups[g] & 0x03030303) << 2 * (g % 4);
@@ -30,7 +32,6 @@ void to_planes(const uint8_t* values, uint32_t (&planes)[Bits]) {
         for (int g = 0; g < 4; g++) planes[g] = (groups[g] & 0x0f0f0f0f) | (groups[g + 4] & 0x0f0f0f0f) << 4;
         for (int g = 0; g < kGroups; g++) {
             if constexpr (Bits == 5) planes[4] |= (groups[g] >> 4 & 0x01010101) << g;
-            if constexpr (Bits == 6) planes[4 + g / 4] |= (groups[g] >> 4 & 0x03030303) << 2 * (g % 4);
         }
     }
 }
@@ -51,7 +52,7 @@ void write_unit(const Unit& unit, int row, int tile_rows, uint8_t* packed) {
     if constexpr (format.factors == Factors::ScaleAndMin) {
         for (int block = 0; block < 8; block++) {
             factors[block / 4] |= uint32_t(unit.factors[block] | unit.min_factors[block] >> 4 << 6) << 8 * (block % 4);
-            factors[2] |= uint32_t(unit.min_factors[block] & 15) << 4 * block;
+            factors[2] |= uint32_t(unit.min_factors[block] & 15) << (block % 4 * 8 + block / 4 * 4);
         }
     } else if constexpr (format.factors == Factors::ShortPerHalf) {
         for (int i = 0; i < 16; i++) {
