@@ -19,6 +19,7 @@ from edgespec.llama import runtime
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.placement import Placement
+from edgespec.machine import cpu
 from edgespec.store import catalog
 from edgespec.store.conversions import pull
 
@@ -26,6 +27,8 @@ STORE = catalog.home()  # real models are pulled here once, and kept
 EDGESPEC = [sys.executable, "-m", "edgespec"]
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# For pytest's workers. Some tests have more threads than cores, and OpenMP would spin for milliseconds at each barrier.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 @contextmanager
@@ -99,9 +102,9 @@ def load():
     """Loads a LlamaModel for the length of a test, and gives its first slot."""
     with ExitStack() as stack:
 
-        def load_model(path, kernels, context_size=512, threads=2, **options):
+        def load_model(path, kernels, context_size=512, threads=None, **options):
             with closing(ModelFile(path)) as file:
-                placement = Placement(context_size, threads, kernels, **options)
+                placement = Placement(context_size, threads or min(2, cpu.usable_cores()), kernels, **options)
                 return stack.enter_context(closing(LlamaModel(file, placement))).slots[0]
 
         yield load_model
