@@ -11,8 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from llama_server import post, serving
-from llama_source import build_server
+from llama_server import command_for, post, serving
 
 from edgespec.cli import bench_report, bench_runs, files, terminal
 from edgespec.drafters.registry import WITHOUT_DRAFT
@@ -80,8 +79,7 @@ def main() -> None:
     draft = drafts[0] if drafts else None
     prompts = bench_runs.read_prompts(args.prompts)
     sampling = Sampling(temperature=args.temp, max_tokens=args.max_tokens, seed=0)
-    common = [str(build_server()), "--model", str(target), "--threads", str(args.threads), "--parallel", "1"]
-    common += ["--ctx-size", str(DEFAULT_CONTEXT), "--cache-ram", "0", "--load-mode", "none"]
+    common = command_for(target, args.threads, DEFAULT_CONTEXT)
 
     runners, plain = {}, {}
     with ExitStack() as processes, terminal.progress_bars() as progress:

@@ -4,19 +4,17 @@ Each program has a process of its own, and reads the same tokens into an empty K
 """
 
 import argparse
-import json
 import statistics
-import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from compare_llama_server import SERVER_SETTINGS
-from llama_server import post, serving
-from llama_source import build_server, source_folder
+from compare_release import version
+from llama_server import command_for, post, serving
+from llama_source import source_folder
 
 from edgespec.chat.template import Rendered
 from edgespec.cli import files, terminal
@@ -35,28 +33,12 @@ with edgespec.load(sys.argv[1], None, edgespec.Loading(context_size=int(sys.argv
 
 
 @contextmanager
-def version(python: str, model: Path, context: int) -> Iterator[Reader]:
-    def read(tokens: list[int]) -> float:
-        print(json.dumps(tokens), file=process.stdin, flush=True)
-        return float(process.stdout.readline())
-
-    command, pipe = [python, "-c", PROGRAM, model.resolve(), str(context)], subprocess.PIPE
-    with (
-        tempfile.TemporaryDirectory() as elsewhere,  # in the checkout, both would import its source
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, cwd=elsewhere, text=True) as process,
-    ):
-        yield read
-
-
-@contextmanager
 def peer(name: str, model: Path, context: int) -> Iterator[Reader]:
     def read(tokens: list[int]) -> float:
         answer = post(f"{url}/completion", {"prompt": tokens, "n_predict": 1, "cache_prompt": False})
         return answer["timings"]["prompt_per_second"]
 
-    command = [str(build_server()), "--model", str(model), "--threads", str(cpu.usable_cores()), "--parallel", "1"]
-    command += ["--ctx-size", str(context), "--cache-ram", "0", "--load-mode", "none", *SERVER_SETTINGS[name]]
-    with serving(command) as url:
+    with serving(command_for(model, cpu.usable_cores(), context) + SERVER_SETTINGS[name]) as url:
         yield read
 
 
@@ -73,9 +55,9 @@ def main() -> None:
         text = "\n".join(path.read_text("utf-8") for path in sorted((source_folder() / "docs").glob("*.md")))
         tokens = file.vocabulary.encode(Rendered(text, None))[: args.tokens]
 
-    programs = {"edgespec": version(sys.executable, model, context)}
+    programs = {"edgespec": version(sys.executable, PROGRAM, model.resolve(), context)}
     programs |= {f"llama-server, {name}": peer(name, model, context) for name in args.peers}
-    programs |= {"the other version": version(args.other, model, context)} if args.other else {}
+    programs |= {"the other version": version(args.other, PROGRAM, model.resolve(), context)} if args.other else {}
     speeds = defaultdict(list)
     with ExitStack() as processes:
         readers = {name: processes.enter_context(program) for name, program in programs.items()}

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from edgespec.cli import bench_runs, files
-from edgespec.tools.bench import Prompt
 
 PROGRAM = """
 import json, sys, edgespec
@@ -30,16 +30,16 @@ with edgespec.load(sys.argv[1], sys.argv[2]) as engine:
 
 
 @contextmanager
-def version(python: str, models: list[Path]) -> Iterator[Callable[[Prompt], list]]:
-    """It starts with no measured costs."""
+def version(python: str, program: str, *arguments: object) -> Iterator[Callable[[Any], Any]]:
+    """Runs a program that answers each line of JSON with another. It starts with no measured costs."""
 
-    def answer(prompt: Prompt) -> list:
-        print(json.dumps(list(map(asdict, prompt.messages))), file=process.stdin, flush=True)
+    def answer(question: object) -> object:
+        print(json.dumps(question), file=process.stdin, flush=True)
         return json.loads(process.stdout.readline())
 
     with tempfile.TemporaryDirectory() as home:
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | {"EDGESPEC_HOME": home}}
-        with subprocess.Popen([python, "-c", PROGRAM, *models], cwd=home, text=True, **options) as process:
+        with subprocess.Popen([python, "-c", program, *map(str, arguments)], cwd=home, text=True, **options) as process:
             yield answer
 
 
@@ -54,9 +54,10 @@ def main() -> None:
     target, drafts = files.find_models(args.model, args.draft)
     models, pairs = [path.resolve() for path in (target, *drafts)], []
     for repeat in range(args.repeats):  # new processes, because where a model lies in memory affects its speed
-        with version(sys.executable, models) as ours, version(args.python, models) as theirs:
+        with version(sys.executable, PROGRAM, *models) as ours, version(args.python, PROGRAM, *models) as theirs:
             for turn, prompt in enumerate(bench_runs.read_prompts(args.prompts), repeat):
-                answers = {run: run(prompt) for run in (ours, theirs)[:: -1 if turn % 2 else 1]}
+                messages = list(map(asdict, prompt.messages))
+                answers = {run: run(messages) for run in (ours, theirs)[:: -1 if turn % 2 else 1]}
                 pairs.append((answers[ours], answers[theirs]))
     for index, name in enumerate(("Decode", "Prefill")):
         ratios = [new[index] / old[index] for new, old in pairs]

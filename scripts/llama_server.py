@@ -8,9 +8,18 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+from llama_source import build_server
+
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def command_for(model: Path, threads: int, context: int, slots: int = 1) -> list[str]:
+    """With the weights in memory, and no prompts kept beside the KV cache."""
+    command = [str(build_server()), "--model", str(model), "--threads", str(threads), "--parallel", str(slots)]
+    return [*command, "--ctx-size", str(context), "--cache-ram", "0", "--load-mode", "none"]
 
 
 def post(url: str, body: dict[str, Any]) -> dict[str, Any]:

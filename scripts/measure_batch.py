@@ -26,8 +26,9 @@ def write_requests(path: Path, count: int, max_tokens: int) -> None:
             print(json.dumps(request) if number % BAD_EVERY else "{oops", file=file)
 
 
-def start(model: str, requests: Path, replies: Path) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "edgespec", "batch", model, "--draft", "none", "-i", requests, "-o", replies]
+def start(args: argparse.Namespace, requests: Path, replies: Path) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-m", "edgespec", "batch", args.model, "--draft", "none", "--spec", args.spec]
+    command += ["-i", str(requests), "-o", str(replies)]
     return subprocess.Popen(command, stderr=subprocess.DEVNULL)
 
 
@@ -42,12 +43,13 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--lines", type=int, nargs=2, default=[1000, 10_000])
     parser.add_argument("--max-tokens", type=int, default=4)
+    parser.add_argument("--spec", default="auto")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for count in args.lines:
             write_requests(requests := Path(scratch, f"requests-{count}"), count, args.max_tokens)
             started = time.perf_counter()
-            _, status, usage = os.wait4(start(args.model, requests, Path(scratch, f"replies-{count}")).pid, 0)
+            _, status, usage = os.wait4(start(args, requests, Path(scratch, f"replies-{count}")).pid, 0)
             peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
             print(
                 f"{count:,} lines: {peak:.1f} MB at most, {time.perf_counter() - started:.0f} s, status {status}",
@@ -57,7 +59,7 @@ def main() -> None:
         requests, expected = (Path(scratch, f"{name}-{args.lines[0]}") for name in ("requests", "replies"))
         replies, rng, kills = Path(scratch, "killed"), random.Random(0), 0
         while True:
-            with start(args.model, requests, replies) as job:
+            with start(args, requests, replies) as job:
                 try:
                     job.wait(rng.uniform(0, 8))
                     break

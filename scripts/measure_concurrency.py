@@ -23,7 +23,7 @@ import httpx
 import llama_server
 import measure_server
 from compare_llama_server import SERVER_SETTINGS
-from llama_source import build_server, source_folder
+from llama_source import source_folder
 
 from edgespec import Message
 from edgespec.cli import bench_runs, files, terminal
@@ -94,16 +94,7 @@ def edgespec_server(flags: list[str]) -> Iterator[str]:
 
 @contextmanager
 def peer(name: str, target: Path, draft: Path) -> Iterator[str]:
-    command = [
-        str(build_server()),
-        "--model",
-        str(target),
-        "--threads",
-        str(cpu.usable_cores()),
-        "--parallel",
-        str(GROUP),
-    ]
-    command += ["--ctx-size", "4096", "--cache-ram", "0", "--load-mode", "none", *SERVER_SETTINGS[name]]
+    command = llama_server.command_for(target, cpu.usable_cores(), 4096, GROUP) + SERVER_SETTINGS[name]
     with llama_server.serving(command + ["--model-draft", str(draft)] * name.startswith("draft")) as url:
         yield f"{url}/v1"
 

@@ -7,7 +7,7 @@ logits = output norm(states)                  one product, so the output matrix 
 
 import ctypes
 from contextlib import ExitStack
-from ctypes import c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from edgespec.llama.attached import Attached
 from edgespec.llama.header import Header
 from edgespec.llama.placement import Placement
 from edgespec.llama.runtime import function
-from edgespec.llama.threads import ThreadPool
+from edgespec.llama.threads import ThreadPool, of_the_cpu
 from edgespec.model import Logits, States
 
 MATRICES = ("fc.weight", "up.weight", "heads.weight", "output.weight")
@@ -129,6 +129,5 @@ class MedusaHeads:
 
 def packing_buffer_type(cpu: devices.Device) -> int:
     """Ours is the first of the CPU's extra ones."""
-    find = function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
-    address = find(call("backend_dev_backend_reg", cpu.handle), b"ggml_backend_dev_get_extra_bufts")
+    address = of_the_cpu(b"ggml_backend_dev_get_extra_bufts")
     return int(ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(cpu.handle)[0])
