@@ -19,7 +19,7 @@ class PassCancelledError(Exception):
 
 
 class Branch(NamedTuple):
-    """A token that is scored beside a chain, and not kept."""
+    """A token that is scored beside a chain. It is kept only by `Slot.keep_branch`."""
 
     token: int
     parent: int  # the row of logits of the token that it follows
@@ -37,6 +37,14 @@ class Feed(NamedTuple):
     def width(self) -> int:
         return len(self.tokens) + len(self.branches)
 
+    def way_to(self, row: int) -> tuple[int, list[int]]:
+        """For a branch's row of logits: how many of `tokens` lie past its fork, and the branch from there to it."""
+        branch = []
+        while row >= self.outputs:
+            token, row = self.branches[row - self.outputs]
+            branch.append(token)
+        return self.outputs - 1 - row, branch[::-1]
+
 
 class Model(Protocol):
     vocab_size: int
@@ -53,6 +61,10 @@ class Model(Protocol):
     @property
     def batch_invariant(self) -> bool:
         """Whether the last pass ran wholly on kernels whose results do not depend on what else is in it."""
+
+    @property
+    def keeps_branches(self) -> bool:
+        """Whether `Slot.keep_branch` may be called. If not, an accepted branch is read again."""
 
     def run(self, feeds: Sequence[Feed], cancelled: Callable[[], bool] | None = None) -> list[Logits]:
         """One pass. The logits of each feed are valid until the next."""
@@ -105,6 +117,12 @@ class Slot:
         """Cuts it to `length` tokens, or to fewer if it cannot be cut there."""
         del self.tokens[length:]
         del self.cells[length:]
+
+    def keep_branch(self, feed: Feed, row: int) -> None:
+        """Right after the pass that read `feed`: the slot's text now ends with the branch that has this row."""
+        lost, branch = feed.way_to(row)
+        Slot.truncate(self, len(self.tokens) - lost)
+        self.record(branch)
 
     def can_cut_to(self, length: int) -> bool:
         return True

@@ -70,14 +70,20 @@ class Round:
             return Guesses()
 
     def feed(self) -> Feed:
-        """A walk of the tree. Its trunk stays in the slot; an accepted branch is read again with the next pass."""
+        """A walk of the tree. Its trunk stays in the slot."""
         self.nodes = nodes = self.root.walk()
         for row, node in enumerate(nodes):
             node.row = row
         trunk = [node.token for node in nodes[1:] if len(node.path) == node.row]
         parents = {child: node.row for node in nodes for child in node.children}
         branches = [Branch(node.token, parents[node]) for node in nodes[1 + len(trunk) :]]
-        return Feed(self.slot, self.unread + trunk, 1 + len(trunk), branches)
+        self._feed = Feed(self.slot, self.unread + trunk, 1 + len(trunk), branches)
+        return self._feed
+
+    def keep_accepted(self) -> None:
+        """After `tokens`. Where the model cannot keep an accepted branch, the next pass reads it again."""
+        if self.decided and (row := self.decided[-1][0].row) >= self._feed.outputs and self.slot.model.keeps_branches:
+            self.slot.keep_branch(self._feed, row)
 
     def tokens(self, logits: Logits) -> Iterator[Token]:
         """The accepted guesses, and then the target's own token. Each is verified only when it is asked for."""

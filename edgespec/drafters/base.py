@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from edgespec.errors import EdgespecError
@@ -14,8 +13,7 @@ CANDIDATES = 4  # of a model's guess
 MODESTY = 2.5  # the target leaves a draft's candidates this many times as often as the draft itself would
 
 
-@dataclass(frozen=True)
-class Guesses:
+class Guesses(NamedTuple):
     """Candidates for one position, best first."""
 
     tokens: tuple[int, ...] = ()
@@ -93,9 +91,14 @@ class Drafter(ABC):
 
 def guesses_from(logits: Logits, history: list[int], sampler: Sampler) -> Guesses:
     """For a drafter that computes logits of its own."""
-    ranked = sampler.preferences(logits, history) if sampler.coupled else sampler.distribution(logits, history)
-    probs = ranked.probs[:CANDIDATES]
-    chances = probs / (probs.sum() + MODESTY * (1 - probs.sum()))
-    return Guesses(
-        tuple(ranked.ids[:CANDIDATES].tolist()), tuple(chances.tolist()), None if sampler.coupled else ranked
-    )
+    if sampler.coupled:
+        return modest_guesses(*sampler.preferences(logits, history))
+    drawn = sampler.distribution(logits, history)
+    return modest_guesses(drawn.ids[:CANDIDATES].tolist(), drawn.probs[:CANDIDATES].tolist(), drawn)
+
+
+def modest_guesses(tokens: list[int], probs: list[float], draft_probs: Distribution | None = None) -> Guesses:
+    """From a model's ranking."""
+    covered = sum(probs[:CANDIDATES])
+    total = covered + MODESTY * (1 - covered)
+    return Guesses(tuple(tokens[:CANDIDATES]), tuple([prob / total for prob in probs[:CANDIDATES]]), draft_probs)

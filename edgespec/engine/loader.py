@@ -57,7 +57,6 @@ class Models:
         self._notify, self._progress, self._loading = notify, progress, loading
         with ExitStack() as resources, ExitStack() as while_loading:
             self.file = resources.enter_context(closing(ModelFile(target)))
-            self.vocabulary = self.file.vocabulary
             self._check_own_template()
             if draft_file := self._open_draft(draft):
                 while_loading.callback(draft_file.close)
@@ -84,7 +83,9 @@ class Models:
         self.planner.experience.forget_acceptance()
 
     def _load_target(self, placement: Placement, resources: ExitStack) -> None:
+        self.file.free_skeleton()
         self.target = resources.enter_context(closing(LlamaModel(self.file, placement, self._loading_of(self.file))))
+        self.vocabulary = self.file.vocabulary = self.target.vocabulary
         self.target.keep_slots_only_if_exact()
         if len(self.target.slots) < (self._loading.parallel or 1):
             self._notify(

@@ -118,6 +118,7 @@ class Request:
                 self._append(token)
                 if self.finish_reason:
                     break
+        round.keep_accepted()
         if len(self.text) >= model.context_size and not self.make_room and not self.is_over:
             self.finish_reason = "length"
 

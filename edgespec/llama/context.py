@@ -17,6 +17,7 @@ from edgespec.llama.sequences import MAX_BRANCHES, BatchToken, Sequences
 from edgespec.llama.slot import LlamaSlot
 from edgespec.llama.threads import ThreadPool
 from edgespec.llama.trace import Taps, Trace, view
+from edgespec.llama.vocabulary import Vocabulary
 from edgespec.model import MAX_OUTPUTS, Feed, Logits, PassCancelledError
 
 WATCHED_WIDTH = 17  # a pass of this many tokens or more can be stopped halfway, as kernels/src/ggml/program.cpp knows
@@ -50,6 +51,7 @@ class LlamaModel:
             self._batch = llama_cpp.llama_batch_init(placement.chunk, 0, SEQUENCES_OF_A_TOKEN)
             resources.callback(llama_cpp.llama_batch_free, self._batch)
             self._resources = resources.pop_all()
+        self.vocabulary = Vocabulary(llama_cpp.llama_model_get_vocab(self.model), file.tokens)
         self.max_rollback: int | None = llama_cpp.llama_n_rs_seq(self.context) if is_recurrent(self.model) else None
         self.kernels = self.attached.name
         self.attached.follow(llama_cpp.llama_get_memory(self.context))
@@ -61,12 +63,17 @@ class LlamaModel:
         # The operations of recurrent layers are ggml's, and nothing is known of their order of summation.
         return self.attached.ran_everything and not self.placement.offloaded_layers and self.max_rollback is None
 
+    @property
+    def keeps_branches(self) -> bool:
+        """A kept branch's cells lie out of order."""
+        return self.batch_invariant and self.attached.kept_order
+
     def keep_slots_only_if_exact(self) -> None:
         """Leaves one slot, unless a trial pass shows that texts cannot change each other's logits."""
         if len(self.slots) > 1:
             self.slots[0].feed([0, 0], 1)
             self._sequences.clear()
-            self._make_slots(len(self.slots) if self.batch_invariant and self.attached.kept_order else 1)
+            self._make_slots(len(self.slots) if self.keeps_branches else 1)
 
     def run(self, feeds: Sequence[Feed], cancelled: Callable[[], bool] | None = None) -> list[Logits]:
         rows, width = [feed.outputs + len(feed.branches) for feed in feeds], sum(feed.width for feed in feeds)
@@ -82,7 +89,8 @@ class LlamaModel:
 
         states, first = self._taps.of_last_pass(len(batch)) if self._taps else None, 0
         for slot, feed in zip(slots, feeds, strict=True):
-            if feed.branches and not self._sequences.cut_branches(slot.number, len(slot.tokens)):
+            drops_tree = feed.branches and not self.keeps_branches
+            if drops_tree and not self._sequences.cut_branches(slot.number, len(slot.tokens)):
                 raise EdgespecError(f"llama.cpp could not take a tree back from {self.path}. Use --draft-length.")
             if slot.trace and states is not None:
                 slot.trace.record(len(slot.tokens), feed, states[first : first + feed.width])

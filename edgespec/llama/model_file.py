@@ -82,6 +82,10 @@ class ModelFile(Header):
 
     def close(self) -> None:
         super().close()
+        self.free_skeleton()
+
+    def free_skeleton(self) -> None:
+        """Its vocabulary goes with it. A large one takes 100 MB, which a loaded model's own can then use."""
         model, self.skeleton = self.skeleton, 0
         if model:
             llama_cpp.llama_model_free(model)

@@ -38,20 +38,35 @@ class Sequences:
         self._spare = range(copies * slots, sequences_for(slots))
         self._lent = 0  # of the spare ones
         self._borrowed: list[dict[int, int]] = [{} for _ in range(slots)]  # each with how much of its slot it holds
+        self._open: dict[int, list[int]] = {}  # for each slot whose branches are not cut yet: a sequence of each branch
 
     def lay_out(self, feeds: Sequence[Feed]) -> list[BatchToken]:
         """A token belongs to every sequence whose leaf it leads to."""
+        self.cut_open_branches()
         if self._lent + sum(len(feed.branches) for feed in feeds) > len(self._spare):
             self._take_back()
         return [token for feed in feeds for token in self._lay_out(feed)]
 
     def cut_branches(self, slot: int, length: int) -> bool:
         """Leaves the slot's borrowed sequences only what they share of its first `length` tokens."""
-        borrowed, is_cut = self._borrowed[slot], True
+        borrowed, is_cut, in_use = self._borrowed[slot], True, self._open.get(slot, ())
         for sequence, shared in borrowed.items():
-            borrowed[sequence] = min(shared, length)
-            is_cut &= llama_cpp.llama_memory_seq_rm(self._memory, sequence, borrowed[sequence], -1)
+            if shared > length or sequence in in_use:
+                is_cut &= llama_cpp.llama_memory_seq_rm(self._memory, sequence, min(shared, length), -1)
+                borrowed[sequence] = min(shared, length)
+        self._open.pop(slot, None)
         return is_cut
+
+    def cut_open_branches(self) -> None:
+        for slot in list(self._open):
+            self.cut_branches(slot, max(self._borrowed[slot].values()))
+
+    def keep_branch(self, slot: int, branch: int, start: int, end: int) -> None:
+        """Gives the slot the cells of the last pass's branch of this index, from position `start` to `end`."""
+        for sequence in self._own[slot]:
+            llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, -1)
+            llama_cpp.llama_memory_seq_cp(self._memory, self._open[slot][branch], sequence, start, end)
+        self.cut_branches(slot, start)
 
     def cut(self, slot: int, length: int) -> bool:
         own = (llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1) for sequence in self._own[slot])
@@ -88,6 +103,7 @@ class Sequences:
             while index >= 0:
                 batch[index].sequences.append(sequence)
                 index = parents[index]
+        self._open[slot] = [token.sequences[0] for token in batch[len(feed.tokens) :]]  # every leaf's is among them
         return batch
 
     def _borrow(self, slot: int, count: int, length: int) -> list[int]:

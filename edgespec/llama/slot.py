@@ -8,7 +8,7 @@ import llama_cpp
 
 from edgespec.llama.sequences import Sequences
 from edgespec.llama.trace import Trace
-from edgespec.model import Branch, Logits, Model, SavedSlot, Slot, States, shared_length
+from edgespec.model import Branch, Feed, Logits, Model, SavedSlot, Slot, States, shared_length
 
 RECURRENT_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
@@ -55,6 +55,16 @@ class LlamaSlot(Slot):
         self._sequences.drop_before(self.number, self._first)
         if self.trace:
             self.trace.cut(len(self.tokens))
+        self.is_unsettled = False
+
+    def keep_branch(self, feed: Feed, row: int) -> None:
+        lost, branch = feed.way_to(row)
+        start, self.is_unsettled = len(self.tokens) - lost, True
+        super().truncate(start)
+        self._sequences.keep_branch(self.number, row - feed.outputs, start, start + len(branch))
+        if self.trace:
+            self.trace.take_branch(self.tokens + branch, start)
+        self.record(branch)
         self.is_unsettled = False
 
     def can_cut_to(self, length: int) -> bool:
@@ -114,6 +124,7 @@ class LlamaSlot(Slot):
 
     def restore(self, saved: SavedSlot) -> None:
         self.truncate(0)
+        self._sequences.cut_open_branches()
         self.free_window_cells(self._window)
         self.is_unsettled = True
         if len(self.model.slots) == 1:

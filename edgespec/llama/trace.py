@@ -1,6 +1,7 @@
 """The target's hidden states, kept for the heads that draft from them."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 
 import llama_cpp
@@ -11,7 +12,12 @@ from edgespec.model import Feed, States
 
 def view(pointer: "ctypes._Pointer[ctypes.c_float]", rows: int, width: int) -> States:
     """Of llama.cpp's memory, valid until its next pass."""
-    floats = (ctypes.c_float * width * rows).from_address(ctypes.addressof(pointer.contents))
+    return view_at(ctypes.addressof(pointer.contents), rows, width)
+
+
+@functools.lru_cache(maxsize=256)
+def view_at(address: int, rows: int, width: int) -> States:
+    floats = (ctypes.c_float * width * rows).from_address(address)
     return np.frombuffer(memoryview(floats), np.float32).reshape(rows, width)
 
 
@@ -62,12 +68,16 @@ class Trace:
         if length <= self._start:
             self._branches = {}
 
+    def take_branch(self, text: list[int], start: int) -> bool:
+        """Fills in the text's rows from `start` on, and says whether the last pass scored them all as a branch."""
+        for position in range(start, len(text)):
+            if (row := self._branches.get(tuple(text[self._start : position + 1]))) is None:
+                return False
+            self.rows[position] = row
+        return True
+
     def before_last(self, text: list[int], cached: int, held: int) -> States | None:
         """The rows of all tokens but the last. The cache has `held` tokens, and the first `cached` are the text's."""
-        for position in range(cached, len(text) - 1):
-            # An accepted branch is not in the cache yet, but its states were computed.
-            row = self._branches.get(tuple(text[self._start : position + 1]))
-            if row is None or cached < held:
-                return None
-            self.rows[position] = row
-        return self.rows[: len(text) - 1]
+        # An accepted branch may not be in the cache yet, but its states were computed.
+        is_known = cached >= len(text) - 1 or (cached == held and self.take_branch(text[:-1], cached))
+        return self.rows[: len(text) - 1] if is_known else None

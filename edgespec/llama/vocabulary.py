@@ -30,6 +30,8 @@ class Vocabulary:
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.bos: int = llama_cpp.llama_vocab_bos(vocab)  # -1 if there is none
         self.eos: int = llama_cpp.llama_vocab_eos(vocab)
+        self._pieces: dict[int, bytes] = {}  # both are asked for in every round, and calls into llama.cpp are slow
+        self._is_end: dict[int, bool] = {}
 
     @functools.cached_property
     def longest_entry(self) -> int:
@@ -65,15 +67,19 @@ class Vocabulary:
         return ChatTemplate(source, self.spelling(self.bos), self.spelling(self.eos), self.controls)
 
     def is_end(self, token: int) -> bool:
-        return bool(llama_cpp.llama_vocab_is_eog(self._vocab, token))
+        if token not in self._is_end:
+            self._is_end[token] = bool(llama_cpp.llama_vocab_is_eog(self._vocab, token))
+        return self._is_end[token]
 
     def piece(self, token: int) -> bytes:
         """What a token adds to the text: nothing for most control tokens, and maybe only part of a character."""
-        visible = self.spelling(token) in reasoning.VISIBLE_TOKENS
-        size = -llama_cpp.llama_token_to_piece(self._vocab, token, None, 0, 0, visible)
-        buffer = ctypes.create_string_buffer(size)
-        llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, visible)
-        return buffer.raw
+        if token not in self._pieces:
+            visible = self.spelling(token) in reasoning.VISIBLE_TOKENS
+            size = -llama_cpp.llama_token_to_piece(self._vocab, token, None, 0, 0, visible)
+            buffer = ctypes.create_string_buffer(size)
+            llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, visible)
+            self._pieces[token] = buffer.raw
+        return self._pieces[token]
 
     def encode(self, prompt: Rendered) -> list[int]:
         """A whole prompt's tokens, with exactly one start token if the model or the prompt asks for one."""

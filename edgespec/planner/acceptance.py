@@ -1,6 +1,7 @@
 """Turns drafters' opinions into chances that come true, and learns from every position that the target decides."""
 
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,12 +18,13 @@ LEADING, ADDING, SECONDING = (1.0, 0.0), (0.7, -0.8), (0.1, 0.5)
 Voice = tuple[str, bool, bool, bool]
 
 
-@dataclass
+@dataclass(slots=True)
 class Candidate:
     token: int
     source: str  # the first drafter to propose it
     draft_probs: Distribution | None
     evidence: list[tuple[Voice, float]]  # with each voice's log-odds
+    score: float = 0.0
     chance: float = 0.0
 
 
@@ -40,23 +42,25 @@ class Calibration:
         """The candidates of all drafters, likeliest first. The most reliable drafter must come first."""
         candidates: dict[int, Candidate] = {}
         for name, guesses in offers.items():
+            if not guesses.tokens:
+                continue
             leads, doubt = not candidates, max(1 - sum(guesses.chances), LEAST_DOUBT)
             for token, chance in zip(guesses.tokens, guesses.chances, strict=True):
-                evidence = (
-                    (name, leads, token in candidates, token == guesses.tokens[0]),
+                if not (seconds := token in candidates):
+                    candidates[token] = Candidate(token, name, guesses.draft_probs, [])
+                voice, log_odds = (
+                    (name, leads, seconds, token == guesses.tokens[0]),
                     math.log(max(chance, 1e-4) / doubt),
                 )
-                candidates.setdefault(token, Candidate(token, name, guesses.draft_probs, [])).evidence.append(evidence)
-        for candidate in candidates.values():
-            score = 0.0
-            for voice, log_odds in candidate.evidence:
                 weight, constant = self._weights_of(voice)
-                score += weight * log_odds + constant
-            candidate.chance = math.exp(min(score, 50))
-        total = 1 + sum(candidate.chance for candidate in candidates.values())
-        for candidate in candidates.values():
-            candidate.chance /= total
-        return sorted(candidates.values(), key=lambda candidate: -candidate.chance)
+                candidates[token].evidence.append((voice, log_odds))
+                candidates[token].score += weight * log_odds + constant
+        ranked = sorted(candidates.values(), key=operator.attrgetter("score"), reverse=True)
+        odds = [math.exp(min(candidate.score, 50)) for candidate in ranked]
+        total = 1 + sum(odds)
+        for candidate, own in zip(ranked, odds, strict=True):
+            candidate.chance = own / total
+        return ranked
 
     def learn(self, candidates: list[Candidate], token: int) -> None:
         """One step of gradient descent on the log-loss, now that the target has chosen `token`."""

@@ -29,8 +29,9 @@ from edgespec.planner.rebuilds import Shape
 
 LEAST_PRICE = 0.04  # of a node: for the Python that handles it, and because the cheapest-looking width is often luck
 FALLING = 0.5  # what each of a request's nodes is expected to be worth, as a share of the one before
+SHARING = 5  # further nodes of a request, at most, that share the price of a step; later ones would add nearly nothing
 WORTH_A_PROBE = 0.65  # of its price: such a node may try a width whose cost is not trusted
-USUAL_BACKLOG = 2  # tokens
+USUAL_BACKLOG = 6  # tokens
 EXPECTED_REPLY = 128  # tokens still to come, at least, over which a drafter's catching up is spread
 SPREAD = 0.65  # of a guess's chance around its mean, as a share of the widest that is possible
 
@@ -73,6 +74,7 @@ class Allocator:
     def allocate(self, growths: Sequence[Growth]) -> None:
         self.growths = growths
         self._table = self.curve.table() if len(growths) == 1 else self.curve.smooth_table()
+        self._hoped = self._hoped_seconds()
         self._max_width = min(self._max_width, self._width + sum(growth.places for growth in growths))
         # At most twice the widest pass seen, so that a machine where width is dear is found out cheaply.
         self._max_planned = min(self._max_width, 2 * self.curve.widest)
@@ -97,8 +99,8 @@ class Allocator:
             if growth in wave or (wave and chance <= price):
                 later.append(offer)
                 continue
-            # A branch that is accepted must be read again.
-            worth = chance if offer.parent.node is growth.trunk_end else chance * (1 - price) * growth.takes_branches
+            is_kept = growth.keeps_branches or offer.parent.node is growth.trunk_end  # or else it is read again
+            worth = chance if is_kept else chance * (1 - price) * growth.takes_branches
             if worth > price:
                 if tip := self._add(offer, worth):
                     wave[growth] = tip
@@ -116,17 +118,20 @@ class Allocator:
         """Of one more token in the pass. Cost is a staircase, so a step is shared with the nodes that will follow."""
         if (width := self._width) not in self._prices:
             falling = FALLING ** (1 / len(self.growths))
-            now = self._hoped_seconds(width)
-            steps = (max(0, self._hoped_seconds(wider) - now) for wider in range(width + 1, self._max_planned + 1))
-            shares = (step * (1 - falling) / (1 - falling**nodes) for nodes, step in enumerate(steps, 1))
+            widest = min(self._max_planned, width + SHARING * len(self.growths))
+            now, *wider = self._hoped[width : widest + 1]
+            shares = (max(0, then - now) * (1 - falling) / (1 - falling**nodes) for nodes, then in enumerate(wider, 1))
             self._prices[width] = LEAST_PRICE + self._rate * min(shares, default=math.inf)
         return self._prices[width]
 
-    def _hoped_seconds(self, width: int) -> float:
-        """Of the pass at this width, if its trees come to have as many leaves as the last one's, and can."""
-        guesses, last = width - self._plain.width, self._rebuilds.last
-        forks = min(max(0, last.leaves - self._plain.leaves), guesses) if last else 0
-        return self._table[width] + self._rebuilds.cost(self._plain.with_guesses(guesses, forks))
+    def _hoped_seconds(self) -> list[float]:
+        """Of the pass at each width. At the last one's, its trees may come to have as many leaves, and so its shape."""
+        rebuild, last = self._rebuilds.seconds, self._rebuilds.last
+        hoped = [seconds + rebuild for seconds in self._table]
+        if last and (guesses := last.width - self._plain.width) >= 0 and last.width <= MAX_WIDTH:
+            forks = min(max(0, last.leaves - self._plain.leaves), guesses)
+            hoped[last.width] -= rebuild - self._rebuilds.cost(self._plain.with_guesses(guesses, forks))
+        return hoped
 
     def _add(self, offer: Offer, worth: float) -> Tip | None:
         parent, growth = offer.parent, offer.parent.growth

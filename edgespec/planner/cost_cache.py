@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from edgespec.planner.costs import DENSE, HEARSAY, WIDE, Costs, Curve
+from edgespec.planner.costs import DENSE, HEARSAY, MAX_WIDTH, WIDE, Costs, Curve
 from edgespec.planner.rebuilds import Rebuilds
 
 VERSION = 1
@@ -52,7 +52,9 @@ class CostCache:
 
 def to_curve(stored: dict[str, float], prior: Sequence[float]) -> Curve:
     seconds = {int(width): float(value) for width, value in stored.items()}
-    if not all(1 <= width <= WIDE and 1e-9 < value < math.inf for width, value in seconds.items()):
+    if not all(
+        (1 <= width <= MAX_WIDTH or width == WIDE) and 1e-9 < value < math.inf for width, value in seconds.items()
+    ):
         raise ValueError("not a cost")
     level = min(seconds.values())
     shape = {width: value / level for width, value in seconds.items()}

@@ -15,6 +15,7 @@ TRUSTED = 5  # samples, after which a width's cost is believed
 HEARSAY = 3  # samples that a cost counts for when it comes from another run, or another length of context
 STALE = 100  # passes without a sample, after which it is doubted again
 MEMORY = 30  # samples that a width's cost is averaged over
+REFRESH = 8  # passes for which a table of trusted costs stands
 UNTRIED_SLOPE = 0.03  # of one token's cost, for each further token, until a wider pass has been seen
 OPTIMISM = 0.7  # of the slope seen so far, beyond the widest pass seen; without it no wider one would be tried
 
@@ -42,10 +43,11 @@ class Curve:
     _first: dict[int, float] = field(default_factory=dict)  # samples that wait for a second
     _passes: int = 0
     _last_seen: dict[int, int] = field(default_factory=dict)
-    _table: list[float] | None = None
+    _table: list[float] | None = None  # of the shape
 
     def record(self, width: int, seconds: float) -> None:
-        self._table = None
+        if not self.trusts(width) or self._passes % REFRESH == 0:
+            self._table = None
         seen, known = seconds / self.level, self.shape.get(width, math.inf)
         samples = self.samples[width] = min(self.samples.get(width, 0) + 1, MEMORY if self.trusts(width) else TRUSTED)
         self._passes = self._last_seen[width] = self._passes + 1
@@ -65,7 +67,7 @@ class Curve:
     @property
     def widest(self) -> int:
         """Of the narrow passes seen twice; 0 if there was none."""
-        return max((width for width in self.shape if width <= MAX_WIDTH), default=0)
+        return max(self.shape.keys() - {WIDE}, default=0)
 
     @property
     def narrowest(self) -> int:
@@ -73,8 +75,7 @@ class Curve:
 
     def table(self) -> list[float]:
         """Seconds by width, up to MAX_WIDTH. A narrow pass must have been seen."""
-        self._table = self._table or self._make_table()
-        return self._table
+        return [self.level * cost for cost in self._shape_table()]
 
     def smooth_table(self) -> list[float]:
         """With each step between widths averaged over its neighbours.
@@ -87,6 +88,10 @@ class Curve:
             low, high = max(narrowest, width - 1 - width // 3), min(MAX_WIDTH, width + width // 3)
             smooth.append(smooth[-1] + (table[high] - table[low]) / (high - low))
         return smooth
+
+    def _shape_table(self) -> list[float]:
+        self._table = self._table or self._make_table()
+        return self._table
 
     def _make_table(self) -> list[float]:
         widths = sorted(width for width in self.shape if width <= MAX_WIDTH)
@@ -106,11 +111,11 @@ class Curve:
         for width in range(widest + 1, MAX_WIDTH + 1):
             rise = max(scale * (prior[width] - prior[widest]), UNTRIED_SLOPE * shape[0] * (width - widest))
             table.append(max(shape[-1] + rise, per_token * width))
-        return [self.level * cost for cost in table]
+        return table
 
     def seconds(self, width: int) -> float:
         if width <= MAX_WIDTH:
-            return self.table()[width]
+            return self.level * self._shape_table()[width]
         return width * (self.level * self.shape[WIDE] / WIDE if WIDE in self.shape else self.table()[-1] / MAX_WIDTH)
 
 
@@ -140,7 +145,8 @@ class Costs:
 
     def curve(self, context: int) -> Curve | None:
         """The nearest to this context; None until a narrow pass has been seen twice."""
-        band = self._band(context)
+        if (band := self._band(context)) in self.curves and self.curves[band].widest:
+            return self.curves[band]
         known = [other for other, curve in self.curves.items() if curve.widest]
         return self.curves[min(known, key=lambda other: abs(other - band))] if known else None
 

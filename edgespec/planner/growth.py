@@ -24,6 +24,7 @@ class Growth:
     def __init__(self, round: Round) -> None:
         rollback = round.slot.model.max_rollback
         self.round, self.takes_branches = round, rollback is None
+        self.keeps_branches = round.slot.model.keeps_branches
         self.places = min(round.room, rollback or MAX_TREE - len(round.unread))  # that it may still fill
         self.trunk_end = round.root
         self.forecasts: dict[Node, Forecast] = {}

@@ -55,8 +55,8 @@ class Planner:
         for growth in allocator.growths:
             self._review_tree(growth)
         # The pace is that of the rounds alone, as if no prompt had been read beside them.
-        table, width = allocator.curve.table(), sum(len(round.unread) + len(round.nodes) - 1 for round in rounds)
-        passes = (allocator.asker.seconds + allocator.rebuild_seconds + table[width]) / table[1]
+        curve, width = allocator.curve, sum(len(round.unread) + len(round.nodes) - 1 for round in rounds)
+        passes = (allocator.asker.seconds + allocator.rebuild_seconds + curve.seconds(width)) / curve.seconds(1)
         self.experience.record_pass(len(rounds), sum(len(round.decided) for round in rounds), passes)
 
     def _review_tree(self, growth: Growth) -> None:

@@ -1,5 +1,6 @@
 """From logits to probabilities and tokens, the same way for target and draft."""
 
+import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ PENALTY_WINDOW = 64  # the last tokens that penalties count, as in llama.cpp
 Ids = NDArray[np.intp]
 Probs = NDArray[np.float64]
 Mask = NDArray[np.bool_]  # for each token, whether it may come
+Ranking = tuple[list[int], list[float]]  # a few tokens, the likeliest first, and their probabilities
+RANKED = 12  # tokens of a draft's ranking
 
 
 class NoChoiceError(EdgespecError):
@@ -86,21 +89,38 @@ def penalize(logits: Logits, history: Sequence[int], settings: Sampling) -> Logi
     return logits
 
 
-def adjust(logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None) -> tuple[Logits, int]:
-    """Penalties and a constraint. Also returns the best token after them."""
+def adjust(logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None) -> Logits:
+    """Penalties and a constraint."""
     logits = penalize(logits, history, settings)
-    if allowed is not None:
-        logits = np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
-    if not np.isfinite(logits[best := int(logits.argmax())]):
+    return logits if allowed is None else np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+
+
+def best_token(logits: Logits) -> int:
+    if not math.isfinite(logits.item(best := int(logits.argmax()))):
         raise NoChoiceError("The model's logits are not finite numbers, so its file is damaged. Download it again.")
-    return logits, best
+    return best
+
+
+def favourites(logits: Logits, count: int) -> Ranking:
+    """The best tokens, each with its share of their probability."""
+    ids = top_ids(logits, count)
+    return ranking(ids.tolist(), logits[ids].tolist())
+
+
+def ranking(tokens: list[int], scores: list[float]) -> Ranking:
+    """`scores` are logits, the largest first. So few numbers are quicker without NumPy."""
+    if not scores or not math.isfinite(scores[0]):
+        raise NoChoiceError("No token has a finite logit.")
+    weights = [math.exp(score - scores[0]) for score in scores]
+    total = sum(weights)
+    return tokens, [weight / total for weight in weights]
 
 
 def to_distribution(
     logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None = None
 ) -> Distribution:
     """`adjust`, then top-k, top-p, min-p and temperature, in llama.cpp's order. The likeliest token comes first."""
-    logits, best = adjust(logits, history, settings, allowed)
+    best = best_token(logits := adjust(logits, history, settings, allowed))
     if settings.temperature == 0:
         return Distribution.certain(best)
 
@@ -153,20 +173,23 @@ class Sampler:
 
     def choose(self, logits: Logits, history: Sequence[int]) -> int:
         """The coupled rule's token after `history`."""
+        if self.settings.temperature == 0:
+            return best_token(self._adjusted(logits, history))
         choices = self.distribution(logits, history)
         return int(choices.ids[self._noisy_scores(choices, len(history)).argmax() if len(choices.ids) > 1 else 0])
 
-    def preferences(self, logits: Logits, history: Sequence[int]) -> Distribution:
+    def preferences(self, logits: Logits, history: Sequence[int], count: int = RANKED) -> Ranking:
         """A draft's view of what `choose` will give for the target: its own choice first, then the runners-up."""
         if self.settings.temperature == 0:
-            logits, _ = adjust(self._biased(logits), history, self.settings, self.allowed(history))
-            ids = top_ids(logits, 16)
-            return Distribution(ids, softmax(logits[ids]))
+            return favourites(self._adjusted(logits, history), count)
         choices = self.distribution(logits, history)
-        scores = self._noisy_scores(choices, len(history))
-        order = np.argsort(-scores)
         # Undoing the temperature puts the gaps back on the scale of logits, where the two models' errors are.
-        return Distribution(choices.ids[order], softmax(scores[order], 1 / self.settings.temperature))
+        scores = self._noisy_scores(choices, len(history)) * self.settings.temperature
+        order = np.argsort(-scores)[:count]
+        return ranking(choices.ids[order].tolist(), scores[order].tolist())
+
+    def _adjusted(self, logits: Logits, history: Sequence[int]) -> Logits:
+        return adjust(self._biased(logits), history, self.settings, self.allowed(history))
 
     def _biased(self, logits: Logits) -> Logits:
         if len(self._biases):

@@ -10,7 +10,7 @@ from edgespec.model import Feed, Logits, Slot
 class FunctionModel:
     chunk = 128
     max_rollback: int | None = None
-    batch_invariant = True
+    batch_invariant = keeps_branches = True
 
     def __init__(
         self, logits_after: Callable[[list[int]], Logits], vocab_size: int, context_size: int, slots: int = 1

@@ -44,9 +44,10 @@ def find_difference(
     logits = slot.feed(rewind(slot, history), 1)[0]
     second, first = np.partition(logits, -2)[-2:].tolist()
     # Rounding can also let a token in at the edge of top-k, top-p or min-p, so none of them is applied.
-    ranked = Sampler(replace(sampling, top_k=0, top_p=1, min_p=0), coupled=True).preferences(logits, history)
+    uncut = Sampler(replace(sampling, top_k=0, top_p=1, min_p=0), coupled=True)
+    probs = dict(zip(*uncut.preferences(logits, history, len(logits)), strict=True))
     ours, theirs = (reply.tokens[position : position + 1] for reply in (plain, drafted))
-    chances = [max(map(ranked.prob, tokens or vocabulary.ends), default=0) for tokens in (ours, theirs)]
+    chances = [max((probs.get(t, 0) for t in tokens or vocabulary.ends), default=0) for tokens in (ours, theirs)]
     margin = math.log(chances[0] / chances[1]) if all(chances) else math.inf
     texts = [b"".join(map(vocabulary.piece, tokens)).decode(errors="replace") for tokens in (ours, theirs)]
     lowered = logits.copy()  # or it can push plain decoding's token out there

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny_models import TOKENS
 
 from edgespec.errors import SettingsError
-from edgespec.model import Branch, rewind
+from edgespec.model import Branch, Feed, rewind
 from edgespec.settings import Sampling, Speculation
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 300).tolist()
@@ -31,9 +31,13 @@ def test_every_node_of_a_tree_gets_the_bits_of_plain_decoding(tiny, load, kernel
         for _ in range(rng.integers(13)):
             branches.append(Branch(int(rng.choice(TEXT)), int(rng.integers(len(texts)))))
             texts.append([*texts[branches[-1].parent], branches[-1].token])
-        logits = model.feed(rewind(model, text) + trunk, len(trunk) + 1, branches)
-        assert_array_equal(logits, [logits_after(plain, node) for node in texts])
-        text = [*texts[rng.integers(len(texts))], 7]
+        model.feed(rewind(model, text)[:-2], 0)
+        feed = Feed(model, rewind(model, text) + trunk, len(trunk) + 1, branches)
+        assert_array_equal(model.model.run([feed])[0], [logits_after(plain, node) for node in texts])
+        text = [*texts[row := int(rng.integers(len(texts)))], 7]
+        if row >= feed.outputs and rng.random() < 0.7:  # or else the branch is read again
+            model.keep_branch(feed, row)
+            assert model.tokens == text[:-1]
 
 
 def test_a_tree_on_the_stock_kernels(tiny, load):
