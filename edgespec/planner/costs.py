@@ -51,8 +51,9 @@ class Curve:
         seen, known = seconds / self.level, self.shape.get(width, math.inf)
         samples = self.samples[width] = min(self.samples.get(width, 0) + 1, MEMORY if self.trusts(width) else TRUSTED)
         self._passes = self._last_seen[width] = self._passes + 1
-        # Noise only ever adds time, and a width that one hiccup made dear would never be tried again.
-        if samples == 1 and width <= MAX_WIDTH:
+        # Noise only ever adds time, and a width that one hiccup made dear would never be tried again. A model's very
+        # first pass is such a hiccup, since it maps the pages of its KV cache.
+        if samples == 1:
             self._first[width] = seen
         elif samples <= 2:
             self.shape[width] = min(seen, known, self._first.pop(width, math.inf))

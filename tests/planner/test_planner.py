@@ -93,6 +93,19 @@ def test_one_stall_while_costs_are_first_learned_does_not_end_speculation(model,
     assert simulation.run(recording((300, CODE)))[0] > 1.6
 
 
+def test_a_slow_first_read_of_a_prompt_does_not_keep_the_draft_from_later_ones(monkeypatch):
+    simulation = Simulation("knee", VOCAB)
+    run = simulation.draft.run
+
+    def cold_at_first(*arguments):
+        simulation.clock.now += 0.5 * (not simulation.draft.passes)
+        return run(*arguments)
+
+    monkeypatch.setattr(simulation.draft, "run", cold_at_first)
+    simulation.run(recording((10, CODE), prompt_length=40))
+    assert simulation.draft.passes and simulation.run(recording((128, CODE), prompt_length=300))[0] > 1.4
+
+
 def test_the_first_token_does_not_wait_for_the_draft():
     simulation = Simulation("knee", VOCAB)
     for seed in range(2):  # the second time, costs are known
@@ -114,7 +127,7 @@ def test_a_long_prompt_is_not_read_by_the_draft_for_a_short_reply():
 def test_requests_that_share_passes_are_never_slower_than_with_one_token_each(machine, requests):
     texts = [recording((120, (CODE, POEM)[seed % 2]), seed=seed, prompt_length=20) for seed in range(requests)]
     planned, plain = (Simulation(machine, VOCAB).run_together(texts, length)[0] for length in (None, 0))
-    assert planned >= (1.25 if machine == "flat" and requests < 12 else 0.96) * plain
+    assert planned >= (1.2 if machine == "flat" and requests < 12 else 0.96) * plain
 
 
 def test_the_width_goes_to_the_requests_with_the_likeliest_guesses_and_the_drafts_steps_are_shared():

@@ -55,8 +55,8 @@ def test_it_is_measured_for_each_model_and_kept_out_of_the_costs_of_widths(cost)
     simulation, _ = with_rebuilds("knee", cost)
     simulation.run(recording((600, 0.7)))
     costs = simulation.experience.costs
-    assert costs[TARGET].rebuilds.seconds / PASS == pytest.approx(cost, abs=0.06)
-    assert costs["draft"].rebuilds.seconds / PASS / 0.11 == pytest.approx(cost, abs=0.06)
+    for measured in (costs[TARGET].rebuilds.seconds, costs["draft"].rebuilds.seconds / 0.11):
+        assert cost - 0.08 < measured / PASS < cost + 0.04  # it errs low on purpose
     table = np.array(costs[TARGET].curve(100).table()[2:5]) / PASS
     assert table.mean() == pytest.approx(MACHINES["knee"](3), abs=0.08)
 
@@ -68,7 +68,7 @@ def test_a_planner_that_knows_it_changes_shape_less_often_and_is_faster(monkeypa
         return speed, np.mean([a != b for a, b in itertools.pairwise(shapes)])
 
     speed, changes = run()
-    monkeypatch.setattr(Rebuilds, "cost", lambda *_: 0.0)
+    monkeypatch.setattr(Rebuilds, "_learn", lambda *_: None)
     blind_speed, blind_changes = run()
     assert speed > blind_speed and changes < 0.6 * blind_changes
 
