@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--lines", type=int, nargs=2, default=[1000, 10_000])
     parser.add_argument("--max-tokens", type=int, default=4)
-    parser.add_argument("--spec", default="auto")
+    parser.add_argument("--spec", default="auto", help="as for batch; off shows what the job itself keeps")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for count in args.lines:
