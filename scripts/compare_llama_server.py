@@ -8,15 +8,17 @@ import argparse
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from llama_server import command_for, post, serving
 
-from edgespec.cli import bench_report, bench_runs, files, terminal
+from edgespec.chat.messages import Message
+from edgespec.cli import bench_report, bench_runs, terminal
 from edgespec.drafters.registry import WITHOUT_DRAFT
 from edgespec.engine.memory_plan import DEFAULT_CONTEXT
 from edgespec.llama.header import Header
+from edgespec.llama.vocabulary_match import is_shared
 from edgespec.machine import cpu
 from edgespec.replies import Reply, Stats
 from edgespec.settings import Loading, Sampling, Speculation
@@ -61,8 +63,9 @@ def llama_server(command: list[str], sampling: Sampling) -> Iterator[Runner]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a GGUF file or a catalog name")
-    parser.add_argument("--draft")
-    parser.add_argument("--prompts", type=Path, default=bench_runs.BUILT_IN)
+    parser.add_argument("--draft", default="auto")
+    parser.add_argument("--system", help="a system message for every prompt, such as /no_think")
+    parser.add_argument("--prompts", type=Path, help="by default, the 14 of the headline")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--temp", type=float, default=0.0)
     parser.add_argument("--threads", type=int, default=cpu.usable_cores())
@@ -75,9 +78,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    target, drafts = files.find_models(args.model, args.draft)
+    target, drafts = bench_runs.find_drafts(args.model, [args.draft])
     draft = drafts[0] if drafts else None
     prompts = bench_runs.read_prompts(args.prompts)
+    if args.system:
+        prompts = [replace(prompt, messages=(Message("system", args.system), *prompt.messages)) for prompt in prompts]
     sampling = Sampling(temperature=args.temp, max_tokens=args.max_tokens, seed=0)
     common = command_for(target, args.threads, DEFAULT_CONTEXT)
 
@@ -86,7 +91,9 @@ def main() -> None:
         for name in dict.fromkeys(["plain", *args.peers]):
             flags = SERVER_SETTINGS[name]
             if name.startswith(("draft", "eagle")):
-                if not draft or name.startswith("eagle") != (method_of(Header(draft)) == "eagle"):
+                if not draft or not is_shared(Header(target), Header(draft)):  # llama-server would refuse it
+                    continue
+                if name.startswith("eagle") != (method_of(Header(draft)) == "eagle"):
                     continue
                 flags = [*flags, "--model-draft", str(draft)]
                 flags += ["--spec-draft-sampling", "probabilistic"] if args.temp else []

@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("python", help="the other version's interpreter")
     parser.add_argument("model")
     parser.add_argument("--draft", required=True)
-    parser.add_argument("--prompts", type=Path, default=bench_runs.BUILT_IN)
+    parser.add_argument("--prompts", type=Path, help="by default, the 14 of the headline")
     parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
     target, drafts = files.find_models(args.model, args.draft)

@@ -45,7 +45,7 @@ def drawing_shares(target: Path, draft: Path | None) -> dict[str, tuple[float, f
     """For each prompt, the seconds of drawing and of the whole reply."""
     shares = {}
     with edgespec.load(target, draft) as engine:
-        for prompt in bench_runs.read_prompts(bench_runs.BUILT_IN):
+        for prompt in bench_runs.read_prompts(None):
             screen, drawing = Screen(io.StringIO(), Highlighter()), 0.0
             stream = engine.stream(prompt.messages, edgespec.Sampling(temperature=0, max_tokens=128))
             for chunk in stream:

@@ -173,7 +173,7 @@ def main() -> None:
     parser.add_argument("what", choices=measurements)
     parser.add_argument("model")
     parser.add_argument("--draft", required=True)
-    parser.add_argument("--prompts", type=Path, default=bench_runs.BUILT_IN)
+    parser.add_argument("--prompts", type=Path, help="by default, the 14 of the headline")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument(

@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("what", choices=["speed", "predictions"])
     parser.add_argument("model")
     parser.add_argument("--draft", default="none")
-    parser.add_argument("--prompts", type=Path, default=bench_runs.BUILT_IN)
+    parser.add_argument("--prompts", type=Path, help="by default, the 14 of the headline")
     parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
     flags = [args.model, "--draft", args.draft]

@@ -67,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--draft")
-    parser.add_argument("--prompts", type=Path, default=bench_runs.BUILT_IN)
+    parser.add_argument("--prompts", type=Path, help="by default, the 14 of the headline")
     parser.add_argument("--temp", type=float, default=0.0)
     parser.add_argument("--pad-vocabulary", type=int, metavar="SIZE", help="measure copies with this many tokens")
     args = parser.parse_args()

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from edgespec import settings
-from edgespec.cli import files, options, terminal
+from edgespec.cli import options, terminal
 from edgespec.drafters import registry
 from edgespec.errors import SettingsError
 from edgespec.settings import Loading, Sampling, Speculation, check_draft, may_use_draft
@@ -78,7 +78,9 @@ def own_methods(target: Path, draft: Path | None) -> list[str]:
     )
 )
 @options.model
-@click.option("--draft", "drafts", multiple=True, metavar="MODEL", help="A draft to try. Repeatable.")
+@click.option(
+    "--draft", "drafts", multiple=True, metavar="MODEL", help="A draft to try, or none. Repeatable.  [default: auto]"
+)
 @click.option(
     "--spec",
     "specs",
@@ -89,7 +91,7 @@ def own_methods(target: Path, draft: Path | None) -> list[str]:
 @click.option(
     "--prompts",
     type=options.TEXT_FILE,
-    help="JSON Lines, each with `messages` and maybe `id` and `category`.  [default: 14 built-in prompts]",
+    help="JSON Lines, each with `messages` and maybe `id` and `category`.  [default: the built-in prompts]",
 )
 @click.option("--repeats", default=1, help="Times to answer each prompt; the median counts.")
 @click.option("-n", "--max-tokens", default=128, help="End each reply after this many tokens.")
@@ -122,7 +124,7 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     from edgespec.tools.bench import alternate, speed
 
     prompts = bench_runs.read_prompts(flags["prompts"] or bench_runs.BUILT_IN)
-    target, drafts = files.find_models(flags["model"], *flags["drafts"])
+    target, drafts = bench_runs.find_drafts(flags["model"], flags["drafts"] or ["auto"])
     own = own_methods(target, next(iter(drafts), None))
     kernel_choices = [flags["only_kernels"]] if flags["only_kernels"] else list(LABELS)
     planned = {

@@ -3,7 +3,7 @@
 import json
 import multiprocessing
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -11,15 +11,31 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.cli import aborts, files, opening
+from edgespec.drafters.registry import OF_A_DRAFT
 from edgespec.errors import EdgespecError
+from edgespec.llama.header import Header
 from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.store.draft_kinds import has_mtp
+from edgespec.store.drafts import best_of_kind
 from edgespec.tools.bench import Prompt, Runner
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+HEADLINE = 14
 EXAMPLE = '{"id": "hello", "category": "chat", "messages": [{"role": "user", "content": "Hello"}]}'
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def find_drafts(model: str, names: Sequence[str]) -> tuple[Path, list[Path]]:
+    """The target's file and the drafts'. "auto" stands for the draft that `run` would take, if any."""
+    target, found = files.find_models(model, *(name for name in names if name != "auto"))
+    if "auto" in names and not has_mtp(Header(target)) and (best := best_of_kind(target, OF_A_DRAFT)):
+        found.append(best)
+    return target, list(dict.fromkeys(found))
+
+
+def read_prompts(path: Path | None) -> list[Prompt]:
+    """None stands for the built-in prompts of the headline figures."""
+    if path is None:
+        return read_prompts(BUILT_IN)[:HEADLINE]
     prompts = []
     for number, line in enumerate(files.read_text_file(path).split("\n"), 1):
         if not line.strip():

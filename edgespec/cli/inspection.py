@@ -88,7 +88,9 @@ def assess(path: Path) -> Rows:
 
 def judge(target: "Header", name: str) -> tuple[bool, str]:
     from edgespec.llama import experts
+    from edgespec.llama.vocabulary_match import is_shared
     from edgespec.store import draft_kinds, drafts
+    from edgespec.store.draft_gains import expected_gain
 
     path = local_file(name)
     try:
@@ -99,20 +101,20 @@ def judge(target: "Header", name: str) -> tuple[bool, str]:
         return False, f"{name} does not fit. {error} {drafts.advice(target)}"
     renamed = sum(ours != theirs for ours, theirs in zip(target.tokens, draft.tokens, strict=False))
     padding = abs(target.vocab_size - draft.vocab_size)
-    reasons = [
-        f"The vocabularies agree but for {renamed} renamed and {padding} added tokens."
-        if renamed or padding
-        else "The vocabularies are the same."
-    ]
+    if not is_shared(target, draft):
+        reasons = ["It has another vocabulary, so it reads the reply as text."]
+    elif renamed or padding:
+        reasons = [f"The vocabularies agree but for {renamed} renamed and {padding} added tokens."]
+    else:
+        reasons = ["The vocabularies are the same."]
     if not draft.tensors:
         reasons.append("It has no weights, though, so it cannot run.")
     elif target.tensors:
         share = experts.relative_size(draft, target)
         counted = " in active weights" * any(file.count("expert_count") > 1 for file in (target, draft))
-        verdict = ", too much to pay" * (share > drafts.LARGEST_SHARE)
+        is_dear = not draft_kinds.taps_of(draft) and expected_gain(target, draft) <= 1
+        verdict = ", too much to pay" * (is_dear or share > drafts.LARGEST_SHARE)
         reasons.append(f"It has {share:.0%} of the target's size{counted}{verdict}.")
     if draft_kinds.taps_of(draft):
         reasons.append(f"It is a head, for --spec {draft_kinds.method_of(draft)}.")
-    elif 0 < draft.trained_context < target.trained_context:
-        reasons.append(f"It stops drafting after {draft.trained_context:,} tokens.")
     return True, " ".join([f"{name} fits.", *reasons])

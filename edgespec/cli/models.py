@@ -56,15 +56,15 @@ def list_models(of_catalog: bool, as_json: bool) -> None:
 
 
 def local_rows() -> list[dict[str, object]]:
-    from edgespec.store import local
+    from edgespec.store import drafts, local
 
     rows: list[dict[str, object]] = []
-    for model in local.models():
+    pairs = drafts.pairs(models := list(local.models()))
+    for model in models:
         size = sum(os.path.getsize(model.path.with_name(part)) for part in parts_of(model.path.name))
         purpose = trained_for(model.path) if model.owner == local.OWN and model.name.endswith(".gguf") else None
-        rows.append(
-            {"name": model.name, "size": size, "owner": model.owner, "trained": purpose, "path": str(model.path)}
-        )
+        row = {"name": model.name, "size": size, "owner": model.owner, "trained": purpose}
+        rows.append(row | {"draft": pairs.get(os.path.realpath(model.path)), "path": str(model.path)})
     return rows
 
 

@@ -1,8 +1,9 @@
 """Opens the models that a command names."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -33,7 +34,25 @@ def find_pair(model: str, draft: str, speculation: Speculation, may_switch: bool
 
 def open_engine(target: Path, draft: Draft, loading: Loading, quiet: bool = False) -> "edgespec.Engine":
     with nullcontext(no_progress) if quiet else terminal.progress_bars(passing=True) as progress:
-        return edgespec.load(target, draft, loading, on_notice=terminal.notify, on_progress=progress)
+        engine = edgespec.load(target, draft, loading, on_notice=terminal.notify, on_progress=progress)
+    if draft == "auto" and not engine.draft and sys.stderr.isatty():
+        suggest_draft(target)
+    return engine
+
+
+def suggest_draft(path: Path) -> None:
+    """Once for each draft. An empty file in the store records that it was said."""
+    from edgespec.llama.header import Header
+    from edgespec.store import catalog, draft_kinds, drafts
+
+    if draft_kinds.has_mtp(target := Header(path)) or not (entry := drafts.to_pull(target)):
+        return
+    said = catalog.home() / "suggested" / entry.name.replace(":", "-")
+    if not said.exists() and not drafts.candidates(target):
+        terminal.notify(f"With a draft model, replies would come faster. {drafts.how_to_pull(entry)}")
+        with suppress(OSError):
+            said.parent.mkdir(parents=True, exist_ok=True)
+            said.touch()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from edgespec.decoding.tree import Node
 from edgespec.decoding.verify import verify
-from edgespec.drafters.base import Drafter, Guesses
+from edgespec.drafters.base import Drafter, Guesses, Opening
 from edgespec.model import Branch, Feed, Logits, Slot
 from edgespec.replies import BONUS, PLAIN, RECOVERED
 from edgespec.sampling.sampler import Sampler
@@ -27,6 +27,7 @@ class Drafting:
     methods: Sequence[Drafter] = ()  # the engine's drafters that it uses, the most reliable first
     length: int | None = 0  # of a chain; None lets the planner grow a tree
     is_end: Callable[[int], bool] = lambda _: False
+    notify: Callable[[str], None] = lambda _: None
     drafters: Sequence[Drafter] = ()  # its own, one for each method, while it has a slot
     generated: int = 0  # tokens
     unassisted: int = 0  # rounds in a row without a costly drafter
@@ -35,6 +36,17 @@ class Drafting:
         self.drafters = [method.for_slot(slot) for method in self.methods]
         if self.length is not None or not any(method.size for method in self.methods):
             self.unassisted = UNDERSTUDIES_AFTER
+
+    def follow(self, opening: Opening) -> None:
+        for drafter in self.drafters:
+            drafter.follow(opening)
+
+    def drop(self, drafter: Drafter, text: list[int], error: Exception) -> None:
+        """For the rest of the reply."""
+        self.methods = [method for method in self.methods if method.name != drafter.name]
+        self.drafters = [other for other in self.drafters if other is not drafter]
+        drafter.release(text)
+        self.notify(f"The drafter `{drafter.name}` failed, and this reply goes on without it. {error}")
 
     def release(self, text: list[int]) -> None:
         for drafter in self.drafters:
@@ -66,8 +78,16 @@ class Round:
         try:
             return Guesses() if self.error else drafter.propose(self.text, node.path, self.sampler)
         except drafter.failures as error:
-            self.error = error
+            self.fail(drafter, error)
             return Guesses()
+
+    def fail(self, drafter: Drafter, error: Exception) -> None:
+        """A model or a head only makes the reply faster, so the reply can do without it."""
+        if not drafter.size:
+            self.error = error
+        elif drafter in self.drafters:
+            self.drafters = [other for other in self.drafters if other is not drafter]
+            self.drafting.drop(drafter, self.text, error)
 
     def feed(self) -> Feed:
         """A walk of the tree. Its trunk stays in the slot."""

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from edgespec.chat.messages import Message
 from edgespec.errors import EdgespecError
 from edgespec.model import Logits, Slot
 from edgespec.sampling.sampler import Distribution, NoChoiceError, Sampler
 
 Path = tuple[int, ...]  # drafted tokens that follow the committed text
 CANDIDATES = 4  # of a model's guess
-MODESTY = 2.5  # the target leaves a draft's candidates this many times as often as the draft itself would
+MODESTY = 1.5  # the target leaves a draft's candidates this many times as often as the draft itself would
 
 
 class Guesses(NamedTuple):
@@ -27,6 +28,15 @@ class Question(NamedTuple):
     drafter: "Drafter"
     text: list[int]
     path: Path
+    sampler: Sampler
+    margin: float  # the chance of reaching the node, in multiples of the chance at which a step of this drafter pays
+
+
+class Opening(NamedTuple):
+    """Of a request's text."""
+
+    length: int  # of its prompt
+    messages: Sequence[Message] | None  # that the prompt was made from
 
 
 class Drafter(ABC):
@@ -41,7 +51,8 @@ class Drafter(ABC):
     size = 0.0
     # An understudy knows little that a costly drafter does not, and is left out while one of those is at work.
     is_understudy = False
-    # What its `guess` may raise to end its own request. Anything else goes to the thread that runs the scheduler.
+    # What its `guess` may raise. That drops a costly drafter from the request, and ends the request of any other.
+    # Anything else goes to the thread that runs the scheduler.
     failures: type[Exception] = EdgespecError
 
     @abstractmethod
@@ -64,17 +75,25 @@ class Drafter(ABC):
         """The drafter for the request in this slot of the target. One that follows no single text can serve all."""
         return self
 
+    def follow(self, opening: Opening) -> None:  # noqa: B027 - optional
+        """After `for_slot`, and again if the request's prompt is replaced."""
+
     def release(self, text: list[int]) -> None:  # noqa: B027 - optional
         """Its request has left the slot, with this text."""
 
     def forget(self) -> None:  # noqa: B027 - one that serves a single reply has no need
         """Drops all that it remembers of any text."""
 
-    def prepare(self, questions: Sequence[Question]) -> None:  # noqa: B027 - optional
-        """May do in one pass the work of several requests' drafters of its method. Each is then asked to guess."""
+    def prepare(self, questions: Sequence[Question], width: int) -> int:
+        """May do a step of the work of several requests' drafters of its method in one pass, and returns its width.
+
+        It is called until it returns 0, and each is then asked to guess. A pass of `width` tokens costs little more
+        than one of a single token.
+        """
+        return 0
 
     def unread(self, text: list[int], path: Path) -> int | None:
-        """How many tokens `guess` would have to read first; None if it cannot guess there."""
+        """How many tokens `guess` would have to read first: 0 if it knows its answer, and None if it has none."""
         return 1
 
     def read_ahead(self, text: list[int], count: int) -> int:

@@ -6,7 +6,6 @@ Its file is an ordinary small model, so the target computes those layers again: 
 from edgespec.drafters.base import Guesses, Path
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.source import Loaded, Source
-from edgespec.model import SlotPool
 from edgespec.sampling.sampler import Sampler
 
 SURE = 0.4  # a guess with a lower chance is the last of its line
@@ -20,10 +19,6 @@ def load(source: Source) -> Loaded:
 class Kangaroo(DraftModel):
     name = "kangaroo"
 
-    def __init__(self, pool: SlotPool, target_vocab_size: int, size: float) -> None:
-        super().__init__(pool, target_vocab_size, size)
-        self._unsure: set[tuple[int, Path]] = set()  # lengths of text, with the paths after which it was
-
     def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
         if not path:
             self._unsure.clear()
@@ -36,6 +31,10 @@ class Kangaroo(DraftModel):
 
     def unread(self, text: list[int], path: Path) -> int | None:
         return None if self._has_stopped(text, path) else super().unread(text, path)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._unsure: set[tuple[int, Path]] = set()  # lengths of text, with the paths after which it was
 
     def _has_stopped(self, text: list[int], path: Path) -> bool:
         return any((len(text), path[:depth]) in self._unsure for depth in range(len(path)))

@@ -34,7 +34,7 @@ class Method:
 
 # The most reliable first. In --spec, "draft" also stands for whichever of them the file of --draft is for.
 METHODS = {
-    "draft": Method("draft_model:load", Weights.DRAFT_FILE),
+    "draft": Method("small_model:load", Weights.DRAFT_FILE),
     "eagle": Method("layer:load_eagle", Weights.DRAFT_FILE, architecture="eagle3"),
     "medusa": Method("medusa:load", Weights.DRAFT_FILE, architecture="edgespec-medusa"),
     "kangaroo": Method("kangaroo:load", Weights.DRAFT_FILE, trained_as="kangaroo"),

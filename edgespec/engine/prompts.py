@@ -6,12 +6,19 @@ from collections.abc import Mapping, Sequence
 
 from edgespec.chat.messages import Message, is_text, parse_messages
 from edgespec.chat.template import ChatTemplate, Rendered
+from edgespec.engine.request import PromptTokens
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError, SetupError
 from edgespec.llama.model_file import ModelFile
 from edgespec.settings import check_range
 
 Messages = Sequence[Message | Mapping[str, object]]
 Prompt = str | Sequence[int] | Messages
+
+
+def with_messages(tokens: list[int], messages: Sequence[Message] | None) -> list[int]:
+    prompt = PromptTokens(tokens)
+    prompt.messages = messages
+    return prompt if messages else tokens
 
 
 def chat_template_of(file: ModelFile, own_source: str | None) -> ChatTemplate:
@@ -41,12 +48,12 @@ class PromptEncoder:
             raise SettingsError(f"A prompt is a text, or a list of messages or token ids, not {type(prompt).__name__}.")
         if not prompt or isinstance(prompt[0], numbers.Integral):
             self._check_length(len(prompt))
-            return self.token_ids(prompt)
+            return with_messages(self.token_ids(prompt), prompt.messages if isinstance(prompt, PromptTokens) else None)
         if len(prompt) >= self._context_size:  # spares the template
             raise self._too_long(f"The conversation has {len(prompt):,} messages")
         messages = parse_messages(list(prompt))
         self._check_characters(sum(len(message.content) for message in messages), "conversation")
-        return self._tokens_of(self.template.render(messages))
+        return with_messages(self._tokens_of(self.template.render(messages)), messages)
 
     def encode_prediction(self, text: str) -> list[int]:
         self._check_characters(len(text), "prediction")

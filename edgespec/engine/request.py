@@ -1,17 +1,25 @@
 """All that belongs to one reply while it is generated."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from edgespec.chat.messages import Message
 from edgespec.decoding.round import Drafting, Round, Token
+from edgespec.drafters.base import Opening
 from edgespec.errors import EdgespecError
 from edgespec.model import Logits, Slot, rewind
 from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
 from edgespec.sampling.sampler import Sampler
 
 PAUSED_AFTER = 8  # rounds whose tokens no reader has come for
+
+
+class PromptTokens(list[int]):
+    """The tokens of a conversation. A draft of another vocabulary reads its messages instead."""
+
+    messages: Sequence[Message] | None = None
 
 
 class Output(Protocol):
@@ -43,7 +51,7 @@ class Request:
     _to_read: int = 0  # tokens of the prompt that is being read
 
     def __post_init__(self) -> None:
-        self.sampler.prompt_length = len(self.text)
+        self._set_text(self.text, [])
 
     @property
     def is_over(self) -> bool:
@@ -74,6 +82,7 @@ class Request:
     def begin(self, slot: Slot, now: float) -> None:
         self.slot, self._to_read = slot, len(rewind(slot, self.text))
         self.drafting.begin(slot)
+        self.drafting.follow(self._opening)
         if self._started is None:
             self._started, self.stats.prompt_tokens_read = now, self._to_read
 
@@ -138,6 +147,11 @@ class Request:
         reply = self.text[self.sampler.prompt_length :]
         prompt = self.make_room(len(reply)) if self.make_room else None
         if prompt and len(prompt) + len(reply) < context_size:
-            self.text, self.sampler.prompt_length = prompt + reply, len(prompt)
+            self._set_text(prompt, reply)
         else:
             self.finish_reason = "length"
+
+    def _set_text(self, prompt: list[int], reply: list[int]) -> None:
+        self._opening = Opening(len(prompt), prompt.messages if isinstance(prompt, PromptTokens) else None)
+        self.text, self.sampler.prompt_length = prompt + reply, len(prompt)
+        self.drafting.follow(self._opening)

@@ -30,6 +30,8 @@ class Vocabulary:
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.bos: int = llama_cpp.llama_vocab_bos(vocab)  # -1 if there is none
         self.eos: int = llama_cpp.llama_vocab_eos(vocab)
+        eot: int = llama_cpp.llama_vocab_eot(vocab)
+        self.end_of_turn = eot if eot >= 0 else self.eos
         self._pieces: dict[int, bytes] = {}  # both are asked for in every round, and calls into llama.cpp are slow
         self._is_end: dict[int, bool] = {}
 
@@ -80,6 +82,12 @@ class Vocabulary:
             llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, visible)
             self._pieces[token] = buffer.raw
         return self._pieces[token]
+
+    def pieces(self) -> list[bytes]:
+        """Of all tokens, much sooner than one by one."""
+        buffer, to_piece = ctypes.create_string_buffer(size := 4 * self.longest_entry), llama_cpp.llama_token_to_piece
+        pieces = [buffer[: to_piece(self._vocab, token, buffer, size, 0, False)] for token in range(self.size)]
+        return [piece or self.piece(token) for token, piece in enumerate(pieces)]  # type: ignore[misc]
 
     def encode(self, prompt: Rendered) -> list[int]:
         """A whole prompt's tokens, with exactly one start token if the model or the prompt asks for one."""

@@ -28,11 +28,13 @@ from edgespec.planner.growth import Forecast, Growth
 from edgespec.planner.rebuilds import Shape
 
 LEAST_PRICE = 0.04  # of a node: for the Python that handles it, and because the cheapest-looking width is often luck
+LEAST_GAIN = 0.03  # tokens, of asking a drafter that knows its answer already
 FALLING = 0.5  # what each of a request's nodes is expected to be worth, as a share of the one before
 SHARING = 5  # further nodes of a request, at most, that share the price of a step; later ones would add nearly nothing
 WORTH_A_PROBE = 0.65  # of its price: such a node may try a width whose cost is not trusted
 USUAL_BACKLOG = 6  # tokens
 EXPECTED_REPLY = 128  # tokens still to come, at least, over which a drafter's catching up is spread
+RUNNER_UP = 0.6  # the chance that the second guess is right where a doubtful first is not, as a share of the catch
 SPREAD = 0.65  # of a guess's chance around its mean, as a share of the widest that is possible
 
 
@@ -161,9 +163,12 @@ class Allocator:
 
     def _consult(self, name: str, among: list[tuple[Tip, Drafter]]) -> None:
         """Adds a costly drafter's guesses, where they are expected to be worth their time."""
-        if not (asks := self._worth_asking(name, among)):
+        costs = self._experience.costs[name]
+        own = costs.curve(sum(len(tip.growth.round.text) for tip, _ in among))
+        padded = own.cheap_width(costs.rebuilds.seconds) if own and len(among) == 1 else 0
+        if not (asks := self._worth_asking(name, among, own, padded)):
             return
-        answers = self.asker.ask(asks, self._experience.costs[name])
+        answers = self.asker.ask(asks, costs, padded)
         for tip, _ in among:
             if guesses := answers.get(tip.growth.round):
                 forecast = tip.growth.forecasts[tip.node]
@@ -171,30 +176,35 @@ class Allocator:
                 forecast.candidates = self._experience.calibration.merge(forecast.offers)
                 forecast.consulted.append(name)
 
-    def _worth_asking(self, name: str, among: list[tuple[Tip, Drafter]]) -> list[Ask]:
-        own = self._experience.costs[name].curve(sum(len(tip.growth.round.text) for tip, _ in among))
+    def _worth_asking(self, name: str, among: list[tuple[Tip, Drafter]], own: Curve | None, padded: int) -> list[Ask]:
         # Until it has been timed, a drafter costs what the target would at its size.
         curve, rate = (own, self._rate) if own else (self.curve, self._rate * among[0][1].size)
-        step_price = rate * curve.seconds(len(among)) / len(among)
-        catch, useful = self._experience.catches[name].value, []
+        costs, catch = self._experience.costs[name], self._experience.catches[name].value
+        step_price = rate * costs.steps * curve.seconds(max(padded, len(among))) / len(among)
+        break_even = (self._price() + step_price) / max(0.01, min(catch, 0.8))
+        free, useful = [], []
         for tip, drafter in among:
             round, known = tip.growth.round, tip.growth.forecasts[tip.node].candidates
             gain = self._gain(tip.chance, known[0].chance if known else 0, catch, step_price)
-            if gain <= step_price / len(among) or not (unread := drafter.unread(round.text, tip.node.path)):
+            if gain <= LEAST_GAIN or (unread := drafter.unread(round.text, tip.node.path)) is None:
                 continue
-            # Falling a few tokens behind happens again and again. A longer backlog is read once, for the whole reply.
-            usual = min(unread, USUAL_BACKLOG)
-            good_guesses_to_come = catch * min(round.room, EXPECTED_REPLY + round.drafting.generated)
-            gain -= rate * (curve.seconds(unread) - curve.seconds(usual)) / max(1, good_guesses_to_come)
-            useful.append((gain, usual, Ask(round, drafter, tip.node, unread)))
+            ask = Ask(round, drafter, tip.node, unread, tip.chance / break_even)
+            if not unread:
+                free.append(ask)
+            elif gain > step_price / len(among):
+                # Falling a few tokens behind happens again and again. A longer backlog is read once, for the reply.
+                usual = min(unread, USUAL_BACKLOG)
+                good_guesses_to_come = catch * min(round.room, EXPECTED_REPLY + round.drafting.generated)
+                gain -= rate * (curve.seconds(unread) - curve.seconds(usual)) / max(1, good_guesses_to_come)
+                useful.append((gain, usual, ask))
         useful.sort(key=lambda entry: -entry[0])
         gains = itertools.accumulate(gain for gain, _, _ in useful)
         widths = itertools.accumulate(usual for _, usual, _ in useful)
         profits = [0.0]
         for count, (gain, width) in enumerate(zip(gains, widths, strict=True), 1):
-            rebuild = self._experience.costs[name].rebuilds.cost(Shape(width, count, count))
-            profits.append(gain - rate * (curve.seconds(width) + rebuild))
-        return [ask for _, _, ask in useful[: profits.index(max(profits))]]
+            seconds = curve.seconds(width := max(width, padded)) + costs.rebuilds.cost(Shape(width, count, count))
+            profits.append(gain - rate * costs.steps * seconds)
+        return free + [ask for _, _, ask in useful[: profits.index(max(profits))]]
 
     def _gain(self, chance: float, known: float, catch: float, step_price: float) -> float:
         """The tokens that a better guess adds, where the best guess so far is right with chance `known`."""
@@ -210,7 +220,9 @@ class Allocator:
         # A drafter knows when it is sure, so its guesses are worth more than guesses of the average chance.
         right = known + (1 - known) * catch
         spread = SPREAD * math.sqrt(right * (1 - right) * catch)
-        better = (surplus(chance * min(1, right + spread)) + surplus(chance * (right - spread))) / 2
+        doubtful = right - spread
+        runner_up = surplus(chance * min(doubtful, RUNNER_UP * (1 - doubtful) * catch))
+        better = (surplus(chance * min(1, right + spread)) + surplus(chance * doubtful) + runner_up) / 2
         return better - surplus(chance * known)
 
     def _prune(self) -> None:

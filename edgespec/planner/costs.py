@@ -15,6 +15,7 @@ TRUSTED = 5  # samples, after which a width's cost is believed
 HEARSAY = 3  # samples that a cost counts for when it comes from another run, or another length of context
 STALE = 100  # passes without a sample, after which it is doubted again
 MEMORY = 30  # samples that a width's cost is averaged over
+PADDED, PADDING_SHARE = 4, 1.3
 REFRESH = 8  # passes for which a table of trusted costs stands
 UNTRIED_SLOPE = 0.03  # of one token's cost, for each further token, until a wider pass has been seen
 OPTIMISM = 0.7  # of the slope seen so far, beyond the widest pass seen; without it no wider one would be tried
@@ -114,6 +115,11 @@ class Curve:
             table.append(max(shape[-1] + rise, per_token * width))
         return table
 
+    def cheap_width(self, rebuild: float) -> int:
+        """To which a draft's steps are padded; 0 for none. A single token's cost must be known first."""
+        is_cheap = self.seconds(PADDED) <= PADDING_SHARE * self.seconds(1) + rebuild
+        return PADDED if self.samples.get(1, 0) >= TRUSTED and is_cheap else 0
+
     def seconds(self, width: int) -> float:
         if width <= MAX_WIDTH:
             return self.level * self._shape_table()[width]
@@ -127,6 +133,10 @@ class Costs:
         self.prior = prior
         self.curves: dict[int, Curve] = {}
         self.rebuilds = Rebuilds()
+        self.steps = 1.0  # passes that a drafter's guess has taken lately
+
+    def count_steps(self, steps: int) -> None:
+        self.steps += (steps - self.steps) / MEMORY
 
     def record(self, width: int, context: int, seconds: float) -> None:
         if seconds <= 0:

@@ -9,6 +9,8 @@ from edgespec.drafters.base import Guesses
 from edgespec.planner.asking import Ask, Asker
 from edgespec.planner.costs import Costs
 
+SURE = 10  # a margin at which a drafter takes any step that is likely to help
+
 
 def draft_chains(rounds: Sequence[Round], places: int, asker: Asker, costs: Mapping[str, Costs]) -> int:
     """The chains grow evenly, until they are whole or have `places` tokens in all. Returns how many they have."""
@@ -33,8 +35,8 @@ def gather_offers(
     for round, end in ends.items():
         for drafter in round.drafters:
             offers[round][drafter.name] = Guesses() if drafter.size else round.ask(drafter, end)
-            if drafter.size and (unread := drafter.unread(round.text, end.path)):
-                asks[drafter.name].append(Ask(round, drafter, end, unread))
+            if drafter.size and (unread := drafter.unread(round.text, end.path)) is not None:
+                asks[drafter.name].append(Ask(round, drafter, end, unread, SURE))
     for name, together in asks.items():
         for round, guesses in asker.ask(together, costs[name]).items():
             offers[round][name] = guesses

@@ -43,7 +43,7 @@ class Speculator:
             drafters, self._told_off = [], True
         elif rollback and length and length > rollback:
             raise SettingsError(f"`draft_length` can be at most {rollback} for the recurrent {self._target_name}.")
-        return Drafting(drafters, length, self._is_end) if drafters and length != 0 else Drafting()
+        return Drafting(drafters, length, self._is_end, self._notify) if drafters and length != 0 else Drafting()
 
     def forget(self) -> None:
         for drafter in self.drafters.values():

@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +19,7 @@ Ids = NDArray[np.intp]
 Probs = NDArray[np.float64]
 Mask = NDArray[np.bool_]  # for each token, whether it may come
 Ranking = tuple[list[int], list[float]]  # a few tokens, the likeliest first, and their probabilities
+USUAL_LOGIT = 16  # of a model's favourite. The penalty for repeats depends on it
 RANKED = 12  # tokens of a draft's ranking
 
 
@@ -78,8 +79,12 @@ def softmax(scores: NDArray[np.floating], temperature: float = 1.0) -> Probs:
     return weights
 
 
+def has_penalties(settings: Sampling) -> bool:
+    return (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) != (1, 0, 0)
+
+
 def penalize(logits: Logits, history: Sequence[int], settings: Sampling) -> Logits:
-    if (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) == (1, 0, 0):
+    if not has_penalties(settings):
         return logits
     counts = Counter(token for token in history[-PENALTY_WINDOW:] if token < len(logits))
     ids, logits = list(counts), logits.copy()
@@ -182,9 +187,30 @@ class Sampler:
         """A draft's view of what `choose` will give for the target: its own choice first, then the runners-up."""
         if self.settings.temperature == 0:
             return favourites(self._adjusted(logits, history), count)
-        choices = self.distribution(logits, history)
+        return self._noisy_ranking(self.distribution(logits, history), len(history), count)
+
+    def preferences_among(self, weights: Mapping[int, float], history: Sequence[int]) -> Ranking:
+        """The same for a draft that only has a weight for each of a few tokens. The rejection rule has no noise."""
+        settings, allowed, tokens = self.settings, self.allowed(history), list(weights)
+        if not tokens:
+            raise NoChoiceError("The draft has no token to offer.")
+        if allowed is None and not (settings.temperature or settings.logit_bias or has_penalties(settings)):
+            total = sum(weights.values())
+            tokens.sort(key=weights.__getitem__, reverse=True)
+            return tokens, [weights[token] / total for token in tokens]
+        # These logits and the recent tokens are numbered by their places in `tokens`.
+        scores = [USUAL_LOGIT + math.log(weights[token]) + settings.logit_bias.get(token, 0) for token in tokens]
+        recent = [tokens.index(token) for token in history[-PENALTY_WINDOW:] if token in weights]
+        logits, allowed = np.array(scores, np.float32), None if allowed is None else allowed[tokens]
+        if settings.temperature and self.coupled:
+            choices = to_distribution(logits, recent, settings, allowed)
+            return self._noisy_ranking(Distribution(np.array(tokens)[choices.ids], choices.probs), len(history), RANKED)
+        places, probs = favourites(adjust(logits, recent, settings, allowed), RANKED)
+        return [tokens[place] for place in places], probs
+
+    def _noisy_ranking(self, choices: Distribution, position: int, count: int) -> Ranking:
         # Undoing the temperature puts the gaps back on the scale of logits, where the two models' errors are.
-        scores = self._noisy_scores(choices, len(history)) * self.settings.temperature
+        scores = self._noisy_scores(choices, position) * self.settings.temperature
         order = np.argsort(-scores)[:count]
         return ranking(choices.ids[order].tolist(), scores[order].tolist())
 

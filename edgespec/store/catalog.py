@@ -32,6 +32,11 @@ class Entry:
         return self.billions * 1e9 * (8.5 if self.kind == "q8_0" else 5.5) / 8
 
     @property
+    def download_size(self) -> int:
+        """In bytes. Safetensors take two for each weight."""
+        return int(self.billions * 2e9 if self.pre_tokenizer else self.rough_size)
+
+    @property
     def path(self) -> Path:
         """Of a model that has a `pre_tokenizer`."""
         return models_folder() / f"{self.name.replace(':', '-')}-{self.kind}.gguf"

@@ -62,7 +62,9 @@ class Result:
 def train(order: Order, notify: Callable[[str], None], progress: Progress) -> Result | None:
     with ExitStack() as resources:
         target = resources.enter_context(closing(ModelFile(order.target)))
-        draft = resources.enter_context(closing(drafts.open_checked(target, order.draft))) if order.draft else None
+        draft = None
+        if order.draft:
+            draft = resources.enter_context(closing(drafts.open_checked(target, order.draft, needs_same_tokens=True)))
         if order.kind and order.output:
             check_models(order.kind, target, draft)
             room.check_student(target, draft, order.output)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tiny_models import TOKENS, write_eagle
 
 from edgespec import EdgespecError, Sampling, Speculation
-from edgespec.cli.bench_runs import BUILT_IN, read_prompts
+from edgespec.cli.bench_runs import read_prompts
 from edgespec.engine import prefill
 from edgespec.engine.stream import Multiplexer
 from edgespec.model import shared_length
@@ -112,7 +112,7 @@ def test_the_same_inside_llama_cpp(tiny, engine, kernels, small_cache, tmp_path,
 
 def test_the_same_on_the_real_pair(real, kernels, small_cache):
     with OpenEngine(real("360m"), real("135m"), context_size=256, parallel=4) as engine:
-        prompts = [engine.encode(prompt.messages) for prompt in read_prompts(BUILT_IN) if len(str(prompt)) < 400]
+        prompts = [engine.encode(prompt.messages) for prompt in read_prompts(None) if len(str(prompt)) < 400]
         started = run_with_random_arrivals(engine, prompts[:8], random.Random(0), 90, {})
         assert engine.scheduler.activity().preemptions > 0
         check_against_lone_runs(engine, started)

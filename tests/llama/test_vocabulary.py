@@ -13,7 +13,6 @@ from edgespec.chat import template
 from edgespec.chat.messages import Message
 from edgespec.chat.template import ChatTemplate, Rendered
 from edgespec.errors import EdgespecError
-from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
 
 BOS = TOKENS.index("<s>")
@@ -101,9 +100,3 @@ def test_a_few_tokens_may_differ(tiny, engine, change):
     pair = engine(tiny(), tiny(**change))
     drafted = ask(pair, "hi", EIGHT, max_tokens=30)
     assert drafted.tokens == ask(pair, "hi", PLAIN, max_tokens=30).tokens and drafted.stats.accepted > 0
-
-
-def test_a_foreign_vocabulary_is_refused_before_any_weights_load(tiny, real, engine, monkeypatch):
-    monkeypatch.setattr(LlamaModel, "__init__", lambda *_: pytest.fail("weights were loaded"))
-    with pytest.raises(EdgespecError, match=r"token 0 is '<\|endoftext\|>' in the target and '<unk>' in the draft"):
-        engine(real("135m"), tiny())

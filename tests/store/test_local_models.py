@@ -12,6 +12,7 @@ from tiny_models import TOKENS
 
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile
+from edgespec.llama.vocabulary_match import first_difference
 from edgespec.store import catalog, drafts
 
 FOREIGN = [*TOKENS[:-50], *reversed(TOKENS[-50:])]
@@ -70,34 +71,44 @@ def test_other_programs_models_are_listed_and_run_and_never_changed(cli, tiny, u
 
 def test_auto_takes_the_best_compatible_draft_and_passes_over_the_rest(cli, tiny, user_home, home, tmp_path):
     target = put(tiny(layers=16), tmp_path / "mine/target.gguf")
-    put(tiny(layers=1, tokens=FOREIGN), home / "models/foreign.gguf")
+    put(tiny(layers=1, tokens=FOREIGN, template=None), home / "models/foreign-base.gguf")
+    put(tiny(layers=6, tokens=FOREIGN), home / "models/foreign-large.gguf")
     put(tiny(layers=12), home / "models/large.gguf")
     (home / "models/truncated.gguf").write_bytes(tiny(layers=1).read_bytes()[:-100])
     (home / "models/unknown.gguf").write_bytes(tiny(layers=1).read_bytes().replace(b"blk.0.attn_q", b"blk.0.attn_x"))
     assert cli("run", target, *ASK).stderr == ""
 
-    put(tiny(layers=1, kind=Kind.F16), home / "models/slow.gguf")
     put(tiny(layers=6), target.with_name("beside.gguf"))
     assert f"The draft is {target.with_name('beside.gguf')}" in cli("run", target, *ASK).stderr
+    put(tiny(layers=1, tokens=FOREIGN), home / "models/foreign.gguf")  # gains more than a large relative
+    assert "The draft is foreign.gguf" in cli("run", target, *ASK).stderr
+    put(tiny(layers=1, kind=Kind.F16), home / "models/unquantised.gguf")
     give_to_ollama(user_home, tiny(layers=1), "small/1b")
     done = cli("run", target, *ASK)
     assert done.stderr == "Note: The draft is small:1b.\n" and json.loads(done.stdout)["stats"]["drafted"] >= 8
     assert cli("run", target, *ASK, "--draft", "none").stderr == ""
 
 
-def test_auto_names_the_draft_to_pull_and_downloads_nothing(cli, real, hub, tmp_path):
-    (target := tmp_path / "renamed.gguf").symlink_to(real("360m"))
-    done = cli("run", target, *ASK)
-    assert done.returncode == 0 and "edgespec pull smollm2:135m" in done.stderr and hub.requests == []
+def test_a_terminal_user_is_told_once_which_draft_to_pull_and_nothing_is_downloaded(cli, chat, tiny, hub, monkeypatch):
+    target = tiny(layers=2)
+    with target.open("ab") as file:
+        file.truncate(1 << 30)  # as large as a model that a draft would help, without taking the disk
+    assert cli("run", target, *ASK).stderr == ""
+    first, second = (" ".join(chat(target).opening.split()) for _ in range(2))
+    assert "edgespec pull smollm2:135m" in first and "270 MB" in first and "edgespec pull" not in second
     assert "edgespec pull smollm2:135m" in cli("inspect", target).stdout
+    assert "edgespec pull" not in cli("inspect", tiny()).stdout
     check_refusal(cli("inspect", "smollm2:135m"), 1, "edgespec pull smollm2:135m")
     assert hub.requests == []
 
 
-def test_a_foreign_draft_is_refused_with_the_first_difference_and_a_file_that_fits(cli, tiny, user_home):
-    give_to_ollama(user_home, tiny(layers=1), "small/1b")
-    done = cli("run", tiny(layers=8), "--draft", tiny(tokens=FOREIGN), *ASK)
-    check_refusal(done, 1, f"token {len(TOKENS) - 50} is", "small:1b fits")
+def test_list_and_bench_know_the_draft_that_run_would_take(cli, tiny, user_home, home):
+    put(tiny(layers=12), home / "models/target.gguf")
+    put(tiny(layers=1, tokens=FOREIGN), home / "models/foreign.gguf")
+    rows = json.loads(cli("list", "--json").stdout)
+    assert {row["name"]: row["draft"] for row in rows} == {"target.gguf": "foreign.gguf", "foreign.gguf": None}
+    done = cli("bench", home / "models/target.gguf", "--spec", "draft", "--kernels", "auto", "-n", 2)
+    assert "draft with foreign.gguf" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -106,7 +117,7 @@ def test_a_foreign_draft_is_refused_with_the_first_difference_and_a_file_that_fi
         ({"layers": 1}, None, 0, "fits. The vocabularies are the same."),
         ({"padding": 128, "context": 256}, None, 0, "128 added tokens"),
         ({"layers": 8}, None, 0, "too much to pay"),
-        ({"tokens": FOREIGN}, None, 1, "does not fit. The vocabularies differ: token"),
+        ({"tokens": FOREIGN}, None, 0, "another vocabulary"),
         ({"metadata": {"pooling_type": 1}}, None, 1, "embedding model"),
         ({}, lambda data: data[:-100], 1, "truncated"),
         ({}, lambda data: b"some text", 1, "not a GGUF file"),
@@ -130,9 +141,7 @@ def test_a_split_model_that_lacks_a_part(cli, tiny):
 def test_verdicts_on_llama_cpps_real_vocabularies():
     files = (llama_source.source_folder() / "models").glob("ggml-vocab-*.gguf")
     headers = {path.stem.removeprefix("ggml-vocab-"): Header(path) for path in files}
-    fitting = {
-        (a, b) for a in headers for b in headers if a <= b and not drafts.first_difference(headers[a], headers[b])
-    }
+    fitting = {(a, b) for a in headers for b in headers if a <= b and not first_difference(headers[a], headers[b])}
     assert len(headers) >= 19
     assert fitting - {(name, name) for name in headers} == {
         ("gpt-neox", "mpt"),
@@ -145,17 +154,20 @@ def test_verdicts_on_llama_cpps_real_vocabularies():
 @pytest.mark.parametrize(("vocabulary", "family"), [("llama-bpe", "llama3"), ("qwen2", "qwen2.5")])
 def test_the_catalogs_families_match_real_vocabularies(vocabulary, family):
     entries, families = catalog.read_catalog()
-    assert all(entries[known.draft].family == name for name, known in families.items() if known.draft)
+    assert all(known.draft in entries for known in families.values() if known.draft)
     with closing(ModelFile(llama_source.source_folder() / "models" / f"ggml-vocab-{vocabulary}.gguf")) as file:
-        file.size = 5e9
-        assert drafts.to_pull(file) == families[family].draft
-        file.size = 5e8  # --draft auto would not take it
+        file.size = 2e10
+        assert drafts.to_pull(file).name == families[family].draft
+        file.size = 2e9  # the relative would be too large
+        assert drafts.to_pull(file).name == "smollm2:135m"
+        file.size = 2e8
         assert drafts.to_pull(file) is None
 
 
-def test_a_family_without_a_draft(cli, user_home):
+def test_a_family_without_a_small_model_is_given_a_draft_of_another(cli, user_home):
     rows = {row["name"]: row for row in json.loads(cli("list", "--catalog", "--json").stdout)}
-    assert rows["smollm3:3b"]["draft"] is None and rows["smollm2:1.7b"]["draft"] == "smollm2:135m"
+    assert rows["smollm3:3b"]["draft"] == rows["smollm2:1.7b"]["draft"] == "smollm2:135m"
+    assert rows["granite3.1-moe:1b"]["draft"] is None
     target = Header(llama_source.source_folder() / "models" / "ggml-vocab-llama-bpe.gguf")
     target.architecture, target.size = "smollm3", 5e9
-    assert drafts.to_pull(target) is None
+    assert drafts.to_pull(target).name == "smollm2:135m"

@@ -1,0 +1,91 @@
+"""Guesses with a small model of another vocabulary (Timor et al., 2025).
+
+The draft stays in its own world. It reads the messages through its own template, and the reply as text in its own
+tokens. Its guesses are offered as the target's tokens, with no probabilities, so verification is as for `lookup`.
+"""
+
+from contextlib import suppress
+
+from edgespec.chat.template import ChatTemplate, Rendered
+from edgespec.drafters.base import Guesses, Opening, Path, Question, modest_guesses
+from edgespec.drafters.draft_model import DraftModel
+from edgespec.drafters.retokenizer import Retokenizer
+from edgespec.drafters.translation import Translation, Vocabularies
+from edgespec.errors import EdgespecError
+from edgespec.model import SlotPool
+from edgespec.sampling.sampler import RANKED, NoChoiceError, Sampler
+
+SAMPLED = 24  # of the draft's tokens that are translated when the target samples, since noise may favour any of them
+# A guess that may go on inside one token of the target is worth one more step if it is this likely to be reached, as a
+# share of the chance at which a step pays. After a word, the step mostly just serves the next guess.
+AFTER_A_WORD, AFTER_A_SIGN = 1.5, 0.35
+
+
+class Bridge(DraftModel):
+    rows = 2
+
+    def __init__(self, pool: SlotPool, vocabularies: Vocabularies, template: ChatTemplate | None, size: float) -> None:
+        self._vocabularies, self._template = vocabularies, template
+        super().__init__(pool, len(vocabularies.target.pieces), size)
+
+    def follow(self, opening: Opening) -> None:
+        self._opening = opening
+        self._own: Retokenizer | None = None
+        self._start = self._read = 0  # of the target's tokens: where the text that is retokenised begins, and ends
+        self._answer: tuple[tuple[int, Path], Guesses] | None = None  # for a length of text and a path
+
+    def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
+        question = Question(self, text, path, sampler, margin=0)
+        if not self._answer or self._answer[0] != (len(text), path):
+            self.prepare([question], 0)
+            self._wanted(question)
+        answer, self._answer = self._answer, None
+        return answer[1] if answer else Guesses()
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.follow(Opening(0, None))
+
+    def _wanted(self, question: Question) -> list[int] | None:
+        _, text, path, sampler, margin = question
+        history, self._answer = self._history(text, path), None
+        if not (rows := self._runner.rows_after(history)):
+            return history
+        whole, target = [*text, *path], self._vocabularies.target
+        end = target.vocabulary.end_of_turn if self._opening.messages else target.vocabulary.eos
+        count = SAMPLED if sampler.settings.temperature else RANKED
+        last = whole[-1] if len(whole) > self._start else None
+        try:
+            translation = Translation(self._vocabularies, count, last, end, sampler.allowed(whole))
+            translation.read(rows, history[-1])
+            translation.weights.pop(-1, None)  # the target has no token for an end
+            guesses = modest_guesses(*sampler.preferences_among(translation.weights, whole))
+        except NoChoiceError:
+            guesses = Guesses()
+        self._answer = (len(text), path), guesses
+        if not guesses.tokens or guesses.tokens[0] not in translation.unfinished:
+            return None
+        weight, tokens, spelled = translation.unfinished[guesses.tokens[0]]
+        chance = guesses.chances[0] * weight / translation.weights[guesses.tokens[0]]
+        is_worth_a_step = chance * margin >= (AFTER_A_WORD if spelled[-1:].isalpha() else AFTER_A_SIGN)
+        return [*history[:-1], *tokens] if is_worth_a_step and target.followers(spelled) else None
+
+    def _history(self, text: list[int], path: Path) -> list[int]:
+        pieces = self._vocabularies.target.pieces
+        own = self._own = self._own or self._begin()
+        if self._read < len(text):
+            unread, self._own = text[self._read :], None  # after an interrupt, it begins again
+            own.extend(b"".join([pieces[token] for token in unread]))
+            self._own, self._read = own, len(text)
+        return self._runner.follow(own.settled) + own.rest(b"".join([pieces[token] for token in path]))
+
+    def _begin(self) -> Retokenizer:
+        """Without messages, or a template that takes them, the draft reads the target's prompt as text."""
+        draft, (length, messages) = self._vocabularies.draft, self._opening
+        prompt, self._start = Rendered("", None), 0
+        if messages and self._template:
+            with suppress(EdgespecError):
+                prompt, self._start = self._template.render(messages), length
+        self._read = self._start
+        parts = prompt.parts and [draft.spellable(part) for part in prompt.parts]
+        return Retokenizer(draft, draft.vocabulary.encode(Rendered(draft.spellable(prompt.text), parts)))

@@ -1,0 +1,144 @@
+"""Runs a draft model for one request, in the draft's own tokens, and remembers its latest logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from edgespec.drafters.ngrams import NGrams
+from edgespec.model import MAX_OUTPUTS, Feed, Logits, Slot, SlotPool, rewind, shared_length
+from edgespec.sampling.sampler import Ranking
+
+WINDOW = 2048  # tokens that a draft sees, at most. With more, its KV cache would outweigh a small model's weights
+KEPT_START = 1 / 16  # of the window, for the start of the text, where the instructions tend to be
+MARGIN = 96  # tokens of its context that are left for guesses
+REMEMBERED = 12  # rows
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """The draft's opinion of what follows some history."""
+
+    logits: Logits
+    children: dict[int, "Row"] = field(default_factory=dict)  # after one more token, where that has been scored
+    ranking: Ranking | None = None  # for whoever first needs it
+
+
+class DraftRunner:
+    """It takes a slot when it is first asked. A history is the result of `follow`, and then any drafted tokens."""
+
+    def __init__(self, pool: SlotPool, ngrams: NGrams, rows: int) -> None:
+        """A guess needs the logits after each of a history's last `rows` tokens."""
+        self._pool, self._model, self._ngrams, self._wanted_rows = pool, pool.model, ngrams, rows
+        self._slot: Slot | None = None
+        self._rows: dict[int, Row] = {}  # by the label of the last token's cell
+        self._committed = 0  # tokens of each history
+
+    def follow(self, text: list[int]) -> list[int]:
+        """What it sees of a committed text. The middle of a long one is dropped, half a window at a time."""
+        context = self._model.context_size
+        window = min(WINDOW, context - min(MARGIN, context // 4))
+        start, step = int(KEPT_START * window), max(1, window // 2)
+        dropped = step * -(-max(0, len(text) - window) // step)
+        seen = text[:start] + text[start + dropped :]
+        self._committed = len(seen)
+        return seen
+
+    def rows_after(self, history: list[int]) -> list[Row] | None:
+        """Those that a guess needs, if they are remembered."""
+        if not self._slot:
+            return None
+        start = min(shared_length(self._slot.tokens, history), max(1, len(history) - self._wanted_rows + 1))
+        rows = [self._rows.get(self._slot.cells[start - 1])] if start else [None]
+        for token in history[start:]:
+            if not rows[-1]:
+                break
+            rows.append(rows[-1].children.get(token))
+        return [row for row in rows[-self._wanted_rows :] if row] if rows[-1] else None
+
+    def unread(self, history: list[int]) -> int | None:
+        if self.rows_after(history):
+            return 0
+        slot = self._slot_for(history)
+        return max(1, len(history) - shared_length(slot.tokens, history)) if slot else None
+
+    def read_ahead(self, history: list[int], count: int) -> int:
+        """It leaves the tokens whose logits are needed."""
+        history = history[: len(history) - self._wanted_rows + 1]
+        if not (slot := self._slot_for(history)) or shared_length(slot.tokens, history) >= len(history) - 1:
+            return 0
+        piece = rewind(slot, history)[:-1][:count]
+        if not self._pool.make_room(len(piece)):
+            return 0
+        self._model.expect(piece)
+        slot.feed(piece, outputs=0)
+        self._ngrams.learn(slot.tokens, len(piece))
+        return len(piece)
+
+    def release(self) -> None:
+        slot, self._slot, self._rows = self._slot, None, {}
+        if slot:
+            self._pool.release(slot)
+
+    @staticmethod
+    def step(histories: Sequence[tuple["DraftRunner", list[int]]], width: int) -> int:
+        """Scores them all in one pass, and returns its width: 0 if there was no room.
+
+        A lone history is padded to `width` with what the draft is likely to go on with. Where that comes true, the
+        next guess needs no pass. And passes of one shape share their graph.
+        """
+        padded = width if len(histories) == 1 else 0
+        feeds = {runner: feed for runner, history in histories if (feed := runner._feed_for(history, padded))}
+        if not feeds:
+            return 0
+        pool, total = next(iter(feeds))._pool, sum(feed.width for feed in feeds.values())
+        if total > pool.model.chunk or sum(feed.outputs for feed in feeds.values()) > MAX_OUTPUTS:
+            return sum(DraftRunner.step([one], 0) for one in histories)
+        if not pool.make_room(total):
+            return 0
+        for runner, logits in zip(feeds, pool.model.run(list(feeds.values())), strict=True):
+            runner._remember(logits)
+        return total
+
+    def _slot_for(self, history: list[int]) -> Slot | None:
+        if not 0 < len(history) <= self._model.context_size:
+            return None
+        if not self._slot:
+            self._slot = self._pool.acquire(history)
+            if self._slot:
+                rewind(self._slot, history)  # a slot that cannot be cut there loses more, and `unread` must count that
+        return self._slot
+
+    def _feed_for(self, history: list[int], width: int) -> Feed | None:
+        if not (slot := self._slot_for(history)):
+            return None
+        unread = rewind(slot, history)
+        if len(unread) < self._wanted_rows and slot.cells and slot.cells[-1] not in self._rows:
+            unread = rewind(slot, history[:-1]) + history[-1:]
+        while len(unread) > self._model.chunk and self.read_ahead(history[: self._committed + 1], self._model.chunk):
+            unread = history[len(slot.tokens) :]
+        if len(unread) > self._model.chunk:
+            return None
+        self._model.expect(unread)
+        self._ngrams.learn(history, len(unread))
+        if self._model.max_rollback is not None:
+            return self._recurrent_feed(slot, history)
+        padding = self._ngrams.continuation(history, max(0, width - len(unread)))
+        tokens = unread + padding[: self._model.context_size - len(history)]
+        return Feed(slot, tokens, len(tokens) if len(tokens) <= width else min(len(tokens), self._wanted_rows))
+
+    def _recurrent_feed(self, slot: Slot, history: list[int]) -> Feed:
+        if len(slot.tokens) <= (safe := self._committed - self._wanted_rows + 1) and len(history) > self._committed:
+            # Drafted tokens are about to enter a state that cannot simply be cut.
+            slot.feed(history[len(slot.tokens) : safe], outputs=0)
+            slot.checkpoint()
+        unread = history[len(slot.tokens) :]
+        return Feed(slot, unread, min(len(unread), self._wanted_rows))
+
+    def _remember(self, logits: Logits) -> None:
+        assert self._slot
+        tokens, cells = self._slot.tokens, self._slot.cells
+        for at, scores in enumerate(logits.copy(), len(tokens) - len(logits)):
+            row = self._rows[cells[at]] = Row(scores)
+            if at and (parent := self._rows.get(cells[at - 1])):
+                parent.children[tokens[at]] = row
+        for cell in list(self._rows)[:-REMEMBERED]:
+            del self._rows[cell]

@@ -1,0 +1,51 @@
+"""A rough guess at what a draft gains, before it has run. It only ranks files; the planner then measures."""
+
+import math
+
+from edgespec.drafters.registry import HEADS
+from edgespec.llama import vocabulary_match
+from edgespec.llama.experts import relative_size, size_read
+from edgespec.llama.header import Header
+from edgespec.planner import theory
+from edgespec.store import trained
+
+# Acceptance is SmolLM2-135M's for its own family, and rises slowly with each doubling of the parameters.
+USUAL_ACCEPTANCE, USUAL_PARAMETERS, PER_DOUBLING, MOST_DOUBLINGS = 0.74, 135e6, 0.03, 2
+OTHER_VOCABULARY, OTHER_TRAINING = (
+    0.07,
+    0.05,
+)  # lost; the second where only one of the two is a chat model
+PUBLISHED_HEAD = 0.8  # acceptance, as their makers report it
+# In passes of the target. A small model runs further from the bandwidth than its target does.
+STEP_OVERHEAD, SMALL_MODEL_COST, PASS_COSTS = 0.03, 1.2, (1.0, 1.03, 1.06, 1.1, 1.2)
+SLOW_TYPE_COST = 2.5
+# Those that our kernels run.
+FAST_TYPES = frozenset(
+    ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4")
+) | {"f16", "bf16", "f32"}
+
+
+def expected_gain(target: Header, draft: Header) -> float:
+    """The speed-up over plain decoding."""
+    share = relative_size(draft, target) * (1 if next(iter(draft.weight_types)) in FAST_TYPES else SLOW_TYPE_COST)
+    if record := trained.record_of(draft):
+        return gain_of(target, record.acceptance, share)
+    if draft.architecture in HEADS:
+        return gain_of(target, PUBLISHED_HEAD, share)
+    acceptance = acceptance_of(draft.parameters, vocabulary_match.is_shared(target, draft))
+    return gain_of(target, acceptance - OTHER_TRAINING * (is_chat_model(target) != is_chat_model(draft)), share)
+
+
+def acceptance_of(parameters: float, shares_vocabulary: bool) -> float:
+    doublings = min(max(math.log2(parameters / USUAL_PARAMETERS), -MOST_DOUBLINGS), MOST_DOUBLINGS)
+    return USUAL_ACCEPTANCE + PER_DOUBLING * doublings - OTHER_VOCABULARY * (not shares_vocabulary)
+
+
+def gain_of(target: Header, acceptance: float, share: float) -> float:
+    """`share` is what a step of the draft reads, of what the target's does. A wider pass may wake more experts."""
+    costs = [cost * size_read(target, width) / size_read(target) for width, cost in enumerate(PASS_COSTS, 1)]
+    return max(theory.speed_ups(acceptance, STEP_OVERHEAD + SMALL_MODEL_COST * share, costs)[1:])
+
+
+def is_chat_model(model: Header) -> bool:
+    return bool(model.metadata("tokenizer.chat_template"))
