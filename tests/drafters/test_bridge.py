@@ -6,12 +6,15 @@ import random
 import llama_source
 import numpy as np
 import pytest
+from fakes import FakeModel
 from helpers import AUTO, EIGHT, PLAIN, ask
 from tiny_models import TOKENS
 
 from edgespec import EdgespecError, Message, Sampling, Speculation
 from edgespec.decoding.round import Drafting
+from edgespec.drafters.base import Question
 from edgespec.drafters.bridge import Bridge
+from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.retokenizer import Retokenizer
 from edgespec.drafters.translation import Vocabularies
 from edgespec.engine.output import TokenList
@@ -115,10 +118,14 @@ def knowing(own, text, is_right=lambda _: True):
     return FunctionModel(logits_after, len(own.pieces), 4096)
 
 
-def run(kinds, text, is_right=lambda _: True, length=4):
-    """The first token of the text is the prompt. Returns the share of later passes that began with a right guess."""
+def run(kinds, text, is_right=lambda _: True):
     target, draft = map(table, kinds)
-    bridge = Bridge(PrefixCache(knowing(draft, text, is_right)), Vocabularies(draft, target), None, size=0.01)
+    return share_guessed(target, draft, knowing(draft, text, is_right), text)
+
+
+def share_guessed(target, draft, draft_model, text):
+    """Of the positions that had a guess, or should have had one. The text's first token is the prompt."""
+    bridge = Bridge(PrefixCache(draft_model), Vocabularies(draft, target), None, size=0.01)
     tokens, sources = list(target.encode(text)), []
 
     class Output(TokenList):
@@ -127,7 +134,7 @@ def run(kinds, text, is_right=lambda _: True, length=4):
             return super().push(token)
 
     sampler = Sampler(Sampling(temperature=0, max_tokens=len(tokens) - 1), coupled=True)
-    request = Request(tokens[:1], sampler, Drafting([bridge], length), Output())
+    request = Request(tokens[:1], sampler, Drafting([bridge], 4), Output())
     Scheduler(PrefixCache(knowing(target, text)), Planner(Experience())).run(request)
     assert request.text == tokens
     return sources.count("draft") / (sources.count("draft") + sources.count("recovered") + sources.count("plain") - 1)
@@ -210,10 +217,23 @@ def test_a_draft_that_fails_in_mid_reply_is_dropped_with_a_notice(tiny, engine, 
     assert next(calls) > 10
 
 
-def test_a_real_draft_guesses_the_text_of_a_target_with_other_ids(real, engine, tiny, kernels):
-    pair = engine(tiny(), real("135m"))
-    grammar = 'root ::= "one two three four five six seven eight nine ten"'
-    reply = ask(
-        pair, "Count from one to ten in words.", Speculation(methods=("draft",), draft_length=4), grammar=grammar
-    )
-    assert reply.text.endswith("nine ten") and reply.stats.sources["draft"] > 5
+def test_a_real_draft_guesses_llama_3s_tokens(real, load, kernels):
+    model = load(real("135m"), kernels).model
+    text = b"The days of the week are Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, and Sunday.\n\n"
+    assert share_guessed(table("llama-bpe"), TokenTable(model.vocabulary), model, text) > 0.6
+
+
+def test_where_padding_is_cheap_a_step_also_serves_the_next_guess():
+    def logits_after(history):
+        return np.eye(4, dtype=np.float32)[(history[-1] + 1) % 4] * 9
+
+    steps = []
+    for width in (0, 4):
+        drafter = DraftModel(PrefixCache(model := FakeModel(logits_after)), 4, size=0.01)
+        sampler, text, path = Sampler(Sampling(temperature=0), coupled=True), [0, 1, 2, 3, 0, 1], ()
+        for _ in range(8):
+            drafter.prepare([Question(drafter, text, path, sampler, margin=1)], width)
+            path += drafter.guess(text, path, sampler).tokens[:1]
+        assert path == (2, 3, 0, 1) * 2
+        steps.append(len(model.passes))
+    assert steps == [8, 3]

@@ -10,6 +10,7 @@ from test_planner import CODE, NOISE, POEM, VOCAB, measured_costs, recording
 
 from edgespec.model import Branch, Feed
 from edgespec.planner.cost_cache import CostCache
+from edgespec.planner.costs import Curve
 from edgespec.planner.experience import TARGET
 from edgespec.planner.rebuilds import Rebuilds, shape_of
 
@@ -51,7 +52,8 @@ def test_the_shape_tells_when_llama_cpp_builds_its_graph_again(tiny, load, kerne
 
 
 @pytest.mark.parametrize("cost", [0, 0.3])
-def test_it_is_measured_for_each_model_and_kept_out_of_the_costs_of_widths(cost):
+def test_it_is_measured_for_each_model_and_kept_out_of_the_costs_of_widths(cost, monkeypatch):
+    monkeypatch.setattr(Curve, "cheap_width", lambda *_: 0)  # padded steps never change their shape
     simulation, _ = with_rebuilds("knee", cost)
     simulation.run(recording((600, 0.7)))
     costs = simulation.experience.costs
