@@ -14,6 +14,7 @@ class OpenEngine(Engine):
     def __init__(self, target, draft=None, notify=print, parallel=1, **loading):
         super().__init__(models := Models(target, draft, Loading(parallel=parallel, **loading), notify))
         self.models, self.vocabulary, self.scheduler = models, models.vocabulary, self._driver.scheduler
+        models.planner.time_step = lambda *_: None  # or a tiny model's rounds would not be worth planning
         self.slot, self.draft_slot = models.target.slots[0], models.draft and models.draft.slots[0]
 
 

@@ -46,7 +46,7 @@ class Scheduler:
     def step(self) -> None:
         """Plans one pass, runs it, and commits its tokens."""
         self.admission.update()
-        running = self.admission.running.copy()
+        running, began = self.admission.running.copy(), self._clock()
         plan = self._plan(running)
         if not (feeds := [*(round.feed() for round in plan.rounds.values()), *plan.pieces]):
             return
@@ -70,6 +70,8 @@ class Scheduler:
         self._planner.time_pass(shape, plan.context, finished - started, bool(plan.decoding))
         if plan.allocator:
             self._planner.review(plan.allocator, plan.decoding)
+        if len(running) == len(plan.decoding) == 1:
+            self._planner.time_step(plan.allocator, self._clock() - finished + started - began)
         self.admission.retire()
 
     def run(self, request: Request) -> None:

@@ -92,6 +92,12 @@ class Allocator:
         forks = sum(max(0, len(node.children) - 1) for growth in growths for node in growth.round.root.walk())
         self.rebuild_seconds = self._rebuilds.cost(self._plain.with_guesses(self._width - self._plain.width, forks))
 
+    def expected_profit(self) -> float:
+        """The tokens that the guesses should add, less those that plain decoding would give in their time."""
+        kept = sum(tip.chance for tip, parent in self._added if tip.node in parent.children)
+        seconds = self._table[self._width] - self._table[self._plain.width] + self.rebuild_seconds + self.asker.seconds
+        return kept - seconds / self._table[1]
+
     def _next_wave(self) -> list[Tip]:
         wave: dict[Growth, Tip] = {}
         later = []

@@ -33,9 +33,16 @@ class Asker:
     clock: Clock
     deadline: float  # after which a drafter that is far behind its text waits for the next pass
     seconds: float = 0.0  # spent on guesses, without the backlogs
+    all_seconds: float = 0.0
 
     def ask(self, asks: Sequence[Ask], costs: Costs, width: int = 0) -> dict[Round, Guesses]:
         """The guesses of those drafters that could catch up with their texts in time. A step may be `width` wide."""
+        started = self.clock()
+        guesses = self._ask(asks, costs, width)
+        self.all_seconds += self.clock() - started
+        return guesses
+
+    def _ask(self, asks: Sequence[Ask], costs: Costs, width: int) -> dict[Round, Guesses]:
         steps: list[tuple[int, float]] = []  # each one's width, and when it began
         try:
             backlogs = [(ask, self._catch_up(ask, PIECE // len(asks), costs)) for ask in asks]

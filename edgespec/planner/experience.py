@@ -4,15 +4,18 @@ from collections import defaultdict
 
 from edgespec.planner.acceptance import Calibration, Yield
 from edgespec.planner.costs import Costs, Curve
+from edgespec.planner.overhead import Overhead
 
 TARGET = "target"
 HOPED_CATCH = 0.62
 HOPED_RIDE = 0.4
+HOPED_PROFIT = {False: 0.08, True: 0.4}  # by whether a round has a small costly drafter
 
 
 class Experience:
     def __init__(self) -> None:
         self.costs: defaultdict[str, Costs] = defaultdict(Costs)  # of TARGET, and of each costly drafter
+        self.overhead = Overhead()
         self.forget_acceptance()
 
     def forget_acceptance(self) -> None:
@@ -21,6 +24,8 @@ class Experience:
         self.catches: defaultdict[str, Yield] = defaultdict(lambda: Yield(HOPED_CATCH))
         # For each drafter with riders: its accepted tokens for each pass that carried them.
         self.rides: defaultdict[str, Yield] = defaultdict(lambda: Yield(HOPED_RIDE))
+        # The tokens that a lone request's round gains, less the price of its passes, where no drafter is sure.
+        self.profits = {has_drafter: Yield(hope) for has_drafter, hope in HOPED_PROFIT.items()}
         # For each number of requests in a pass: recent tokens, and their time in passes of one token.
         self._recent: dict[int, tuple[float, float]] = {}
 
@@ -33,5 +38,8 @@ class Experience:
     def record_pass(self, requests: int, tokens: int, passes: float) -> None:
         earlier_tokens, earlier_passes = self._recent[requests]
         self._recent[requests] = 0.95 * earlier_tokens + tokens, 0.95 * earlier_passes + passes
-        for effort in (*self.catches.values(), *self.rides.values()):
+        self.age(tokens)
+
+    def age(self, tokens: int) -> None:
+        for effort in (*self.catches.values(), *self.rides.values(), *self.profits.values()):
             effort.age(tokens)

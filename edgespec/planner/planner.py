@@ -5,20 +5,26 @@ import time
 from collections.abc import Sequence
 
 from edgespec.decoding.round import Round
+from edgespec.planner.acceptance import Yield
 from edgespec.planner.allocator import Allocator
 from edgespec.planner.asking import Asker
-from edgespec.planner.costs import MAX_WIDTH, Clock
+from edgespec.planner.costs import MAX_WIDTH, Clock, Curve
 from edgespec.planner.experience import TARGET, Experience
 from edgespec.planner.fixed import draft_chains
 from edgespec.planner.growth import Forecast, Growth
+from edgespec.planner.overhead import TRIAL_SHARE
 from edgespec.planner.rebuilds import Shape
 
 CATCHING_UP = 0.2  # seconds before a pass, for which drafters may read their backlogs
+SMALL = 0.25  # of the target's size: a drafter that is likely to pay
+FAIRLY_SURE, SURE = 0.4, 0.75  # a drafter's own opinions. A sure guess is mostly the first of many
 
 
 class Planner:
     def __init__(self, experience: Experience, clock: Clock = time.perf_counter) -> None:
         self.experience, self.clock = experience, clock
+        self._unplanned = 0  # rounds in a row
+        self._profit: Yield | None = None  # that the round being planned counts towards
 
     def plan(
         self, rounds: Sequence[Round], plain: Shape, context: int, places: int, is_shared: bool
@@ -38,6 +44,14 @@ class Planner:
         # Until a pass as narrow as this one has been timed, passes are plain, and give the scale.
         if not adaptive or not curve or curve.narrowest > plain.width or plain.width >= MAX_WIDTH:
             return None
+        self._profit = None
+        if not is_shared and not self._is_worth_planning(rounds[0], curve):
+            rounds[0].drafters = []  # nor do they learn from its pass
+            self._unplanned += 1
+            return None
+        if self._unplanned:
+            self.experience.age(self._unplanned)
+            self._unplanned = 0
         pace = self.experience.pace(len(rounds), curve)
         allocator = Allocator(self.experience, curve, pace, Asker(self.clock, deadline), plain, places)
         allocator.allocate([Growth(round) for round in adaptive])
@@ -50,14 +64,40 @@ class Planner:
         if is_decoding or shape.width > MAX_WIDTH:
             costs.record(shape.width, context, seconds)
 
+    def time_step(self, allocator: Allocator | None, seconds: float) -> None:
+        """Of a lone request's step, without the target's pass."""
+        if allocator:
+            self.experience.overhead.record(True, seconds - allocator.asker.all_seconds)
+        elif self._unplanned:
+            self.experience.overhead.record(False, seconds)
+
     def review(self, allocator: Allocator, rounds: Sequence[Round]) -> None:
         """Once the rounds are verified."""
+        if self._profit:
+            self._profit.add(allocator.expected_profit(), 1)
         for growth in allocator.growths:
             self._review_tree(growth)
         # The pace is that of the rounds alone, as if no prompt had been read beside them.
         curve, width = allocator.curve, sum(len(round.unread) + len(round.nodes) - 1 for round in rounds)
         passes = (allocator.asker.seconds + allocator.rebuild_seconds + curve.seconds(width)) / curve.seconds(1)
         self.experience.record_pass(len(rounds), sum(len(round.decided) for round in rounds), passes)
+
+    def _is_worth_planning(self, round: Round, curve: Curve) -> bool:
+        """See overhead.py."""
+        experience, plain = self.experience, curve.seconds(1)
+        overhead = experience.overhead.seconds / plain
+        self._profit = experience.profits[any(0 < drafter.size < SMALL for drafter in round.drafters)]
+        if self._profit.value >= overhead or self._unplanned * TRIAL_SHARE >= overhead:
+            return True
+        self._profit = None
+        # The pass changes its shape, and the next one changes it back.
+        price = overhead + (curve.seconds(2) - plain + 2 * experience.costs[TARGET].rebuilds.seconds) / plain
+        for drafter in round.drafters:
+            if not (drafter.size or drafter.is_understudy):
+                guesses = round.ask(drafter, round.root)
+                if guesses.tokens and guesses.chances[0] > min(max(price, FAIRLY_SURE), SURE):
+                    return True
+        return False
 
     def _review_tree(self, growth: Growth) -> None:
         round, rides = growth.round, self.experience.rides

@@ -20,6 +20,7 @@ Probs = NDArray[np.float64]
 Mask = NDArray[np.bool_]  # for each token, whether it may come
 Ranking = tuple[list[int], list[float]]  # a few tokens, the likeliest first, and their probabilities
 USUAL_LOGIT = 16  # of a model's favourite. The penalty for repeats depends on it
+LOWEST = np.finfo(np.float32).min
 RANKED = 12  # tokens of a draft's ranking
 
 
@@ -67,7 +68,7 @@ def top_ids(logits: Logits, count: int) -> Ids:
     else:
         peaks = logits.copy()
     peaks.partition(-count)
-    (ids,) = (logits >= max(peaks[-count], np.finfo(np.float32).min)).nonzero()
+    (ids,) = (logits >= max(peaks[-count], LOWEST)).nonzero()
     best: Ids = ids[(-logits[ids]).argsort(kind="stable")[:count]]
     return best
 

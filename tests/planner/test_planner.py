@@ -9,6 +9,7 @@ from simulation import MACHINES, Recording, Simulation
 
 from edgespec.drafters.base import Guesses
 from edgespec.planner.acceptance import Calibration
+from edgespec.planner.allocator import Allocator
 from edgespec.planner.cost_cache import CostCache
 from edgespec.planner.costs import Costs
 from edgespec.planner.experience import TARGET
@@ -42,6 +43,20 @@ def test_never_slower_than_plain_decoding(machine, accuracy, draft_size):
     simulation = Simulation(machine, VOCAB, draft_size)
     speedups = [simulation.run(recording((256, accuracy), seed=seed))[0] for seed in range(3)]
     assert np.mean(speedups) >= 0.97
+
+
+def test_where_planning_costs_more_than_it_gains_only_rounds_with_a_sure_guess_are_planned(monkeypatch):
+    simulation, allocate = Simulation("knee", VOCAB, draft_size=0), Allocator.allocate
+
+    def slow(allocator, growths):
+        simulation.clock.spend(0.2)
+        allocate(allocator, growths)
+
+    monkeypatch.setattr(Allocator, "allocate", slow)
+    noise = recording((256, NOISE))
+    assert [simulation.run(noise)[0] for _ in range(2)][1] > 0.985
+    copied = Recording("copy", noise.text, noise.target[20:], noise.draft[20:])
+    assert simulation.run(copied)[0] > 2.5
 
 
 @pytest.mark.parametrize("machine", ["flat", "knee", "staircase"])
