@@ -1,5 +1,6 @@
 """Quantises a GGUF file with llama.cpp, in a process of its own: the call cannot be interrupted otherwise."""
 
+import ctypes
 import logging
 import os
 import re
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import llama_cpp
+import numpy as np
 
 from edgespec.errors import EdgespecError
 from edgespec.llama import runtime
@@ -16,20 +18,39 @@ from edgespec.machine.child import run_python
 BUFFER_BYTES = 256 << 20
 
 
-def quantize(source: Path, target: Path, kind: str, progress: Callable[[int, int], None]) -> None:
+class Importance(ctypes.Structure):
+    """llama_model_imatrix_data"""
+
+    _fields_ = (("name", ctypes.c_char_p), ("data", ctypes.POINTER(ctypes.c_float)), ("size", ctypes.c_size_t))
+
+
+def quantize(
+    source: Path, target: Path, kind: str, progress: Callable[[int, int], None], imatrix: Path | None = None
+) -> None:
     """Calls progress(tensors done, tensors in all) as it goes."""
 
     def report(line: str) -> None:
         if counts := re.match(r"\[ *(\d+)/ *(\d+)\]", line):
             progress(int(counts[1]), int(counts[2]))
 
-    if failure := run_python(["-m", __name__, source.absolute(), target.absolute(), kind], target.parent, report):
+    arguments: list[str | Path] = ["-m", __name__, source.absolute(), target.absolute(), kind, imatrix or ""]
+    if failure := run_python(arguments, target.parent, report):
         raise EdgespecError(
             f"llama.cpp could not quantise to {kind}: {failure}. Check that the disk with {target.parent} has room."
         )
 
 
-def quantize_here(source: str, target: str, kind: str) -> None:
+def read_imatrix(path: str) -> "ctypes.Array[Importance]":
+    """The file has the root mean square of each input, under the names of the matrices that read it."""
+    entries = []
+    with np.load(path) as file:
+        for names, values in file.items():
+            squares = (ctypes.c_float * len(values))(*np.square(values, dtype=np.float32))
+            entries += [Importance(name.encode(), squares, len(values)) for name in names.split(",")]
+    return (Importance * (len(entries) + 1))(*entries)  # an empty one ends the list
+
+
+def quantize_here(source: str, target: str, kind: str, imatrix: str = "") -> None:
     handler = logging.StreamHandler()
     handler.terminator = ""
     runtime.log.addHandler(handler)
@@ -39,6 +60,9 @@ def quantize_here(source: str, target: str, kind: str) -> None:
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
     params.allow_requantize = True
     params.max_buf_size = BUFFER_BYTES
+    if imatrix:
+        importances = read_imatrix(imatrix)
+        params.imatrix = ctypes.cast(importances, dict(params._fields_)["imatrix"])
     with runtime.native_call() as call:
         status = llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), params)
     if status != 0:

@@ -37,6 +37,11 @@ class Entry:
         return int(self.billions * 2e9 if self.pre_tokenizer else self.rough_size)
 
     @property
+    def imatrix_path(self) -> Path:
+        """Of its importance matrix for this type, which only a few have. scripts/make_imatrix.py writes it."""
+        return Path(__file__).with_name("imatrix") / self.path.with_suffix(".npz").name
+
+    @property
     def path(self) -> Path:
         """Of a model that has a `pre_tokenizer`."""
         return models_folder() / f"{self.name.replace(':', '-')}-{self.kind}.gguf"

@@ -91,7 +91,8 @@ def pull(entry: Entry, progress: Progress) -> Path:
             ) from error
         except OSError as error:
             raise EdgespecError(f"Cannot write to {models_folder()}: {error}. Check that its disk has room.") from error
-        return publish(quantised(converted, entry.kind, progress), entry.path)
+        imatrix = entry.imatrix_path if entry.imatrix_path.exists() else None
+        return publish(quantised(converted, entry.kind, progress, imatrix), entry.path)
 
 
 def download(entry: Entry, progress: Progress) -> dict[str, Path]:
@@ -166,9 +167,9 @@ def make(
     return quantised(converted, kind, progress), kind
 
 
-def quantised(converted: Path, kind: str, progress: Progress) -> Path:
+def quantised(converted: Path, kind: str, progress: Progress, imatrix: Path | None = None) -> Path:
     result = converted.with_name("quantised")
-    quantize(converted, result, kind, functools.partial(progress, f"Quantising to {kind}"))
+    quantize(converted, result, kind, functools.partial(progress, f"Quantising to {kind}"), imatrix)
     return result
 
 
