@@ -51,10 +51,15 @@ def source_folder() -> Path:
     return package / "vendor" / "llama.cpp"
 
 
+def server_path() -> Path:
+    """Where llama-server is once it has been built."""
+    return CACHE / f"llama-server-{pinned_version()}-{cpu_key()}" / "bin" / "llama-server"
+
+
 def build_server() -> Path:
     """llama.cpp's own release build for this CPU, less the parts that need the network."""
-    build = CACHE / f"llama-server-{pinned_version()}-{cpu_key()}"
-    server = build / "bin" / "llama-server"
+    server = server_path()
+    build = server.parent.parent
     if not server.exists():
         off = ["LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_OPENSSL", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI"]
         run("cmake", "-S", source_folder(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", *(f"-D{o}=OFF" for o in off))

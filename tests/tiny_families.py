@@ -205,6 +205,19 @@ GEMMA_4_MOE = Family(
     gains=SMALL_QUERIES,
 )
 
+MIMO_LAYER = NORMS | FEED_FORWARD | {name: shape for name, shape in PHI.items() if name.startswith("attn_")}
+# Two layers, and then three for multi-token prediction.
+SEVERAL_MTP = {
+    "mimo2": Family(
+        "mimo2",
+        [*[MIMO_LAYER] * 2, *[MIMO_LAYER | MTP] * 3],
+        WINDOW
+        | {"attention.sliding_window_pattern": [True, False, True, True, True], "nextn_predict_layers": 3}
+        | {"expert_feed_forward_length": 64},
+        depth=5,
+    )
+}
+
 FAMILIES = {
     "llama": Family("llama", [DENSE]),
     "llama3": Family("llama", [DENSE], {"rope.freq_base": 5e5}, tied=True, outer={"rope_freqs.weight": (32,)}),

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from gguf import TokenType
-from tiny_families import ATTENTION, DENSE, FAMILIES, HEADS, HIDDEN, WIDTH, WITH_MTP
+from tiny_families import ATTENTION, DENSE, FAMILIES, HEADS, HIDDEN, SEVERAL_MTP, WIDTH, WITH_MTP
 
 CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 LETTERS = "▁abcdefghijklmnopqrstuvwxyz"
@@ -27,6 +27,31 @@ def add_tensor(writer, rng, name, shape, kind, gain=1):
     if len(shape) == 1 or shape[-1] % 32 or "gate_inp" in name or name.endswith(".bias"):
         kind = Kind.F32
     writer.add_tensor(name, gguf.quantize((gain * values).astype(np.float32), kind), raw_dtype=kind)
+
+
+def add_settings(writer, prefix, settings):
+    adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}
+    adders |= {str: writer.add_string, list: writer.add_array}
+    for key, value in settings.items():
+        adders[type(value)](f"{prefix}.{key}", value)
+
+
+def add_vocabulary(writer, tokens, eos=2, add_bos=True):
+    kinds = {"<unk>": TokenType.UNKNOWN} | dict.fromkeys(CONTROLS, TokenType.CONTROL)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_scores([0.0] * len(tokens))
+    writer.add_token_types([kinds.get(t, TokenType.BYTE if t.startswith("<0x") else TokenType.NORMAL) for t in tokens])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(eos)
+    writer.add_add_bos_token(add_bos)
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def per_layer_embeddings(family, layers, vocab_size):
@@ -57,8 +82,10 @@ def write_model(
     tensors_per_part=0,
     name=None,
     tensors=None,
+    lacking=(),
 ):
-    family = (FAMILIES | WITH_MTP)[family]
+    """`lacking` are the numbers of layers whose tensors are left out."""
+    family = (FAMILIES | WITH_MTP | SEVERAL_MTP)[family] if isinstance(family, str) else family
     architecture, layers = family.architecture, family.depth if layers is None else layers
     is_lfm = architecture.startswith("lfm2")
     shapes = [family.layers[index % len(family.layers)] for index in range(layers)]
@@ -73,22 +100,12 @@ def write_model(
         "attention.head_count_kv": [2 * ("attn_q.weight" in layer) for layer in shapes] if is_lfm else 2,
         "attention.layer_norm_rms_epsilon": 1e-5,
     }
-    adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}
-    adders |= {str: writer.add_string, list: writer.add_array}
-    for key, value in (settings | family.metadata | (metadata or {})).items():
-        adders[type(value)](f"{architecture}.{key}", value)
+    add_settings(writer, architecture, settings | family.metadata | (metadata or {}))
 
     if name:
         writer.add_name(name)
 
-    kinds = {"<unk>": TokenType.UNKNOWN} | dict.fromkeys(CONTROLS, TokenType.CONTROL)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(tokens)
-    writer.add_token_scores([0.0] * len(tokens))
-    writer.add_token_types([kinds.get(t, TokenType.BYTE if t.startswith("<0x") else TokenType.NORMAL) for t in tokens])
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(eos)
-    writer.add_add_bos_token(add_bos)
+    add_vocabulary(writer, tokens, eos, add_bos)
     if template:
         writer.add_chat_template(template)
 
@@ -99,7 +116,7 @@ def write_model(
     # Layers come first, so that files which differ only in their vocabulary have the same ones.
     rng = np.random.default_rng(seed)
     for index, layer in enumerate(shapes):
-        add_all(rng, layer, f"blk.{index}.")
+        add_all(rng, {} if index in lacking else layer, f"blk.{index}.")
     add_all(rng, {"token_embd_norm.weight" if is_lfm else "output_norm.weight": (family.width,)} | family.outer)
     add_all(np.random.default_rng(seed + 1000), {"token_embd.weight": (len(tokens), family.width)})
     if not family.tied:
@@ -107,10 +124,7 @@ def write_model(
     add_all(rng, per_layer_embeddings(family, layers, len(tokens)))
     for part, values in (tensors or {}).items():
         writer.add_tensor(part, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return writer.format_shard_names(path)[0]
 
 
@@ -138,8 +152,5 @@ def write_eagle(path, *, width=WIDTH, taps=(0, 1, 1), kind=Kind.Q8_0, own_embedd
         add_tensor(writer, rng, name, shape, kind)
     if vocabulary:
         writer.add_tensor("d2t", np.array(vocabulary, np.int64))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path

@@ -14,9 +14,14 @@ def load_eagle(source: Source) -> Loaded:
     return Loaded(LayerDrafter("eagle", head, source.target.slots[0], source.size), head)
 
 
-def load_mtp(source: Source) -> Loaded:
+def load_mtp(source: Source, name: str = "mtp") -> Loaded:
     head = source.resources.enter_context(closing(MtpHead(source.file, source.target, source.placement)))
-    return Loaded(LayerDrafter("mtp", head, source.target.slots[0], source.size), head)
+    return Loaded(LayerDrafter(name, head, source.target.slots[0], source.size), head)
+
+
+def load_nextn(source: Source) -> Loaded:
+    """The same layer, from a file of its own."""
+    return load_mtp(source, "nextn")
 
 
 class LayerDrafter(Drafter):

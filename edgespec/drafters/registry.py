@@ -38,6 +38,9 @@ METHODS = {
     "eagle": Method("layer:load_eagle", Weights.DRAFT_FILE, architecture="eagle3"),
     "medusa": Method("medusa:load", Weights.DRAFT_FILE, architecture="edgespec-medusa"),
     "kangaroo": Method("kangaroo:load", Weights.DRAFT_FILE, trained_as="kangaroo"),
+    "dflash": Method("block:load", Weights.DRAFT_FILE, architecture="dflash"),
+    "assistant": Method("assistant:load", Weights.DRAFT_FILE, architecture="gemma4-assistant"),
+    "nextn": Method("layer:load_nextn", Weights.DRAFT_FILE),  # its file has the architecture of its target
     "mtp": Method("layer:load_mtp", Weights.TARGET_FILE),
     "lookup": Method("lookup:Lookup"),
     "recycle": Method("recycle:Recycle"),

@@ -14,9 +14,11 @@ from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import devices, runtime
 from edgespec.llama.devices import Device
+from edgespec.llama.head_formats import MEDUSA, is_head
 from edgespec.llama.header import Header
-from edgespec.llama.model_file import MEDUSA, ModelFile, is_recurrent
+from edgespec.llama.model_file import ModelFile, is_recurrent
 from edgespec.llama.placement import Footprint, Placement, footprint
+from edgespec.llama.trace import LAST_STATE
 from edgespec.llama.window import CACHE_STEP
 from edgespec.machine import cpu, memory
 from edgespec.machine.memory import in_words
@@ -34,7 +36,8 @@ CELLS_PER_REQUEST = 1024  # that the KV cache gains for each request but the fir
 PARALLEL_SHARE = 0.5  # of the memory that the models leave
 RESERVE = 100_000_000  # bytes: for loading, the drafters, the terminal, and packed weights that outgrow their file
 DEVICE_RESERVE = 500_000_000  # bytes on each device, for its driver and whatever else it runs
-ROLLBACK_STATES = 4  # of a recurrent target, and so its longest draft
+ROLLBACK_STATES, MOST_ROLLBACK_STATES = 4, 10  # of a recurrent target, and so its longest draft
+ROLLBACK_SHARE = 0.1  # of the memory that the models leave: for further states, unless a block head needs them
 COMMON_SHARE, COMMON_AT_LEAST = 1 / 3, 16_384  # of a draft's vocabulary; see kernels/shortlist.py
 GPU_BUILDS = "reinstall llama-cpp-python with CMAKE_ARGS=-DGGML_CUDA=ON or -DGGML_METAL=ON"
 
@@ -78,6 +81,8 @@ class MemoryPlanner:
             sizes = f"{in_words(needed)} is needed and {in_words(available)} is available"
             remedy = " A lower --ctx-size would leave more for the draft." * (plan.draft != fullest.draft)
             notify(f"Memory is short: {sizes}, so {', and '.join(changes)}.{remedy}")
+        if plan.target.rollback_states and is_recurrent(self._target.skeleton):
+            return self._with_rollback(plan, draft if plan.draft else None, available - plan.needs.total, notify)
         return self._with_slots(plan, draft, int(PARALLEL_SHARE * (available - plan.needs.total)))
 
     def _ladder(self, largest: int | None, cache_type: str | None) -> list[tuple[int, str]]:
@@ -108,11 +113,10 @@ class MemoryPlanner:
     def _plans_with_speculation(self, alone: Plan, draft: Header | None) -> Iterator[Plan]:
         """The draft's own context gives way first, then the draft, and then the target's layer for MTP."""
         if draft:
-            target, away = self._speculating(
-                alone, draft_kinds.taps_of(draft), draft_kinds.uses_mtp(self._target, draft)
-            )
+            taps = draft_kinds.taps_for(self._target, draft)
+            target, away = self._speculating(alone, taps, draft_kinds.uses_mtp(self._target, draft))
             size, cache_type = alone.target.context_size, alone.target.cache_type
-            if draft_kinds.taps_of(draft):  # a head follows its target to the end
+            if is_head(draft):  # a head follows its target to the end
                 yield self._with_draft(target, away, draft, size, cache_type)
             else:
                 size = min(size, draft.trained_context or size)
@@ -126,7 +130,7 @@ class MemoryPlanner:
 
     def _speculating(self, alone: Plan, taps: tuple[int, ...], with_mtp: bool) -> tuple[Plan, int]:
         """With what the target itself must keep for its drafters. Also returns the bytes that go to devices."""
-        taps = (draft_kinds.depth_of(self._target),) if with_mtp else taps
+        taps = (LAST_STATE,) if with_mtp else taps
         placement = replace(alone.target, rollback_states=ROLLBACK_STATES, taps=taps, with_mtp=with_mtp)
         if not (taps or placement.offloaded_layers or is_recurrent(self._target.skeleton)):
             return replace(alone, target=placement), 0
@@ -135,7 +139,7 @@ class MemoryPlanner:
 
     def _with_draft(self, plan: Plan, away: int, draft: Header, context_size: int, cache_type: str) -> Plan:
         placement = Placement(context_size, self._threads, self._kernels, cache_type)
-        if not draft_kinds.taps_of(draft):  # a head has a short vocabulary of its own
+        if "d2t" not in draft.tensors:  # or else it has a short vocabulary of its own
             placement = for_drafting(placement, draft)
         on_gpus = self._gpus if draft.architecture != MEDUSA else []
         if self._loading.draft_gpu_layers and not on_gpus:
@@ -144,14 +148,33 @@ class MemoryPlanner:
         placement, beside, _ = self._offload(draft, placement, self._loading.draft_gpu_layers, on_gpus, left)
         return Plan(plan.target, placement, plan.needs + beside)
 
+    def _with_rollback(self, plan: Plan, draft: Header | None, spare: int, notify: Callable[[str], None]) -> Plan:
+        """Lengthens a recurrent target's drafts, within `spare` bytes. Each token takes a copy of its state."""
+        needed = min(draft_kinds.block_guesses(draft) if draft else 0, MOST_ROLLBACK_STATES)
+        # The devices were filled without these states, so there only a block head adds any.
+        most = needed if plan.target.offloaded_layers else MOST_ROLLBACK_STATES
+        before = footprint(self._target, plan.target)
+        for states in range(most, ROLLBACK_STATES, -1):
+            target = replace(plan.target, rollback_states=states)
+            growth = footprint(self._target, target).total - before.total
+            if growth <= (spare if states <= needed else ROLLBACK_SHARE * spare):
+                plan = Plan(target, plan.draft, plan.needs + Footprint(cache=growth))
+                break
+        if (longest := plan.target.rollback_states) < needed:
+            notify(
+                f"Memory is short, so a round tries {longest} of the head's guesses instead of {needed}. "
+                "A lower --ctx-size would leave more for them."
+            )
+        return plan
+
     def _with_slots(self, plan: Plan, draft: Header | None, spare: int) -> Plan:
         """Adds slots and cells for further requests, within `spare` bytes."""
         target, asked = plan.target, self._loading.parallel
         if asked == 1 or not target.kernels or target.offloaded_layers or is_recurrent(self._target.skeleton):
             return plan
         size, caches = target.context_size, self._caches(plan, draft)
-        # A head keeps the target's states, and a layer's keys and values, for the whole context of each slot.
-        head = bool(target.taps) * size * self._target.count("embedding_length") * 4 * (len(target.taps) + 1)
+        # Each slot keeps the target's states for a head, for a whole context.
+        head = size * self._target.count("embedding_length") * 4 * len(target.taps)
 
         @functools.cache
         def growth(slots: int, cells: int) -> int:

@@ -12,6 +12,9 @@ WITH_LAYER_INPUTS = frozenset(
     qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen4exp ricursive sensenova_u1 zaya1
     """.split()
 )
+WITH_LAST_OUTPUT = frozenset(  # of the last layer, as the input of one more
+    "deepseek4 mimo2 minimax-m3 mistral-large4 nemotron_h nemotron_h_moe".split()
+)
 WITH_LAST_STATE = frozenset(  # the state after the last layer
     """
     bailingmoe3 cohere2moe deepseek2 deepseek2-ocr deepseek32 deepseek4 dflash eagle3 gemma4 gemma4-assistant glm-dsa
@@ -19,6 +22,7 @@ WITH_LAST_STATE = frozenset(  # the state after the last layer
     qwen4exp step35 xing4_0
     """.split()
 )
+WITH_SEVERAL_MTP_LAYERS = frozenset("hy_v3 mimo2 step35".split())  # the others abort unless they have just one
 WITH_MTP = frozenset(
     """
     bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 glm-dsa glm4moe glm5-next hy_v3 mellum mimo2 nemotron_h_moe

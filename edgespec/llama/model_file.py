@@ -8,12 +8,9 @@ from typing import Any
 import llama_cpp
 
 from edgespec.errors import EdgespecError
-from edgespec.llama import devices, runtime
+from edgespec.llama import devices, head_formats, runtime
 from edgespec.llama.header import DAMAGED, Header
 from edgespec.llama.vocabulary import Vocabulary
-
-EAGLE, MEDUSA = "eagle3", "edgespec-medusa"  # architectures
-UNSUPPORTED_HEADS = ("gemma4-assistant", "dflash")
 
 
 def load_model(path: Path, params: Any, progress: Callable[[float], None] = lambda _: None) -> int:  # noqa: ANN401
@@ -48,22 +45,18 @@ def is_recurrent(model: int) -> bool:
 class ModelFile(Header):
     def __init__(self, path: Path, may_be_head: bool = False) -> None:
         super().__init__(path)
-        is_head = self.architecture in (EAGLE, MEDUSA)
+        is_head = head_formats.is_head(self)
         if is_head and not may_be_head:
             raise EdgespecError(f"{path} is a head that drafts for another model. Run that one, with this as --draft.")
-        if self.setting("attention.causal") == "false" or self.setting("pooling_type") not in (None, "0"):
+        if is_head and (flaw := head_formats.flaw(self)):
+            raise EdgespecError(f"{path} is a head that cannot run: {flaw}. Download or convert it again.")
+        is_bidirectional = self.setting("attention.causal") == "false" and not is_head  # as a block is
+        if is_bidirectional or self.setting("pooling_type") not in (None, "0"):
             raise self._wrong_kind("an embedding model")
         if self.architecture == "clip" or self.metadata("general.type") in ("adapter", "imatrix"):
             raise self._wrong_kind("an addition to a model, and not one itself")
-        # llama.cpp loads these, and then fails or crashes without their target.
-        lacks_trunk = self.count("nextn_predict_layers") and not any(name.startswith("blk.0.") for name in self.tensors)
-        if self.architecture in UNSUPPORTED_HEADS or (self.tensors and lacks_trunk):
-            raise EdgespecError(
-                f"{path} is a kind of head that edgespec cannot run ({self.architecture}). It takes EAGLE-3 heads, "
-                "and layers for multi-token prediction that are inside the model's own file."
-            )
         params = llama_cpp.llama_model_default_params()
-        params.vocab_only = not self.tensors
+        params.vocab_only, params.load_mtp = not self.tensors, is_head
         params.no_alloc, params.load_mode, params.use_extra_bufts = True, llama_cpp.LLAMA_LOAD_MODE_NONE, False
         params.devices = devices.as_list(())
         self.skeleton = load_model(self.path, params)  # a llama_model whose tensors have no memory

@@ -9,16 +9,18 @@ import llama_cpp
 
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
-from edgespec.llama import runtime
+from edgespec.llama import head_formats, runtime
 from edgespec.llama.devices import Device, as_list
 from edgespec.llama.header import Header
-from edgespec.llama.model_file import EAGLE, ModelFile, is_recurrent
+from edgespec.llama.model_file import ModelFile, is_recurrent
 from edgespec.llama.sequences import sequences_for
 from edgespec.llama.window import CACHE_STEP, WindowCache, WindowSize, take_over
 from edgespec.model import MAX_OUTPUTS
 
 TRIAL_STEP = 16_384  # tokens of context; even without memory for its tensors, a huge one takes much
 CACHE_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
+CACHE_BYTES = {"f16": 2, "q8_0": 34 / 32}  # of a value
+LOGIT_COPIES = 5  # of a head's: up to three in its graph, llama.cpp's output, and the drafter's own
 
 
 @dataclass(frozen=True)
@@ -125,13 +127,29 @@ class Footprint:
         return Footprint(self.weights + other.weights, self.cache + other.cache, self.scratch + other.scratch)
 
 
+def head_cells(placement: Placement) -> int:
+    """A head has few layers, so each slot gets a whole context. A block may reach past the end of one."""
+    return placement.slots * placement.context_size + MAX_OUTPUTS
+
+
+def head_footprint(file: Header, placement: Placement) -> Footprint:
+    """From its shape, because llama.cpp cannot lay out a head's context without its target's."""
+    if file.architecture == head_formats.MEDUSA:
+        return Footprint(file.size)
+    layers = file.count("nextn_predict_layers") or file.count("block_count")
+    values = layers * max(head_formats.kv_heads(file), default=0) * sum(head_formats.head_sizes(file))
+    cells = 0 if file.architecture == head_formats.ASSISTANT else head_cells(placement) + CACHE_STEP
+    logits = LOGIT_COPIES * MAX_OUTPUTS * file.vocab_size * ctypes.sizeof(ctypes.c_float)
+    # Each layer for MTP has a context, with room for the keys and values of all.
+    contexts = (cells and file.count("nextn_predict_layers")) or 1
+    return Footprint(file.size, int(contexts * cells * values * CACHE_BYTES[placement.cache_type]), contexts * logits)
+
+
 def footprint(file: Header, placement: Placement) -> Footprint:
     """Wherever its layers go. llama.cpp lays the context out without memory, so this holds for any architecture."""
     floats = ctypes.sizeof(ctypes.c_float)
-    if not isinstance(file, ModelFile) or file.architecture == EAGLE:
-        # A head's context needs its target's. It has one layer at most, and may spread its logits over a second array.
-        cache = placement.context_size * file.count("embedding_length") * 2 * 2
-        return Footprint(file.size, cache, 3 * MAX_OUTPUTS * file.vocab_size * floats if cache else 0)
+    if not isinstance(file, ModelFile) or head_formats.is_head(file):
+        return head_footprint(file, placement)
     if not file.tensors:
         raise EdgespecError(f"{file.path} has a vocabulary, but no weights. Give the file of a whole model.")
     # A long context is extrapolated from two trials. Both are past the size at which a window's cache stops growing.
@@ -148,8 +166,6 @@ def footprint(file: Header, placement: Placement) -> Footprint:
         int(sum(map(float, re.findall(rf"{label} size = +([\d.]+) MiB", log))) * 2**20)
         for label in ("[:,]", "compute buffer")
     )
-    trace = (
-        placement.context_size * (len(placement.taps) + placement.with_mtp) * file.count("embedding_length") * floats
-    )
-    logits = MAX_OUTPUTS * file.vocab_size * floats * (1 + 2 * placement.with_mtp)
-    return Footprint(file.size, cache + trace, graph + logits)
+    trace = placement.context_size * len(placement.taps) * file.count("embedding_length") * floats
+    own = Footprint(file.size, cache + trace, graph + MAX_OUTPUTS * file.vocab_size * floats)
+    return own + replace(head_footprint(file, placement), weights=0) if placement.with_mtp else own

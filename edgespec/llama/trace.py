@@ -9,6 +9,8 @@ import numpy as np
 
 from edgespec.model import Feed, States
 
+LAST_STATE = -1  # the tap for the state that the model itself hands to multi-token prediction
+
 
 def view(pointer: "ctypes._Pointer[ctypes.c_float]", rows: int, width: int) -> States:
     """Of llama.cpp's memory, valid until its next pass."""
@@ -24,16 +26,16 @@ def view_at(address: int, rows: int, width: int) -> States:
 class Taps:
     """Reads the inputs of some layers, side by side, after each pass.
 
-    A tap is a layer's number. The number after the last layer stands for the state that follows it.
+    A tap is a layer's number, or LAST_STATE. The number after the last layer stands for that layer's output.
     """
 
     def __init__(self, model: int, context: int, taps: Sequence[int]) -> None:
-        self._context, self._taps, self._end = context, taps, llama_cpp.llama_model_n_layer(model)
+        self._context, self._taps = context, taps
         inner, last = llama_cpp.llama_model_n_embd(model), llama_cpp.llama_model_n_embd_out(model)
-        self._widths = [last if tap == self._end else inner for tap in taps]
+        self._widths = [last if tap == LAST_STATE else inner for tap in taps]
         self.width: int = sum(self._widths)
         for tap in taps:
-            if tap == self._end:
+            if tap == LAST_STATE:
                 llama_cpp.llama_set_embeddings_nextn(context, True, False)
             else:
                 llama_cpp.llama_set_embeddings_layer_inp(context, tap, True)
@@ -41,7 +43,7 @@ class Taps:
     def of_last_pass(self, tokens: int) -> States:
         parts = [
             llama_cpp.llama_get_embeddings_nextn(self._context)
-            if tap == self._end
+            if tap == LAST_STATE
             else llama_cpp.llama_get_embeddings_layer_inp(self._context, tap)
             for tap in self._taps
         ]

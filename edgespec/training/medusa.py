@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from edgespec.llama.head_formats import MEDUSA
 from edgespec.llama.medusa import EPSILON
-from edgespec.llama.model_file import MEDUSA
 from edgespec.store.gguf_files import Metadata, Tensors
 from edgespec.training.batches import Batch
 from edgespec.training.layers import norm

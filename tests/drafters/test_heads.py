@@ -13,11 +13,9 @@ from tiny_models import TOKENS, WITH_MTP, write_eagle
 
 from edgespec.errors import EdgespecError, SettingsError
 from edgespec.llama import architectures
-from edgespec.llama.header import Header
 from edgespec.model import Branch
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling, Speculation
-from edgespec.store.gguf_files import copy_metadata, copy_tensors, write_gguf
 from edgespec.tools.texts import find_difference
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 140).tolist()
@@ -143,14 +141,9 @@ def test_mtp_needs_no_flag_and_check_passes_with_it(cli, tiny):
     assert cli("check", model, "--spec", "mtp", "-n", 8, "--samples", 300).stdout.count(" fits\n") == 2
 
 
-def test_an_mtp_layer_in_a_file_of_its_own_is_refused_and_auto_passes_it_over(cli, tiny, user_home):
-    target, whole = tiny(layers=16), Header(tiny("qwen35", layers=3))
-    tensors = copy_tensors(whole, [name for name in whole.tensors if not name.startswith(("blk.0.", "blk.1."))])
-    write_gguf(head := whole.path.with_name("mtp.gguf"), copy_metadata(whole.path), tensors)
-    whole.path.unlink()
-    check_refusal(cli("run", target, "--draft", head, "-p", "hi"), 1, "cannot run", "own file")
-    done = cli("run", target, "-p", "hi", "-n", 2, "--json")
-    assert (done.returncode, done.stderr) == (0, "")
+def test_auto_passes_over_a_head_that_does_not_say_which_model_it_is_for(tiny, engine, user_home):
+    tiny("mellum", layers=3, lacking=range(2))
+    assert engine(tiny("mellum", layers=3, lacking=[2]), "auto").models.draft_path is None
 
 
 @pytest.mark.parametrize(
@@ -158,6 +151,7 @@ def test_an_mtp_layer_in_a_file_of_its_own_is_refused_and_auto_passes_it_over(cl
     [
         (architectures.WITH_LAYER_INPUTS, "t_layer_inp"),
         (architectures.WITH_LAST_STATE, "t_h_nextn"),
+        (architectures.WITH_LAST_OUTPUT, "t_layer_inp[n_layer]"),
         (architectures.WITH_MTP, "<graph_mtp"),
     ],
 )
@@ -176,3 +170,9 @@ def test_the_lists_of_architectures_are_those_in_llama_cpps_source(listed, sign)
         )
         having |= {name for name, lender in borrowers if lender in having}
     assert listed == {names[architecture] for architecture, name in classes if name in having}
+
+
+def test_the_architectures_that_take_several_mtp_layers_are_those_in_llama_cpps_source():
+    texts = {path.stem: path.read_text("utf-8") for path in llama_source.source_folder().glob("src/models/*.cpp")}
+    several = {name for name, text in texts.items() if "<graph_mtp" in text and "n_layer_nextn == 1" not in text}
+    assert {name.replace("-", "_") for name in several} == architectures.WITH_SEVERAL_MTP_LAYERS

@@ -10,10 +10,12 @@ import numpy as np
 import psutil
 import pytest
 from helpers import ask, check_refusal
+from tiny_heads import write_block_head, write_pair
 
 from edgespec.engine.memory_plan import RESERVE, MemoryPlanner
 from edgespec.errors import EdgespecError
 from edgespec.llama.context import LlamaModel
+from edgespec.llama.head_context import make_context
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.placement import Placement, footprint
 from edgespec.machine import memory
@@ -76,6 +78,48 @@ def test_nor_do_rollback_states_or_a_layer_for_mtp(tiny, monkeypatch, notices, f
         found = MemoryPlanner(file, Loading(threads=1, kernels="stock")).plan(None, notices.append)
     assert (found.target.context_size, found.target.cache_type, found.target.with_mtp) == (2048, "f16", False)
     assert "multi-token prediction is off" in notices[0]
+
+
+def test_a_hybrid_gets_long_drafts_where_they_are_cheap_or_a_block_head_needs_them(
+    tiny, tmp_path, monkeypatch, notices
+):
+    with ExitStack() as stack:
+        target = stack.enter_context(closing(ModelFile(tiny("qwen35"))))
+        head = stack.enter_context(closing(ModelFile(write_block_head(tmp_path / "head.gguf"), may_be_head=True)))
+
+        def plan_within(available, draft):
+            monkeypatch.setattr(memory, "available", lambda: available)
+            found = MemoryPlanner(target, Loading(threads=1, kernels="stock")).plan(draft, notices.append)
+            assert found.needs.total <= available and settings_of(found) == (2048, "f16", 0)
+            return found
+
+        four, ten = (footprint(target, Placement(2048, 1, None, rollback_states=n)).total for n in (4, 10))
+        for draft, expected in ((None, [4, 4]), (head, [4, 7])):
+            ample = plan_within(10**10, draft)
+            least = ample.needs.total - (ten - four) + (ten - four) // 12
+            states = [plan_within(least + more, draft).target.rollback_states for more in (0, (ten - four) * 3 // 4)]
+            assert ample.target.rollback_states == 10 and states == expected
+    assert len(notices) == 1 and "4 of the head's guesses instead of 7" in notices[0]
+
+
+@pytest.mark.parametrize("variant", ["dflash", "nextn", "assistant"])
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+def test_a_heads_kv_cache_is_counted_as_llama_cpp_makes_it(engine, tmp_path, monkeypatch, kernels, variant, cache_type):
+    target, head = write_pair(tmp_path, variant, **{"family": "mimo2", "layers": 5} if variant == "nextn" else {})
+    made = []
+    monkeypatch.setattr(
+        "edgespec.llama.head_context.make_context", lambda *a: made.append(make_context(*a)) or made[-1]
+    )
+    engine(target, head, parallel=4, cache_type=cache_type)
+    log = "".join(line for _, call in made for line in call.lines)
+    real = 2**20 * sum(map(float, re.findall(r"KV buffer size = +([\d.]+) MiB", log)))
+    with closing(ModelFile(target)) as file, closing(ModelFile(head, may_be_head=True)) as draft:
+        planner = MemoryPlanner(file, Loading(parallel=4, cache_type=cache_type))
+        alone, headed = (planner.plan(one, print) for one in (None, draft))
+        counted = footprint(draft, headed.draft)
+    assert counted.cache == pytest.approx(real, rel=0.03) and (real > 0) == (variant != "assistant")
+    states = 4 * 2048 * len(headed.target.taps) * 256 * 4
+    assert headed.needs.total - alone.needs.total >= counted.total + states - 100_000
 
 
 def test_the_number_of_slots_and_their_cells_follow_the_memory(plan, kernels):

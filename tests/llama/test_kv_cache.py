@@ -85,8 +85,8 @@ def test_a_hybrid_target_reads_its_text_once_after_an_overflow(tiny, engine, ker
 
 
 def test_a_hybrid_target_refuses_a_draft_longer_than_it_can_take_back(tiny, engine):
-    with pytest.raises(SettingsError, match="at most 4"):
-        ask(engine(tiny("hybrid")), "hi", Speculation(draft_length=8))
+    with pytest.raises(SettingsError, match="at most 10"):
+        ask(engine(tiny("hybrid")), "hi", Speculation(draft_length=11))
 
 
 def test_a_recurrent_target_that_cannot_roll_back_says_once_that_speculation_is_off(tiny, engine, notices):

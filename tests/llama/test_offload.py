@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing
 import pytest
 from conftest import EDGESPEC
 from helpers import EIGHT, PLAIN, ask, check_refusal
+from tiny_heads import write_pair
 
 from edgespec.engine import memory_plan
 from edgespec.engine.loader import cost_cache_of
@@ -70,6 +71,15 @@ def test_our_kernels_serve_the_layers_that_stay_and_the_costs_are_kept_apart(wor
         assert split.models.planner.experience.costs["target"].curves
     assert cost_cache_of(whole.models.target)._path != cost_cache_of(split.models.target)._path
     assert cost_cache_of(split.models.target).load().curves
+
+
+@pytest.mark.parametrize("variant", ["dspark", "assistant"])
+@pytest.mark.parametrize("layers", [2, -1])
+def test_a_head_borrows_weights_and_cells_that_lie_on_a_worker(worker, engine, tmp_path, variant, layers):
+    pair, name = write_pair(tmp_path, variant), worker().name
+    with closing(engine(*pair, threads=1, rpc=(name,), gpu_layers=layers, draft_gpu_layers=0)) as split:
+        plain, drafted = (ask(split, list(range(5, 60)), way, 1.0, seed=1, max_tokens=12) for way in (PLAIN, EIGHT))
+    assert plain.tokens == drafted.tokens and drafted.stats.drafted > 30
 
 
 def test_workers_that_cannot_be_used(worker, cli, tiny):
