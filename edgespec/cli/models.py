@@ -16,7 +16,12 @@ from edgespec.llama.parts import parts_of
     epilog=options.examples("pull smollm2:1.7b-q4_k_m", "pull hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M", "pull ./my-model:Q8_0")
 )
 @click.argument("name", shell_complete=options.complete_model)
-def pull(name: str) -> None:
+@click.option(
+    "--head/--no-head",
+    default=None,
+    help="Also fetch the head that its repository has for it.  [default: if the model itself is fetched]",
+)
+def pull(name: str, head: bool | None) -> None:
     """Fetch a model, and print its file's path.
 
     NAME is hf.co/OWNER/REPO[:QUANT], FOLDER[:QUANT], or a name from `edgespec list --catalog`, which a type may
@@ -25,12 +30,34 @@ def pull(name: str) -> None:
     """
     from edgespec.store import folders, local, names
 
+    present = {model.path for model in local.models()}
     with terminal.progress_bars() as progress:
         path = names.pull(name, progress)
+    # Of a model that the machine has, a pull asks the hub nothing, unless it has a head's download to finish.
+    if head or (head is None and (path not in present or names.unfinished_heads(path))):
+        pull_head(name, path, is_asked=bool(head))
     for model in local.in_store():
         if model.path == path and model.name.startswith(folders.PREFIX):
             terminal.tell(f"Run it with: edgespec run {model.name}", "")
     terminal.write(f"{path}\n")
+
+
+def pull_head(name: str, model: Path, is_asked: bool) -> None:
+    """The model runs without a head, so a failure is an error only if the head `is_asked` for."""
+    from edgespec.store import names
+
+    try:
+        with terminal.progress_bars() as progress:
+            head = names.pull_head(model, progress)
+    except EdgespecError as error:
+        if is_asked:
+            raise
+        terminal.notify(f"The model is here, but without a head. {error} `edgespec pull --head {name}` tries again.")
+        return
+    if head:
+        terminal.tell(f"Its head, which makes replies faster, is {head.name}.", "")
+    elif is_asked:
+        raise EdgespecError(f"{name} has no head beside it on the hub. Leave out --head, or pull one by its own name.")
 
 
 @click.command("list", epilog=options.examples("list", "list --catalog"))
@@ -98,9 +125,13 @@ def catalog_rows() -> list[dict[str, object]]:
 @click.command("rm", epilog=options.examples("rm smollm2:360m", "rm hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M"))
 @click.argument("models", nargs=-1, required=True, shell_complete=options.complete_model)
 def remove(models: tuple[str, ...]) -> None:
-    """Remove models that edgespec pulled. Other programs' files are never touched."""
+    """Remove models that edgespec pulled. Other programs' files are never touched.
+
+    A head goes with the last model that it was published for.
+    """
     from edgespec.store import names
 
     for name, parts in [(name, names.removable_files(name)) for name in models]:  # none goes if any name is wrong
-        names.remove(parts)
-        terminal.tell(f"Removed {name}", "")
+        heads = names.heads_left_by(parts)
+        names.remove([*parts, *heads])
+        terminal.tell(f"Removed {name}" + "".join(f", and {head.name}" for head in heads), "")

@@ -12,7 +12,9 @@ from edgespec.store.catalog import models_folder
 PREFIX = re.compile(r"(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
 PREFERRED = ("Q4_K_M", "Q4_0", "Q8_0")  # where no quantisation is named; the first is llama.cpp's and Ollama's choice
 QUANT = re.compile(r"(?<![^-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F16|F32|MXFP4(?:_MOE)?))(?=[-./])", re.I)
-NOT_MODELS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")  # in a file's name, as in llama.cpp
+# In a file's name, as in llama.cpp. The heads are in the order in which it prefers them; mtp- marks assistants too.
+HEAD_MARKS = ("mtp-", "dspark-", "dflash-", "eagle3-")
+NOT_MODELS = ("mmproj", "imatrix", *HEAD_MARKS)
 
 
 @dataclass(frozen=True)

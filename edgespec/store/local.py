@@ -29,6 +29,11 @@ class LocalModel:
     repository: str | None = None  # on the hub, where it is known
     file: str = ""  # within that
 
+    @property
+    def folder(self) -> Path:
+        """Of the copy of its repository."""
+        return self.path.parents[self.file.count("/")]
+
 
 def models() -> list[LocalModel]:
     """Our own first. A file that can be reached in two ways is listed once, but under each of Ollama's tags."""

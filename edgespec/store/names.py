@@ -11,7 +11,7 @@ from edgespec.errors import EdgespecError
 from edgespec.llama.parts import parts_of
 from edgespec.progress import Progress
 from edgespec.settings import WEIGHT_TYPES
-from edgespec.store import catalog, checkpoints, folders, hub_names, local
+from edgespec.store import catalog, checkpoints, folders, hub_names, local, published
 from edgespec.store.catalog import Entry, models_folder
 from edgespec.store.hub_names import HubName
 from edgespec.store.local import LocalModel
@@ -84,6 +84,8 @@ def pull(name: str, progress: Progress) -> Path:
         files = hub.list_files(source.repository)
         if is_converted(source, files):
             return conversions.pull_repository(source, files, progress)
+        if not HubName(source.repository).choose(files) and (head := published.lone_head(source.tag, files)):
+            source = HubName(source.repository, head)
         return hub.download(source, files, progress)
     if source:
         return conversions.pull(source, progress)
@@ -93,6 +95,28 @@ def pull(name: str, progress: Progress) -> Path:
         f"{name} is neither a folder nor in the catalog. Give a folder of safetensors, hf.co/OWNER/REPO, or one of "
         f"{', '.join(catalog.entries())}."
     )
+
+
+def pull_head(model: Path, progress: Progress) -> Path | None:
+    """The best head that the model's repository has for it, if any. Downloads none that this machine has."""
+    if not (known := published.on_the_hub(model, local.models())) or not known.repository:
+        return None
+
+    from edgespec.store import hub  # slow to import
+
+    files = hub.list_files(known.repository)
+    if known.file not in files or not (heads := published.heads_for(known.file, files)):  # a conversion is not there
+        return None
+    name = HubName(known.repository, heads[0])
+    copies = (other for other in local.models() if (other.repository, other.file) == (name.repository, name.tag))
+    return next((copy.path for copy in copies), None) or hub.download(name, files, progress)
+
+
+def unfinished_heads(model: Path) -> list[Path]:
+    """Stopped downloads of heads from its repository."""
+    known = published.on_the_hub(model, local.models())
+    begun = HubName(known.repository).folder.rglob("*.part") if known and known.repository else ()
+    return [path for path in begun if published.kind_of(path.name.rsplit(".", 2)[0]) is not None]
 
 
 def is_converted(name: HubName, files: Collection[str]) -> bool:
@@ -125,6 +149,22 @@ def removable_files(name: str) -> list[Path]:
     if other := find_named(name, models):
         raise EdgespecError(f"{name} belongs to {other.owner}, and edgespec never changes it. Remove it there.")
     raise EdgespecError(f"{name} is not in edgespec's store, {models_folder()}. See `edgespec list`.")
+
+
+def heads_left_by(files: Collection[Path]) -> list[Path]:
+    """The files of heads in our own store that serve only these models, with any unfinished download of one."""
+    models = local.models()
+    staying = [model for model in models if model.repository and model.path not in files]
+    heads = []
+    for model in (model for model in models if model.repository and model.path in files):
+        beside = [other for other in staying if str(other.repository).lower() == str(model.repository).lower()]
+        own = {other.file: other.path for other in beside if other.owner == local.OWN}
+        needed = {head for other in beside for head in published.heads_for(other.file, own)}
+        paths = [own[head] for head in published.heads_for(model.file, own) if head not in needed]
+        heads += [path.with_name(part) for path in paths for part in parts_of(path.name)]
+        if published.kind_of(model.file) is None and all(published.kind_of(o.file) is not None for o in beside):
+            heads += unfinished_heads(model.path)
+    return list(dict.fromkeys(heads))
 
 
 def remove(files: list[Path]) -> None:

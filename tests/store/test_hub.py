@@ -88,7 +88,8 @@ def stop_halfway(hub, home, how):
 def test_a_stopped_download_goes_on_where_it_was(cli, hub, files, home, how):
     done = stop_halfway(hub, home, how)
     assert cli("list").stdout == "" and cli("pull", NAME).returncode == 0
-    assert hub.requests[-1][2] == f"bytes={done}-" and stored(home) == {"tiny-Q4_K_M.gguf": files["tiny-Q4_K_M.gguf"]}
+    ranges = [wanted for _, _, wanted in hub.requests if wanted]
+    assert ranges[-1] == f"bytes={done}-" and stored(home) == {"tiny-Q4_K_M.gguf": files["tiny-Q4_K_M.gguf"]}
 
 
 def test_a_file_that_changed_meanwhile_starts_again(cli, hub, files, home):
