@@ -49,7 +49,6 @@ METHODS = {
 OF_A_DRAFT = tuple(name for name, method in METHODS.items() if method.weights is Weights.DRAFT_FILE)
 FREE = tuple(name for name, method in METHODS.items() if method.weights is Weights.NONE)
 WITHOUT_DRAFT = tuple(name for name in FREE if METHODS[name].is_automatic)
-HEADS = tuple(method.architecture for method in METHODS.values() if method.architecture)
 
 
 def method_for(architecture: str | None, trained_as: str | None) -> str:

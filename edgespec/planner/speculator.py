@@ -60,7 +60,8 @@ class Speculator:
         for name in names:
             if name == "mtp" and name not in self.drafters:
                 raise SettingsError(
-                    "`methods` mtp needs a model with layers for multi-token prediction, and no other head."
+                    "`methods` mtp needs a model with layers for multi-token prediction, and no other head. "
+                    "For such layers in a file of their own, use nextn."
                 )
             if name not in self.drafters:
                 raise SettingsError(f"`methods` {name} needs a draft of that kind, and this one is for {given}.")

@@ -2,9 +2,9 @@
 
 import math
 
-from edgespec.drafters.registry import HEADS
 from edgespec.llama import vocabulary_match
 from edgespec.llama.experts import relative_size, size_read
+from edgespec.llama.head_formats import is_head
 from edgespec.llama.header import Header
 from edgespec.planner import theory
 from edgespec.store import trained
@@ -30,7 +30,7 @@ def expected_gain(target: Header, draft: Header) -> float:
     share = relative_size(draft, target) * (1 if next(iter(draft.weight_types)) in FAST_TYPES else SLOW_TYPE_COST)
     if record := trained.record_of(draft):
         return gain_of(target, record.acceptance, share)
-    if draft.architecture in HEADS:
+    if is_head(draft):
         return gain_of(target, PUBLISHED_HEAD, share)
     acceptance = acceptance_of(draft.parameters, vocabulary_match.is_shared(target, draft))
     return gain_of(target, acceptance - OTHER_TRAINING * (is_chat_model(target) != is_chat_model(draft)), share)

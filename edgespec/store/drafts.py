@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from edgespec.drafters.registry import HEADS, OF_A_DRAFT
+from edgespec.drafters.registry import OF_A_DRAFT
 from edgespec.errors import EdgespecError
 from edgespec.llama.experts import relative_size, size_read
+from edgespec.llama.head_formats import is_head
 from edgespec.llama.header import Header
 from edgespec.llama.parts import parts_of
 from edgespec.llama.vocabulary_match import MAX_PADDING, first_difference, is_shared
@@ -57,7 +58,7 @@ def candidates(target: Header, among: Iterable[Named] | None = None) -> list[Nam
 def may_pay(target: Header, draft: Header) -> bool:
     if relative_size(draft, target) > LARGEST_SHARE:
         return False
-    if draft.architecture in HEADS:  # a published head does not say which model it is for
+    if is_head(draft):  # a published head does not say which model it is for
         return bool(trained.record_of(draft))
     return is_shared(target, draft) or (is_chat_model(draft) and expected_gain(target, draft) >= LEAST_GAIN)
 
@@ -65,7 +66,7 @@ def may_pay(target: Header, draft: Header) -> bool:
 def pairs(models: Iterable[LocalModel]) -> dict[str, str]:
     """For each model's real path, the name of its best draft among the others."""
     files = list(readable(models))
-    targets = [file for _, file in files if file.architecture not in HEADS and not draft_kinds.has_mtp(file)]
+    targets = [file for _, file in files if not is_head(file) and not draft_kinds.has_mtp(file)]
     ranked = {os.path.realpath(target.path): candidates(target, files) for target in targets}
     return {path: found[0][0] for path, found in ranked.items() if found}
 

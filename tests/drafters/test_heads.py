@@ -142,8 +142,9 @@ def test_mtp_needs_no_flag_and_check_passes_with_it(cli, tiny):
 
 
 def test_auto_passes_over_a_head_that_does_not_say_which_model_it_is_for(tiny, engine, user_home):
-    tiny("mellum", layers=3, lacking=range(2))
-    assert engine(tiny("mellum", layers=3, lacking=[2]), "auto").models.draft_path is None
+    head, target = tiny("mellum", layers=3, lacking=range(2), kind=Kind.Q4_0), tiny("mellum", layers=3, lacking=[2])
+    assert head.stat().st_size < 0.4 * target.stat().st_size  # as a model of its size would be taken
+    assert engine(target, "auto").models.draft_path is None
 
 
 @pytest.mark.parametrize(
