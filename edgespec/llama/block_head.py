@@ -56,7 +56,7 @@ class BlockHead(HeadContext):
         """Each slot's cache then ends with the last of its states."""
         rows = []
         for slot, text, states, start in readings:
-            start = self._cut(slot, start)
+            start = self._cut(slot, start, len(text))
             self._attached.shortlist.add([token for token in text[start : len(states) + 1] if token < self._vocab_size])
             rows += [(slot, position, states[position]) for position in range(start, len(states))]
         for first in range(0, len(rows), MAX_OUTPUTS):
@@ -81,11 +81,11 @@ class BlockHead(HeadContext):
         llama_cpp.llama_memory_clear(self._memory, False)
         self._slots_in_use.clear()
 
-    def _cut(self, slot: int, length: int) -> int:
-        """Returns how many states the slot keeps: none, if llama.cpp has reused cells of the window that ends there."""
+    def _cut(self, slot: int, length: int, text_length: int) -> int:
+        """Returns how many states the slot keeps: none, if llama.cpp has reused cells that the text's window needs."""
         llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1)
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
-        if self._window and not 0 <= oldest <= max(0, length - self._window):
+        if self._window and not 0 <= oldest <= max(0, text_length - self._window):
             llama_cpp.llama_memory_seq_rm(self._memory, slot, length := 0, -1)
         if not length and self._slots_in_use <= {slot}:
             self._attached.shortlist.clear()

@@ -153,6 +153,20 @@ def test_one_pass_answers_for_a_short_block_and_a_second_for_the_rest(engine, tm
     assert [bool(chances(drafter, TEXT, path)) for path in paths] == [True] * 15 + [False] and lengths == [7, 15]
 
 
+def test_a_head_with_a_window_reads_a_text_again_only_if_it_goes_back_past_its_cells(engine, tmp_path, kernels):
+    files = write_pair(tmp_path, "dflash", metadata=WINDOW)
+    loaded, alone, read = engine(*files, parallel=2), engine(*files), []
+    head = loaded.models.speculator.drafters["dflash"]._head
+    head._add_state = lambda *row, add=head._add_state, **flags: read.append(row[0]) or add(*row, **flags)
+    for length in range(30, 140):  # slot 0 keeps starting over, and so takes the old cells of slot 1
+        for slot, text in enumerate((TEXT[length:][::-1] + TEXT[: length % 60], TEXT[:length])):
+            chances(drafter_at(loaded, "dflash", text, slot), text)
+    assert read.count(1) == 138
+    back = chances(drafter_at(loaded, "dflash", TEXT[:60], 1), TEXT[:60])
+    assert back == pytest.approx(chances(drafter_at(alone, "dflash", TEXT[:60]), TEXT[:60]), rel=1e-3)
+    assert read.count(1) == 138 + 59
+
+
 @pytest.mark.parametrize("vocabulary", [None, list(range(300, 44, -2))])
 def test_dspark_is_biased_by_the_guess_that_was_made_and_not_by_its_own(engine, tiny, tmp_path, vocabulary):
     target, rows, options = tiny("qwen3"), [], {"kind": Kind.F32, "vocabulary": vocabulary}
