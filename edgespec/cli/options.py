@@ -113,7 +113,7 @@ verbose = click.option(
 )
 # fmt: off
 draft = click.option("--draft", default="auto", metavar="MODEL|auto|none", shell_complete=complete_model,
-                     help="A small model of the same family, or a head; auto takes the best on this machine.")
+                     help="Any small chat model, or a head; auto takes the best on this machine.")
 methods = click.option("--spec", "methods", default="auto", metavar="auto|off|METHOD,...",
                        callback=lambda _context, _option, value: parse_methods(value),
                        help=f"How to guess tokens: {', '.join(METHODS)}.")

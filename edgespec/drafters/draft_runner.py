@@ -10,6 +10,7 @@ from edgespec.sampling.sampler import Ranking
 WINDOW = 2048  # tokens that a draft sees, at most. With more, its KV cache would outweigh a small model's weights
 KEPT_START = 1 / 16  # of the window, for the start of the text, where the instructions tend to be
 MARGIN = 96  # tokens of its context that are left for guesses
+LARGEST_CONTEXT = WINDOW + MARGIN
 REMEMBERED = 12  # rows
 
 

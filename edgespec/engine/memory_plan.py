@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from edgespec.drafters.draft_runner import LARGEST_CONTEXT
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import devices, runtime
@@ -119,7 +120,7 @@ class MemoryPlanner:
             if is_head(draft):  # a head follows its target to the end
                 yield self._with_draft(target, away, draft, size, cache_type)
             else:
-                size = min(size, draft.trained_context or size)
+                size = min(size, draft.trained_context or size, LARGEST_CONTEXT)
                 yield self._with_draft(target, away, draft, size, cache_type)
                 for step in self._ladder(size, self._loading.cache_type):
                     with suppress(EdgespecError):
@@ -228,10 +229,11 @@ class MemoryPlanner:
 
 
 def enlarged(plan: Plan, slots: int, cells: int) -> Plan:
-    """With that many slots and extra cells. The draft gets cells in proportion to its context."""
+    """With that many slots and extra cells. A draft whose context had to shrink gets fewer."""
     target, draft = replace(plan.target, slots=slots, extra_cells=cells), plan.draft
     if draft:
-        share = 0 if draft.offloaded_layers else cells * draft.context_size // target.context_size
+        whole = max(draft.context_size, min(target.context_size, LARGEST_CONTEXT))
+        share = 0 if draft.offloaded_layers else cells * draft.context_size // whole
         draft = replace(draft, slots=slots, extra_cells=share)
     return Plan(target, draft, plan.needs)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from edgespec.errors import EdgespecError
 from edgespec.llama import runtime
+from edgespec.llama.header import Header
 from edgespec.machine.child import run_python
 
 BUFFER_BYTES = 256 << 20
@@ -40,13 +41,14 @@ def quantize(
         )
 
 
-def read_imatrix(path: str) -> "ctypes.Array[Importance]":
+def read_imatrix(path: str, model: Header) -> "ctypes.Array[Importance]":
     """The file has the root mean square of each input, under the names of the matrices that read it."""
-    entries = []
+    entries, widths = [], {name: tensor.shape[1] for name, tensor in model.tensors.items()}
     with np.load(path) as file:
         for names, values in file.items():
             squares = (ctypes.c_float * len(values))(*np.square(values, dtype=np.float32))
-            entries += [Importance(name.encode(), squares, len(values)) for name in names.split(",")]
+            matrices = (name for name in names.split(",") if widths.get(name) == len(values))
+            entries += [Importance(name.encode(), squares, len(values)) for name in matrices]
     return (Importance * (len(entries) + 1))(*entries)  # an empty one ends the list
 
 
@@ -61,7 +63,7 @@ def quantize_here(source: str, target: str, kind: str, imatrix: str = "") -> Non
     params.allow_requantize = True
     params.max_buf_size = BUFFER_BYTES
     if imatrix:
-        importances = read_imatrix(imatrix)
+        importances = read_imatrix(imatrix, Header(Path(source)))
         params.imatrix = ctypes.cast(importances, dict(params._fields_)["imatrix"])
     with runtime.native_call() as call:
         status = llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), params)

@@ -13,7 +13,7 @@ from edgespec.llama.header import Header
 from edgespec.llama.parts import parts_of
 from edgespec.llama.vocabulary_match import MAX_PADDING, first_difference, is_shared
 from edgespec.machine.memory import in_words
-from edgespec.store import catalog, draft_kinds, local, trained
+from edgespec.store import catalog, draft_kinds, local, published, trained
 from edgespec.store.draft_gains import acceptance_of, expected_gain, gain_of, is_chat_model
 from edgespec.store.local import LocalModel
 
@@ -48,7 +48,7 @@ def candidates(target: Header, among: Iterable[Named] | None = None) -> list[Nam
     ranked = []
     for name, draft in among:
         with suppress(EdgespecError, OSError):
-            if may_pay(target, draft) and not why_not(target, draft):
+            if may_pay(target, draft) and not why_not(target, draft) and is_meant_for(target, draft):
                 record = trained.record_of(draft)
                 is_distilled = bool(record and record.kind == "distill")  # and so better than the model it came from
                 ranked.append(((is_distilled, expected_gain(target, draft)), name, draft))
@@ -58,9 +58,16 @@ def candidates(target: Header, among: Iterable[Named] | None = None) -> list[Nam
 def may_pay(target: Header, draft: Header) -> bool:
     if relative_size(draft, target) > LARGEST_SHARE:
         return False
-    if is_head(draft):  # a published head does not say which model it is for
-        return bool(trained.record_of(draft))
-    return is_shared(target, draft) or (is_chat_model(draft) and expected_gain(target, draft) >= LEAST_GAIN)
+    if is_head(draft) or is_shared(target, draft):
+        return True
+    return is_chat_model(draft) and expected_gain(target, draft) >= LEAST_GAIN
+
+
+def is_meant_for(target: Header, draft: Header) -> bool:
+    """A published head does not say which model it is for, so it must come from the target's repository."""
+    if not is_head(draft) or trained.record_of(draft):
+        return True
+    return any(head.samefile(draft.path) for head in published.heads_beside(target.path))
 
 
 def pairs(models: Iterable[LocalModel]) -> dict[str, str]:

@@ -303,3 +303,13 @@ def test_the_commands_know_these_heads(cli, tmp_path):
     assert "It is a head, for --spec dflash" in cli("inspect", target, "--draft", head).stdout
     assert cli("check", target, "--draft", head, "-n", 8, "--samples", 300).stdout.count(" fits\n") == 2
     check_refusal(cli("run", head, "-p", "hi"), 1, "is a head", "--draft")
+
+
+def test_auto_takes_a_published_head_only_from_the_targets_repository(engine, home, user_home, tmp_path):
+    (own := home / "models/hf.co/maker/m-GGUF").mkdir(parents=True)
+    target = write_model(own / "m-Q8_0.gguf", "qwen3", layers=12)
+    (other := own.with_name("n-GGUF")).mkdir()
+    head = write_block_head(other / "dflash-m-Q8_0.gguf", "dflash")
+    assert engine(target, "auto").draft is None
+    head = head.rename(own / head.name)
+    assert engine(target, "auto").draft == head

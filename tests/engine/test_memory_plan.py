@@ -42,8 +42,8 @@ def plan(pair, notices, monkeypatch):
 @pytest.mark.parametrize(
     ("megabytes", "context", "cache", "draft_context", "words"),
     [
-        (800, 4096, "f16", 4096, None),
-        (680, 4096, "f16", 2048, "so the draft's context is 2,048 tokens"),
+        (800, 4096, "f16", 2144, None),
+        (650, 4096, "f16", 2048, "so the draft's context is 2,048 tokens, kept as q8_0"),
         (525, 4096, "f16", None, "so the draft model is dropped."),
         (450, 2048, "f16", None, "the context is 2,048 tokens instead of 4,096, and the draft model is dropped"),
         (366, 512, "q8_0", None, "512 tokens instead of 4,096, and the cache is quantised to q8_0, and the draft"),
@@ -125,7 +125,7 @@ def test_a_heads_kv_cache_is_counted_as_llama_cpp_makes_it(engine, tmp_path, mon
 def test_the_number_of_slots_and_their_cells_follow_the_memory(plan, kernels):
     ample, short, asked = plan(8000), plan(800), plan(800, parallel=16)
     assert [found.target.slots for found in (ample, short, asked)] == [8, 4, 16]
-    assert ample.target.cache_size == ample.draft.cache_size == 4096 + 7 * 1024
+    assert (ample.target.cache_size, ample.draft.cache_size) == (4096 + 7 * 1024, 2144 + 7 * 1024)
     assert 4096 < short.target.cache_size == asked.target.cache_size < 5120 and asked.needs.total < 800e6
 
 

@@ -14,6 +14,8 @@ from helpers import check_refusal
 from numpy.testing import assert_array_equal
 
 from edgespec.errors import EdgespecError
+from edgespec.llama.header import Header
+from edgespec.llama.quantize import quantize
 from edgespec.store import catalog, conversions
 
 SIZE = 64
@@ -142,3 +144,16 @@ def test_a_refusal_by_the_hub_a_damaged_download_and_an_unknown_name(cli, hub):
     ]
     check_refusal(cli("pull", "smollm2:360m"), 1, "Cannot convert")
     check_refusal(cli("pull", "gpt:9"), 1, "gpt:9", "smollm2:1.7b")
+
+
+def test_an_importance_matrix_spares_the_columns_that_matter(tiny, tmp_path):
+    name, source = "blk.0.attn_q.weight", tiny(kind=gguf.GGMLQuantizationType.F32)
+    exact = Header(source).values(name)
+    importance = np.where(np.arange(exact.shape[1]) % 32 == 0, 100, 1).astype(np.float16)
+    np.savez(imatrix := tmp_path / "imatrix.npz", **{name: importance, "blk.0.attn_k.weight": importance[:7]})
+    errors = []
+    for number, given in enumerate((None, imatrix)):
+        quantize(source, result := tmp_path / f"{number}.gguf", "q4_0", lambda *_: None, given)
+        errors.append(np.square(Header(result).values(name) - exact)[:, ::32].mean())
+    assert errors[1] < errors[0] / 2
+    assert catalog.look_up("smollm2:135m").imatrix_path.exists()
