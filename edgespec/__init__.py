@@ -5,8 +5,9 @@ The names in __all__ are the whole public interface; see docs/library.md.
 
 from typing import TYPE_CHECKING
 
-from edgespec.chat.messages import Message
+from edgespec.chat.options import ChatOptions
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError
+from edgespec.message import Message, ToolCall
 from edgespec.replies import Chunk, Logprob, Reply, Stats
 from edgespec.settings import Loading, Sampling, Speculation
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from edgespec.engine.stream import Stream
 
 __all__ = [
+    "ChatOptions",
     "Chunk",
     "EdgespecError",
     "Engine",
@@ -28,6 +30,7 @@ __all__ = [
     "Speculation",
     "Stats",
     "Stream",
+    "ToolCall",
     "load",
 ]
 

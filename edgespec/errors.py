@@ -12,6 +12,8 @@ class SettingsError(EdgespecError, ValueError):
 class PromptTooLongError(EdgespecError):
     """A prompt leaves no room for a reply in the context."""
 
+    _sizes: tuple[int, int] | None = None  # for the server: its tokens or a lower bound, and the context's
+
 
 class SetupError(EdgespecError):
     """The machine, the installation or the model's file is at fault, and not the request."""

@@ -127,6 +127,10 @@ class Slot:
     def can_cut_to(self, length: int) -> bool:
         return True
 
+    def reach(self, length: int) -> int:
+        """How many tokens it would keep if it were cut to `length`."""
+        return length if self.can_cut_to(length) else 0
+
     def share(self, source: "Slot", length: int) -> None:
         """Drops its own tokens, and takes the first `length` of another slot. Their cells are not copied."""
         self.cells, self.tokens = source.cells[:length], source.tokens[:length]

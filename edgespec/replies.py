@@ -5,6 +5,8 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
+from edgespec.message import Message, ToolCall
+
 # The target's own token closes each round: after a refused draft, after one that was all accepted, or without any.
 RECOVERED, BONUS, PLAIN = "recovered", "bonus", "plain"
 
@@ -43,6 +45,10 @@ class Chunk:
     text: str
     source: str  # the drafter that guessed the token, or "recovered", "bonus" or "plain"
     logprob: Logprob | None = None  # if Sampling.logprobs is set
+    # The same reply, taken apart. These may lag behind the text while a mark could be beginning.
+    content: str = ""
+    reasoning_content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # each with the next piece of its arguments
 
     @property
     def ends_round(self) -> bool:
@@ -63,6 +69,7 @@ class Stats:
     seconds: float = 0.0  # from the first token to the last
     accepted_prediction_tokens: int = 0  # of Speculation.prediction, that the finished reply has
     rejected_prediction_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def tokens_per_second(self) -> float:
@@ -78,8 +85,18 @@ class Reply:
     """Filled in while it is generated."""
 
     prompt_tokens: int
-    text: str = ""
+    text: str = ""  # with any reasoning between its marks; with tools or a schema, the answer alone
     tokens: list[int] = field(default_factory=list)  # without the end token
-    finish_reason: str | None = None  # "stop" or "length"; None if it was cut short
+    finish_reason: str | None = None  # "stop", "length" or "tool_calls"; None if it was cut short
     logprobs: list[Logprob] = field(default_factory=list)  # one for each token, if Sampling.logprobs is set
     stats: Stats = field(default_factory=Stats)
+    content: str = ""  # the answer
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # that are whole
+    stop_string: str | None = None  # that ended it
+
+    @property
+    def message(self) -> Message:
+        """To add to the conversation."""
+        calls = tuple(self.tool_calls)
+        return Message("assistant", self.content, reasoning_content=self.reasoning_content, tool_calls=calls)

@@ -5,6 +5,7 @@ An error names a field in backticks, and the command line shows its flag in that
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -93,6 +94,8 @@ class Sampling:
     logprobs: int | None = None  # report each token's log-probability, with this many of the likeliest
     json_schema: Mapping[str, Any] | None = None  # that the reply must follow
     grammar: str | None = None  # likewise, in GBNF
+    repeat_last_n: int = 64  # tokens that the three penalties count; -1 is all
+    ignore_eos: bool = False  # the model cannot end the reply
 
     def __post_init__(self) -> None:
         refuse_none(self)
@@ -116,10 +119,26 @@ class Sampling:
         check_range("`repeat_penalty`", self.repeat_penalty, 0.01, 100)
         check_range("`presence_penalty`", self.presence_penalty, -100, 100)
         check_range("`frequency_penalty`", self.frequency_penalty, -100, 100)
+        check_count("`repeat_last_n`", self.repeat_last_n, -1)
+        check_type("ignore_eos", self.ignore_eos, bool, "true or false")
         check_count("`seed`", self.seed, 0, 2**64 - 1)
         check_count("`max_tokens`", self.max_tokens, 1)
         if "" in self.stop:
             raise SettingsError("`stop` must not be empty: it would end every reply before it starts.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodeSampling(Sampling):
+    """With what editors ask of llama-server. It is no part of the public interface."""
+
+    infill: bool = False  # llama.cpp's sampler of that name comes last
+    least_indent: int = 0  # a line with less ends the reply
+    patience: float | None = None  # seconds after the first token, from which the next new line ends the reply
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.infill and (self.json_schema is not None or self.grammar is not None):
+            raise SettingsError("`samplers` has infill, which could break the schema or the grammar. Leave one out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,9 +201,13 @@ class Loading:
     chat_template: str | None = None  # Jinja source, in place of the model's own
     saved_cache_bytes: int = 0  # at most, for the caches of earlier conversations; and at most half the memory left
     parallel: int | None = None  # requests that run at once: 8, or fewer if memory is short
+    cache_dir: str | os.PathLike[str] | None = None  # a folder in which prefixes outlast the process
+    cache_dir_bytes: int = 8 << 30  # at most
 
     def __post_init__(self) -> None:
         refuse_none(self)
+        check_type("cache_dir", self.cache_dir, str | os.PathLike | None, "a path")
+        check_count("`cache_dir_bytes`", self.cache_dir_bytes, 1)
         freeze_texts(self, "rpc")
         check_type("chat_template", self.chat_template, str | None, "a text")
         check_count("`parallel`", self.parallel, 1, MAX_PARALLEL)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from edgespec.chat.messages import Message
 from edgespec.cli import files
 from edgespec.engine.loader import Models
+from edgespec.message import Message
 from edgespec.settings import Loading
 from edgespec.store import catalog
 

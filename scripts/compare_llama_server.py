@@ -8,18 +8,19 @@ import argparse
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from llama_server import command_for, post, serving
 
-from edgespec.chat.messages import Message
+from edgespec.chat.messages import as_json
 from edgespec.cli import bench_report, bench_runs, terminal
 from edgespec.drafters.registry import WITHOUT_DRAFT
 from edgespec.engine.memory_plan import DEFAULT_CONTEXT
 from edgespec.llama.header import Header
 from edgespec.llama.vocabulary_match import is_shared
 from edgespec.machine import cpu
+from edgespec.message import Message
 from edgespec.replies import Reply, Stats
 from edgespec.settings import Loading, Sampling, Speculation
 from edgespec.store.draft_kinds import method_of
@@ -46,7 +47,7 @@ SERVER_SETTINGS = {
 @contextmanager
 def llama_server(command: list[str], sampling: Sampling) -> Iterator[Runner]:
     def run(prompt: Prompt) -> Reply:
-        text = post(f"{url}/apply-template", {"messages": [asdict(message) for message in prompt.messages]})["prompt"]
+        text = post(f"{url}/apply-template", {"messages": list(map(as_json, prompt.messages))})["prompt"]
         knobs = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
         request = {"prompt": text, "n_predict": sampling.max_tokens, "cache_prompt": False, "return_tokens": True}
         answer = post(f"{url}/completion", request | knobs)

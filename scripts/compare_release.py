@@ -12,10 +12,10 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from edgespec.chat.messages import as_json
 from edgespec.cli import bench_runs, files
 
 PROGRAM = """
@@ -56,7 +56,7 @@ def main() -> None:
     for repeat in range(args.repeats):  # new processes, because where a model lies in memory affects its speed
         with version(sys.executable, PROGRAM, *models) as ours, version(args.python, PROGRAM, *models) as theirs:
             for turn, prompt in enumerate(bench_runs.read_prompts(args.prompts), repeat):
-                messages = list(map(asdict, prompt.messages))
+                messages = list(map(as_json, prompt.messages))
                 answers = {run: run(messages) for run in (ours, theirs)[:: -1 if turn % 2 else 1]}
                 pairs.append((answers[ours], answers[theirs]))
     for index, name in enumerate(("Decode", "Prefill")):

@@ -1,13 +1,14 @@
-"""Runs llama-server on loopback, and talks to it."""
+"""Runs llama-server, or edgespec's server, on loopback, and talks to it."""
 
 import json
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +50,12 @@ def serving(command: list[str]) -> Iterator[str]:
         try:
             if not wait_until_ready(url, server):
                 log.seek(0)
-                raise SystemExit(f"llama-server did not start:\n{log.read().decode(errors='replace')[-2000:]}")
+                raise SystemExit(f"The server did not start:\n{log.read().decode(errors='replace')[-2000:]}")
             yield url
         finally:
-            server.kill()
+            server.terminate()
             server.wait()
+
+
+def serving_edgespec(*arguments: str) -> AbstractContextManager[str]:
+    return serving([sys.executable, "-m", "edgespec", "serve", *arguments])

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from compare_llama_server import SERVER_SETTINGS
 from llama_source import source_folder
 
 from edgespec import Message
+from edgespec.chat.messages import as_json
 from edgespec.cli import bench_runs, files, terminal
 from edgespec.machine import cpu
 
@@ -47,7 +48,7 @@ def ask(
     url: str, messages: Conversation, max_tokens: int, answer: Answer | None = None, stop: threading.Event | None = None
 ) -> Answer:
     answer = answer or Answer()
-    body = {"messages": list(map(asdict, messages)), "max_tokens": max_tokens, "temperature": 0, "stream": True}
+    body = {"messages": list(map(as_json, messages)), "max_tokens": max_tokens, "temperature": 0, "stream": True}
     body["stream_options"] = {"include_usage": True}
     with HTTP.stream("POST", f"{url}/chat/completions", json=body) as response:
         for line in response.raise_for_status().iter_lines():

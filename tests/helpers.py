@@ -1,6 +1,6 @@
-from edgespec.chat.messages import Message
 from edgespec.engine.api import Engine
 from edgespec.engine.loader import Models
+from edgespec.message import Message
 from edgespec.settings import Loading, Sampling, Speculation
 
 PLAIN = Speculation(methods=())

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 @contextmanager
-def serving(*arguments):
+def serving(*arguments, stop=signal.SIGINT):
     command = [sys.executable, "-m", "edgespec", "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ExitStack() as stack:
         stack.callback(process.kill)
@@ -26,8 +26,10 @@ def serving(*arguments):
             openai.OpenAI(base_url=f"{process.url}/v1", api_key="-", max_retries=0, http_client=direct)
         )
         yield process
-        process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=60)[1] == "" and process.returncode == 130
+        process.send_signal(stop)
+        assert process.communicate(timeout=60)[1] == "" and process.returncode == (
+            130 if stop == signal.SIGINT else -stop
+        )
 
 
 def check_error(response, status, *words):

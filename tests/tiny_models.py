@@ -36,8 +36,9 @@ def add_settings(writer, prefix, settings):
         adders[type(value)](f"{prefix}.{key}", value)
 
 
-def add_vocabulary(writer, tokens, eos=2, add_bos=True):
-    kinds = {"<unk>": TokenType.UNKNOWN} | dict.fromkeys(CONTROLS, TokenType.CONTROL)
+def add_vocabulary(writer, tokens, eos=2, add_bos=True, controls=CONTROLS, added=()):
+    kinds = {"<unk>": TokenType.UNKNOWN} | dict.fromkeys(controls, TokenType.CONTROL)
+    kinds |= dict.fromkeys(added, TokenType.USER_DEFINED)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(tokens)
     writer.add_token_scores([0.0] * len(tokens))
@@ -83,6 +84,9 @@ def write_model(
     name=None,
     tensors=None,
     lacking=(),
+    controls=CONTROLS,
+    added=(),
+    suppressed=(),
 ):
     """`lacking` are the numbers of layers whose tensors are left out."""
     family = (FAMILIES | WITH_MTP | SEVERAL_MTP)[family] if isinstance(family, str) else family
@@ -105,7 +109,9 @@ def write_model(
     if name:
         writer.add_name(name)
 
-    add_vocabulary(writer, tokens, eos, add_bos)
+    add_vocabulary(writer, tokens, eos, add_bos, controls, added)
+    if suppressed:
+        writer.add_array("tokenizer.ggml.suppress_tokens", list(suppressed))
     if template:
         writer.add_chat_template(template)
 

@@ -1,1 +1,1 @@
-"""Messages, chat templates, reasoning marks, and turning tokens into text."""
+"""Between a conversation and a model's text: templates, reasoning and tool calls."""

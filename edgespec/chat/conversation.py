@@ -3,8 +3,8 @@
 import bisect
 from collections.abc import Callable, Sequence
 
-from edgespec.chat.messages import Message
 from edgespec.errors import PromptTooLongError
+from edgespec.message import Message
 
 Encode = Callable[[Sequence[Message]], list[int]]  # raises PromptTooLongError
 # What stays of the context when turns must go. All of it is read again, so it pays to make room for many turns at once.

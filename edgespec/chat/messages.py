@@ -1,19 +1,16 @@
-"""The messages of a conversation, and how they are read from OpenAI's form."""
+"""Reads and writes messages in OpenAI's form."""
 
+import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
 
 from edgespec.errors import EdgespecError
+from edgespec.message import Message, ToolCall
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str
-    content: str
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+MAX_DEPTH = 64  # of JSON that a template is given
 
 
 def is_text(value: str) -> bool:
@@ -25,29 +22,136 @@ def parse_messages(items: object) -> list[Message]:
     """From a list of objects with a role and a content, which is text or a list of text parts."""
     if not isinstance(items, list | tuple):
         raise EdgespecError("The messages must be a list.")
-    return [parse_message(item, f"Message {number}") for number, item in enumerate(items, 1)]
+    places = [f"messages[{index}]" for index in range(len(items))]
+    return with_results_matched(list(map(parse_message, items, places)), [f"{at}.tool_call_id" for at in places])
 
 
-def parse_message(item: object, name: str) -> Message:
+def parse_message(item: object, place: str) -> Message:
+    """`place` names it in an error, as in the functions below."""
     if isinstance(item, Message):
         item = vars(item)
     if not isinstance(item, Mapping) or "role" not in item:
-        raise EdgespecError(f"{name} must be an object with a role and a content.")
-    role, content = item["role"], item.get("content")
+        raise EdgespecError(f"`{place}` must be an object with a role and a content.")
+    role, content, calls = item["role"], item.get("content"), item.get("tool_calls") or ()
     if not isinstance(role, str) or role not in ROLES:
-        raise EdgespecError(f"{name} has the role {role!r}. Use one of {', '.join(ROLES)}.")
-    if unsupported := [key for key in ("tool_calls", "function_call", "audio") if item.get(key)]:
-        raise EdgespecError(f"{name} has {unsupported[0]}, which edgespec does not support. Leave it out.")
-    return Message(ROLES[role], parse_content(content, name))
+        raise EdgespecError(f"`{place}` has the role {role!r}. Use one of {', '.join(ROLES)}.")
+    if unsupported := [key for key in ("function_call", "audio") if item.get(key)]:
+        raise EdgespecError(f"`{place}.{unsupported[0]}` is not supported. Leave it out.")
+    if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
+        raise EdgespecError(f"`{place}.tool_calls` must be a list, in a message of the assistant.")
+
+    def text(key: str) -> str:
+        return "" if item.get(key) is None else parse_text(item[key], f"{place}.{key}")
+
+    return Message(
+        ROLES[role],
+        "" if content is None and role == "assistant" else parse_content(content, f"{place}.content"),
+        reasoning_content=(text("reasoning_content") or text("reasoning")) if role == "assistant" else "",
+        tool_calls=tuple(parse_call(call, f"{place}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        tool_call_id=(text("tool_call_id") or None) if role == "tool" else None,
+        name=text("name") or None,
+    )
 
 
-def parse_content(content: object, name: str) -> str:
-    parts: list[Any] = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    for part in parts:
-        if isinstance(part, dict) and part.get("type") != "text":
-            raise EdgespecError(f"{name} has a part of type {part.get('type')!r}. Only text is supported.")
+def parse_text(value: object, place: str) -> str:
+    if not isinstance(value, str):
+        raise EdgespecError(f"`{place}` must be a text.")
+    if not is_text(value):
+        raise EdgespecError(f"`{place}` holds a lone surrogate, which is not text. Remove it.")
+    return value
+
+
+def parse_content(content: object, place: str, kinds: Sequence[str] = ("text",)) -> str:
+    """`kinds` are the types of part that hold text."""
+    parts: list[Any] = content if isinstance(content, list) else [{"type": kinds[0], "text": content}]
+    for index, part in enumerate(parts):
+        if isinstance(part, dict) and part.get("type") not in kinds:
+            raise EdgespecError(f"`{place}[{index}]` has the type {part.get('type')!r}. Only text is supported.")
         if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            raise EdgespecError(f"{name} needs a content that is text, or a list of text parts.")
-    if not is_text(text := "\n".join(part["text"] for part in parts)):  # joined as llama.cpp joins them
-        raise EdgespecError(f"{name} holds a lone surrogate, which is not text. Remove it.")
-    return text
+            raise EdgespecError(f"`{place}` must be a text, or a list of text parts.")
+    return parse_text("\n".join(part["text"] for part in parts), place)  # joined as llama.cpp joins them
+
+
+def parse_call(item: object, place: str) -> ToolCall:
+    if isinstance(item, ToolCall):
+        item = vars(item)
+    if not isinstance(item, Mapping) or not isinstance(function := item.get("function", item), Mapping):
+        raise EdgespecError(f"`{place}` must be an object with a function's name and arguments.")
+    inner = place if function is item else f"{place}.function"
+    return ToolCall(
+        parse_text(item.get("id") or "", f"{place}.id"),
+        parse_text(function.get("name") or None, f"{inner}.name"),
+        parse_arguments(function.get("arguments"), f"{inner}.arguments"),
+    )
+
+
+def parse_arguments(given: object, place: str) -> str:
+    """From an object, or its JSON."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is no JSON")
+
+    try:
+        arguments = json.loads(given.strip() or "{}", parse_constant=refuse) if isinstance(given, str) else given
+    except (ValueError, RecursionError) as error:
+        raise EdgespecError(f"`{place}` is not JSON: {error}. Send the arguments as the call had them.") from error
+    if not isinstance(arguments, dict | None):
+        raise EdgespecError(f"`{place}` must be a JSON object.")
+    written = as_json_text(arguments or {}, place)
+    return given if isinstance(given, str) and arguments else written
+
+
+def as_json_text(value: object, place: str) -> str:
+    """Refuses what JSON cannot hold, and what is nested too deeply for a template."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not (level := [part for item in containers for part in (item.values() if isinstance(item, dict) else item)]):
+            break
+    else:
+        raise EdgespecError(f"`{place}` is nested deeper than the limit of {MAX_DEPTH} levels. Simplify it.")
+    try:
+        return parse_text(json.dumps(value, ensure_ascii=False, allow_nan=False), place)
+    except (TypeError, ValueError) as error:
+        raise EdgespecError(f"`{place}` cannot be written as JSON: {error}. Give plain values.") from error
+
+
+def with_results_matched(messages: Sequence[Message], places: Sequence[str]) -> list[Message]:
+    """Every call gets an id, and every result the id and the name of its call. `places` name each result's id.
+
+    A result without an id answers the first call that is still open, as with Ollama.
+    """
+    names: dict[str, str] = {}  # by id
+    unanswered: dict[str, None] = {}
+    matched: list[Message] = []
+    for message, place in zip(messages, places, strict=True):
+        if message.tool_calls:
+            calls = [replace(c, id=c.id or f"call_{len(matched)}_{i}") for i, c in enumerate(message.tool_calls)]
+            message, unanswered = replace(message, tool_calls=tuple(calls)), dict.fromkeys(call.id for call in calls)
+            names |= {call.id: call.name for call in calls}
+        elif message.role == "tool":
+            if (id := message.tool_call_id or next(iter(unanswered), "")) not in names:
+                raise EdgespecError(
+                    f"`{place}` is {message.tool_call_id or 'missing'}, and no earlier tool call has that id. "
+                    "Send the assistant's call before its result."
+                )
+            unanswered.pop(id, None)
+            message = replace(message, tool_call_id=id, name=names[id])
+        matched.append(message)
+    return matched
+
+
+def call_as_json(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def as_json(message: Message) -> dict[str, Any]:
+    """Without the fields that say nothing."""
+    more = vars(message) | {"tool_calls": list(map(call_as_json, message.tool_calls))}
+    return {"role": message.role, "content": message.content} | {key: value for key, value in more.items() if value}
+
+
+def length_of(message: Message) -> int:
+    """In characters."""
+    calls = sum(len(call.name) + len(call.arguments) for call in message.tool_calls)
+    return len(message.content) + len(message.reasoning_content) + len(message.name or "") + calls

@@ -1,129 +1,138 @@
-"""Renders a conversation with a model's own Jinja template, so that what people typed stays text.
+"""Renders a conversation with a model's own template, and says what form the reply will have.
 
 It gives the tokens that llama-server gives; scripts/check_templates.py compares the two.
 """
 
-import json
+import functools
 import re
 import secrets
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from typing import NamedTuple, NoReturn
+from dataclasses import dataclass, replace
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from edgespec.chat import reasoning
-from edgespec.chat.messages import Message
+from edgespec.chat import history, reasoning
+from edgespec.chat.abilities import FIRST, SECOND, Abilities, said, with_reasoning
+from edgespec.chat.calls.discovery import ToolSupport, discover
+from edgespec.chat.disguise import Disguise, any_of
+from edgespec.chat.jinja import Jinja, Json
+from edgespec.chat.options import EFFORTS, NO_OPTIONS, ChatOptions
+from edgespec.chat.reply_form import ReplyForm
+from edgespec.chat.tools import Tool
 from edgespec.errors import EdgespecError
-
-PROBE = "A message to find again"
-# llama.cpp's defaults: a model reasons if it can, and earlier reasoning stays, which keeps the cache valid.
-REASONING_SWITCHES = {
-    **dict.fromkeys(("enable_thinking", "preserve_reasoning", "preserve_thinking"), True),
-    **dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), False),
-}
+from edgespec.message import Message
 
 
 @dataclass(frozen=True)
 class Rendered:
-    """A prompt as text. If a message held a control token's text, `parts` tells the template's own apart."""
+    """A prompt as text. If a message held a special token's text, `parts` tells the template's own apart."""
 
     text: str
-    parts: list[str] | None  # plain text at even indices, the template's control tokens at odd ones
-
-
-class Form(NamedTuple):
-    """In which a template wants its messages."""
-
-    content_in_parts: bool = False
-    reasoning_field: bool = False
-
-    def of(self, message: Message) -> dict[str, object]:
-        content = [{"type": "text", "text": message.content}] if self.content_in_parts else message.content
-        return {"role": message.role, "content": content} | ({"reasoning_content": ""} if self.reasoning_field else {})
-
-
-class Blank(jinja2.Undefined):
-    """llama.cpp's Jinja joins an undefined name to a text as an empty one."""
-
-    def __add__(self, text: str) -> str:  # type: ignore[override]
-        return text
-
-    __radd__ = __add__  # type: ignore[assignment]
-
-
-def refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
-
-
-def to_json(value: object, indent: int | None = None, ensure_ascii: bool = False) -> str:
-    """Jinja's own filter escapes for HTML, which templates written for Transformers do not expect."""
-    return json.dumps(value, indent=indent, ensure_ascii=ensure_ascii)
-
-
-def compile_template(source: str, bos: str, eos: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"], undefined=Blank
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals.update(REASONING_SWITCHES, bos_token=bos, eos_token=eos, raise_exception=refuse)
-    # Transformers marks the assistant's text with this tag, for training. It renders its body.
-    source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source)
-    try:
-        return environment.from_string(source)
-    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-        raise EdgespecError(
-            f"The chat template is not valid ({error}). Give another with --chat-template-file, or use --raw."
-        ) from error
+    parts: list[str] | None  # plain text at even indices, the template's special tokens at odd ones
+    hidden: frozenset[str] = frozenset()  # the spellings that must stay text
+    form: ReplyForm | None = None
 
 
 class ChatTemplate:
-    def __init__(self, source: str, bos: str, eos: str, controls: Collection[str]) -> None:
-        self._template = compile_template(source, bos, eos)
-        longest_first = sorted(controls, key=len, reverse=True)
-        self._controls = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
-        # What a template can do is found out by trying, as in llama.cpp.
-        exchange = [Message("user", PROBE), Message("assistant", "!"), Message("user", PROBE)]
-        forms = Form(), Form(content_in_parts=True), Form(reasoning_field=True)
-        self._form = next((form for form in forms if self._shows_probe(exchange, form)), forms[0])
-        self._has_system_role = self._shows_probe([Message("system", PROBE), Message("user", "?")], self._form)
+    def __init__(
+        self,
+        source: str,
+        bos: str,
+        eos: str,
+        controls: Collection[str],
+        added: Collection[str] = (),
+        ends: Collection[str] = (),
+    ) -> None:
+        """`added` are the tokens that llama.cpp finds in any text, and `ends` those that end a reply."""
+        self.source, self._abilities = source, Abilities(Jinja(source, bos, eos))
+        self._specials, self._ends = {*controls, *added}, ends
+        tags = [text for text in added if re.fullmatch(r"<.+>|\[.+\]", text)]
+        reserved = [*controls, *(tag for tag in tags if "|" in tag)]
+        self._reserved = any_of(reserved)
+        self._structural = any_of([*reserved, *(t for t in tags if t in source or t in reasoning.VISIBLE_TOKENS)])
 
     @property
     def shows_messages(self) -> bool:
-        return self._shows_probe([Message("user", PROBE)], self._form)
+        return self._abilities.shows_messages
 
-    def render(self, messages: Sequence[Message]) -> Rendered:
-        # A typed control token travels through the template as a mark that no message can contain.
-        mark = secrets.token_hex(16)
-        typed: list[str] = []
+    @functools.cached_property
+    def tool_support(self) -> ToolSupport:
+        return discover(self._abilities, self._specials, self._ends)
 
-        def hide(match: re.Match[str]) -> str:
-            typed.append(match[0])
-            return f"\ue000{mark}{len(typed) - 1}\ue000"
+    @functools.cached_property
+    def marks(self) -> reasoning.Marks | None:
+        named = (marks for marks in reasoning.KNOWN if marks.opening in self.source)
+        known = (m for m in reasoning.KNOWN if m.opening in self._specials and m.closing in self._specials)
+        if not (marks := next(named, None) or next(known, None)) or marks.after.strip():
+            return marks
+        # The space after the reasoning is the template's, where it shows any.
+        reply = with_reasoning(said("assistant", SECOND), self._abilities.reasoning_key or "reasoning_content", FIRST)
+        shown = self._abilities.attempt([said("user"), reply], add_generation_prompt=False)
+        space = re.search(rf"{re.escape(marks.closing)}(\s*){SECOND}", shown)
+        return marks._replace(after=space[1]) if space else marks
 
-        def restore(text: str) -> str:
-            return re.sub(f"\ue000{mark}(\\d+)\ue000", lambda match: typed[int(match[1])], text)
+    @functools.cached_property
+    def generation_prompt(self) -> str:
+        """The end of a prompt, which the next turn's may spell differently."""
+        return self._abilities.attempt([said("user", FIRST)]).rpartition(FIRST)[2]
 
-        hidden = [Message(m.role, self._controls.sub(hide, reasoning.as_history(m.role, m.content))) for m in messages]
-        if len(hidden) > 1 and hidden[0].role == "system" and not self._has_system_role:
-            hidden[:2] = [Message(hidden[1].role, f"{hidden[0].content}\n{hidden[1].content}")]
-        try:
-            text = self._fill(hidden, self._form)
-        except Exception as error:  # a template is a program from the model's file, and may raise anything
-            raise EdgespecError(
-                f"The chat template refused this conversation ({error}). Change the messages, or use --raw."
-            ) from error
-        return Rendered(restore(text), [restore(part) for part in self._controls.split(text)] if typed else None)
+    def render(self, messages: Sequence[Message], options: ChatOptions = NO_OPTIONS) -> Rendered:
+        disguise, opened = Disguise(self._reserved, self._structural), self._abilities.left_open
+        given = [disguise.message(reasoning.apart(m, opened) if m.role == "assistant" else m) for m in messages]
+        tools, variables = list(map(disguise.tool, options.listed_tools)), disguise.value(self._variables(options))
 
-    def _fill(self, messages: Sequence[Message], form: Form) -> str:
-        today = datetime.now()
-        dates = {"strftime_now": today.strftime, "date_string": f"{today:%d %b %Y}", "datetime": f"{today:%b %d %Y}"}
-        return self._template.render(dates, messages=list(map(form.of, messages)), add_generation_prompt=True)
+        last = given[-1] if options.continue_final_message and given and given[-1].role == "assistant" else None
+        if last and last.tool_calls:
+            raise EdgespecError("`messages` end with a tool call. Add its result, as a message with the role tool.")
+        if last and last.content:
+            end = secrets.token_hex(16)
+            given[-1] = replace(last, content=last.content + end)
+            text, found, _ = self._fill(given, tools, variables | {"add_generation_prompt": False}).partition(end)
+            text = text if found else self._fill(given[:-1], tools, variables) + last.content
+            marks, is_thinking, may_think, begun = self.marks, False, False, disguise.remove(last.content)
+        else:
+            text, begun = self._fill(given[:-1] if last else given, tools, variables), None
+            is_thinking, marks = bool(opened := reasoning.left_open(text)), self.marks
+            marks = marks if marks and (not opened or marks.opening == opened.opening) else opened
+            if marks and last and last.reasoning_content:
+                text += ("" if is_thinking else marks.opening + marks.padding) + last.reasoning_content
+                is_thinking, begun = True, disguise.remove(last.reasoning_content)
+            if marks and is_thinking and options.wants_reasoning is False:
+                text, is_thinking = text + marks.padding + marks.closing + marks.after, False
+            may_think = bool(marks and not is_thinking and not text.rstrip().endswith(marks.closing))
 
-    def _shows_probe(self, messages: Sequence[Message], form: Form) -> bool:
-        try:
-            return PROBE in self._fill(messages, form)
-        except Exception:
-            return False
+        formats = self.tool_support.formats if tools else ()
+        form = ReplyForm(options, marks, is_thinking, may_think, self._budget(options), begun, formats)
+        parts = list(map(disguise.remove, self._structural.split(text))) if disguise.hidden else None
+        return Rendered(disguise.remove(text), parts, frozenset(disguise.hidden), form)
+
+    def _variables(self, options: ChatOptions) -> Json:
+        variables: Json = {}
+        if (wanted := options.wants_reasoning) is not None:
+            variables |= {"enable_thinking": wanted, "thinking": wanted}
+        if options.reasoning_effort not in (None, "none"):
+            variables["reasoning_effort"] = options.reasoning_effort
+        return variables | dict(options.chat_template_kwargs)
+
+    def _budget(self, options: ChatOptions) -> int | None:
+        if options.wants_reasoning is False:
+            return 0
+        if options.reasoning_budget is None and options.reasoning_effort and "reasoning_effort" not in self.source:
+            return EFFORTS[options.reasoning_effort]
+        return options.reasoning_budget
+
+    def _fill(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Json) -> str:
+        if not tools and not any(message.tool_calls for message in messages):
+            return self._fill_fitted(messages, None, variables)
+        support = self.tool_support
+        messages = list(history.with_calls_shown(messages, tools, support, self.marks))
+        if not tools:
+            return self._fill_fitted(messages, support, variables)
+        if support.lists_tools:
+            try:
+                return self._fill_fitted(messages, support, variables | {"tools": [tool.as_json() for tool in tools]})
+            except EdgespecError:
+                pass  # some fail on a schema that lacks a description or a type
+        return self._fill_fitted(history.with_tools_listed(messages, tools, support), support, variables)
+
+    def _fill_fitted(self, messages: Sequence[Message], support: ToolSupport | None, variables: Json) -> str:
+        fitted = history.with_roles_fitted(messages, self._abilities, support)
+        return self._abilities.fill([history.for_template(m, self._abilities, support) for m in fitted], variables)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from edgespec import Loading, Sampling, Speculation
+from edgespec import Loading
 from edgespec.cli import opening, options, terminal
 
 
@@ -25,6 +25,9 @@ from edgespec.cli import opening, options, terminal
     help="Replies are added to this file as they end.",
 )
 @options.parallel
+@options.cache_dir
+@options.reasoning
+@options.reasoning_format
 @options.generation
 @options.verbose
 def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
@@ -34,7 +37,6 @@ def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     Each line is an object like this one, and `body` is what the server takes:
       {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": [...]}}
     """
-    sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
     loading = options.settings_from(Loading, flags)
 
     from edgespec.server.batch import Batch
@@ -45,7 +47,7 @@ def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             terminal.tell(f"{files.answered:,} of {files.total:,} lines were answered before.")
         if files.answered < files.total:
             with (
-                opening.open_service(flags["model"], flags["draft"], loading, sampling, speculation) as service,
+                opening.open_service(flags, loading) as service,
                 terminal.progress_bars(logged=True) as progress,
             ):
                 Batch(service, files, progress).run()

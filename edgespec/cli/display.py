@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from edgespec import Chunk, Reply, Stream
-from edgespec.chat import reasoning
 from edgespec.cli import terminal
 from edgespec.cli.markdown import Highlighter
 from edgespec.cli.screen import RESET, Screen, sgr
@@ -21,6 +20,8 @@ COLOURS = defaultdict(
 def as_json(reply: Reply) -> dict[str, object]:
     return {
         "text": reply.text,
+        "content": reply.content,
+        "reasoning_content": reply.reasoning_content,
         "tokens": reply.tokens,
         "prompt_tokens": reply.prompt_tokens,
         "finish_reason": reply.finish_reason,
@@ -57,11 +58,11 @@ def summary(reply: Reply) -> str:
 class Display:
     """Of one reply: a bar while its prompt is read, then its text."""
 
-    def __init__(self, markdown: bool, end_of_prompt: str, by_source: bool = False) -> None:
+    def __init__(self, markdown: bool, by_source: bool = False) -> None:
         styled = terminal.is_styled(sys.stdout)
         self._by_source = by_source and styled
         wanted = styled and markdown and not by_source
-        self._screen = Screen(sys.stdout, Highlighter(reasoning.left_open(end_of_prompt))) if wanted else None
+        self._screen = Screen(sys.stdout, Highlighter()) if wanted else None
         self._bars = ExitStack()
         self._bar: Progress | None = None
         self._in_line = False

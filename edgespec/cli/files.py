@@ -2,12 +2,14 @@
 
 import io
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from edgespec.chat.messages import Message, parse_messages
+from edgespec.chat.messages import parse_messages
 from edgespec.cli import terminal
 from edgespec.errors import EdgespecError
+from edgespec.message import Message
 
 MAX_TEXT_BYTES = 16 << 20
 
@@ -41,7 +43,7 @@ def composed(text: str) -> str:
 
 def as_messages(items: object) -> list[Message]:
     """From a file's JSON."""
-    return [Message(message.role, composed(message.content)) for message in parse_messages(items)]
+    return [replace(message, content=composed(message.content)) for message in parse_messages(items)]
 
 
 def as_prompt(text: str) -> str:

@@ -35,9 +35,8 @@ class Line(NamedTuple):
 
 
 class Highlighter:
-    def __init__(self, opened: str | None = None) -> None:
-        """`opened` is the mark with which the prompt began a reasoning block."""
-        self._reasoning_ends = reasoning.MARKS[opened] if opened else None
+    def __init__(self) -> None:
+        self._reasoning_ends: str | None = None
         self._fence: str | None = None  # of the open block of code
         self._language = self._carry = ""
 
@@ -45,8 +44,8 @@ class Highlighter:
         """Only a `finished` line has any effect on the next."""
         if self._fence:
             return self._code(text, finished)
-        opening = next((mark for mark in reasoning.MARKS if text.lstrip().startswith(mark)), None)
-        if end := self._reasoning_ends or (opening and reasoning.MARKS[opening]):
+        marks = reasoning.opened_by(text)
+        if end := self._reasoning_ends or (marks and marks.closing):
             thought, found, rest = text.partition(end)
             if finished:
                 self._reasoning_ends = None if found else end

@@ -2,20 +2,20 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import edgespec
-from edgespec import Loading, Sampling, Speculation
-from edgespec.cli import aborts, files, terminal
+from edgespec import ChatOptions, Loading, Sampling, Speculation
+from edgespec.cli import aborts, files, options, terminal
 from edgespec.drafters.registry import OF_A_DRAFT
 from edgespec.progress import no_progress
 from edgespec.settings import check_draft, may_use_draft
 
 if TYPE_CHECKING:
-    from edgespec.server.completion import Service
+    from edgespec.server.service import Service
 
 Draft = Path | Literal["auto"] | None
 
@@ -56,15 +56,16 @@ def suggest_draft(path: Path) -> None:
 
 
 @contextmanager
-def open_service(
-    model: str, draft: str, loading: Loading, sampling: Sampling, speculation: Speculation
-) -> Iterator["Service"]:
+def open_service(flags: Mapping[str, Any], loading: Loading) -> Iterator["Service"]:
     """For a command that takes OpenAI's requests."""
-    from edgespec.server.completion import Service
+    from edgespec.server.service import Service
 
-    models = find_pair(model, draft, speculation)
+    sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
+    model, chat_options = flags["model"], options.settings_from(ChatOptions, flags)
+    models = find_pair(model, flags["draft"], speculation)
     aborts.report(loading.rpc)
     with open_engine(*models, loading) as engine:
         engine.stream([0], sampling, speculation)  # refuses settings that these models cannot follow
         name = os.path.basename(model) if os.path.exists(model) else model
-        yield Service(engine, os.fsencode(name).decode(errors="replace"), sampling, speculation)
+        name = os.fsencode(name).decode(errors="replace")
+        yield Service(engine, name, sampling, speculation, chat_options, flags["reasoning_format"])

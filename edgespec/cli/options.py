@@ -13,13 +13,14 @@ import click
 from click.shell_completion import CompletionItem
 
 from edgespec import settings
+from edgespec.chat.options import EFFORTS, ChatOptions
 from edgespec.cli import files, terminal
 from edgespec.drafters.registry import METHODS
 from edgespec.errors import EdgespecError
 from edgespec.settings import Sampling
 
 Command = TypeVar("Command", bound=Callable[..., None])
-Settings = TypeVar("Settings", settings.Loading, settings.Sampling, settings.Speculation)
+Settings = TypeVar("Settings", settings.Loading, settings.Sampling, settings.Speculation, ChatOptions)
 
 
 def group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -41,7 +42,8 @@ def with_flags(error: EdgespecError) -> str:
     kinds = settings.Loading, settings.Sampling, settings.Speculation
     flags = {field.name: f"--{field.name.replace('_', '-')}" for kind in kinds for field in dataclasses.fields(kind)}
     flags |= {"temperature": "--temp", "context_size": "--ctx-size", "methods": "--spec", "methods=()": "--spec off"}
-    flags["draft"] = "--draft"
+    flags |= {name: f"--{name.replace('_', '-')}" for name in ("draft", "reasoning_budget", "chat_template_kwargs")}
+    flags |= {"cache_dir_bytes": "--cache-dir-size"}
     return re.sub("`([^` ]+)`", lambda match: flags.get(match[1], match[0]), str(error))
 
 
@@ -76,6 +78,15 @@ def read_schema(_context: click.Context, _option: click.Parameter, path: Path | 
     return schema if path else None
 
 
+def parse_variables(_context: click.Context, option: click.Parameter, text: str | None) -> object:
+    try:
+        if not isinstance(variables := json.loads(text or "{}"), dict):
+            raise ValueError("it is not an object")
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f'{error}. An example is {{"enable_thinking": false}}', param=option) from error
+    return variables
+
+
 def check_plot(_context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
     """Before the work that it is to show."""
     if path and path.suffix.lower() not in (".png", ".svg"):
@@ -100,6 +111,7 @@ def complete_model(_context: click.Context, _parameter: click.Parameter, typed: 
     return names or [CompletionItem(typed, type="file")]
 
 
+SWITCHES = {"auto": None, "on": True, "off": False}
 TEXT_FILE = click.Path(path_type=Path, readable=False)  # files.py reads it, and explains what goes wrong
 model = click.argument("model", shell_complete=complete_model)
 threads = click.option("-t", "--threads", type=int, help="[default: one for each fast core]")
@@ -129,13 +141,33 @@ constraints = group(
     click.option("--grammar-file", "grammar", type=TEXT_FILE, help="Replies follow this GBNF grammar.",
                  callback=lambda _context, _option, path: path and files.read_text_file(path)),
 )
+reasoning = group(
+    click.option("--reasoning", type=click.Choice(list(SWITCHES)), default="auto",
+                 callback=lambda _context, _option, value: SWITCHES.get(value),
+                 help="Whether a model that can reason does; auto leaves it to its template."),
+    click.option("--reasoning-effort", type=click.Choice(list(EFFORTS)), help="How much it reasons."),
+    click.option("--reasoning-budget", type=int, metavar="N", help="End the reasoning after this many tokens.",
+                 callback=lambda _context, _option, value: None if value == -1 else value),
+    click.option("--chat-template-kwargs", metavar="JSON", callback=parse_variables,
+                 help="Further variables for the chat template."),
+)
+reasoning_format = click.option("--reasoning-format", type=click.Choice(["none", "deepseek", "auto"]), default="none",
+                                help="deepseek or auto sends reasoning as reasoning_content, not in content.")
+cache_dir = group(
+    click.option("--cache-dir", type=click.Path(path_type=Path, readable=False), metavar="DIR",
+                 help="Keep prompts that were read here, for later runs. The files hold their text."),
+    click.option("--cache-dir-size", "cache_dir_bytes", type=click.IntRange(1), metavar="MIB",
+                 default=settings.Loading.cache_dir_bytes >> 20, help="At most this much in --cache-dir.",
+                 callback=lambda _context, _option, value: value and value << 20),
+)
 sampling = group(
     click.option("--top-k", default=Sampling.top_k, help="Keep this many tokens; 0 keeps all."),
     click.option("--top-p", default=Sampling.top_p, help="Keep the likeliest tokens that add up to this."),
     click.option("--min-p", default=Sampling.min_p, help="Drop tokens below this share of the likeliest."),
-    click.option("--repeat-penalty", default=Sampling.repeat_penalty, help="Divides the logits of the last 64 tokens."),
+    click.option("--repeat-penalty", default=Sampling.repeat_penalty, help="Divides the logits of recent tokens."),
     click.option("--presence-penalty", default=Sampling.presence_penalty, help="Is taken from their logits once."),
     click.option("--frequency-penalty", default=Sampling.frequency_penalty, help="Is taken for each occurrence."),
+    click.option("--repeat-last-n", default=Sampling.repeat_last_n, help="Tokens that count as recent; -1 is all."),
     click.option("--seed", type=int, help="Makes sampled text repeatable."),
     click.option("--stop", multiple=True, metavar="TEXT", help="End the reply before this text. Repeatable."),
 )

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgespec.chat.messages import Message, is_text
+from edgespec.chat.messages import is_text
+from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.cli import aborts, files, opening, options, terminal
 from edgespec.errors import EdgespecError, SettingsError
+from edgespec.message import Message
 from edgespec.settings import Loading, Sampling, Speculation
 
 if TYPE_CHECKING:
@@ -51,6 +53,8 @@ def read_prompt(prompt: str | None, file: Path | None) -> str | None:
 @click.option("--system", metavar="TEXT", help="The system prompt.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @options.constraints
+@options.reasoning
+@options.cache_dir
 @options.generation
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streamed text.")
 @options.verbose
@@ -61,6 +65,9 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     """
     sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
     loading = options.settings_from(Loading, flags | {"parallel": 1})
+    chat_options = options.settings_from(ChatOptions, flags)
+    if flags["raw"] and chat_options != NO_OPTIONS:
+        raise SettingsError("The flags for reasoning need the chat template, which --raw turns off. Leave them out.")
     check_usage(flags, sampling, speculation)
     prompt = read_prompt(flags["prompt"], flags["file"])
     if prompt is None and flags["as_json"]:
@@ -83,14 +90,15 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
             from edgespec.cli.chat.loop import converse
             from edgespec.cli.chat.state import Chat
 
-            converse(Chat(open_engine, Conversation(system), sampling, speculation, flags["raw"]), loading.rpc)
+            chat = Chat(open_engine, Conversation(system), sampling, speculation, flags["raw"], chat_options)
+            converse(chat, loading.rpc)
             return
         engine = open_engine()
-        tokens = engine.encode(prompt if flags["raw"] else [*system, Message("user", prompt)])
+        tokens = engine.encode(prompt if flags["raw"] else [*system, Message("user", prompt)], options=chat_options)
         if flags["as_json"]:
             terminal.write(json.dumps(display.as_json(engine.generate(tokens, sampling, speculation))) + "\n")
         else:
-            shown = display.Display(not flags["raw"], engine.decode(tokens[-16:]))
+            shown = display.Display(not flags["raw"])
             shown.show(stream := engine.stream(tokens, sampling, speculation, on_reading=shown.reading))
             terminal.tell(display.summary(stream.reply))
 

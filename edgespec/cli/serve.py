@@ -2,11 +2,12 @@
 
 import dataclasses
 import ipaddress
+import signal
 from typing import Any
 
 import click
 
-from edgespec import EdgespecError, Loading, Sampling, SettingsError, Speculation
+from edgespec import EdgespecError, Loading, SettingsError
 from edgespec.cli import opening, options, terminal
 from edgespec.settings import check_range
 
@@ -39,14 +40,16 @@ CACHE_RAM = 1024  # MiB, and at most half the memory that the models leave
 @click.option(
     "--cache-ram", default=CACHE_RAM, metavar="MIB", help="At most this much for earlier conversations' caches."
 )
+@options.cache_dir
+@options.reasoning
+@options.reasoning_format
 @options.generation
 @options.verbose
 def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
-    """Serve MODEL with OpenAI's API for chat and text completions.
+    """Serve MODEL with the APIs of OpenAI, Anthropic and llama-server.
 
-    The flags for sampling say what a request gets where it does not say otherwise.
+    The flags for sampling and reasoning say what a request gets where it does not say otherwise.
     """
-    sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
     check_range("--max-queue", flags["max_queue"], 0)
     check_range("--client-timeout", flags["client_timeout"], 0.1)
     check_range("--cache-ram", flags["cache_ram"], 0)
@@ -61,6 +64,7 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             "The server needs its extra. Install it: pip install fastapi uvicorn llguidance prometheus-client"
         ) from error
 
+    postponed: list[int] = []
     with listening.listen(flags["host"], flags["port"]) as socket:
         address, port = socket.getsockname()[:2]
         exposed = not ipaddress.ip_address(address).is_loopback
@@ -68,9 +72,14 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             terminal.notify(f"There is no --api-key, so whoever can reach {address}:{port} can use this server.")
         origins = tuple(origin.rstrip("/") for origin in flags["origins"])
         access = guards.Access(flags["api_key"], (flags["host"], *flags["hosts"]), origins, exposed)
-        with opening.open_service(flags["model"], flags["draft"], loading, sampling, speculation) as service:
+        with opening.open_service(flags, loading) as service:
             queue = jobs.Jobs(service.engine.parallel, flags["max_queue"], metrics.Metrics(service.engine))
             server = listening.Server(app.make_app(service, queue, access), queue, flags["client_timeout"])
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
             terminal.tell(f"Serving {service.name} with --parallel {service.engine.parallel} at {url}", "")
+            # uvicorn raises SIGTERM again once it has stopped. It must wait until the engine has saved its cache.
+            before = signal.signal(signal.SIGTERM, lambda number, _: postponed.append(number))
             server.run([socket])
+    signal.signal(signal.SIGTERM, before)
+    for number in postponed:
+        signal.raise_signal(number)

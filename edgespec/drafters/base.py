@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from edgespec.chat.messages import Message
+from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.errors import EdgespecError
+from edgespec.message import Message
 from edgespec.model import Logits, Slot
 from edgespec.sampling.sampler import Distribution, NoChoiceError, Sampler
 
@@ -37,6 +38,7 @@ class Opening(NamedTuple):
 
     length: int  # of its prompt
     messages: Sequence[Message] | None  # that the prompt was made from
+    options: ChatOptions = NO_OPTIONS  # likewise
 
 
 class Drafter(ABC):

@@ -81,11 +81,11 @@ class Bridge(DraftModel):
 
     def _begin(self) -> Retokenizer:
         """Without messages, or a template that takes them, the draft reads the target's prompt as text."""
-        draft, (length, messages) = self._vocabularies.draft, self._opening
+        draft, (length, messages, options) = self._vocabularies.draft, self._opening
         prompt, self._start = Rendered("", None), 0
         if messages and self._template:
             with suppress(EdgespecError):
-                prompt, self._start = self._template.render(messages), length
+                prompt, self._start = self._template.render(messages, options), length
         self._read = self._start
         parts = prompt.parts and [draft.spellable(part) for part in prompt.parts]
-        return Retokenizer(draft, draft.vocabulary.encode(Rendered(draft.spellable(prompt.text), parts)))
+        return Retokenizer(draft, draft.vocabulary.encode(Rendered(draft.spellable(prompt.text), parts, prompt.hidden)))

@@ -2,33 +2,33 @@
 
 import os
 import weakref
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from edgespec.chat.messages import Message
+from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.engine import timing
 from edgespec.engine.driver import Driver
 from edgespec.engine.loader import Models
 from edgespec.engine.output import TextOutput
-from edgespec.engine.prompts import Messages, Prompt
+from edgespec.engine.prompt_tokens import form_of
+from edgespec.engine.prompts import Messages, Prompt, PromptEncoder
 from edgespec.engine.request import Request
+from edgespec.engine.samplers import sampler_for
 from edgespec.engine.scheduler import Activity, Scheduler
 from edgespec.engine.stream import Multiplexer, Stream
 from edgespec.errors import PromptTooLongError, SettingsError
+from edgespec.message import Message
 from edgespec.progress import Progress, no_progress
 from edgespec.replies import Reply, Stats
-from edgespec.sampling.grammar import GrammarConstraint, grammar_of
-from edgespec.sampling.sampler import Sampler
 from edgespec.settings import (
     Loading,
     Sampling,
     Speculation,
     check_count,
     check_function,
-    check_range,
     check_type,
-    is_coupled,
 )
 from edgespec.store import names
 
@@ -98,18 +98,33 @@ class Engine:
         self, prompt: Sequence[Any], sampling: Samplings = SAMPLING, speculation: Speculation = SPECULATION
     ) -> Reply | list[Reply]:
         """Continues a text, or a list of token ids, without the chat template. A list of those gets a list."""
-        return self._answer(prompt, is_list_of_prompts(prompt), sampling, speculation)
+        return self._answer(prompt, is_list_of_prompts(prompt), sampling, speculation, NO_OPTIONS)
 
     @overload
     def chat(  # type: ignore[overload-overlap]
-        self, messages: str | Messages, sampling: Sampling = ..., speculation: Speculation = ...
+        self,
+        messages: str | Messages,
+        sampling: Sampling = ...,
+        speculation: Speculation = ...,
+        *,
+        options: ChatOptions = ...,
     ) -> Reply: ...
     @overload
     def chat(
-        self, messages: Sequence[str | Messages], sampling: Samplings = ..., speculation: Speculation = ...
+        self,
+        messages: Sequence[str | Messages],
+        sampling: Samplings = ...,
+        speculation: Speculation = ...,
+        *,
+        options: ChatOptions = ...,
     ) -> list[Reply]: ...
     def chat(
-        self, messages: Sequence[Any], sampling: Samplings = SAMPLING, speculation: Speculation = SPECULATION
+        self,
+        messages: Sequence[Any],
+        sampling: Samplings = SAMPLING,
+        speculation: Speculation = SPECULATION,
+        *,
+        options: ChatOptions = NO_OPTIONS,
     ) -> Reply | list[Reply]:
         """Answers a conversation, or one message from the user. A list of those gets a list."""
 
@@ -118,7 +133,7 @@ class Engine:
 
         is_list = is_list_of_prompts(messages)
         prompt = list(map(conversation, messages)) if is_list else conversation(messages)
-        return self._answer(prompt, is_list, sampling, speculation)
+        return self._answer(prompt, is_list, sampling, speculation, options)
 
     def stream(
         self,
@@ -126,6 +141,7 @@ class Engine:
         sampling: Sampling = SAMPLING,
         speculation: Speculation = SPECULATION,
         *,
+        options: ChatOptions = NO_OPTIONS,
         on_reading: Callable[[int, int], None] | None = None,
         make_room: Callable[[int], Prompt | None] | None = None,
     ) -> Stream:
@@ -136,6 +152,7 @@ class Engine:
         """
         check_type("sampling", sampling, Sampling, "an edgespec.Sampling")
         check_type("speculation", speculation, Speculation, "an edgespec.Speculation")
+        check_type("options", options, ChatOptions, "an edgespec.ChatOptions")
         check_function("on_reading", on_reading)
         check_function("make_room", make_room)
         models, vocabulary = self._models, self._models.vocabulary
@@ -143,27 +160,26 @@ class Engine:
         def shorter(length: int) -> list[int] | None:
             prompt = make_room(length) if make_room else None
             try:
-                return None if prompt is None else models.prompts.encode(prompt)
+                return None if prompt is None else models.prompts.encode(prompt, options)
             except PromptTooLongError:
                 return None
 
         with self._driver.reading():
-            tokens = models.prompts.encode(prompt)
-            check_range("A token of `logit_bias`", max(sampling.logit_bias, default=0), 0, vocabulary.size - 1)
+            tokens = models.prompts.encode(prompt, options)
+            form = form_of(tokens)
             prediction = models.prompts.encode_prediction(speculation.prediction or "")
-            grammar = grammar_of(sampling)
-            constraint = GrammarConstraint(grammar, vocabulary.for_grammars, vocabulary.ends) if grammar else None
-        drafting = models.speculator.drafting(speculation, bool(constraint), prediction)
-        sampler = Sampler(sampling, is_coupled(speculation, sampling), constraint)
-        reply = Reply(len(tokens), stats=Stats(kernels=models.target.kernels))
-        output = TextOutput(reply, vocabulary, sampling, prediction)
+            sampler = sampler_for(models, sampling, speculation, form)
+            reply = Reply(len(tokens), stats=Stats(kernels=models.target.kernels))
+            output = TextOutput(reply, vocabulary, sampling, prediction, form)
+        drafting = models.speculator.drafting(speculation, bool(sampler.constraint), prediction)
         request = Request(tokens, sampler, drafting, output, reply.stats, on_reading, shorter if make_room else None)
         return Stream(self, self._driver, request, output)
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, *, options: ChatOptions = NO_OPTIONS) -> list[int]:
         """The tokens that the model would read. Raises PromptTooLongError if they leave no room for a reply."""
+        check_type("options", options, ChatOptions, "an edgespec.ChatOptions")
         with self._driver.reading():
-            return self._models.prompts.encode(prompt)
+            return self._models.prompts.encode(prompt, options)
 
     def decode(self, tokens: Sequence[int]) -> str:
         check_type("tokens", tokens, Sized, "a list of token ids")
@@ -183,9 +199,10 @@ class Engine:
             return timing.time_passes(self._models.target, self._models.draft, widest)
 
     def _answer(
-        self, prompt: Sequence[Any], is_list: bool, sampling: Samplings, speculation: Speculation
+        self, prompt: Sequence[Any], is_list: bool, sampling: Samplings, speculation: Speculation, options: ChatOptions
     ) -> Reply | list[Reply]:
-        prompts = list(map(self.encode, prompt if is_list else [prompt]))  # a bad one is refused before any work
+        # A bad one is refused before any work.
+        prompts = [self.encode(one, options=options) for one in (prompt if is_list else [prompt])]
         samplings: Sequence[Any] = (
             sampling if is_list and isinstance(sampling, list | tuple) else [sampling] * len(prompts)
         )
@@ -213,3 +230,10 @@ def is_list_of_prompts(given: object) -> bool:
 def activity_of(engine: Engine) -> Activity:
     """For the server's metrics. It is no part of the public interface."""
     return engine._driver.scheduler.activity()
+
+
+@contextmanager
+def prompts_of(engine: Engine) -> Iterator[PromptEncoder]:
+    """For the server's routes that deal in tokens. It is no part of the public interface."""
+    with engine._driver.reading():
+        yield engine._models.prompts

@@ -1,25 +1,28 @@
 """Loads a target and its drafters, as the memory plan says."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Literal
 
-from edgespec.chat.messages import Message
 from edgespec.drafters.registry import METHODS
 from edgespec.drafters.source import Loaded, Runner, Source
-from edgespec.engine.memory_plan import MemoryPlanner, Plan, for_drafting
+from edgespec.engine import disk_cache
+from edgespec.engine.memory_plan import MemoryPlanner, Plan, for_drafting, has_long_rope
 from edgespec.engine.prefix_cache import PrefixCache
 from edgespec.engine.prompts import PromptEncoder, chat_template_of
 from edgespec.errors import EdgespecError, SettingsError
-from edgespec.kernels.loader import Kernels
+from edgespec.kernels.loader import LLAMA_CPP_VERSION, Kernels
 from edgespec.llama import experts, rpc, runtime
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile
+from edgespec.llama.parts import parts_of
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu, memory
+from edgespec.message import Message
 from edgespec.model import Model
 from edgespec.planner.cost_cache import CostCache
 from edgespec.planner.costs import DENSE, prior_of
@@ -42,6 +45,18 @@ def cost_cache_of(model: Runner) -> CostCache:
     return CostCache(home() / "costs", identity)
 
 
+def identity_of(model: LlamaModel, file: Header) -> object:
+    """All that its keys and values depend on, beside the tokens."""
+    paths = map(file.path.with_name, parts_of(file.path.name))
+    parts = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    placement, kernels = model.placement, runtime.start()
+    is_ours = isinstance(kernels, Kernels) and model.kernels != "stock"
+    arithmetic = hashlib.sha256(kernels.path.read_bytes()).hexdigest() if is_ours else cpu.identity()  # type: ignore[union-attr]
+    rotation = placement.context_size if has_long_rope(file) else None
+    settings = placement.cache_type, placement.taps, placement.offloaded_layers, rotation
+    return parts, LLAMA_CPP_VERSION, model.kernels, arithmetic, settings
+
+
 class Models:
     """What an Engine generates with. Close it, or give it to an Engine, which then does."""
 
@@ -55,6 +70,9 @@ class Models:
     ) -> None:
         """`notify` is told what was chosen for the user, and whatever runs differently from what was asked for."""
         self._notify, self._progress, self._loading = notify, progress, loading
+        self.notify_once = functools.lru_cache(1024)(notify)
+        if loading.cache_dir is not None:
+            disk_cache.prepare(Path(loading.cache_dir))
         with ExitStack() as resources, ExitStack() as while_loading:
             self.file = resources.enter_context(closing(ModelFile(target)))
             self._check_own_template()
@@ -70,7 +88,8 @@ class Models:
             self._load_drafters(plan, draft_file if plan.draft else None, resources)
             for worker in workers:
                 worker.notice_silence()
-            self.prompts = PromptEncoder(self.file, loading.chat_template, self.target.context_size)
+            cuts_anywhere = self.target.max_rollback is None and not self.target.window
+            self.prompts = PromptEncoder(self.file, loading.chat_template, self.target.context_size, not cuts_anywhere)
             self._resources = resources.pop_all()
 
     def close(self) -> None:
@@ -96,16 +115,16 @@ class Models:
     def _load_drafters(self, plan: Plan, draft_file: Header | None, resources: ExitStack) -> None:
         saved_bytes = min(self._loading.saved_cache_bytes, max(0, memory.available() - plan.needs.cache) // 2)
 
-        def cache_of(model: Model, share: float) -> PrefixCache:
-            cache = PrefixCache(model, int(saved_bytes * share))
-            resources.callback(cache.saved.clear)
-            return cache
+        def cache_of(model: Model, file: Header, share: float) -> PrefixCache:
+            disk, folder = None, self._loading.cache_dir
+            if folder is not None and isinstance(model, LlamaModel):
+                size, identity = self._loading.cache_dir_bytes, identity_of(model, file)
+                disk = disk_cache.DiskCache(Path(folder).absolute(), size, identity, self.notify_once)
+            return resources.enter_context(closing(PrefixCache(model, int(saved_bytes * share), disk)))
 
         def load(method: str, file: Header, placement: Placement, size: float) -> Loaded:
-            progress = self._loading_of(file)
-            source = Source(
-                file, placement, size, self.file, self.target, resources, progress, lambda m: cache_of(m, DRAFT_SHARE)
-            )
+            progress, pool_of = self._loading_of(file), functools.partial(cache_of, file=file, share=DRAFT_SHARE)
+            source = Source(file, placement, size, self.file, self.target, resources, progress, pool_of)
             loaded: Loaded = METHODS[method].load_factory()(source)
             return loaded
 
@@ -118,7 +137,7 @@ class Models:
             loaded.append(load("mtp", self.file, for_drafting(plan.target, self.file), size))
         self.draft_path = draft_file.path if draft_file else None
         self.draft = next((one.runs_on for one in loaded if isinstance(one.runs_on, LlamaModel)), None)  # not a head
-        self.prefix_cache = cache_of(self.target, 1 - DRAFT_SHARE if self.draft else 1)
+        self.prefix_cache = cache_of(self.target, self.file, 1 - DRAFT_SHARE if self.draft else 1)
         drafters = [one.drafter for one in loaded]
         self.speculator = Speculator(self.target, self.file.path.name, drafters, self.vocabulary.is_end, self._notify)
         self.planner = Planner(Experience())

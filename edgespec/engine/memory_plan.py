@@ -238,13 +238,17 @@ def enlarged(plan: Plan, slots: int, cells: int) -> Plan:
     return Plan(target, draft, plan.needs)
 
 
+def has_long_rope(model: Header) -> bool:
+    return any(name.endswith("rope_factors_long.weight") for name in model.tensors)
+
+
 def harmless_cells(model: Header, context_size: int, extra_cells: int) -> int:
     """As many of the extra cells as leave the model's text alone.
 
     With LongRoPE, as in Phi, llama.cpp changes every rotation once the KV cache outgrows the original context.
     """
     original = (model.count("rope.scaling.original_context_length") or model.trained_context) // CACHE_STEP * CACHE_STEP
-    if context_size > original or not any(name.endswith("rope_factors_long.weight") for name in model.tensors):
+    if context_size > original or not has_long_rope(model):
         return extra_cells
     return min(extra_cells, original - context_size)
 

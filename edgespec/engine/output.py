@@ -2,10 +2,13 @@
 
 import time
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
-from edgespec.chat.detokenizer import TextStream
+from edgespec.chat.reply_form import ReplyForm
+from edgespec.chat.reply_parser import Parsed
+from edgespec.chat.reply_text import ReplyText
 from edgespec.decoding.round import Token
 from edgespec.drafters.prediction import count_kept
 from edgespec.llama.vocabulary import Vocabulary
@@ -14,42 +17,72 @@ from edgespec.sampling.sampler import top_ids
 from edgespec.settings import Sampling
 
 
+class Step(NamedTuple):
+    """What one token adds to a reply."""
+
+    token: int
+    chunk: Chunk
+    seconds: float  # since the first
+    is_reasoning: bool
+    calls: int  # that are whole
+
+
 class TextOutput:
     """The thread that runs the scheduler pushes, and the reply's reader takes."""
 
-    def __init__(self, reply: Reply, vocabulary: Vocabulary, sampling: Sampling, prediction: list[int]) -> None:
+    def __init__(
+        self, reply: Reply, vocabulary: Vocabulary, sampling: Sampling, prediction: list[int], form: ReplyForm | None
+    ) -> None:
         self.reply, self._vocabulary, self._prediction = reply, vocabulary, prediction
-        self._text, self._likeliest = TextStream(sampling.stop), sampling.logprobs
-        self.ready: deque[tuple[int, Chunk, float]] = deque()  # each chunk with its token, and the time since the first
+        self._text, self._likeliest = ReplyText(sampling, form), sampling.logprobs
+        self._spelled = vocabulary.controls_in([*sampling.stop, *(form.texts if form else ())])
+        self.ready: deque[Step] = deque()
         self._first: float | None = None
 
     def push(self, token: Token) -> bool:
         if self._vocabulary.is_end(token.id):
             return True
-        now = time.perf_counter()
+        now, text = time.perf_counter(), self._text
         self._first = self._first or now
         logprob = None if self._likeliest is None else logprob_of(token, self._vocabulary, self._likeliest)
-        chunk = Chunk(self._text.push(self._vocabulary.piece(token.id)), token.source, logprob)
-        self.ready.append((token.id, chunk, now - self._first))
-        return self._text.stopped
+        was_thinking, piece = text.is_thinking, self._spelled.get(token.id) or self._vocabulary.piece(token.id)
+        chunk = chunk_of(text.push(piece, now - self._first), token.source, logprob)
+        self.ready.append(Step(token.id, chunk, now - self._first, was_thinking or text.is_thinking, len(text.calls)))
+        return bool(text.finish_reason)
 
     def take(self) -> Chunk:
-        token, chunk, self.reply.stats.seconds = self.ready.popleft()
-        self.reply.stats.sources[chunk.source] += 1
-        self.reply.tokens.append(token)
-        self.reply.text += chunk.text
-        self.reply.logprobs += [chunk.logprob] if chunk.logprob else []
-        return chunk
+        reply, step = self.reply, self.ready.popleft()
+        reply.stats.seconds = step.seconds
+        reply.stats.sources[step.chunk.source] += 1
+        reply.stats.reasoning_tokens += step.is_reasoning
+        reply.tokens.append(step.token)
+        self._add(step.chunk, step.calls)
+        return step.chunk
 
     def finish(self, reason: str) -> Chunk | None:
-        """Once every chunk is taken. Returns the text that was still held back, if any."""
-        reply, rest = self.reply, self._text.push(b"", final=True)
-        reply.text += rest
-        reply.finish_reason = "stop" if self._text.stopped else reason
+        """Once every chunk is taken. Returns what was still held back, if anything."""
+        reply, text = self.reply, self._text
+        self._add(rest := chunk_of(text.finish(is_cut=reason == "length"), PLAIN, None), len(text.calls))
+        reason = text.finish_reason or reason
+        reply.finish_reason = "tool_calls" if reason == "stop" and reply.tool_calls else reason
+        reply.stop_string = text.stop_string
         if self._prediction:
             reply.stats.accepted_prediction_tokens = count_kept(self._prediction, reply.tokens)
             reply.stats.rejected_prediction_tokens = len(self._prediction) - reply.stats.accepted_prediction_tokens
-        return Chunk(rest, PLAIN) if rest else None
+        return None if rest == Chunk("", PLAIN) else rest
+
+    def _add(self, chunk: Chunk, calls: int) -> None:
+        reply = self.reply
+        reply.text += chunk.text
+        reply.content += chunk.content
+        reply.reasoning_content += chunk.reasoning_content
+        reply.tool_calls += self._text.calls[len(reply.tool_calls) : calls]
+        reply.logprobs += [chunk.logprob] if chunk.logprob else []
+
+
+def chunk_of(new: tuple[str, Parsed], source: str, logprob: Logprob | None) -> Chunk:
+    text, parsed = new
+    return Chunk(text, source, logprob, parsed.content, parsed.reasoning, parsed.calls)
 
 
 class TokenList(list[int]):

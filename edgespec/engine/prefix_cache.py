@@ -8,7 +8,8 @@ import bisect
 import itertools
 from collections.abc import Iterable
 
-from edgespec.engine.saved_prefixes import WORTH_A_COPY, SavedPrefixes
+from edgespec.engine.disk_cache import DiskCache
+from edgespec.engine.saved_prefixes import WORTH_A_COPY, SavedPrefixes, usable
 from edgespec.model import Model, SavedSlot, Slot, shared_length
 
 LARGEST_WHILE_BUSY = 256 << 20  # bytes
@@ -26,13 +27,12 @@ def shared_cells(first: list[int], second: list[int]) -> int:
 
 def reusable(slot: Slot, text: list[int]) -> int:
     """Tokens of the text that the slot can give. The last one is always read, for its logits."""
-    length = min(shared_length(slot.tokens, text), len(text) - 1)
-    return length if slot.can_cut_to(length) else 0
+    return slot.reach(min(shared_length(slot.tokens, text), len(text) - 1))
 
 
 class PrefixCache:
-    def __init__(self, model: Model, saved_bytes: int = 0) -> None:
-        self.model = model
+    def __init__(self, model: Model, saved_bytes: int = 0, disk: DiskCache | None = None) -> None:
+        self.model, self._disk = model, disk
         self.saved = SavedPrefixes(saved_bytes)
         self._idle = list(model.slots)  # the longest unused first
 
@@ -54,10 +54,8 @@ class PrefixCache:
         if not self._idle:
             return None
         source = self._best_source(text)
-        cached, entry = reusable(source, text), None
-        if self.saved.entries and (entry := self.saved.best(text, cached)):
-            has_room = cells_in(self.busy) + promised + max(len(entry.tokens), len(text)) <= self.model.cache_size
-            entry = entry if has_room else None
+        cached = reusable(source, text)
+        entry = self._best_copy(text, cached, promised) if self.saved.entries or self._disk else None
         is_retry = shared_length(source.tokens, text) == len(text)
         if not entry and source in self._idle and (is_retry or len(source.tokens) - cached < WORTH_A_COPY):
             slot = source  # it loses little
@@ -70,6 +68,14 @@ class PrefixCache:
     def release(self, slot: Slot) -> None:
         if slot not in self._idle:
             self._idle.append(slot)
+            if self._disk and self._may_copy(slot):
+                self._disk.offer(slot)
+
+    def checkpoint(self, slot: Slot) -> None:
+        """Its text so far is likely to be wanted again, and it could not be cut back to that."""
+        slot.checkpoint()
+        if self._disk:
+            self._disk.offer(slot)
 
     def make_room(self, cells: int, sparing: SavedSlot | None = None) -> bool:
         """Empties idle slots until that many cells are free, and says whether they are."""
@@ -90,6 +96,21 @@ class PrefixCache:
         for slot in self._idle:
             slot.truncate(0)
         self.saved.clear()
+        if self._disk:
+            self._disk.clear()
+
+    def close(self) -> None:
+        self.saved.clear()
+        if self._disk:
+            self._disk.close(self.model.slots)
+
+    def _best_copy(self, text: list[int], cached: int, promised: int) -> SavedSlot | None:
+        if len(text) > (room := self.model.cache_size - cells_in(self.busy) - promised):
+            return None
+        entry = self.saved.best(text, cached)
+        entry = entry if entry and len(entry.tokens) <= room else None
+        room = min(room, self.model.context_size)
+        return (self._disk and self._disk.best(text, usable(entry, text) if entry else cached, room)) or entry
 
     def _best_source(self, text: list[int]) -> Slot:
         return max([*reversed(self._idle), *self.busy], key=lambda slot: reusable(slot, text))
@@ -110,5 +131,8 @@ class PrefixCache:
         """Unless other slots hold nearly all of it, or the copy would hold up running requests for long."""
         shared = {other: shared_cells(slot.cells, other.cells) for other in self.model.slots if other is not slot}
         held = max((length for other, length in shared.items() if other.can_cut_to(length)), default=0)
-        if len(slot.tokens) - held >= WORTH_A_COPY and (not self.busy or slot.saved_size() <= LARGEST_WHILE_BUSY):
+        if len(slot.tokens) - held >= WORTH_A_COPY and self._may_copy(slot):
             self.saved.save(slot, sparing)
+
+    def _may_copy(self, slot: Slot) -> bool:
+        return not self.busy or slot.saved_size() <= LARGEST_WHILE_BUSY

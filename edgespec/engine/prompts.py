@@ -4,21 +4,20 @@ import functools
 import numbers
 from collections.abc import Mapping, Sequence
 
-from edgespec.chat.messages import Message, is_text, parse_messages
+from edgespec.chat import tools
+from edgespec.chat.messages import is_text, length_of, parse_messages, parse_text
+from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.chat.template import ChatTemplate, Rendered
-from edgespec.engine.request import PromptTokens
+from edgespec.drafters.base import Opening
+from edgespec.engine.prompt_tokens import PromptTokens
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError, SetupError
 from edgespec.llama.model_file import ModelFile
+from edgespec.message import Message
 from edgespec.settings import check_range
 
 Messages = Sequence[Message | Mapping[str, object]]
 Prompt = str | Sequence[int] | Messages
-
-
-def with_messages(tokens: list[int], messages: Sequence[Message] | None) -> list[int]:
-    prompt = PromptTokens(tokens)
-    prompt.messages = messages
-    return prompt if messages else tokens
+BEYOND_THE_USUAL = 8  # tokens that options may add to the end of a prompt, as when they switch reasoning off
 
 
 def chat_template_of(file: ModelFile, own_source: str | None) -> ChatTemplate:
@@ -30,46 +29,71 @@ def chat_template_of(file: ModelFile, own_source: str | None) -> ChatTemplate:
 class PromptEncoder:
     """Any thread may use it."""
 
-    def __init__(self, file: ModelFile, own_template: str | None, context_size: int) -> None:
-        self._file, self._vocabulary = file, file.vocabulary
+    def __init__(self, file: ModelFile, own_template: str | None, context_size: int, needs_checkpoints: bool) -> None:
+        self._file, self.vocabulary, self._needs_checkpoints = file, file.vocabulary, needs_checkpoints
         self._own_template, self._context_size = own_template, context_size
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
         return chat_template_of(self._file, self._own_template)
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, options: ChatOptions = NO_OPTIONS) -> list[int]:
         """A conversation goes through the chat template. A string is taken as it is, control tokens included."""
+        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+            raise SettingsError(f"A prompt is a text, or a list of messages or token ids, not {type(prompt).__name__}.")
+        if prompt and not isinstance(prompt, str) and not isinstance(prompt[0], numbers.Integral):
+            return self._encode_conversation(prompt, options)
+        made = PromptTokens.of(prompt)
+        if options not in (NO_OPTIONS, made and made.opening.options):
+            raise SettingsError("`options` are for the chat template, which a text or token ids skip. Give messages.")
         if isinstance(prompt, str):
             if not is_text(prompt):
                 raise EdgespecError("The prompt holds a lone surrogate, which is not text. Remove it.")
             return self._tokens_of(Rendered(prompt, None))
-        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-            raise SettingsError(f"A prompt is a text, or a list of messages or token ids, not {type(prompt).__name__}.")
-        if not prompt or isinstance(prompt[0], numbers.Integral):
-            self._check_length(len(prompt))
-            return with_messages(self.token_ids(prompt), prompt.messages if isinstance(prompt, PromptTokens) else None)
-        if len(prompt) >= self._context_size:  # spares the template
-            raise self._too_long(f"The conversation has {len(prompt):,} messages")
-        messages = parse_messages(list(prompt))
-        self._check_characters(sum(len(message.content) for message in messages), "conversation")
-        return with_messages(self._tokens_of(self.template.render(messages)), messages)
+        self._check_length(len(prompt))
+        ids = self.token_ids(prompt)
+        return PromptTokens(ids, made.opening, made.form, made.checkpoint) if made else ids
+
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> Rendered:
+        self._check_characters(sum(map(length_of, messages)) + tools.length_of(options.listed_tools), "conversation")
+        return self.template.render(messages, options)
+
+    def encode_mixed(self, given: object, place: str, parse_controls: bool) -> list[int]:
+        """A text, or a list of texts and token ids. It gets no start token, and need not fit the context."""
+        tokens: list[object] = []
+        for part in given if isinstance(given, list) else [parse_text(given, place)]:
+            is_id = type(part) is int
+            tokens += [part] if is_id else self.vocabulary.encode_text(parse_text(part, place), parse_controls)
+        return self.token_ids(tokens)
 
     def encode_prediction(self, text: str) -> list[int]:
         self._check_characters(len(text), "prediction")
-        return self._vocabulary.encode_text(text)[: self._context_size]
+        return self.vocabulary.encode_text(text)[: self._context_size]
 
     def token_ids(self, tokens: Sequence[object]) -> list[int]:
         ids = [int(token) for token in tokens if isinstance(token, numbers.Integral)]
         if len(ids) < len(tokens):
             raise SettingsError("A list of token ids must hold whole numbers, and nothing else.")
         for token in (min(ids, default=0), max(ids, default=0)):
-            check_range("A token id", token, 0, self._vocabulary.size - 1)
+            check_range("A token id", token, 0, self.vocabulary.size - 1)
         return ids
+
+    def _encode_conversation(self, items: Sequence[object], options: ChatOptions) -> PromptTokens:
+        if len(items) >= self._context_size:  # spares the template
+            raise self._too_long(f"The conversation has {len(items):,} messages", len(items))
+        rendered = self.render(messages := parse_messages(list(items)), options)
+        tokens = self._tokens_of(rendered)
+        checkpoint = max(0, len(tokens) - self._unsure_end) if self._needs_checkpoints else 0
+        return PromptTokens(tokens, Opening(len(tokens), messages, options), rendered.form, checkpoint)
+
+    @functools.cached_property
+    def _unsure_end(self) -> int:
+        """Tokens at the end of a prompt, that the next turn's may spell differently."""
+        return len(self.vocabulary.encode_following(self.template.generation_prompt)) + BEYOND_THE_USUAL
 
     def _tokens_of(self, rendered: Rendered) -> list[int]:
         self._check_characters(len(rendered.text), "prompt")
-        tokens = self._vocabulary.encode(rendered)
+        tokens = self.vocabulary.encode(rendered)
         self._check_length(len(tokens))
         return tokens
 
@@ -77,15 +101,17 @@ class PromptEncoder:
         if not tokens:
             raise EdgespecError("The prompt is empty. Give some text.")
         if tokens >= self._context_size:
-            raise self._too_long(f"The prompt has {tokens:,} tokens")
+            raise self._too_long(f"The prompt has {tokens:,} tokens", tokens)
 
     def _check_characters(self, length: int, what: str) -> None:
         """Spares the template and the tokenizer a text that is too long whatever its tokens."""
-        if length > self._context_size * self._vocabulary.longest_entry:
-            raise self._too_long(f"The {what} has {length:,} characters")
+        if length > self._context_size * self.vocabulary.longest_entry:
+            raise self._too_long(f"The {what} has {length:,} characters", length // self.vocabulary.longest_entry)
 
-    def _too_long(self, problem: str) -> PromptTooLongError:
-        return PromptTooLongError(
+    def _too_long(self, problem: str, tokens: int) -> PromptTooLongError:
+        error = PromptTooLongError(
             f"{problem}, which leaves no room for a reply in a context of {self._context_size:,} tokens. "
             "Shorten it, or raise --ctx-size."
         )
+        error._sizes = tokens, self._context_size
+        return error

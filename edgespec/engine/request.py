@@ -1,25 +1,19 @@
 """All that belongs to one reply while it is generated."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from edgespec.chat.messages import Message
 from edgespec.decoding.round import Drafting, Round, Token
 from edgespec.drafters.base import Opening
+from edgespec.engine.prompt_tokens import PromptTokens
 from edgespec.errors import EdgespecError
 from edgespec.model import Logits, Slot, rewind
 from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
 from edgespec.sampling.sampler import Sampler
 
 PAUSED_AFTER = 8  # rounds whose tokens no reader has come for
-
-
-class PromptTokens(list[int]):
-    """The tokens of a conversation. A draft of another vocabulary reads its messages instead."""
-
-    messages: Sequence[Message] | None = None
 
 
 class Output(Protocol):
@@ -70,6 +64,11 @@ class Request:
     def unread(self) -> int:
         """Tokens of its text that its slot lacks."""
         return len(self.text) - len(self.slot.tokens if self.slot else ())
+
+    @property
+    def to_checkpoint(self) -> int:
+        """Tokens that its slot has to read until then; negative once it is past, or if there is none."""
+        return self._checkpoint - len(self.slot.tokens) if self.slot and self._checkpoint else -1
 
     @contextmanager
     def failing_alone(self, failures: type[Exception]) -> Iterator[None]:
@@ -152,6 +151,7 @@ class Request:
             self.finish_reason = "length"
 
     def _set_text(self, prompt: list[int], reply: list[int]) -> None:
-        self._opening = Opening(len(prompt), prompt.messages if isinstance(prompt, PromptTokens) else None)
+        made = PromptTokens.of(prompt)
+        self._opening, self._checkpoint = (made.opening, made.checkpoint) if made else (Opening(len(prompt), None), 0)
         self.text, self.sampler.prompt_length = prompt + reply, len(prompt)
         self.drafting.follow(self._opening)

@@ -1,12 +1,19 @@
 """Keeps copies of texts that had to leave the KV cache, so that going back to one does not mean reading it again."""
 
+from typing import Protocol
+
 from edgespec.model import SavedSlot, Slot, shared_length
 
 MAX_ENTRIES = 8
 WORTH_A_COPY = 32  # tokens that would otherwise be read again
 
 
-def usable(entry: SavedSlot, text: list[int]) -> int:
+class Prefix(Protocol):
+    tokens: list[int]
+    can_be_cut: bool
+
+
+def usable(entry: Prefix, text: list[int]) -> int:
     """How many tokens it would spare."""
     shared = shared_length(entry.tokens, text)
     return shared if entry.can_be_cut or shared == len(entry.tokens) < len(text) else 0
@@ -31,9 +38,10 @@ class SavedPrefixes:
         return best if best and usable(best, text) >= cached + WORTH_A_COPY else None
 
     def restore(self, entry: SavedSlot, slot: Slot, text: list[int]) -> None:
-        self.entries.remove(entry)
-        if usable(entry, text) < len(entry.tokens) - WORTH_A_COPY:
-            self.entries.append(entry)  # only its start is wanted, and its own conversation may still go on
+        if entry in self.entries:  # or it came from the disk
+            self.entries.remove(entry)
+            if usable(entry, text) < len(entry.tokens) - WORTH_A_COPY:
+                self.entries.append(entry)  # only its start is wanted, and its own conversation may still go on
         slot.restore(entry)
 
     def save(self, slot: Slot, sparing: SavedSlot | None) -> None:

@@ -121,6 +121,10 @@ class Scheduler:
         assert request.slot
         request.report_reading()
         start = len(request.slot.tokens)
+        if request.to_checkpoint == 0:
+            self._cache.checkpoint(request.slot)
+        elif request.to_checkpoint > 0:
+            count = min(count, request.to_checkpoint)
         if count == request.unread:
             plan.rounds[request] = request.next_round()
         else:

@@ -34,7 +34,7 @@ class Attachment(ctypes.Structure):
 
 class Kernels:
     def __init__(self, llama_library: ctypes.CDLL, llama_cpp_version: str) -> None:
-        path = Path(str(distribution("edgespec").locate_file("edgespec/kernels/libedgespec_kernels.so")))
+        self.path = path = Path(str(distribution("edgespec").locate_file("edgespec/kernels/libedgespec_kernels.so")))
         if not path.exists():
             raise KernelsUnavailableError("edgespec has no kernels for this platform")
         if llama_cpp_version != LLAMA_CPP_VERSION:

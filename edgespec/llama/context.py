@@ -53,6 +53,7 @@ class LlamaModel:
             self._resources = resources.pop_all()
         self.vocabulary = Vocabulary(llama_cpp.llama_model_get_vocab(self.model), file.tokens)
         self.max_rollback: int | None = llama_cpp.llama_n_rs_seq(self.context) if is_recurrent(self.model) else None
+        self.window: int = llama_cpp.llama_model_n_swa(self.model)
         self.kernels = self.attached.name
         self.attached.follow(llama_cpp.llama_get_memory(self.context))
         self._taps = Taps(self.model, self.context, placement.taps) if placement.taps else None
@@ -110,7 +111,7 @@ class LlamaModel:
             self._resources.close()
 
     def _make_slots(self, count: int) -> None:
-        window: int = llama_cpp.llama_model_n_swa(self.model)
+        window = self.window
         self._sequences = Sequences(llama_cpp.llama_get_memory(self.context), count, bool(window), self.window_cache)
         traces = (Trace(self.context_size, self._taps.width) if self._taps else None for _ in range(count))
         self.slots: list[LlamaSlot] = [

@@ -70,6 +70,11 @@ class LlamaSlot(Slot):
     def can_cut_to(self, length: int) -> bool:
         return length >= self._least and (self.model.max_rollback is None or length == len(self.tokens))
 
+    def reach(self, length: int) -> int:
+        return super().reach(length) or (
+            self._checkpoint[0] if self._checkpoint and self._checkpoint[0] <= length else 0
+        )
+
     def share(self, source: Slot, length: int) -> None:
         assert isinstance(source, LlamaSlot)
         self.truncate(0)
@@ -95,6 +100,8 @@ class LlamaSlot(Slot):
                 slot.settle()
 
     def checkpoint(self) -> None:
+        if self.model.max_rollback is None:
+            return
         size = llama_cpp.llama_state_seq_get_size_ext(self._context, self.number, RECURRENT_PART)
         state = (ctypes.c_uint8 * size)()
         saved = llama_cpp.llama_state_seq_get_data_ext(self._context, state, size, self.number, RECURRENT_PART) == size

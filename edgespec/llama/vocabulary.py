@@ -5,12 +5,13 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import llama_cpp
 
 from edgespec.chat import reasoning
+from edgespec.chat.disguise import any_of
 from edgespec.chat.template import ChatTemplate, Rendered
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 SPECIAL_TOKENS_AT_ONCE = 256
+SENTINEL = "\x02"  # which no token joins to what follows it
 WHITESPACE = " \t\n\v\f\r"  # what llama.cpp strips beside a token that asks for it
 
 
@@ -55,6 +57,30 @@ class Vocabulary:
         return list(filter(self.is_end, range(self.size)))
 
     @functools.cached_property
+    def suppressed(self) -> list[int]:
+        """That the model's makers never let it write."""
+        count, listed = ctypes.c_int32(), llama_cpp.llama_cpp._lib["llama_vocab_get_suppress_tokens"]
+        listed.restype = ctypes.POINTER(llama_cpp.llama_token)
+        tokens = listed(ctypes.c_void_p(self._vocab), ctypes.byref(count))
+        return [token for token in tokens[: count.value] if 0 <= token < self.size] if count.value else []
+
+    @functools.cached_property
+    def infill_marks(self) -> dict[str, int]:
+        """Those of pre, suf, mid, rep and sep that it has."""
+        names = "pre", "suf", "mid", "rep", "sep"
+        return {n: token for n in names if (token := getattr(llama_cpp, f"llama_vocab_fim_{n}")(self._vocab)) >= 0}
+
+    @property
+    def start(self) -> list[int]:
+        """What the model wants before any text."""
+        return [self.bos] if llama_cpp.llama_vocab_get_add_bos(self._vocab) and self.bos >= 0 else []
+
+    @functools.cached_property
+    def special_in_grammars(self) -> dict[str, int]:
+        known = self._user_defined | self.controls
+        return {text: token for text, token in known.items() if self.for_grammars.is_special_token(token)}
+
+    @functools.cached_property
     def for_grammars(self) -> "LLTokenizer":
         from llguidance.llamacpp import lltokenizer_from_vocab  # an extra
 
@@ -66,7 +92,13 @@ class Vocabulary:
         return self.entries[token].decode(errors="replace") if token >= 0 else ""
 
     def template(self, source: str) -> ChatTemplate:
-        return ChatTemplate(source, self.spelling(self.bos), self.spelling(self.eos), self.controls)
+        bos, eos, *ends = map(self.spelling, (self.bos, self.eos, *self.ends))
+        return ChatTemplate(source, bos, eos, self.controls, self._user_defined, ends)
+
+    def controls_in(self, texts: Iterable[str]) -> dict[int, bytes]:
+        """The spellings of the control tokens that these name."""
+        joined = "\0".join(texts)
+        return {token: text.encode() for text, token in self.controls.items() if text in joined} if joined else {}
 
     def is_end(self, token: int) -> bool:
         if token not in self._is_end:
@@ -83,6 +115,10 @@ class Vocabulary:
             self._pieces[token] = buffer.raw
         return self._pieces[token]
 
+    def written(self, token: int) -> bytes:
+        """As `piece`, but a control token is spelled out."""
+        return self.entries[token] if self._attributes(token) & CONTROL else self.piece(token)
+
     def pieces(self) -> list[bytes]:
         """Of all tokens, much sooner than one by one."""
         buffer, to_piece = ctypes.create_string_buffer(size := 4 * self.longest_entry), llama_cpp.llama_token_to_piece
@@ -94,17 +130,42 @@ class Vocabulary:
         if prompt.parts is None:
             tokens = self._tokenize(prompt.text, parse_controls=True)
         else:
-            tokens = self._encode_parts(prompt.parts)
-        if llama_cpp.llama_vocab_get_add_bos(self._vocab) and self.bos >= 0 and tokens[:1] != [self.bos]:
-            tokens.insert(0, self.bos)
-        return tokens
+            tokens = self._encode_parts(prompt.parts, prompt.hidden)
+        return tokens if tokens[:1] == [self.bos] else self.start + tokens
 
-    def encode_text(self, text: str) -> list[int]:
-        """Without a start token, and with no control tokens."""
-        return self._tokenize(text, parse_controls=False)
+    def encode_text(self, text: str, parse_controls: bool = False) -> list[int]:
+        """Without a start token."""
+        return self._tokenize(text, parse_controls)
 
-    def _encode_parts(self, parts: list[str]) -> list[int]:
-        controls = [self.controls[text] for text in parts[1::2]]
+    def encode_following(self, text: str) -> list[int]:
+        """As the model would write it in a reply: with control tokens, and with no space put before any word."""
+        parts = self._specials_in(text, self.controls | self._user_defined).split(text)
+        specials = [[self._special(spelling)] for spelling in parts[1::2]]
+        joined = zip(map(self._encode_further, parts[::2]), [*specials, []], strict=True)
+        return [token for plain, special in joined for token in plain + special]
+
+    def _encode_further(self, text: str) -> list[int]:
+        """SentencePiece puts a space before every text, so this one follows another."""
+        lead, tokens = self.encode_text(SENTINEL), self.encode_text(SENTINEL + text)
+        spaced = self.encode_text(text)
+        is_exact = b"".join(map(self.piece, spaced)) == text.encode()
+        return spaced if is_exact or tokens[: len(lead)] != lead else tokens[len(lead) :]
+
+    def _encode_plain(self, text: str, marks: Iterable[str]) -> list[int]:
+        """llama.cpp would find the user-defined ones among these marks, so the text is cut inside each."""
+        found = self._specials_in(text, (mark for mark in marks if mark in self._user_defined and mark[1:]))
+        cuts = [0, *(match.start() + 1 for match in found.finditer(text)), len(text)]
+        first, *rest = (text[start:end] for start, end in itertools.pairwise(cuts))
+        return self.encode_text(first) + [token for part in rest for token in self._encode_further(part)]
+
+    def _specials_in(self, text: str, spellings: Iterable[str]) -> re.Pattern[str]:
+        return any_of([spelling for spelling in spellings if spelling in text])
+
+    def _special(self, spelling: str) -> int:
+        return self.controls[spelling] if spelling in self.controls else self._user_defined[spelling]
+
+    def _encode_parts(self, parts: list[str], hidden: frozenset[str]) -> list[int]:
+        controls = list(map(self._special, parts[1::2]))
         tokens = []
         for index, text in enumerate(parts[::2]):
             before, after = controls[index - 1 : index] if index else [], controls[index : index + 1]
@@ -112,7 +173,7 @@ class Vocabulary:
                 text = text.lstrip(WHITESPACE)
             if after and self._attributes(after[0]) & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP:
                 text = text.rstrip(WHITESPACE)
-            tokens += self._tokenize(text, parse_controls=False) + after
+            tokens += self._encode_plain(text, hidden) + after
         return tokens
 
     def _attributes(self, token: int) -> int:

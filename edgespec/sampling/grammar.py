@@ -11,7 +11,7 @@ from edgespec.sampling.sampler import Mask, NoChoiceError
 from edgespec.settings import Sampling
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 MAX_SOURCE = 1 << 18  # characters
 MAX_PARTS = 1000  # objects, or rules and groups. Each may hold the next, and llguidance overflows its stack near 2,000
@@ -25,41 +25,75 @@ class GrammarError(NoChoiceError):
     """The fault lies with the schema or the grammar, even if it shows only in the middle of a reply."""
 
 
+def matchers() -> "type[LLMatcher]":
+    try:
+        from llguidance import LLMatcher
+    except ImportError as error:
+        raise SetupError("Tools, schemas and grammars need llguidance. Install it: pip install llguidance") from error
+    return LLMatcher
+
+
 def grammar_of(sampling: Sampling) -> str | None:
     """In llguidance's own form, and checked as far as that can be done without a vocabulary."""
     if sampling.json_schema is None and sampling.grammar is None:
         return None
-    try:
-        from llguidance import LLMatcher
+    matcher = matchers()
+    from edgespec.sampling.gbnf import to_lark
 
-        from edgespec.sampling.gbnf import to_lark
-    except ImportError as error:
-        raise SetupError("Schemas and grammars need llguidance. Install it: pip install llguidance") from error
-    what = "JSON schema" if sampling.grammar is None else "grammar"
     try:
-        source = json.dumps(sampling.json_schema, allow_nan=False) if sampling.grammar is None else sampling.grammar
-        if len(source) > MAX_SOURCE:
-            raise ValueError(f"it is longer than the limit of {MAX_SOURCE:,} characters")
-        signs, parts = (["{"], "objects") if sampling.grammar is None else (["::=", "("], "rules and groups")
-        if sum(map(source.count, signs)) > MAX_PARTS:
-            raise ValueError(f"it has more than the limit of {MAX_PARTS:,} {parts}")
         if sampling.grammar is None:
-            check_schema(json.loads(source))
-            # With free white space a small model may write nothing else, and fewer tokens would be forced.
-            layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-            grammar = LLMatcher.grammar_from_json_schema(source, layout)  # type: ignore[arg-type]
+            check_json_schema(source := json.dumps(sampling.json_schema, allow_nan=False))
+            grammar = matcher.grammar_from_json_schema(source, json_layout(", ", ": "))  # type: ignore[arg-type]
         else:
-            grammar = LLMatcher.grammar_from_lark(to_lark(source, MAX_ITEMS))
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+            check_size(sampling.grammar, ["::=", "("], "rules and groups")
+            grammar = matcher.grammar_from_lark(to_lark(sampling.grammar, MAX_ITEMS))
+        validate(grammar)
     except Exception as error:  # the parser of GBNF raises plain ones
-        failed, messages = True, [str(error) or type(error).__name__]
-    if failed:
-        raise refusal(what, messages[0])
+        what = "JSON schema" if sampling.grammar is None else "grammar"
+        raise refusal(what, str(error) or type(error).__name__) from error
     return grammar
 
 
-def check_schema(schema: object) -> None:
-    parts = [schema]
+def lark_grammar(text: str, what: str) -> str:
+    try:
+        validate(grammar := matchers().grammar_from_lark(text))
+    except ValueError as error:
+        raise refusal(what, str(error)) from error
+    return grammar
+
+
+def validate(grammar: str) -> list[str]:
+    """Returns llguidance's warnings, or raises ValueError."""
+    failed, messages = matchers().validate_grammar_with_warnings(grammar)
+    if failed:
+        raise ValueError(messages[0])
+    return messages
+
+
+def json_layout(comma: str, colon: str) -> dict[str, object]:
+    """With free white space a small model may write nothing else, and fewer tokens would be forced."""
+    return {"whitespace_flexible": False, "item_separator": comma, "key_separator": colon}
+
+
+def regex_for_lark(pattern: str) -> str:
+    """A schema's pattern may match anywhere in a string, unless it is anchored."""
+    from llguidance import regex_to_lark
+
+    is_anchored = pattern.endswith("$") and not pattern.endswith("\\$")
+    before, after = "" if pattern.startswith("^") else "(?s:.*)", "" if is_anchored else "(?s:.*)"
+    return regex_to_lark(f"{before}(?:{pattern[: -1 if is_anchored else None].removeprefix('^')}){after}", "dw")
+
+
+def check_size(source: str, signs: list[str], parts: str) -> None:
+    if len(source) > MAX_SOURCE:
+        raise ValueError(f"it is longer than the limit of {MAX_SOURCE:,} characters")
+    if sum(map(source.count, signs)) > MAX_PARTS:
+        raise ValueError(f"it has more than the limit of {MAX_PARTS:,} {parts}")
+
+
+def check_json_schema(source: str) -> None:
+    check_size(source, ["{"], "objects")
+    parts = [json.loads(source)]
     for part in parts:
         parts += part.values() if isinstance(part, dict) else part if isinstance(part, list) else []
         if not isinstance(part, dict):
@@ -81,9 +115,7 @@ class GrammarConstraint:
     """Serves one reply. What it allows depends only on the tokens that it is given, so rejected ones leave no trace."""
 
     def __init__(self, grammar: str, tokenizer: "LLTokenizer", ends: list[int]) -> None:
-        from llguidance import LLMatcher
-
-        self._untouched = LLMatcher(tokenizer, grammar, log_level=0)
+        self._untouched = matchers()(tokenizer, grammar, log_level=0)
         self._matcher, self._ends = self._untouched.deep_copy(), ends
         self._consumed: list[int] | None = None  # None while the matcher is new
         self._masks: dict[tuple[int, ...], Mask | str] = {}  # a text is the reason why there is no mask

@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from edgespec.errors import EdgespecError
 from edgespec.model import Logits
 from edgespec.settings import Sampling
 
-PENALTY_WINDOW = 64  # the last tokens that penalties count, as in llama.cpp
+BANNED = -1e9  # as a bias. It is finite, so that a grammar can still force such a token
 Ids = NDArray[np.intp]
 Probs = NDArray[np.float64]
 Mask = NDArray[np.bool_]  # for each token, whether it may come
@@ -84,10 +84,15 @@ def has_penalties(settings: Sampling) -> bool:
     return (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) != (1, 0, 0)
 
 
+def recent(history: Sequence[int], settings: Sampling) -> Sequence[int]:
+    """The tokens that penalties count."""
+    return history if settings.repeat_last_n < 0 else history[max(0, len(history) - settings.repeat_last_n) :]
+
+
 def penalize(logits: Logits, history: Sequence[int], settings: Sampling) -> Logits:
     if not has_penalties(settings):
         return logits
-    counts = Counter(token for token in history[-PENALTY_WINDOW:] if token < len(logits))
+    counts = Counter(token for token in recent(history, settings) if token < len(logits))
     ids, logits = list(counts), logits.copy()
     seen = logits[ids]
     seen = np.where(seen > 0, seen / settings.repeat_penalty, seen * settings.repeat_penalty)
@@ -155,18 +160,27 @@ class Sampler:
     Under the rejection rule, drafts and verification each have a random stream of their own.
     """
 
-    def __init__(self, settings: Sampling, coupled: bool, constraint: Constraint | None = None) -> None:
-        self.settings, self.constraint = settings, constraint
+    def __init__(
+        self,
+        settings: Sampling,
+        coupled: bool,
+        constraint: Constraint | None = None,
+        banned: Sequence[int] = (),
+        last_step: Callable[[Distribution], Distribution] | None = None,
+    ) -> None:
+        self.settings, self.constraint, self._last_step = settings, constraint, last_step
         self.prompt_length = 0  # where the reply begins in a history
         self.coupled = coupled or settings.temperature == 0
         seeds = np.random.SeedSequence(secrets.randbits(64) if settings.seed is None else settings.seed)
         self._key = int(seeds.generate_state(1, np.uint64)[0])
         self.draft_rng, self.verify_rng = (np.random.default_rng(seed) for seed in seeds.spawn(2))
-        self._biased_ids = np.array(list(settings.logit_bias), np.intp)
-        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
+        self._bias = {**settings.logit_bias, **dict.fromkeys(banned, BANNED)}
+        self._biased_ids = np.array(list(self._bias), np.intp)
+        self._biases = np.array(list(self._bias.values()), np.float32)
 
     def distribution(self, logits: Logits, history: Sequence[int]) -> Distribution:
-        return to_distribution(self._biased(logits), history, self.settings, self.allowed(history))
+        choices = to_distribution(self._biased(logits), history, self.settings, self.allowed(history))
+        return self._last_step(choices) if self._last_step else choices
 
     def allowed(self, history: Sequence[int]) -> Mask | None:
         return self.constraint.allowed(list(history[self.prompt_length :])) if self.constraint else None
@@ -195,18 +209,19 @@ class Sampler:
         settings, allowed, tokens = self.settings, self.allowed(history), list(weights)
         if not tokens:
             raise NoChoiceError("The draft has no token to offer.")
-        if allowed is None and not (settings.temperature or settings.logit_bias or has_penalties(settings)):
+        is_biased = not self._bias.keys().isdisjoint(tokens)
+        if allowed is None and not (settings.temperature or is_biased or has_penalties(settings)):
             total = sum(weights.values())
             tokens.sort(key=weights.__getitem__, reverse=True)
             return tokens, [weights[token] / total for token in tokens]
         # These logits and the recent tokens are numbered by their places in `tokens`.
-        scores = [USUAL_LOGIT + math.log(weights[token]) + settings.logit_bias.get(token, 0) for token in tokens]
-        recent = [tokens.index(token) for token in history[-PENALTY_WINDOW:] if token in weights]
+        scores = [USUAL_LOGIT + math.log(weights[token]) + self._bias.get(token, 0) for token in tokens]
+        seen = [tokens.index(token) for token in recent(history, settings) if token in weights]
         logits, allowed = np.array(scores, np.float32), None if allowed is None else allowed[tokens]
         if settings.temperature and self.coupled:
-            choices = to_distribution(logits, recent, settings, allowed)
+            choices = to_distribution(logits, seen, settings, allowed)
             return self._noisy_ranking(Distribution(np.array(tokens)[choices.ids], choices.probs), len(history), RANKED)
-        places, probs = favourites(adjust(logits, recent, settings, allowed), RANKED)
+        places, probs = favourites(adjust(logits, seen, settings, allowed), RANKED)
         return [tokens[place] for place in places], probs
 
     def _noisy_ranking(self, choices: Distribution, position: int, count: int) -> Ranking:

@@ -1,8 +1,7 @@
 """The routes."""
 
 import asyncio
-import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -12,14 +11,16 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from edgespec.server.completion import ROUTES, Completion, Service
+from edgespec.server.apis.lookups import LOOKUPS
+from edgespec.server.completion import ROUTES, Completion
 from edgespec.server.errors import ApiError
 from edgespec.server.guards import Access, Guard, read_body, response_to
 from edgespec.server.jobs import Job, Jobs
-from edgespec.server.shapes import Json
+from edgespec.server.service import Service
+from edgespec.server.shape import Json
 
 EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-KNOWN_ROUTES = "GET /health, GET /metrics, GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class Answering(Response):
@@ -53,7 +54,7 @@ class Answering(Response):
                     pass
                 return await asyncio.to_thread(lambda: JSONResponse(completion.shape.whole(completion.replies)))
         except Exception as error:
-            return response_to(ApiError.of(error))
+            return response_to(ApiError.of(error), self._route)
         ending = await self._stream(job, completion, send)
         return lambda *_: send({"type": "http.response.body", "body": ending})
 
@@ -61,22 +62,18 @@ class Answering(Response):
         """Sends the events as they come, and returns the last ones."""
 
         async def emit(events: Sequence[Json]) -> None:
-            await send({"type": "http.response.body", "body": encode(events), "more_body": True})
+            await send({"type": "http.response.body", "body": shape.encode(events), "more_body": True})
 
         shape = completion.shape
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
-        await emit(shape.opening(completion.choices))
+        await emit(shape.opening(completion.choices, completion.replies[0]))
         try:
             async for index, update in job.updates(completion):
                 await emit(shape.pieces(index, update.chunks, update.stream.reply if update.has_ended else None))
                 await asyncio.sleep(0)  # with rounds queued up nothing else yields, and a hang-up would go unnoticed
         except Exception as error:
-            return encode([ApiError.of(error).body()])
-        return encode(shape.closing(completion.replies)) + b"data: [DONE]\n\n"
-
-
-def encode(events: Sequence[Json]) -> bytes:
-    return "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+            return shape.encode(shape.failure(ApiError.of(error)))
+        return shape.encode(shape.closing(completion.replies)) + shape.last_line
 
 
 def make_app(service: Service, jobs: Jobs, access: Access) -> FastAPI:
@@ -84,35 +81,60 @@ def make_app(service: Service, jobs: Jobs, access: Access) -> FastAPI:
     created = int(service.engine.model.stat().st_mtime)
     model = {"id": name, "object": "model", "created": created, "owned_by": "edgespec"}
 
-    async def complete(request: Request) -> Response:
-        return Answering(service, jobs, request.scope["path"], await read_body(request))
+    known: list[str] = []
 
-    for route in ROUTES:
-        app.post(route)(complete)
+    def route(method: str, path: str, endpoint: Endpoint) -> None:
+        """Clients differ in whether the address that they are given includes /v1."""
+        known.append(f"{method} {path}")
+        bare = path.removeprefix("/v1")
+        for alias in {path, bare, f"/v1{bare}"} - (ROUTES.keys() - {path}):
+            app.add_route(alias, endpoint, [method])
 
-    @app.get("/v1/models")
-    async def models() -> Response:
+    def generating(path: str) -> Endpoint:
+        async def complete(request: Request) -> Response:
+            return Answering(service, jobs, path, await read_body(request))
+
+        return complete
+
+    def looking_up(look_up: Callable[[Service, bytes], Json]) -> Endpoint:
+        async def answer(request: Request) -> Response:
+            data = await read_body(request)
+            with jobs.join() as job:
+                try:
+                    return await job.prepare(lambda: JSONResponse(look_up(service, data)))
+                except Exception as error:
+                    raise ApiError.of(error) from error
+
+        return answer
+
+    async def models(_: Request) -> Response:
         return JSONResponse({"object": "list", "data": [model]})
 
-    @app.get("/v1/models/{wanted:path}")
-    async def one_model(wanted: str) -> Response:
-        if wanted != name:
+    async def one_model(request: Request) -> Response:
+        if request.path_params["name"] != name:
             raise ApiError(404, f"This server has only the model {name}.", "model", "model_not_found")
         return JSONResponse(model)
 
-    @app.get("/health")
-    async def health() -> Response:
+    async def health(_: Request) -> Response:
         return JSONResponse({"status": "ok", "requests": len(jobs.open)})
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(_: Request) -> Response:
         return Response(generate_latest(jobs.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def refuse(_: Request, error: Exception) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, ClientDisconnect):
+            return Response(status_code=400)
         if isinstance(error, HTTPException):
-            return response_to(ApiError(error.status_code, f"{error.detail}. The routes are {KNOWN_ROUTES}."))
-        return Response(status_code=400) if isinstance(error, ClientDisconnect) else response_to(ApiError.of(error))
+            error = ApiError(error.status_code, f"{error.detail}. The routes are {', '.join(known)}.")
+        return response_to(ApiError.of(error), request.scope["path"])
 
+    for path, endpoint in {"/health": health, "/metrics": metrics, "/v1/models": models}.items():
+        route("GET", path, endpoint)
+    route("GET", "/v1/models/{name:path}", one_model)
+    for path in ROUTES:
+        route("POST", path, generating(path))
+    for (method, path), look_up in LOOKUPS.items():
+        route(method, path, looking_up(look_up))
     for kind in (ApiError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(Guard, access=access)

@@ -9,11 +9,13 @@ from edgespec.engine.stream import Multiplexer, Update
 from edgespec.errors import SetupError
 from edgespec.progress import Progress
 from edgespec.server.batch_files import BatchFiles, Line
-from edgespec.server.completion import ROUTES, Completion, Service
+from edgespec.server.completion import Completion
 from edgespec.server.errors import ApiError
 from edgespec.server.requests import MAX_BODY_BYTES
+from edgespec.server.service import Service
 
 STAGE = "Requests"
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 
 
 @dataclass(eq=False)

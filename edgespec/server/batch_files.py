@@ -17,7 +17,7 @@ from typing import IO, NamedTuple
 from edgespec.errors import EdgespecError
 from edgespec.server.errors import ApiError
 from edgespec.server.requests import MAX_BODY_BYTES
-from edgespec.server.shapes import Json
+from edgespec.server.shape import Json
 
 ID_PREFIX = "batch_req_v1_"
 LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
@@ -82,7 +82,7 @@ class BatchFiles:
         query = f"SELECT number, key, text, custom_id, {owner} FROM lines WHERE NOT is_done"
         return map(Line._make, self._table.execute(f"{query} ORDER BY number"))
 
-    def write_response(self, line: Line, body: Json) -> None:
+    def write_response(self, line: Line, body: object) -> None:
         self._write(line, {"status_code": 200, "request_id": body["id"], "body": body}, None)
 
     def write_error(self, line: Line, error: ApiError) -> None:

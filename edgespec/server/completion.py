@@ -1,45 +1,44 @@
-"""One call of a completions route, from its body to the streams of its choices. The server and `batch` share it."""
+"""One call of a route that generates, from its body to the streams of its choices. Every API and `batch` share it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from edgespec import Engine, Reply, Sampling, Speculation, Stream
+from edgespec import Reply, Stream
+from edgespec.server.apis.chat_completions import ChatBody
+from edgespec.server.apis.completions import CompletionBody
+from edgespec.server.apis.llama_completions import EitherBody, InfillBody, LlamaBody
+from edgespec.server.apis.messages import MessagesBody
+from edgespec.server.apis.responses import ResponsesBody
 from edgespec.server.errors import ApiError
-from edgespec.server.requests import MAX_CHOICES, Body, ChatBody, CompletionBody, parse
-from edgespec.server.shapes import ChatShape, CompletionShape, Shape
+from edgespec.server.requests import MAX_CHOICES, Body, parse
+from edgespec.server.service import Service
 
-ROUTES: dict[str, tuple[type[Body], type[Shape]]] = {
-    "/v1/chat/completions": (ChatBody, ChatShape),
-    "/v1/completions": (CompletionBody, CompletionShape),
+ROUTES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/completion": LlamaBody,
+    "/completions": EitherBody,
+    "/infill": InfillBody,
 }
 MAX_LOGPROB_ENTRIES = 1_000_000  # in a response with several choices; each takes about 300 bytes
-
-
-@dataclass(frozen=True)
-class Service:
-    """A loaded model, with the settings that a request gets unless it says otherwise."""
-
-    engine: Engine
-    name: str
-    sampling: Sampling
-    speculation: Speculation
 
 
 class Completion:
     """It has `n` choices for each prompt. Making one can take a while, so the server uses another thread."""
 
     def __init__(self, service: Service, route: str, data: bytes) -> None:
-        kind, shape = ROUTES[route]
-        body, self._engine = parse(kind, data), service.engine
-        prompts, self._n = body.prompts(), body.n or 1
+        body, self._engine = parse(ROUTES[route], data), service.engine
+        prompts, self._n = body.prompts(service), body.choices
         self.choices = len(prompts) * self._n
         if self.choices > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts may be at most {MAX_CHOICES}. Ask for fewer.", "n")
-        self._sampling, self._speculation = body.sampling(service.sampling), body.speculation(service.speculation)
+        self._sampling, self._speculation = body.sampling(service), body.speculation(service.speculation)
         self._check_logprobs()
-        self._prompts = list(map(self._engine.encode, prompts))
+        options = body.chat_options(service.options)
+        self._prompts = [self._engine.encode(prompt, options=options) for prompt in prompts]
         self.is_streamed = bool(body.stream)
-        with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self.shape = shape(service.name, self._n, self._sampling.logprobs is not None, with_usage)
+        self.shape = body.shape(service, self._sampling, self._prompts)
         self.replies: list[Reply] = []  # of the choices that have been opened
 
     @property

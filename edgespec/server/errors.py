@@ -1,11 +1,16 @@
-"""The one place where a failure becomes an error, in OpenAI's shape."""
+"""The one place where a failure becomes an error, in OpenAI's shape or Anthropic's."""
 
 import logging
+import re
 
 from edgespec import EdgespecError, PromptTooLongError
 from edgespec.sampling.grammar import GrammarError
 
 log = logging.getLogger("edgespec.server")
+ANTHROPIC_TYPES = {
+    **{401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"},
+    **{429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"},
+}
 
 
 class ApiError(Exception):
@@ -13,16 +18,20 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
         self.message = message.encode(errors="replace").decode()  # it may quote half a character from the request
+        self.sizes: tuple[int, int] | None = None  # of a prompt that is too long, and of the context
 
     @staticmethod
     def of(error: BaseException, is_the_requests_fault: bool = True) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, PromptTooLongError):
+            too_long = ApiError(400, str(error), code="context_length_exceeded")
+            too_long.sizes = error._sizes
+            return too_long
         if isinstance(error, EdgespecError):
-            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-            return ApiError(
-                400 if is_the_requests_fault or isinstance(error, GrammarError) else 500, str(error), code=code
-            )
+            status = 400 if is_the_requests_fault or isinstance(error, GrammarError) else 500
+            field = re.search(r"`(\w+)", str(error))
+            return ApiError(status, str(error), field[1] if field and status == 400 else None)
         log.error("A request failed", exc_info=error)
         return ApiError(500, "The server failed; its log has the cause.")
 
@@ -34,4 +43,11 @@ class ApiError(Exception):
             if self.status == 429
             else "invalid_request_error"
         )
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        # Clients know a prompt that is too long by these words, and by those below.
+        lead = f"This model's maximum context length is {self.sizes[1]} tokens. " if self.sizes else ""
+        return {"error": {"message": lead + self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def anthropic_body(self) -> dict[str, object]:
+        lead = f"prompt is too long: {self.sizes[0]} tokens > {self.sizes[1] - 1} maximum. " if self.sizes else ""
+        kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": lead + self.message}}

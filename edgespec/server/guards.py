@@ -39,15 +39,18 @@ class Access:
             raise ApiError(403, f"This server does not answer to {host!r}. Start it with --allow-host for that name.")
         if (origin := headers.get("origin")) is not None and not {origin, "*"} & set(self.origins):
             raise ApiError(403, f"Pages from {origin!r} may not call this server. Start it with --allow-origin.")
-        if self.api_key and scope["path"] != "/health":
+        if self.api_key and scope["path"] not in ("/health", "/v1/health"):
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()):
-                raise ApiError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+            keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+            if not any(secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in keys):
+                message = "Send the server's key as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
+                raise ApiError(401, message, code="invalid_api_key")
 
 
-def response_to(error: ApiError) -> JSONResponse:
+def response_to(error: ApiError, path: str) -> JSONResponse:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
-    return JSONResponse(error.body(), error.status, headers)
+    is_anthropics = path.removeprefix("/v1").startswith("/messages")
+    return JSONResponse(error.anthropic_body() if is_anthropics else error.body(), error.status, headers)
 
 
 class Guard:
@@ -58,7 +61,7 @@ class Guard:
         try:
             self._access.check(scope)
         except ApiError as error:
-            return await response_to(error)(scope, receive, send)
+            return await response_to(error, scope["path"])(scope, receive, send)
         await self._app(scope, receive, send)
 
 

@@ -11,7 +11,7 @@ from edgespec.engine.api import activity_of
 from edgespec.engine.stream import Update
 
 SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
-OUTCOMES = ("stop", "length", "cancelled", "error")
+OUTCOMES = ("stop", "length", "tool_calls", "cancelled", "error")
 
 
 class Metrics:

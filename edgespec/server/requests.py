@@ -4,33 +4,37 @@ Fields that can hold a long list are checked by hand, because pydantic would bui
 """
 
 import dataclasses
+import json
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from edgespec import EdgespecError, Message, Sampling, Speculation
-from edgespec.chat.messages import parse_content, parse_messages
+from edgespec import ChatOptions, Sampling, Speculation
+from edgespec.chat.messages import parse_content, parse_text
+from edgespec.chat.options import NO_OPTIONS
+from edgespec.engine.api import prompts_of
+from edgespec.engine.prompts import Prompt
 from edgespec.server.errors import ApiError
+from edgespec.server.idle_fields import is_idle
+from edgespec.server.service import Service
+from edgespec.server.shape import Shape
+from edgespec.settings import CodeSampling
 
-# These are for OpenAI's billing, caches and records.
-WITHOUT_EFFECT = (
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-)
-# What is not supported may still be sent with a value that asks for nothing.
-NEUTRAL: dict[str, tuple[object, ...]] = {
-    **{"best_of": (1,), "echo": (False,), "suffix": ("",), "modalities": (["text"],)},
-    **{"tools": ([],), "functions": ([],), "tool_choice": ("none", "auto"), "function_call": ("none", "auto")},
-}
 MAX_BODY_BYTES = 4 << 20
 MAX_CHOICES, MAX_STOPS = 128, 16
-COMPLETION_TOKENS = 16  # OpenAI's default for a text completion
+# llama.cpp's samplers in their usual order, each with the settings that switch it off.
+SAMPLERS: dict[str, dict[str, float]] = {
+    "penalties": {"repeat_last_n": 0},
+    **{"dry": {}, "top_n_sigma": {}, "top_k": {"top_k": 0}, "typ_p": {}, "top_p": {"top_p": 1}, "min_p": {"min_p": 0}},
+    **{"xtc": {}, "temperature": {"temperature": 1}, "infill": {}},
+}
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Count = Annotated[int, Field(ge=1)]
+Limit = Annotated[int, Field(ge=-2)]  # of tokens. llama-server and Ollama say with -1 and -2 that there is none
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES, strict=False)]
 
 
 class Fields(BaseModel):
@@ -50,15 +54,19 @@ class ResponseFormat(Fields):
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")  # as llama-server takes it
 
     def to_schema(self) -> dict[str, Any] | None:
         for name in self.model_extra or ():
             raise ApiError(400, f"response_format.{name} is not supported. Leave it out.", "response_format")
-        if (self.type == "json_schema") != bool(self.json_schema):
-            raise ApiError(
-                400, "response_format has a json_schema if, and only if, that is its type.", "response_format"
-            )
-        return self.json_schema.definition if self.json_schema else {"type": "object"} if self.type != "text" else None
+        schema = self.json_schema.definition if self.json_schema else self.definition
+        if (self.json_schema and self.type != "json_schema") or (self.type, schema is None) in (
+            ("text", False),
+            ("json_schema", True),
+        ):
+            message = "response_format has a json_schema if, and only if, that is its type."
+            raise ApiError(400, message, "response_format")
+        return {"type": "object"} if schema is None and self.type != "text" else schema
 
 
 class Prediction(Fields):
@@ -67,12 +75,15 @@ class Prediction(Fields):
 
 
 class Body(Fields):
+    """What all routes that generate have in common. Each API's subclass translates the rest."""
+
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None  # any name gets the one model
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    max_tokens: Count | None = None
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Share | None = None
     presence_penalty: Penalty | None = None
@@ -80,107 +91,138 @@ class Body(Fields):
     seed: int | None = None
     stop: Any = None
     logit_bias: Any = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES, strict=False)] | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
-    # As llama-server has them.
-    top_k: Annotated[int, Field(ge=0)] | None = None
+    # As llama-server and Ollama have them.
+    n_predict: Limit | None = None
+    num_predict: Limit | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: Share | None = None
     repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repeat_last_n: Annotated[int, Field(ge=-1)] | None = None
+    ignore_eos: bool | None = None
+    samplers: Any = None
+    n_indent: Annotated[int, Field(ge=0)] | None = None
+    t_max_predict_ms: float | None = None
     grammar: str | None = None
+    json_schema: dict[str, Any] | None = None
+    format: Literal["", "json"] | dict[str, Any] | None = None
 
-    def prompts(self) -> Sequence[str | list[int] | list[Message]]:
+    @property
+    def choices(self) -> int:
+        """For each prompt."""
+        return 1
+
+    def prompts(self, service: Service) -> Sequence[Prompt]:
+        raise NotImplementedError
+
+    def chat_options(self, defaults: ChatOptions) -> ChatOptions:
+        return NO_OPTIONS
+
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> Shape:
         raise NotImplementedError
 
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
-        """Those that the two routes name differently."""
-        raise NotImplementedError
+        """Fields of Sampling that the API has its own names or defaults for."""
+        return {}
 
-    def sampling(self, defaults: Sampling) -> Sampling:
-        same = "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repeat_penalty"
-        given = {name: getattr(self, name) for name in (*same, "grammar")} | self.own_settings(defaults)
-        given["seed"] = None if self.seed is None else self.seed % 2**64
-        given["stop"], given["logit_bias"] = stops_of(self.stop), biases_of(self.logit_bias)
-        given["json_schema"] = self.response_format.to_schema() if self.response_format else None
-        return dataclasses.replace(defaults, **{name: value for name, value in given.items() if value is not None})
+    def limits(self) -> dict[str, int]:
+        names = "max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "num_predict"
+        return {name: limit for name, limit in vars(self).items() if name in names and limit is not None}
+
+    def schemas(self) -> dict[str, dict[str, Any] | None]:
+        """By each field that may give one."""
+        return {
+            "response_format": self.response_format.to_schema() if self.response_format else None,
+            "json_schema": self.json_schema,
+            "format": self.format if isinstance(self.format, dict) else {"type": "object"} if self.format else None,
+        }
+
+    def sampling(self, service: Service) -> Sampling:
+        same = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repeat_penalty"
+        given = {name: getattr(self, name) for name in (*same, "repeat_last_n", "ignore_eos")}
+        given |= {"top_k": self.top_k and max(0, self.top_k), "stop": stops_of(self.stop, "stop")}
+        given |= {"max_tokens": self._limit(), "grammar": self.grammar or None, "json_schema": self._schema()}
+        given["logit_bias"] = biases_of(self.logit_bias, service)
+        given |= self.own_settings(service.sampling) | settings_of_samplers(self.samplers)
+        given |= {"least_indent": self.n_indent or None}
+        given |= {"patience": self.t_max_predict_ms / 1000} if (self.t_max_predict_ms or 0) > 0 else {}  # type: ignore[operator]
+        settings = vars(service.sampling) | {name: value for name, value in given.items() if value is not None}
+        if self.seed is not None:
+            settings["seed"] = None if self.seed == -1 else self.seed % 2**64
+        return (Sampling if settings.keys() == vars(service.sampling).keys() else CodeSampling)(**settings)
 
     def speculation(self, defaults: Speculation) -> Speculation:
         if not self.prediction:
             return defaults
-        return dataclasses.replace(defaults, prediction=parse_content(self.prediction.content, "The prediction"))
+        return dataclasses.replace(defaults, prediction=parse_content(self.prediction.content, "prediction.content"))
+
+    def _limit(self) -> int | None:
+        for name in (name for name, limit in self.limits().items() if limit == 0):
+            raise ApiError(400, f"{name} must be at least 1, or -1 for no limit.", name)
+        return min((limit for limit in self.limits().values() if limit > 0), default=None)
+
+    def _schema(self) -> dict[str, Any] | None:
+        given = {name: schema for name, schema in self.schemas().items() if schema is not None}
+        exact = {name: schema for name, schema in given.items() if schema != {"type": "object"}} or given
+        if len(set(map(json.dumps, exact.values()))) > 1:
+            raise ApiError(400, f"{' and '.join(exact)} give different schemas. Keep one.", next(iter(exact)))
+        return next(iter(exact.values()), None)
 
 
-class ChatBody(Body):
-    messages: Annotated[list[Any], Field(min_length=1)]
-    max_completion_tokens: Count | None = None
-    logprobs: bool | None = None
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
-
-    def prompts(self) -> list[list[Message]]:
-        try:
-            return [parse_messages(self.messages)]
-        except EdgespecError as error:
-            raise ApiError(400, str(error), "messages") from error
-
-    def own_settings(self, defaults: Sampling) -> dict[str, Any]:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        limit = min(filter(None, (self.max_completion_tokens, self.max_tokens)), default=None)
-        return {"max_tokens": limit, "logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+def settings_of_samplers(given: object) -> dict[str, Any]:
+    if given is None:
+        return {}
+    names = given.split(";") if isinstance(given, str) else given
+    if not isinstance(names, list) or names != [name for name in SAMPLERS if name in names]:
+        message = f"samplers must be some of {', '.join(SAMPLERS)}, in that order. No other order is supported."
+        raise ApiError(400, message, "samplers")
+    off = {field: value for name in SAMPLERS if name not in names for field, value in SAMPLERS[name].items()}
+    return off | ({"infill": True} if "infill" in names else {})
 
 
-class CompletionBody(Body):
-    prompt: Any
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
-
-    def prompts(self) -> list[str | list[int]]:
-        def is_prompt(given: object) -> bool:
-            return isinstance(given, str) or (isinstance(given, list) and all(type(item) is int for item in given))
-
-        if is_prompt(self.prompt):
-            return [self.prompt]
-        if not isinstance(self.prompt, list) or not all(map(is_prompt, self.prompt)):
-            raise ApiError(
-                400, "prompt must be a text, a list of whole numbers as token ids, or a list of those.", "prompt"
-            )
-        return self.prompt
-
-    def own_settings(self, defaults: Sampling) -> dict[str, Any]:
-        return {"max_tokens": self.max_tokens or defaults.max_tokens or COMPLETION_TOKENS, "logprobs": self.logprobs}
-
-
-def stops_of(given: object) -> tuple[str, ...] | None:
+def stops_of(given: object, name: str) -> tuple[str, ...] | None:
     stops: list[Any] = given if isinstance(given, list) else [given]
     if len(stops) > MAX_STOPS:
-        raise ApiError(400, f"stop has {len(stops):,} texts, and the limit is {MAX_STOPS}. Send fewer.", "stop")
+        raise ApiError(400, f"{name} has {len(stops):,} texts, and the limit is {MAX_STOPS}. Send fewer.", name)
     if given is not None and not all(isinstance(stop, str) and stop for stop in stops):
-        raise ApiError(400, "stop must be a text that is not empty, or a list of those.", "stop")
+        raise ApiError(400, f"{name} must be a text that is not empty, or a list of those.", name)
     return None if given is None else tuple(stops)
 
 
-def biases_of(given: object) -> dict[int, float]:
-    def is_bias(token: str, bias: object) -> bool:
-        is_number = isinstance(bias, int | float) and not isinstance(bias, bool) and -100 <= bias <= 100
-        return is_number and bool(re.fullmatch("[0-9]{1,9}", token))
+def biases_of(given: object, service: Service) -> dict[int, float]:
+    """llama-server also takes a list of pairs, a text for its tokens, and false for a ban."""
+    pairs: Any = list(given.items()) if isinstance(given, dict) else [] if given is None else given
+    refusal = ApiError(400, "logit_bias must map token ids to numbers from -100 to 100.", "logit_bias")
+    if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise refusal
+    biases: dict[int, float] = {}
+    with prompts_of(service.engine) as encoder:
+        for key, bias in pairs:
+            if bias is not False and not (type(bias) in (int, float) and -100 <= bias <= 100):
+                raise refusal
+            if type(key) is int or (isinstance(given, dict) and re.fullmatch("-?[0-9]{1,18}", key)):
+                tokens = [int(key)]
+            else:
+                tokens = encoder.vocabulary.encode_text(parse_text(key, "logit_bias"))
+            biases |= dict.fromkeys(tokens, -100 if bias is False else bias)
+    return biases
 
-    given = {} if given is None else given
-    if not isinstance(given, dict) or not all(is_bias(*entry) for entry in given.items()):
-        raise ApiError(400, "logit_bias must map token ids to numbers from -100 to 100.", "logit_bias")
-    return {int(token): bias for token, bias in given.items()}
+
+SomeFields = TypeVar("SomeFields", bound=Fields)
 
 
-SomeBody = TypeVar("SomeBody", bound=Body)
-
-
-def parse(kind: type[SomeBody], data: bytes) -> SomeBody:
+def parse(kind: type[SomeFields], data: bytes) -> SomeFields:
     try:
-        body = kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        body = kind.model_validate_json(data := data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(word for word in map(str, first["loc"]) if word.isidentifier() and word not in ("str", "int"))
         raise ApiError(400, f"{place or 'The body'}: {first['msg']}.", place.partition(".")[0] or None) from error
-    for name, value in (body.model_extra or {}).items():
-        asks_nothing = value is None or (name == "best_of" and value == body.n)
-        if not asks_nothing and name not in WITHOUT_EFFECT and value not in NEUTRAL.get(name, ()):
+    extra = body.model_extra or {}
+    if isinstance(options := extra.get("options"), dict) and "options" not in options:  # where Ollama has its settings
+        return parse(kind, json.dumps(options | json.loads(data) | {"options": None}).encode())
+    for name, value in extra.items():
+        if not is_idle(name, value) and not (name == "best_of" and value == getattr(body, "n", None)):
             raise ApiError(400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter")
     return body

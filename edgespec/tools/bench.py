@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from edgespec.chat.messages import Message
+from edgespec.message import Message
 from edgespec.replies import Reply
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from edgespec.chat.messages import Message
 from edgespec.engine.api import Engine
 from edgespec.engine.loader import Models
+from edgespec.message import Message
 from edgespec.progress import Progress
 from edgespec.replies import Reply, Stats
 from edgespec.settings import Loading, Sampling, Speculation

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-from edgespec.chat.messages import Message
 from edgespec.chat.template import Rendered
 from edgespec.engine.memory_plan import MemoryPlanner, harmless_cells
 from edgespec.errors import EdgespecError
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile, is_recurrent
+from edgespec.message import Message
 from edgespec.model import MAX_OUTPUTS
 from edgespec.progress import Progress
 from edgespec.settings import Loading

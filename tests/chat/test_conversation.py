@@ -5,9 +5,10 @@ import os
 import pytest
 
 from edgespec.chat.conversation import Conversation
-from edgespec.chat.messages import Message, parse_messages
+from edgespec.chat.messages import parse_messages
 from edgespec.cli.chat import saved
 from edgespec.errors import EdgespecError, PromptTooLongError
+from edgespec.message import Message
 
 SYSTEM = Message("system", "S" * 10)
 
@@ -67,9 +68,9 @@ def test_version_1_opens(tmp_path):
     ("items", "words"),
     [
         ({"role": "user"}, "must be a list"),
-        (["hi"], "Message 1 must be an object"),
+        (["hi"], r"messages\[0\]` must be an object"),
         ([{"role": ["user"], "content": "a"}], "has the role"),
-        ([{"role": "user", "content": None}], "needs a content"),
+        ([{"role": "user", "content": None}], "content` must be a text"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url'"),
         ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "tool_calls"),
         ([{"role": "user", "content": "\ud83d"}], "surrogate"),

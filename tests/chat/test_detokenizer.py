@@ -1,14 +1,15 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgespec.chat.detokenizer import TextStream
+from edgespec import Sampling
+from edgespec.chat.reply_text import ReplyText
 
 LETTERS = "ab é語🙂"
 
 
 def stream(pieces, stops=()):
-    text = TextStream(stops)
-    return [*(text.push(piece) for piece in pieces), text.push(b"", final=True)], text.stopped
+    text = ReplyText(Sampling(stop=stops), None)
+    return [*(text.push(piece, 0)[0] for piece in pieces), text.finish(is_cut=False)[0]], bool(text.stop_string)
 
 
 @settings(derandomize=True, database=None, deadline=None)

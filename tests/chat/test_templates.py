@@ -7,9 +7,9 @@ import llama_cpp
 import llama_source
 import pytest
 
-from edgespec.chat.messages import Message
 from edgespec.chat.template import Rendered
 from edgespec.llama.model_file import ModelFile
+from edgespec.message import Message
 
 MODELS = llama_source.source_folder() / "models"
 NOT_FOR_CHAT = ("-tts", "-ASR", "translategemma")

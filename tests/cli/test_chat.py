@@ -91,7 +91,7 @@ def test_wrong_commands_get_a_remedy_and_change_nothing(chat, tiny, tmp_path, ho
         "/file long.txt": "does not fit",
         "/load long.txt": "not JSON",
         "/load new.json": "version 2",
-        "/load tool.json": "Message 2 has the role 'tool'",
+        "/load tool.json": "no earlier tool call",
         "/save long.txt": "exists",
         "/save nowhere/chat.json": "Cannot write",
         "/save .": "not a file",

@@ -27,7 +27,7 @@ def test_text_goes_to_stdout_and_one_line_of_statistics_to_stderr(cli, real):
 def test_json_has_the_promised_fields(cli, tiny, kernels):
     model = tiny()
     answer = json.loads(cli("run", model, "--draft", model, "--draft-length", 3, "-p", "hi", *GREEDY, "--json").stdout)
-    assert set(answer) == {"text", "tokens", "prompt_tokens", "finish_reason", "stats"}
+    assert set(answer) == {"text", "content", "reasoning_content", "tokens", "prompt_tokens", "finish_reason", "stats"}
     stats = answer["stats"]
     assert (len(answer["tokens"]), answer["finish_reason"], stats["kernels"]) == (12, "length", kernels.chosen_set())
     assert stats["rounds"] + stats["accepted"] == 12 and stats["drafted"] == stats["accepted"] == 8

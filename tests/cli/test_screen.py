@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from screens import emulate, text_of
 
-from edgespec.chat import reasoning
 from edgespec.cli import screen, terminal
 from edgespec.cli.markdown import Highlighter
 
@@ -27,11 +26,11 @@ def area(radius):  # **not bold**, on a line that the terminal itself has to wra
 Done.'''
 
 
-def stream(pieces, opened=None, width=40, height=100):
+def stream(pieces, width=40, height=100):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shutil.get_terminal_size", lambda: os.terminal_size((width, height)))
         patch.setattr(screen, "TIME_SHARE", float("inf"))  # draws every piece
-        drawing = screen.Screen(output := io.StringIO(), Highlighter(opened))
+        drawing = screen.Screen(output := io.StringIO(), Highlighter())
         for piece in pieces:
             drawing.write(piece)
         drawing.end_line()
@@ -93,11 +92,8 @@ def test_a_line_taller_than_the_terminal_is_not_drawn_twice():
     assert text_of(emulate(output, 40, 100)).replace("\n", "").count("x") == 100 and "\x1b[6A" not in output
 
 
-@pytest.mark.parametrize(
-    ("prompt", "reply"), [("assistant\n", "<think>\n*hm*\n</think>Yes"), ("<think>\n", "*hm*\n</think>Yes")]
-)
-def test_reasoning_is_dimmed(prompt, reply):
-    output = stream([reply], reasoning.left_open(prompt))
+def test_reasoning_is_dimmed():
+    output = stream(["<think>\n*hm*\n</think>Yes"])
     assert "\x1b[0;2m*hm*" in output and "\x1b[0;2m</think>\x1b[0mYes" in output
 
 

@@ -297,7 +297,8 @@ def test_a_head_replaces_the_targets_own_layer(engine, tiny, tmp_path):
 
 def test_the_commands_know_these_heads(cli, tmp_path):
     target, head = write_mtp_pair(tmp_path / "target.gguf", tmp_path / "mtp.gguf", "mellum")
-    done = cli("run", target, "--draft", head, "--spec", "nextn", "-p", "hi", "-n", 9, "--draft-length", 1, "--json")
+    flags = "--spec", "nextn", "--draft-length", 1, "-n", 9, "--temp", 0, "--json"
+    done = cli("run", target, "--draft", head, "-p", "hi", *flags)
     assert json.loads(done.stdout)["stats"]["drafted"] > 0
     target, head = write_pair(tmp_path, "dspark")
     assert "It is a head, for --spec dflash" in cli("inspect", target, "--draft", head).stdout

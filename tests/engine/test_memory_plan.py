@@ -43,7 +43,7 @@ def plan(pair, notices, monkeypatch):
     ("megabytes", "context", "cache", "draft_context", "words"),
     [
         (800, 4096, "f16", 2144, None),
-        (650, 4096, "f16", 2048, "so the draft's context is 2,048 tokens, kept as q8_0"),
+        (660, 4096, "f16", 2048, "so the draft's context is 2,048 tokens, kept as q8_0"),
         (525, 4096, "f16", None, "so the draft model is dropped."),
         (450, 2048, "f16", None, "the context is 2,048 tokens instead of 4,096, and the draft model is dropped"),
         (366, 512, "q8_0", None, "512 tokens instead of 4,096, and the cache is quantised to q8_0, and the draft"),

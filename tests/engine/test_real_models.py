@@ -12,11 +12,12 @@ import psutil
 import pytest
 from helpers import AUTO, EIGHT, PLAIN, OpenEngine, ask
 
-from edgespec.chat.template import Message, Rendered
+from edgespec.chat.template import Rendered
 from edgespec.cli.bench_runs import BUILT_IN, read_prompts
 from edgespec.drafters.registry import FREE
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.model_file import ModelFile
+from edgespec.message import Message
 from edgespec.model import Feed, PassCancelledError
 from edgespec.settings import Sampling, Speculation
 
@@ -93,15 +94,13 @@ def test_a_nearly_full_context_shrinks_the_draft_and_ends_cleanly(real, engine, 
     assert (len(reply.tokens), reply.finish_reason, reply.stats.drafted) == (6, "length", 4)
 
 
-def test_a_draft_with_a_smaller_context_drops_out(tiny, engine, monkeypatch):
+def test_a_draft_with_a_smaller_context_goes_on_with_the_end_of_the_text(tiny, engine):
     models = engine(tiny(), tiny(context=256))
     prompt, way = [5 + index % 250 for index in range(240)], Speculation(methods=("draft",), draft_length=8)
     drafted = ask(models, prompt, way, max_tokens=60)
     assert drafted.tokens == ask(models, prompt, PLAIN, max_tokens=60).tokens and len(drafted.tokens) == 60
-    assert 0 < drafted.stats.drafted <= 17
-
-    monkeypatch.setattr(models.models.draft, "run", lambda *_, **__: pytest.fail("the draft ran past its context"))
-    assert ask(models, prompt * 2, way, max_tokens=5).stats.drafted == 0
+    assert drafted.stats.drafted > 100
+    assert ask(models, prompt * 2, way, max_tokens=5).stats.drafted > 0
 
 
 @pytest.mark.parametrize("penalty", [{"repeat_penalty": 1.8}, {"presence_penalty": 8.0}, {"frequency_penalty": 1.0}])

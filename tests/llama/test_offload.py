@@ -132,7 +132,7 @@ def test_a_chat_outlives_a_worker_that_is_lost_in_mid_reply(worker, real, chat):
     ("free", "loading", "layers"),
     [
         (8000, {}, (33, 31)),
-        (760, {}, (19, 1)),
+        (760, {}, (19, 2)),
         (400, {}, (0, 0)),
         (8000, {"gpu_layers": 0, "draft_gpu_layers": 5}, (0, 5)),
     ],

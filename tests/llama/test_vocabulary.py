@@ -9,11 +9,11 @@ import pytest
 from helpers import EIGHT, PLAIN, ask
 from tiny_models import TEMPLATE, TOKENS
 
-from edgespec.chat import template
-from edgespec.chat.messages import Message
+from edgespec.chat import jinja
 from edgespec.chat.template import ChatTemplate, Rendered
 from edgespec.errors import EdgespecError
 from edgespec.llama.model_file import ModelFile
+from edgespec.message import Message
 
 BOS = TOKENS.index("<s>")
 
@@ -63,7 +63,7 @@ def test_a_template_is_given_todays_date(monkeypatch):
             return datetime(2031, 2, 3)
 
     dated = ChatTemplate("{{ strftime_now('%Y') }} {{ date_string }} {{ messages[0].content }}", "", "", [])
-    monkeypatch.setattr(template, "datetime", Tomorrow)
+    monkeypatch.setattr(jinja, "datetime", Tomorrow)
     assert dated.render([Message("user", "hi")]).text == "2031 03 Feb 2031 hi"
 
 

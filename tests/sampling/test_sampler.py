@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 
 from edgespec.errors import EdgespecError
 from edgespec.model import shared_length
-from edgespec.sampling.sampler import PENALTY_WINDOW, Sampler, to_distribution, top_ids
+from edgespec.sampling.sampler import Sampler, to_distribution, top_ids
 from edgespec.settings import Sampling
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -21,7 +21,7 @@ def llama_cpp_probs(logits, history, knobs):
     chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
     penalties = (knobs.repeat_penalty, knobs.frequency_penalty, knobs.presence_penalty)
     for step in (
-        llama_cpp.llama_sampler_init_penalties(len(logits), PENALTY_WINDOW, *penalties),
+        llama_cpp.llama_sampler_init_penalties(len(logits), knobs.repeat_last_n, *penalties),
         llama_cpp.llama_sampler_init_top_k(knobs.top_k),
         llama_cpp.llama_sampler_init_top_p(knobs.top_p, 0),
         llama_cpp.llama_sampler_init_min_p(knobs.min_p, 0),
@@ -53,6 +53,7 @@ def llama_cpp_probs(logits, history, knobs):
         repeat_penalty=st.sampled_from([1.0, 1.3]),
         presence_penalty=st.sampled_from([0.0, 0.5, -1.0]),
         frequency_penalty=st.sampled_from([0.0, 0.4]),
+        repeat_last_n=st.sampled_from([0, 5, 64, 200]),
     ),
 )
 def test_probabilities_equal_those_of_llama_cpps_samplers(seed, knobs):

@@ -170,7 +170,7 @@ def test_conversations_in_turn_read_only_what_is_new(server):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name"),
         ({"n": 0}, "n: "),
         ({"n": 129}, "128"),
         ({"stop": list("abcdefghijklmnopq")}, "the limit is 16"),
@@ -180,10 +180,10 @@ def test_conversations_in_turn_read_only_what_is_new(server):
         ({"max_tokens": 0}, "max_tokens"),
         ({"stop": [""]}, "stop"),
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
-        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"logit_bias": {"5": "a"}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "'tool'"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, "tool_call_id"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
             "image_url",
@@ -212,7 +212,7 @@ def test_other_bad_requests(server):
         b"[" * 100_000,
         b'{"prompt": "\\ud83d"}',
         b'{"prompt": [99999]}',
-        b'{"prompt": ["a", 5]}',
+        b'{"prompt": ["a", 5.5]}',
         b'{"prompt": ["a", "b"], "n": 65}',
     ):
         check_error(post("/v1/completions", content=body), 400)

@@ -13,11 +13,11 @@ from gguf import GGMLQuantizationType as Kind
 from helpers import AUTO, PLAIN, ask, check_refusal
 from tiny_models import write_model
 
-from edgespec.chat.messages import Message
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
 from edgespec.llama.quantize import quantize
 from edgespec.machine import memory
+from edgespec.message import Message
 from edgespec.settings import TRAINED_KINDS, Speculation
 from edgespec.store import trained
 

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from edgespec import settings
 from edgespec.chat.conversation import Conversation
-from edgespec.chat.messages import Message
+from edgespec.chat.options import EFFORTS, ChatOptions
 from edgespec.cli import display, files, options, terminal
 from edgespec.cli.chat import saved
 from edgespec.cli.chat.editor import without_block_quotes
 from edgespec.cli.chat.state import Chat
 from edgespec.drafters.registry import METHODS
 from edgespec.errors import EdgespecError, PromptTooLongError
+from edgespec.message import Message
 
 KEYS = """\
 Enter sends. Alt-Enter, or \\ and Enter, begins a new line; \"\"\" encloses several.
@@ -35,7 +36,7 @@ def parse_stops(text: str) -> tuple[str, ...]:
 # By the flag's name: the field of Sampling, and the type of its value.
 SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "temp": ("temperature", float),
-    **{name: (name.replace("-", "_"), int) for name in ("top-k", "seed", "max-tokens")},
+    **{name: (name.replace("-", "_"), int) for name in ("top-k", "seed", "max-tokens", "repeat-last-n")},
     **{name: (name.replace("-", "_"), float) for name in ("top-p", "min-p")},
     **{f"{name}-penalty": (f"{name}_penalty", float) for name in ("repeat", "presence", "frequency")},
     "stop": ("stop", parse_stops),
@@ -109,6 +110,8 @@ def change_setting(chat: Chat, text: str) -> None:
     name, _, value = text.removeprefix("parameter ").strip().replace("=", " ", text.count(" ") == 0).partition(" ")
     name = name.lstrip("-").replace("_", "-")
     name = OTHER_NAMES.get(name, name)
+    if name in ("think", "nothink"):  # Ollama's
+        return think(chat, "off" if name == "nothink" else value.strip() or "on")
     if name == "system":
         return system(chat, without_block_quotes(value.strip()))
     if text and name not in SETTINGS:
@@ -124,6 +127,26 @@ def change_setting(chat: Chat, text: str) -> None:
         chat.sampling = dataclasses.replace(chat.sampling, **{field: parsed})
     values = ((key, getattr(chat.sampling, field)) for key, (field, _) in SETTINGS.items() if name in ("", key))
     terminal.tell(terminal.columns((key, "none" if value in (None, ()) else str(value)) for key, value in values))
+
+
+def think(chat: Chat, text: str) -> None:
+    if chat.raw:
+        raise EdgespecError("Reasoning is switched through the chat template, which --raw turns off.")
+    if text and text not in (*options.SWITCHES, *EFFORTS) and not re.fullmatch(r"[0-9]{1,9}", text):
+        raise EdgespecError(f"/think takes {', '.join([*options.SWITCHES, *EFFORTS])}, or a number of tokens.")
+    if text:
+        variables = chat.options.chat_template_kwargs
+        chat.options = ChatOptions(
+            reasoning=options.SWITCHES.get(text),
+            reasoning_effort=text if text in EFFORTS else None,
+            reasoning_budget=int(text) if text.isdigit() else None,
+            chat_template_kwargs={name: value for name, value in variables.items() if name != "enable_thinking"},
+        )
+    now = chat.options
+    switch = next(word for word, value in options.SWITCHES.items() if value is now.wants_reasoning)
+    limits = [f"effort {now.reasoning_effort}"] * bool(now.reasoning_effort and now.wants_reasoning)
+    limits += [f"at most {now.reasoning_budget} tokens"] * bool(now.reasoning_budget and now.wants_reasoning)
+    terminal.tell(f"Reasoning: {', '.join([switch, *limits])}.")
 
 
 def attach(chat: Chat, argument: str) -> None:
@@ -226,6 +249,7 @@ COMMANDS = {
     "/undo": Command(undo, "", "Remove the last turn."),
     "/system": Command(system, "[TEXT|none]", "Show or set the system prompt.", ["none"]),
     "/set": Command(change_setting, "[NAME [VALUE]]", "Show or set sampling, as in /set temp 0.2", list(SETTINGS)),
+    "/think": Command(think, "[on|off|EFFORT|N]", "Switch reasoning, or limit it.", [*options.SWITCHES, *EFFORTS]),
     "/file": Command(attach, "PATH", "Send a text file with the next message.", None),
     "/save": Command(save, "[PATH]", "Save the chat as JSON.", None),
     "/load": Command(load, "[PATH]", "Load a saved chat.", None),

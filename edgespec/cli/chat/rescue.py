@@ -1,17 +1,17 @@
 """Keeps a chat when llama.cpp aborts. It is saved, and if only a worker was lost, a new process carries it on."""
 
-import dataclasses
 import json
 import os
 import sys
 from pathlib import Path
 
 from edgespec.chat.conversation import Conversation
-from edgespec.chat.messages import Message
+from edgespec.chat.options import ChatOptions
 from edgespec.cli import terminal
 from edgespec.cli.chat import saved
 from edgespec.cli.chat.state import Chat
 from edgespec.errors import EdgespecError
+from edgespec.message import Message
 from edgespec.settings import Sampling, Speculation
 
 HANDOVER = "_EDGESPEC_HANDOVER"  # in the environment of the new process
@@ -32,7 +32,7 @@ def rescue(chat: Chat, message: str, worker_was_lost: bool) -> None:
         return
     terminal.tell(f"The chat is saved in {path}", "")
     if worker_was_lost and os.name == "posix":
-        state = [str(path), dataclasses.asdict(chat.sampling), dataclasses.asdict(chat.speculation), chat.by_source]
+        state = [str(path), *map(vars, (chat.sampling, chat.speculation, chat.options)), chat.by_source]
         terminal.restore()
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the other workers serve nobody else until their sockets close
         os.execve(sys.executable, sys.orig_argv, os.environ | {HANDOVER: json.dumps(state)})
@@ -42,8 +42,9 @@ def take_over(chat: Chat) -> bool:
     """Whether this process carries on a rescued chat."""
     if not (state := os.environ.pop(HANDOVER, None)):
         return False
-    path, sampling, speculation, chat.by_source = json.loads(state)
+    path, sampling, speculation, options, chat.by_source = json.loads(state)
     chat.conversation = Conversation(saved.load(Path(path)))
     chat.sampling, chat.speculation = Sampling(**sampling), Speculation(**speculation)
+    chat.options = ChatOptions(**options)
     terminal.tell("The chat goes on. Once the worker is back, /retry answers the last message again.", "")
     return True

@@ -1,6 +1,5 @@
 """Saved chats: {"version": 1, "messages": [...]}, with the messages in OpenAI's form."""
 
-import dataclasses
 import json
 import os
 import tempfile
@@ -8,9 +7,10 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from edgespec.chat.messages import Message
+from edgespec.chat.messages import as_json
 from edgespec.cli import files
 from edgespec.errors import EdgespecError
+from edgespec.message import Message
 from edgespec.store.catalog import home
 
 VERSION = 1
@@ -27,7 +27,7 @@ def new_path() -> Path:
 
 def save(path: Path, messages: Sequence[Message]) -> None:
     """Whatever happens, the path holds the old file or the new one, whole."""
-    chat = {"version": VERSION, "messages": [dataclasses.asdict(message) for message in messages]}
+    chat = {"version": VERSION, "messages": list(map(as_json, messages))}
     data = (json.dumps(chat, ensure_ascii=False, indent=2) + "\n").encode()
     if len(data) > files.MAX_TEXT_BYTES:
         raise EdgespecError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from edgespec import Engine, Message, Reply, Sampling, Speculation
+from edgespec import ChatOptions, Engine, Message, Reply, Sampling, Speculation
 from edgespec.chat.conversation import Conversation
 from edgespec.cli import display, terminal
 from edgespec.cli.display import Display
@@ -26,6 +26,7 @@ class Chat:
     sampling: Sampling
     speculation: Speculation
     raw: bool  # the model continues all the text so far, and no template is used
+    options: ChatOptions
     by_source: bool = False  # colour each token by where it came from
     attached: list[str] = field(default_factory=list)  # files, which go with the next message
     asked_with_files: Message | None = None
@@ -40,7 +41,8 @@ class Chat:
         return self.open_engine()
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
-        return self.engine.encode("".join(message.content for message in messages) if self.raw else messages)
+        prompt = "".join(message.content for message in messages) if self.raw else messages
+        return self.engine.encode(prompt, options=self.options)
 
     def check(self, speculation: Speculation) -> None:
         """Refuses what these models cannot do. A stream does no work until it is read."""
@@ -64,9 +66,14 @@ class Chat:
             terminal.hold_typing(True)
             room = min(int(REPLY_SHARE * self.engine.context_size), self.sampling.max_tokens or 1 << 30)
             prompt = self._prompt(room)
-            shown = Display(not self.raw, self.engine.decode(prompt[-16:]), self.by_source)
+            shown = Display(not self.raw, self.by_source)
             stream = self.engine.stream(
-                prompt, self.sampling, self.speculation, on_reading=shown.reading, make_room=self._make_room
+                prompt,
+                self.sampling,
+                self.speculation,
+                options=self.options,
+                on_reading=shown.reading,
+                make_room=self._make_room,
             )
             self.answer = Answer(stream.reply, shown)
             shown.show(stream)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec.chat.messages import Message
 from edgespec.engine import timing
 from edgespec.engine.api import Engine
 from edgespec.engine.loader import Models
@@ -19,6 +18,7 @@ from edgespec.llama.model_file import ModelFile
 from edgespec.llama.quantize import quantize
 from edgespec.llama.skipping import Skipper
 from edgespec.machine import disk
+from edgespec.message import Message
 from edgespec.model import Logits
 from edgespec.planner import theory
 from edgespec.progress import Progress

@@ -1,14 +1,14 @@
-"""Replies in the shapes of OpenAI's two routes, whole and streamed."""
+"""Replies in the shapes of OpenAI's two completions routes, whole and streamed."""
 
-import secrets
 import time
-from abc import ABC, abstractmethod
-from collections import Counter
+from abc import abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from edgespec import Chunk, Logprob, Reply
+from edgespec import Chunk, Logprob, Reply, ToolCall
+from edgespec.chat.messages import call_as_json
+from edgespec.server.shape import Json, Shape, new_id
 
-Json = dict[str, object]
 LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot come; JSON has no infinity
 
 
@@ -24,6 +24,7 @@ def usage(replies: Sequence[Reply], n: int) -> Json:
             "cached_tokens": prompt_tokens - sum(reply.stats.prompt_tokens_read for reply in replies[::n])
         },
         "completion_tokens_details": {
+            "reasoning_tokens": sum(reply.stats.reasoning_tokens for reply in replies),
             "accepted_prediction_tokens": sum(reply.stats.accepted_prediction_tokens for reply in replies),
             "rejected_prediction_tokens": sum(reply.stats.rejected_prediction_tokens for reply in replies),
         },
@@ -34,34 +35,30 @@ def text_of(entry: Logprob) -> str:
     return entry.piece.decode(errors="backslashreplace")
 
 
-class Shape(ABC):
-    """Serves one response, with all its choices."""
-
+class ChoicesShape(Shape):
+    last_line = b"data: [DONE]\n\n"
     prefix: str
     whole_object: str
     piece_object: str
 
     def __init__(self, model: str, n: int, with_logprobs: bool, with_usage: bool) -> None:
         """`with_usage` is for a stream; a whole reply always has it."""
-        self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._head = {"id": f"{self.prefix}-{new_id()}", "created": int(time.time()), "model": model}
         self._n, self._with_logprobs, self._with_usage = n, with_logprobs, with_usage
         self._offsets: Counter[int] = Counter()  # characters of each choice that log-probabilities have covered
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [
-            self._choice(index, self._content(reply.text), reply.logprobs, reply.finish_reason)
+            self._choice(index, self._content(reply), reply.logprobs, reply.finish_reason)
             for index, reply in enumerate(replies)
         ]
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage(replies, self._n)}
 
-    def opening(self, choices: int) -> list[Json]:
-        return []
-
     def pieces(self, index: int, chunks: Sequence[Chunk], finished: Reply | None) -> list[Json]:
-        """The events for a choice's new chunks, and for its end if it has `finished`."""
-        text, logprobs = "".join(chunk.text for chunk in chunks), [chunk.logprob for chunk in chunks if chunk.logprob]
-        choices = [self._choice(index, self._delta(text), logprobs, None)] if text or logprobs else []
-        choices += [self._choice(index, self._delta(""), (), finished.finish_reason)] if finished else []
+        delta, nothing = self._delta(index, chunks), self._delta(index, ())
+        logprobs = [chunk.logprob for chunk in chunks if chunk.logprob]
+        choices = [self._choice(index, delta, logprobs, None)] if delta != nothing or logprobs else []
+        choices += [self._choice(index, nothing, (), finished.finish_reason)] if finished else []
         return [self._event([choice]) for choice in choices]
 
     def closing(self, replies: Sequence[Reply]) -> list[Json]:
@@ -77,27 +74,55 @@ class Shape(ABC):
         return {"index": index, **content, "logprobs": listed, "finish_reason": finish_reason}
 
     @abstractmethod
-    def _content(self, text: str) -> Json: ...
+    def _content(self, reply: Reply) -> Json: ...
 
     @abstractmethod
-    def _delta(self, text: str) -> Json: ...
+    def _delta(self, index: int, chunks: Sequence[Chunk]) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, index: int, entries: Sequence[Logprob]) -> Json: ...
 
 
-class ChatShape(Shape):
+class ChatShape(ChoicesShape):
     prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def opening(self, choices: int) -> list[Json]:
+    def __init__(self, model: str, n: int, with_logprobs: bool, with_usage: bool, is_inline: bool) -> None:
+        """`is_inline` says whether reasoning stays in the content."""
+        super().__init__(model, n, with_logprobs, with_usage)
+        self._is_inline = is_inline
+        self._call_ids: defaultdict[int, list[str]] = defaultdict(list)  # of each choice
+
+    def opening(self, choices: int, first: Reply) -> list[Json]:
         role: Json = {"delta": {"role": "assistant", "content": ""}}
         return [self._event([self._choice(index, role, (), None)]) for index in range(choices)]
 
-    def _content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _content(self, reply: Reply) -> Json:
+        message = {"role": "assistant", "content": None if reply.tool_calls else "", "refusal": None}
+        return {"message": message | self._parts([reply], list(map(call_as_json, reply.tool_calls)))}
 
-    def _delta(self, text: str) -> Json:
-        return {"delta": {"content": text} if text else {}}
+    def _delta(self, index: int, chunks: Sequence[Chunk]) -> Json:
+        calls: list[Json] = []
+        for piece in (piece for chunk in chunks for piece in chunk.tool_calls):
+            if calls and piece.id == self._call_ids[index][-1]:
+                calls[-1]["function"]["arguments"] += piece.arguments
+            else:
+                calls.append(self._call_delta(self._call_ids[index], piece))
+        return {"delta": self._parts(chunks, calls)}
+
+    def _call_delta(self, ids: list[str], piece: ToolCall) -> Json:
+        """Clients join all that they are sent, so only a call's first piece has its id and name."""
+        if piece.id in ids[-1:]:
+            return {"index": len(ids) - 1, "function": {"arguments": piece.arguments}}
+        ids.append(piece.id)
+        return {"index": len(ids) - 1} | call_as_json(piece)
+
+    def _parts(self, sources: Sequence[Reply | Chunk], calls: list[Json]) -> Json:
+        parts = {
+            "content": "".join(source.text if self._is_inline else source.content for source in sources),
+            "reasoning_content": "" if self._is_inline else "".join(source.reasoning_content for source in sources),
+            "tool_calls": calls,
+        }
+        return {name: part for name, part in parts.items() if part}
 
     def _logprobs(self, index: int, entries: Sequence[Logprob]) -> Json:
         def fields(entry: Logprob) -> Json:
@@ -106,13 +131,14 @@ class ChatShape(Shape):
         return {"content": [fields(e) | {"top_logprobs": list(map(fields, e.top))} for e in entries], "refusal": None}
 
 
-class CompletionShape(Shape):
+class CompletionShape(ChoicesShape):
     prefix, whole_object, piece_object = "cmpl", "text_completion", "text_completion"
 
-    def _content(self, text: str) -> Json:
-        return {"text": text}
+    def _content(self, reply: Reply) -> Json:
+        return {"text": reply.text}
 
-    _delta = _content
+    def _delta(self, index: int, chunks: Sequence[Chunk]) -> Json:
+        return {"text": "".join(chunk.text for chunk in chunks)}
 
     def _logprobs(self, index: int, entries: Sequence[Logprob]) -> Json:
         offsets = []

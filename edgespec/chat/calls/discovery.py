@@ -1,0 +1,198 @@
+"""Finds out how a template handles tools, by having it render sample calls. Nothing depends on a model's name."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from edgespec.chat import reasoning
+from edgespec.chat.abilities import FIRST, SECOND, Abilities, said, with_reasoning
+from edgespec.chat.calls.format import (
+    HARMONY_CALL,
+    ID,
+    INDEX,
+    JSON_LISTS,
+    PYTHON_LIST,
+    TAGGED_JSON,
+    CallFormat,
+    Notation,
+    Pairs,
+)
+from edgespec.chat.calls.parser import read_calls
+from edgespec.chat.jinja import Json
+from edgespec.chat.tools import Tool
+
+NAMES, IDS = ("probe_one", "probe_two", "probe_six"), ("idone1111", "idtwo2222", "idsix6666")
+TYPES = {"key_a": "string", "key_b": "integer", "key_c": "string", "key_d": "array"}
+PROPERTIES = {key: {"type": kind, "description": "A key", "items": {"type": "string"}} for key, kind in TYPES.items()}
+TOOLS = [Tool(name, "A tool", {"type": "object", "properties": PROPERTIES, "required": []}) for name in NAMES]
+SAMPLE = {"key_a": "text_a", "key_b": 987654, "key_c": "text_c"}
+NESTED = {"key_b": 1, "key_d": ["text_d", "text_e"]}
+AWKWARD = "text_'\\_a"
+
+
+@dataclass(frozen=True)
+class ToolSupport:
+    """What the template does not do is written into the messages."""
+
+    formats: tuple[CallFormat, ...]  # in which the model may call; earlier calls are written in the first
+    lists_tools: bool = False
+    shows_calls: bool = False
+    shows_results: bool = False
+    is_generic: bool = False  # nothing suggests that the model was trained for tools
+    wants_text: bool = False  # arguments as JSON, and not as a dictionary
+    unescaped_quote: str = ""  # that it puts around a string without escaping it inside
+    takes_content_and_reasoning: bool = True  # both, in a message with calls
+    takes_user_after_result: bool = True
+
+
+def call_for_template(id: str, name: str, arguments: Json, as_text: bool) -> Json:
+    written = json.dumps(arguments, ensure_ascii=False) if as_text else arguments
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": written}}
+
+
+def discover(abilities: Abilities, marks: Collection[str], ends: Collection[str]) -> ToolSupport:
+    """`marks` are the vocabulary's special tokens, and `ends` those of them that end a reply."""
+    samples = Samples(abilities, ends, as_text=False)
+    listing = samples.render([said("user")], is_prompt=True)
+    lists_tools, renders_calls = all(name in listing for name in NAMES), False
+    for samples.as_text in (False, True):
+        renders_calls |= NAMES[0] in samples.reply([SAMPLE])
+        if format := samples.checked_format():
+            return samples.support(format, lists_tools)
+    formats: tuple[CallFormat, ...] = ()
+    if "<tool_call>" in listing and "</tool_call>" in listing:
+        formats = (TAGGED_JSON,)
+    elif "<|tool_call|>" in abilities.source:
+        formats = JSON_LISTS
+    elif "<|tool_call_start|>" in marks:
+        formats = (PYTHON_LIST,)
+    shows_results = SECOND in samples.render([said("user"), said("assistant"), samples.result()], is_prompt=True)
+    if formats and not renders_calls:
+        return ToolSupport(formats, lists_tools, shows_results=shows_results)
+    return ToolSupport((TAGGED_JSON,), is_generic=TAGGED_JSON not in formats and "<tool_call>" not in marks)
+
+
+class Samples:
+    def __init__(self, abilities: Abilities, ends: Collection[str], as_text: bool) -> None:
+        self._abilities, self._ends, self.as_text = abilities, ends, as_text
+
+    def render(self, messages: Sequence[Json], is_prompt: bool = False) -> str:
+        tools = [tool.as_json() for tool in TOOLS]
+        return self._abilities.attempt(messages, tools=tools, add_generation_prompt=is_prompt)
+
+    def calling(self, calls: Sequence[Json], content: str = "") -> Json:
+        made = [call_for_template(IDS[i], NAMES[i], arguments, self.as_text) for i, arguments in enumerate(calls)]
+        return said("assistant", content) | {"tool_calls": made}
+
+    def result(self) -> Json:
+        return said("tool", SECOND) | {"tool_call_id": IDS[0], "name": NAMES[0]}
+
+    def reply(self, calls: Sequence[Json], content: str = "") -> str:
+        """What the model would write: the assistant's turn, less what a turn without calls also has around it."""
+        before, _, after = self.render([said("user"), said("assistant", FIRST)]).rpartition(FIRST)
+        text = self.render([said("user"), self.calling(calls, content)])
+        start = common_start(before, text)
+        text = text[len(start if start == before else re.sub(r"[<\[][^<>\[\]]*\Z", "", start)) :]
+        for marks in reasoning.KNOWN:  # empty ones
+            text = re.sub(rf"\A\s*({re.escape(marks.opening)})?\s*{re.escape(marks.closing)}\s*", "", text)
+        end = common_start(after[::-1], text[::-1])[::-1]
+        text = text.removesuffix(end if end == after else re.sub(r"\A[^<\[]*", "", end))
+        last = text.rfind(NAMES[len(calls) - 1])
+        return text[: min((at for mark in self._ends if (at := text.find(mark, last)) >= 0), default=None)].rstrip()
+
+    def checked_format(self) -> CallFormat | None:
+        """Only if the parser then reads other samples right."""
+        try:
+            format = self._format()
+        except ValueError:
+            return None
+        samples: list[list[Json]] = [[SAMPLE], [NESTED], [{}], [NESTED, SAMPLE, SAMPLE]]
+        for calls in samples if format.between else samples[:-1]:
+            if read_calls(self.reply(calls), format, TOOLS) != list(zip(NAMES, calls, strict=False)):
+                return None
+        return format
+
+    def support(self, format: CallFormat, lists_tools: bool) -> ToolSupport:
+        loop = [said("user"), self.calling([SAMPLE]), self.result()]
+        key = self._abilities.reasoning_key or "reasoning_content"
+        quote = re.search(f"([\"']){re.escape(AWKWARD)}", self.reply([{"key_a": AWKWARD}]))
+        is_harmony = reasoning.HARMONY.opening in self._abilities.source
+        return ToolSupport(
+            (format, HARMONY_CALL) if is_harmony else (format,),
+            lists_tools,
+            shows_calls=True,
+            shows_results=SECOND in self.render(loop, is_prompt=True),
+            wants_text=self.as_text,
+            unescaped_quote=quote[1] if quote and format.notation.is_python else "",
+            takes_content_and_reasoning=bool(
+                self.render([said("user"), with_reasoning(self.calling([SAMPLE], FIRST), key, SECOND)])
+            ),
+            takes_user_after_result=bool(self.render([*loop, said("user")], is_prompt=True)),
+        )
+
+    def _format(self) -> CallFormat:
+        """Raises ValueError where a sample does not have the parts that it should."""
+        one = with_holes(self.reply([SAMPLE]))
+        opening, rest = one.split(NAMES[0])
+        format = self._arguments(rest)
+        body, tail = rest.removesuffix(format.call_end), format.call_end
+        with_content = self.reply([SAMPLE], FIRST).partition(FIRST)[2]
+        backwards = self.reply([dict(reversed(SAMPLE.items()))])
+        format = replace(
+            format,
+            opening=opening,
+            gap=with_content[: len(with_content) - len(with_content.lstrip())],
+            sorts_keys=backwards.find("key_a") < backwards.find("key_c"),
+        )
+        three = re.split("|".join(NAMES), with_holes(self.reply([SAMPLE] * 3)))
+        if len(three) != 4 or len(three[1]) != len(three[2]):
+            return format
+        # What differs from one call to the next is its number.
+        second = "".join(a if a == b else INDEX for a, b in zip(three[1], three[2], strict=True))
+        between = second[len(body) :]
+        call_end = up_to_a_mark(common_start(between, tail))
+        closing = tail.removeprefix(call_end)
+        return replace(
+            format,
+            opening=INDEX.join(opening.rsplit("0", 1)) if INDEX in between else opening,
+            after_name=second[: len(format.after_name)],
+            call_end=call_end,
+            between=between.removeprefix(call_end),
+            closing=closing,
+            pairs=format.pairs and replace(format.pairs, nothing=format.pairs.nothing.removesuffix(closing)),
+        )
+
+    def _arguments(self, rest: str) -> CallFormat:
+        """From all that follows the name of a lone call."""
+        first, string_open, to_second, value_open, to_third, _, tail = re.split(
+            "|".join(str(word) for pair in SAMPLE.items() for word in pair), rest
+        )
+        delimited = Notation(to_third, value_open, delimiter=string_open.removeprefix(value_open))
+        for notation in (Notation(), Notation(",", ":"), delimited):
+            after_name, found, end = rest.partition(notation.write(SAMPLE))
+            if found:
+                return CallFormat("", after_name, end, None, notation=notation)
+        after_value = with_holes(self.reply([{"key_b": 987654}])).partition("987654")[2]
+        value_close = up_to_a_mark(common_start(to_third, after_value))
+        string_close = up_to_a_mark(common_start(to_second, tail))
+        nothing = with_holes(self.reply([{}])).partition(NAMES[0])[2]
+        pairs = Pairs(to_third.removeprefix(value_close), value_open, value_close, nothing)
+        if string_close:
+            pairs = replace(pairs, string_open=string_open, string_close=string_close)
+        notation = Notation(is_python=not string_close or "'text_d'" in self.reply([NESTED]))
+        return CallFormat("", first, after_value.removeprefix(value_close), None, notation=notation, pairs=pairs)
+
+
+def common_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 - these are no paths
+
+
+def with_holes(text: str) -> str:
+    return re.sub("|".join(IDS), ID, text)
+
+
+def up_to_a_mark(text: str) -> str:
+    """Cuts it after the last sign that closes something."""
+    return re.sub(r"[^>})\]]*\Z", "", text)

@@ -1,0 +1,37 @@
+"""Makes a request's sampler, from its settings and the form of its reply."""
+
+import functools
+from collections.abc import Iterator
+
+from edgespec.chat.calls.grammar import enforced
+from edgespec.chat.constraint import constraint_of
+from edgespec.chat.reply_form import ReplyForm
+from edgespec.engine.loader import Models
+from edgespec.sampling import infill
+from edgespec.sampling.sampler import Sampler
+from edgespec.settings import CodeSampling, Sampling, Speculation, check_range, is_coupled
+
+
+def sampler_for(models: Models, sampling: Sampling, speculation: Speculation, form: ReplyForm | None) -> Sampler:
+    vocabulary, last_step = models.vocabulary, None
+    check_range("A token of `logit_bias`", max(sampling.logit_bias, default=0), 0, vocabulary.size - 1)
+    constraint = constraint_of(sampling, form, vocabulary)
+    for notice in notices_for(models, form) if form and form.formats else ():
+        models.notify_once(notice)
+    if isinstance(sampling, CodeSampling) and sampling.infill:
+        last_step = functools.partial(
+            infill.narrow, piece=vocabulary.piece, is_end=vocabulary.is_end, end_of_turn=vocabulary.end_of_turn
+        )
+    banned = vocabulary.suppressed + (vocabulary.ends if sampling.ignore_eos else [])
+    return Sampler(sampling, is_coupled(speculation, sampling), constraint, banned, last_step)
+
+
+def notices_for(models: Models, form: ReplyForm) -> Iterator[str]:
+    if models.prompts.template.tool_support.is_generic:
+        yield (
+            f"The chat template of {models.file.path.name} has no tools, so they are described in the system prompt. "
+            "Calls will be valid, but a model that was trained for tools chooses them better."
+        )
+    for tool in form.options.callable_tools:
+        if left_out := enforced(tool).left_out:
+            yield f"Calls of {tool.name} follow its schema, except for this: {'; '.join(left_out)[:300]}"

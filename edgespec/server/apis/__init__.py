@@ -1,0 +1,1 @@
+"""The APIs that are served. Each translates its requests for `Completion`, and the replies back."""

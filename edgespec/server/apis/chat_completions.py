@@ -1,0 +1,70 @@
+"""OpenAI's Chat Completions."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from edgespec import ChatOptions, Message, Sampling
+from edgespec.chat.messages import parse_messages
+from edgespec.engine.prompt_tokens import form_of
+from edgespec.server.apis.conversing import ConversationBody
+from edgespec.server.apis.openai_shapes import ChatShape
+from edgespec.server.errors import ApiError
+from edgespec.server.requests import Choices, Fields
+from edgespec.server.service import Service
+
+
+class Reasoning(Fields):
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+
+
+class ChatBody(ConversationBody):
+    messages: Annotated[list[Any], Field(min_length=1)]
+    n: Choices | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    # As llama-server and Ollama have them.
+    reasoning_format: Literal["none", "auto", "deepseek"] | None = None
+    reasoning: Reasoning | None = None
+    think: bool | str | None = None
+    continue_final_message: bool | Literal["content", "reasoning_content"] | None = None
+    add_generation_prompt: bool | None = None
+
+    @property
+    def choices(self) -> int:
+        return self.n or 1
+
+    def prompts(self, service: Service) -> list[list[Message]]:
+        messages = parse_messages(self.messages)
+        if self.add_generation_prompt is False and (messages[-1].role != "assistant" or not self._continues):
+            message = "add_generation_prompt can be false only if the assistant's last message is continued."
+            raise ApiError(400, message, "add_generation_prompt")
+        return [messages]
+
+    def own_options(self, defaults: ChatOptions) -> dict[str, Any]:
+        reasoning = self.reasoning or Reasoning()
+        return {
+            "reasoning": self.think if isinstance(self.think, bool) else reasoning.enabled,
+            "reasoning_effort": self.think if isinstance(self.think, str) else reasoning.effort,
+            "reasoning_budget": reasoning.max_tokens,
+            "continue_final_message": self._continues,
+        }
+
+    def own_settings(self, defaults: Sampling) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        return {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> ChatShape:
+        form, is_wanted_inline = form_of(prompts[0]), (self.reasoning_format or service.reasoning_format) == "none"
+        is_inline = is_wanted_inline and bool(form and form.keeps_reasoning_inline(sampling))
+        with_usage = bool(self.stream_options and self.stream_options.include_usage)
+        return ChatShape(service.name, self.choices, sampling.logprobs is not None, with_usage, is_inline)
+
+    @property
+    def _continues(self) -> bool:
+        given = self.continue_final_message
+        return not self.add_generation_prompt if given is None else bool(given)

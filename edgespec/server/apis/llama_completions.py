@@ -1,0 +1,171 @@
+"""llama-server's own routes that generate: /completion, and /infill for the middle of a file."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from edgespec import Chunk, Logprob, Reply, Sampling
+from edgespec.engine.api import prompts_of
+from edgespec.engine.prompts import PromptEncoder
+from edgespec.server.apis.completions import CompletionBody
+from edgespec.server.apis.openai_shapes import LEAST_LOGPROB, text_of
+from edgespec.server.errors import ApiError
+from edgespec.server.requests import Choices
+from edgespec.server.service import Service
+from edgespec.server.shape import Json, Shape, cached_tokens
+
+MAX_FIELDS = 64
+NEAR_THE_CURSOR = 2048  # tokens of the file itself, three quarters of them before the cursor, as in llama-server
+
+
+def settings_of(sampling: Sampling, context_size: int) -> Json:
+    """Under llama-server's names."""
+    names = "temperature", "top_k", "top_p", "min_p", "repeat_last_n", "ignore_eos", "stop"
+    names += ("repeat_penalty", "presence_penalty", "frequency_penalty")  # type: ignore[assignment]
+    limit, seed = sampling.max_tokens or -1, -1 if sampling.seed is None else sampling.seed
+    own = {"n_ctx": context_size, "n_predict": limit, "max_tokens": limit, "seed": seed}
+    return own | {name: getattr(sampling, name) for name in names}
+
+
+class LlamaBody(CompletionBody):
+    n_cmpl: Choices | None = None
+    n_probs: Annotated[int, Field(ge=0, le=20)] | None = None
+    return_tokens: bool | None = None
+    response_fields: Annotated[list[Any], Field(max_length=MAX_FIELDS)] | None = None
+
+    @property
+    def choices(self) -> int:
+        return self.n_cmpl or self.n or 1
+
+    @property
+    def only_reads(self) -> bool:
+        """Editors fill the cache by asking for no tokens. One is generated, and not shown."""
+        return 0 in super().limits().values()
+
+    def limits(self) -> dict[str, int]:
+        return {name: limit or 1 for name, limit in super().limits().items()}
+
+    def own_settings(self, defaults: Sampling) -> dict[str, Any]:
+        return {"logprobs": self.n_probs or self.logprobs or None}
+
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> Shape:
+        return LlamaShape(self, service, sampling, prompts)
+
+    @property
+    def is_truncated(self) -> bool:
+        return False
+
+
+class EitherBody(LlamaBody):
+    """/completions is llama-server's route, and also OpenAI's under an address without /v1. OpenAI's names a model."""
+
+    def own_settings(self, defaults: Sampling) -> dict[str, Any]:
+        return (CompletionBody if self.model else LlamaBody).own_settings(self, defaults)
+
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> Shape:
+        return (CompletionBody if self.model else LlamaBody).shape(self, service, sampling, prompts)
+
+
+class InfillBody(LlamaBody):
+    prompt: Any = ""  # what the line has before the cursor
+    input_prefix: Any
+    input_suffix: Any
+    input_extra: list[Any] | None = None
+    _is_truncated: bool = False
+
+    @property
+    def is_truncated(self) -> bool:
+        return self._is_truncated
+
+    def prompts(self, service: Service) -> list[str | list[int]]:
+        """It is laid out as llama-server lays it out. What lies furthest from the cursor gives way."""
+        with prompts_of(service.engine) as encoder:
+            marks, size = encoder.vocabulary.infill_marks, service.engine.context_size
+            if not marks.keys() >= {"pre", "suf", "mid"}:
+                message = f"{service.name} has no tokens for filling in the middle. Serve a model for code that has."
+                raise ApiError(501, message, code="not_supported")
+            line = encoder.encode_mixed(self.prompt or "", "prompt", False)
+            prefix = encoder.encode_mixed(self.input_prefix, "input_prefix", False)
+            suffix = encoder.encode_mixed(self.input_suffix, "input_suffix", False)
+            others, start = self._other_files(encoder), encoder.vocabulary.start
+        quarter = min(NEAR_THE_CURSOR, size // 2) // 4
+        room = size - 4 * quarter - 2 * max(1, min(self.limits().values(), default=0)) - max(0, len(line) - quarter)
+        kept = last(others, room), last(prefix, 3 * quarter), suffix[: max(0, quarter - 2 - len(line))]
+        self._is_truncated = kept != (others, prefix, suffix)
+        return [[*kept[0], *start, marks["pre"], *kept[1], *line, marks["suf"], *kept[2], marks["mid"]]]
+
+    def _other_files(self, encoder: PromptEncoder) -> list[int]:
+        marks, encode = encoder.vocabulary.infill_marks, encoder.vocabulary.encode_text
+
+        def heading(name: str) -> list[int]:
+            return [marks["sep"], *encode(f"{name}\n")] if "sep" in marks else encode("\n\n--- snippet ---\n\n")
+
+        tokens = [marks["rep"], *encode("myproject\n")] if "rep" in marks else []
+        for index, file in enumerate(self.input_extra or ()):
+            if not isinstance(file, dict) or not {type(file.get("text")), type(file.get("filename", ""))} <= {str}:
+                raise ApiError(400, f"input_extra[{index}] must have a text, and may have a filename.", "input_extra")
+            tokens += heading(file.get("filename", "tmp")) + encode(file["text"])
+        return tokens + (heading("filename") if "sep" in marks else [])
+
+
+def last(tokens: list[int], count: int) -> list[int]:
+    return tokens[-count:] if count > 0 else []
+
+
+class LlamaShape(Shape):
+    def __init__(self, body: LlamaBody, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> None:
+        self._body, self._service, self._sampling, self._prompts = body, service, sampling, prompts
+        self._counts: Counter[int] = Counter()  # of each choice's chunks
+
+    def whole(self, replies: Sequence[Reply]) -> Json | list[Json]:
+        results = [self._result(index, reply, is_whole=True) for index, reply in enumerate(replies)]
+        return results if len(results) > 1 else results[0]
+
+    def pieces(self, index: int, chunks: Sequence[Chunk], finished: Reply | None) -> list[Json]:
+        self._counts[index] += len(chunks)
+        event = {"index": index, "content": "".join(chunk.text for chunk in chunks), "stop": False}
+        event |= {"tokens_predicted": self._counts[index], "tokens_evaluated": len(self._prompt(index))}
+        event |= self._probabilities([chunk.logprob for chunk in chunks if chunk.logprob])
+        events = [event] if chunks and not self._body.only_reads else []
+        return events + ([self._result(index, finished, is_whole=False)] if finished else [])
+
+    def _prompt(self, index: int) -> list[int]:
+        return self._prompts[index // self._body.choices]
+
+    def _result(self, index: int, reply: Reply, is_whole: bool) -> Json:
+        body, stats, engine = self._body, reply.stats, self._service.engine
+        is_shown, count = is_whole and not body.only_reads, 0 if body.only_reads else len(reply.tokens)
+        ending = "word" if reply.stop_string else "limit" if reply.finish_reason == "length" else "eos"
+        result = {
+            **{"index": index, "model": self._service.name, "content": reply.text if is_shown else ""},
+            **{"tokens": reply.tokens if body.return_tokens and not body.only_reads else []},
+            **{"stop": True, "stop_type": ending, "stopping_word": reply.stop_string or ""},
+            **{"has_new_line": "\n" in reply.text, "truncated": body.is_truncated},
+            **{"tokens_predicted": count, "tokens_evaluated": reply.prompt_tokens},
+            **{"tokens_cached": reply.prompt_tokens + count, "prompt": engine.decode(self._prompt(index))},
+            "generation_settings": settings_of(self._sampling, engine.context_size),
+            "timings": {
+                **{"cache_n": cached_tokens(reply), "draft_n": stats.drafted, "draft_n_accepted": stats.accepted},
+                **timing("prompt", stats.prompt_tokens_read, stats.prompt_seconds, stats.prompt_tokens_per_second),
+                **timing("predicted", count, stats.seconds, stats.tokens_per_second),
+            },
+        } | self._probabilities(reply.logprobs if is_shown else [])
+        if not body.response_fields:
+            return result
+        inner = {f"{key}/{k}": v for key, part in result.items() if isinstance(part, dict) for k, v in part.items()}
+        return {path: value for path, value in (result | inner).items() if path in body.response_fields}
+
+    def _probabilities(self, entries: Sequence[Logprob]) -> Json:
+        def fields(entry: Logprob) -> Json:
+            logprob = max(entry.logprob, LEAST_LOGPROB)
+            return {"id": entry.token, "token": text_of(entry), "bytes": list(entry.piece), "logprob": logprob}
+
+        listed = [fields(entry) | {"top_logprobs": list(map(fields, entry.top))} for entry in entries]
+        return {"completion_probabilities": listed} if listed else {}
+
+
+def timing(name: str, tokens: int, seconds: float, rate: float) -> Json:
+    figures = {"n": tokens, "ms": 1000 * seconds, "per_second": rate, "per_token_ms": 1000 / rate if rate else 0}
+    return {f"{name}_{key}": figure for key, figure in figures.items()}

@@ -1,0 +1,41 @@
+"""What every route works with."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from edgespec import ChatOptions, Engine, Message, Sampling, Speculation
+from edgespec.chat.messages import length_of
+from edgespec.chat.options import NO_OPTIONS
+
+MAX_KEPT, MAX_KEPT_CHARACTERS = 256, 32 << 20
+
+
+class Conversations:
+    """The latest ones, by the id of their last response. They are kept in memory alone. Any thread may use this."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[Sequence[Message], int]] = {}
+        self._lock = threading.Lock()
+
+    def get(self, id: str) -> Sequence[Message] | None:
+        return self._kept.get(id, (None, 0))[0]
+
+    def keep(self, id: str, messages: Sequence[Message]) -> None:
+        with self._lock:
+            self._kept[id] = messages, sum(map(length_of, messages))
+            while len(self._kept) > MAX_KEPT or sum(size for _, size in self._kept.values()) > MAX_KEPT_CHARACTERS:
+                del self._kept[next(iter(self._kept))]
+
+
+@dataclass(frozen=True)
+class Service:
+    """A loaded model, with the settings that a request gets unless it says otherwise."""
+
+    engine: Engine
+    name: str
+    sampling: Sampling
+    speculation: Speculation
+    options: ChatOptions = NO_OPTIONS
+    reasoning_format: str = "none"
+    conversations: Conversations = field(default_factory=Conversations)

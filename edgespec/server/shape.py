@@ -1,0 +1,109 @@
+"""How replies look in an API's response, whole and as a stream of events."""
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from edgespec import Chunk, Reply, ToolCall
+from edgespec.server.errors import ApiError
+
+Json = dict[str, Any]
+
+
+def new_id() -> str:
+    return secrets.token_hex(12)
+
+
+def cached_tokens(reply: Reply) -> int:
+    return reply.prompt_tokens - reply.stats.prompt_tokens_read
+
+
+class Shape(ABC):
+    """Serves one response, with all its choices."""
+
+    last_line = b""  # of a stream that did not fail
+
+    @abstractmethod
+    def whole(self, replies: Sequence[Reply]) -> Json | list[Json]: ...
+
+    def opening(self, choices: int, first: Reply) -> list[Json]:
+        return []
+
+    @abstractmethod
+    def pieces(self, index: int, chunks: Sequence[Chunk], finished: Reply | None) -> list[Json]:
+        """The events for a choice's new chunks, and for its end if it has `finished`."""
+
+    def closing(self, replies: Sequence[Reply]) -> list[Json]:
+        return []
+
+    def failure(self, error: ApiError) -> list[Json]:
+        return [error.body()]
+
+    def encode(self, events: Sequence[Json]) -> bytes:
+        return "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+
+
+@dataclass
+class Block:
+    kind: str  # reasoning, text or call
+    text: str = ""  # of a call, its arguments
+    call: ToolCall = ToolCall("", "", "")  # noqa: RUF009 - it is frozen
+    is_whole: bool = True
+    id: str = field(default_factory=new_id)
+
+
+def blocks_of(source: Reply | Chunk) -> Iterator[Block]:
+    if source.reasoning_content:
+        yield Block("reasoning", source.reasoning_content)
+    if source.content:
+        yield Block("text", source.content)
+    yield from (Block("call", call.arguments, call) for call in source.tool_calls)
+
+
+class BlockShape(Shape):
+    """For an API whose one reply is a list of blocks. In a stream each is begun, continued and ended in turn."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        self.blocks = list(blocks_of(replies[0])) or [Block("text")]
+        return self.response(replies[0])
+
+    def pieces(self, index: int, chunks: Sequence[Chunk], finished: Reply | None) -> list[Json]:
+        events: list[Json] = []
+        for piece in (piece for chunk in chunks for piece in blocks_of(chunk)):
+            if not self.blocks or (self.blocks[-1].kind, self.blocks[-1].call.id) != (piece.kind, piece.call.id):
+                events += self._begin(Block(piece.kind, call=piece.call))
+            self.blocks[-1].text += piece.text
+            events += self.continued(self.blocks[-1], piece.text) if piece.text else []
+        if finished:
+            events += [] if self.blocks else self._begin(Block("text"))
+            last = self.blocks[-1]
+            last.is_whole = last.kind != "call" or last.call.id in [call.id for call in finished.tool_calls]
+            events += self.ended(last)
+        return events
+
+    def encode(self, events: Sequence[Json]) -> bytes:
+        return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events).encode()
+
+    @abstractmethod
+    def response(self, reply: Reply) -> Json:
+        """With all its blocks."""
+
+    @abstractmethod
+    def begun(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def continued(self, block: Block, text: str) -> list[Json]: ...
+
+    @abstractmethod
+    def ended(self, block: Block) -> list[Json]: ...
+
+    def _begin(self, block: Block) -> list[Json]:
+        events = self.ended(self.blocks[-1]) if self.blocks else []
+        self.blocks.append(block)
+        return events + self.begun(block)

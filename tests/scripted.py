@@ -1,0 +1,107 @@
+"""A tiny model that says what a test tells it to, in a real engine and behind a real server."""
+
+import threading
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+
+import anthropic
+import httpx
+import openai
+from helpers import OpenEngine
+from tiny_models import CONTROLS, TOKENS, write_model
+
+from edgespec import ChatOptions, Sampling, Speculation
+from edgespec.server import app, guards, jobs, listening, metrics
+from edgespec.server.service import Service
+
+TURN = "<|im_start|>assistant\n"
+MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+TEMPLATE = (
+    "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}{{ ' ' + m.name if m.name and m.role == 'user' else '' }}\n"
+    "{{ '<think>\n' + m.reasoning_content + '\n</think>\n\n' if m.reasoning_content else '' }}{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ '\n' if m.content or not loop.first else '' }}<tool_call>\n"
+    '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
+    "{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>\n' if opens }}"
+    "{{ '' if enable_thinking else '<think>\n\n</think>\n\n' }}{% endif %}"
+)
+WEATHER = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+    "required": ["city"],
+}
+TOOL = {"type": "function", "function": {"name": "weather", "description": "A forecast", "parameters": WEATHER}}
+
+
+def call(arguments='{"city": "Oslo", "days": 2}', name="weather"):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def write_agent(path, **options):
+    options = {"template": TEMPLATE, "context": 4096} | options
+    return write_model(path, tokens=[*TOKENS, *MARKS], controls=[*CONTROLS, *MARKS], **options)
+
+
+class Scripted(OpenEngine):
+    """Its n-th turn in a conversation is the n-th of `turns`. A grammar can still overrule it."""
+
+    def __init__(self, path, **loading):
+        self.notices, self.turns, self.prompts = [], ["Hello."], []
+        super().__init__(path, None, self.notices.append, **loading)
+        self._run, self.models.target.run = self.models.target.run, self._run_scripted
+        self._pieces = [self.vocabulary.written(token) for token in range(self.vocabulary.size)]
+
+    def stream(self, prompt, *settings, **options):
+        stream = super().stream(prompt, *settings, **options)
+        self.prompts.append(self._text_of(stream._request.text).decode())
+        return stream
+
+    def _text_of(self, tokens):
+        """SentencePiece puts a space after every control token."""
+        text = b"".join(self._pieces[token] for token in tokens)
+        for mark in map(str.encode, [*CONTROLS, *MARKS]):
+            text = text.replace(mark + b" ", mark)
+        return text
+
+    def _run_scripted(self, feeds, cancelled=None):
+        logits = self._run(feeds, cancelled)
+        for feed, rows in zip(feeds, logits, strict=True):
+            for row in range(len(rows)):
+                lost, branch = feed.way_to(row)
+                rows[row, self._next(feed.slot.tokens[: len(feed.slot.tokens) - lost] + branch)] += 50
+        return logits
+
+    def _next(self, tokens):
+        _, *turns = self._text_of(tokens).split(TURN.encode())
+        script = self.turns[min(len(turns), len(self.turns)) - 1].encode()
+        said = turns[-1] if turns else b""
+        if b"</think>" in said:  # the reasoning may have been cut short
+            said = said.rpartition(b"</think>")[2]
+            script = b"\n\n" + script.rpartition(b"</think>")[2].lstrip(b"\n")
+        rest = script[len(said) :] if script.startswith(said) else b""
+        fitting = [token for token, piece in enumerate(self._pieces) if piece and rest.startswith(piece)]
+        return max(fitting, key=lambda token: len(self._pieces[token]), default=self.vocabulary.ends[-1])
+
+
+@contextmanager
+def serving_in_process(engine, api_key=None, **settings):
+    settings = {"options": ChatOptions()} | settings
+    service = Service(engine, "scripted", Sampling(temperature=0, max_tokens=400), Speculation(), **settings)
+    queue = jobs.Jobs(engine.parallel, 16, metrics.Metrics(engine))
+    server = listening.Server(app.make_app(service, queue, guards.Access(api_key)), queue, 30)
+    with listening.listen("127.0.0.1", 0) as socket, ExitStack() as stack:
+        url, key = f"http://127.0.0.1:{socket.getsockname()[1]}", api_key or "-"
+        (thread := threading.Thread(target=server.run, args=([socket],))).start()
+        stack.callback(thread.join)
+        stack.callback(setattr, server, "should_exit", True)
+        clients = {
+            "http": httpx.Client(base_url=url, trust_env=False, timeout=120),
+            "openai": openai.OpenAI(
+                base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(trust_env=False)
+            ),
+            "anthropic": anthropic.Anthropic(
+                base_url=url, api_key=key, max_retries=0, http_client=anthropic.DefaultHttpxClient(trust_env=False)
+            ),
+        }
+        yield SimpleNamespace(engine=engine, **{name: stack.enter_context(client) for name, client in clients.items()})
