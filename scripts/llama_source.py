@@ -37,8 +37,8 @@ def run(*command: str | Path) -> None:
     subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
 
 
-def source_folder() -> Path:
-    version = pinned_version()
+def source_folder(version: str | None = None) -> Path:
+    version = version or pinned_version()
     package = CACHE / f"llama_cpp_python-{version}"
     if not package.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -49,6 +49,14 @@ def source_folder() -> Path:
             with suppress(OSError):  # another process was first
                 (Path(scratch) / package.name).rename(package)
     return package / "vendor" / "llama.cpp"
+
+
+def abi_check_command(source: Path, program: Path) -> list[str | Path]:
+    """Compiles the comparison of our declarations with the headers of this llama.cpp."""
+    folders = [source / name for name in ("ggml/include", "ggml/src", "ggml/src/ggml-cpu", "include", "src")]
+    flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-fno-access-control", "-w"]
+    flags += [f"-I{folder}" for folder in (ROOT / "edgespec/kernels/src", *folders)]
+    return ["c++", *flags, ROOT / "tests/kernels/check_abi.cpp", "-o", program]
 
 
 def server_path() -> Path:

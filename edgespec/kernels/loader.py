@@ -33,7 +33,7 @@ class Attachment(ctypes.Structure):
 
 
 class Kernels:
-    def __init__(self, llama_library: ctypes.CDLL, llama_cpp_version: str) -> None:
+    def __init__(self, llama_library: ctypes.CDLL, cpu_library: ctypes.CDLL, llama_cpp_version: str) -> None:
         self.path = path = Path(str(distribution("edgespec").locate_file("edgespec/kernels/libedgespec_kernels.so")))
         if not path.exists():
             raise KernelsUnavailableError("edgespec has no kernels for this platform")
@@ -53,7 +53,9 @@ class Kernels:
             self.instruction_sets[library.edgespec_isa_name(ctypes.c_void_p(isa)).decode()] = isa
         if not self.instruction_sets:
             raise KernelsUnavailableError("edgespec's kernels need a CPU with AVX2 or NEON")
-        if mismatch := library.edgespec_install(ctypes.c_void_p(llama_library._handle)):
+        if mismatch := library.edgespec_install(
+            *(ctypes.c_void_p(one._handle) for one in (llama_library, cpu_library))
+        ):
             raise KernelsUnavailableError(f"this llama.cpp is not the one edgespec was built for ({mismatch.decode()})")
 
     def chosen_set(self) -> str:

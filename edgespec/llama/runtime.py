@@ -3,10 +3,11 @@
 import ctypes
 import functools
 import logging
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from edgespec.kernels.loader import Kernels, KernelsUnavailableError
 
 log = logging.getLogger("edgespec.llama")  # llama.cpp's lines go here, at DEBUG level
 LIBRARY: ctypes.CDLL = llama_cpp.llama_cpp._lib
+FOLDER = Path(LIBRARY._name).parent
 VERSION: str = llama_cpp.__version__
 ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
 SIGNALS = signal.valid_signals()
@@ -72,7 +74,16 @@ def function(name: str, result: Any, *arguments: Any) -> Any:  # noqa: ANN401 - 
 @functools.cache
 def libraries() -> list[ctypes.CDLL]:
     """Windows looks for a name only in the library that it is asked about. The others look in its dependencies too."""
-    return [LIBRARY, *(ctypes.CDLL(str(path)) for path in Path(LIBRARY._name).parent.glob("ggml*.dll"))]
+    return [LIBRARY, *(ctypes.CDLL(str(path)) for path in FOLDER.glob("ggml*.dll")), *loaded_backends("rpc")]
+
+
+def loaded_backends(kind: str) -> list[ctypes.CDLL]:
+    """In a portable build, each backend is a library that ggml loads by itself, and it keeps the best for the CPU."""
+    found = []
+    for path in sorted(FOLDER.glob(f"libggml-{kind}*.so")):
+        with suppress(OSError):
+            found.append(ctypes.CDLL(str(path), os.RTLD_NOLOAD))
+    return found
 
 
 @contextmanager
@@ -104,10 +115,20 @@ def start() -> Kernels | KernelsUnavailableError:
     llama_cpp.llama_log_set(on_log, None)
     with native_call():
         llama_cpp.llama_backend_init()
+    libraries.cache_clear()
     try:
-        return Kernels(LIBRARY, VERSION)
+        return Kernels(LIBRARY, cpu_backend(), VERSION)
     except KernelsUnavailableError as error:
         return error
+
+
+def cpu_backend() -> ctypes.CDLL:
+    """ggml tries each variant, and those that lose may stay in memory. The one in use has the registry's functions."""
+    in_use = function("ggml_backend_reg_by_name", ctypes.c_void_p, ctypes.c_char_p)(b"CPU")
+    look_up = function("ggml_backend_reg_get_proc_address", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
+    address = look_up(in_use, b"ggml_threadpool_new") if in_use else None
+    variants = loaded_backends("cpu-")
+    return next((v for v in variants if ctypes.cast(v.ggml_threadpool_new, ctypes.c_void_p).value == address), LIBRARY)
 
 
 @functools.cache  # keeps the callback alive

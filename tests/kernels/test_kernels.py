@@ -234,17 +234,5 @@ def test_an_arm_cpu_is_offered_the_sets_that_it_has(name):
 
 
 def test_our_declarations_match_llama_cpps_headers(tmp_path):
-    ggml, root = llama_source.source_folder() / "ggml", llama_source.ROOT
-    folders = [root / "edgespec/kernels/src", ggml / "include", ggml / "src", ggml / "src/ggml-cpu"]
-    folders += [ggml.parent / "include", ggml.parent / "src"]
-    command = [
-        "c++",
-        "-std=c++17",
-        "-O1",
-        "-fno-strict-aliasing",
-        "-fno-access-control",
-        "-w",
-        *(f"-I{folder}" for folder in folders),
-    ]
-    subprocess.run([*command, root / "tests/kernels/check_abi.cpp", "-o", tmp_path / "check"], check=True)
+    subprocess.run(llama_source.abi_check_command(llama_source.source_folder(), tmp_path / "check"), check=True)
     assert subprocess.check_output(tmp_path / "check").split() == [b"supports_op", b"get_tensor_traits"]

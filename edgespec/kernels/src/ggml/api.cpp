@@ -8,9 +8,9 @@ using namespace edgespec;
 thread_local Attachment* edgespec::loading = nullptr;
 
 // Hooks into a loaded libllama, once. Returns null, or what does not match.
-EXPORT const char* edgespec_install(void* library) {
+EXPORT const char* edgespec_install(void* library, void* cpu_library) {
     static const char* const mismatch = [&] {
-        const char* problem = abi::resolve(library);
+        const char* problem = abi::resolve(library, cpu_library);
         if (!problem) {
             install_weights();
             install_backend();

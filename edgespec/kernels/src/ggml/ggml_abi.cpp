@@ -8,10 +8,11 @@ namespace edgespec::abi {
 
 Library ggml;
 
-const char* resolve(void* library) {
+const char* resolve(void* library, void* cpu_library) {
     const char* missing = nullptr;
     const auto find = [&](auto& function, const char* symbol) {
         void* address = dlsym(library, symbol);
+        if (!address) address = dlsym(cpu_library, symbol);
         if (!address) missing = symbol;
         std::memcpy(&function, &address, sizeof address);
     };

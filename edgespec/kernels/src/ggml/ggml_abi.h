@@ -220,7 +220,7 @@ struct Library {
 
 extern Library ggml;
 
-// Fills `ggml` from a loaded libllama. Returns null, or what does not match.
-const char* resolve(void* library);
+// Fills `ggml` from a loaded libllama and its CPU backend. Returns null, or what does not match.
+const char* resolve(void* library, void* cpu_library);
 
 }  // namespace edgespec::abi

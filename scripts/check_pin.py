@@ -1,0 +1,133 @@
+"""Says what would have to change for edgespec to use another release of llama-cpp-python.
+
+It compares that release's source with the pinned one's, and compiles our declarations against its headers. With
+--tests, it also installs a copy of this checkout with the pin moved, and runs pytest there. The exit status is 1 if
+anything differs.
+"""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from llama_source import ROOT, abi_check_command, pinned_version, source_folder
+
+# Lists whose entries matter, each with its file and the pattern of an entry.
+LISTS = {
+    "operations": ("ggml/include/ggml.h", r"(?m)^\s+(GGML_(?:UNARY_|GLU_)?OP_\w+)(?: = \d+)?,"),
+    "weight types": ("ggml/include/ggml.h", r"(?m)^\s+(GGML_TYPE_\w+) += \d+,"),
+    "architectures": ("src/llama-arch.cpp", r'{ LLM_ARCH_\w+,\s+"([^"]+)"\s*}'),
+}
+# Code whose behaviour edgespec relies on, by its file and the text that begins it, with what relies on it.
+RELIED_ON = {
+    ("ggml/include/ggml.h", "struct ggml_threadpool_params {"): "llama/threads.py",
+    ("include/llama.h", "struct llama_context_params {"): "llama/placement.py",
+    ("ggml/src/ggml.c", "struct ggml_tensor * ggml_flash_attn_ext("): "kernels/src/ggml/operations.cpp",
+    ("ggml/src/ggml-cpu/ggml-cpu.c", "static thread_ret_t ggml_graph_compute_thread("): "kernels/src/ggml/backend.cpp",
+    ("src/llama-model.cpp", "static buft_list_t make_cpu_buft_list("): "kernels/src/ggml/weights.cpp",
+    ("src/llama-kv-cache.cpp", "llama_kv_cache::slot_info llama_kv_cache::find_slot("): "llama/sequences.py",
+    ("src/llama-kv-cache-iswa.cpp", "llama_kv_cache_iswa::llama_kv_cache_iswa("): "llama/window.py",
+    ("src/llama-cparams.h", "struct llama_cparams {"): "llama/window.py",
+}
+# The files that name the release, and the one that names ggml's version.
+PINS = ("pyproject.toml", "edgespec/kernels/loader.py")
+ABI = "edgespec/kernels/src/ggml/ggml_abi.h"
+
+
+def text_of(source: Path, name: str) -> str:
+    return (source / name).read_text("utf-8") if (source / name).exists() else ""
+
+
+def blocks(text: str, start: str) -> list[str]:
+    """Each runs to the brace that closes it at its own indentation. Comments and spacing are left out."""
+    found = re.findall(rf"(?ms)^( *)({re.escape(start)}.*?^\1}})", text)
+    return [re.sub(r"//.*|\s+", "", block) for _, block in found]
+
+
+def ggml_version(source: Path) -> str:
+    return ".".join(
+        re.findall(r"set\(GGML_VERSION_(?:MAJOR|MINOR|PATCH) (\d+)", text_of(source, "ggml/CMakeLists.txt"))
+    )
+
+
+def changes(old: Path, new: Path) -> Iterator[str]:
+    if ggml_version(old) != ggml_version(new):
+        yield f"ggml's version is {ggml_version(new)}: set kVersion in {ABI}"
+    for what, (file, pattern) in LISTS.items():
+        before, after = (set(re.findall(pattern, text_of(source, file))) for source in (old, new))
+        for verb, names in (("new", after - before), ("gone", before - after)):
+            yield from [f"{what} that are {verb}: {', '.join(sorted(names))}"] if names else []
+    for (file, start), user in RELIED_ON.items():
+        if not (before := blocks(text_of(old, file), start)):
+            raise SystemExit(f"The pinned {file} has no {start}. Update RELIED_ON.")
+        if before != blocks(text_of(new, file), start):
+            yield f"`{start.rstrip('({ ')}` has changed in {file}: check {user}"
+    yield from borrowed_operations(old, new)
+    if gone := missing_names(new) - missing_names(old):
+        yield f"names that edgespec/llama uses are gone: {', '.join(sorted(gone))}"
+    yield from layouts(new)
+
+
+def borrowed_operations(old: Path, new: Path) -> Iterator[str]:
+    """The kernels call these themselves, so none may gain a barrier or a work buffer."""
+    for name in sorted(set(re.findall(r"ggml_compute_forward_\w+", text_of(ROOT, ABI)))):
+        pattern = rf"(?ms)^(?:static )?void {name}(?:_f32|_f16)?\(.*?^}}"
+        before, after = (re.findall(pattern, text_of(source, "ggml/src/ggml-cpu/ops.cpp")) for source in (old, new))
+        if any("".join(after).count(sign) > "".join(before).count(sign) for sign in ("ggml_barrier", "wdata")):
+            yield f"{name} has gained a barrier or a work buffer: take it out of kBorrowed in {ABI}"
+
+
+def missing_names(new: Path) -> set[str]:
+    ours = "".join(path.read_text("utf-8") for path in (ROOT / "edgespec/llama").glob("*.py"))
+    bindings = set(re.findall(r"\w+", text_of(new.parent.parent, "llama_cpp/llama_cpp.py"))) | {
+        "llama_cpp",
+        "__version__",
+    }
+    headers = [*new.glob("include/*.h"), *new.glob("ggml/include/*.h")]
+    declared = set(re.findall(r"\w+", "".join(path.read_text("utf-8") for path in headers)))
+    missing = set(re.findall(r"\bllama_cpp\.(\w+)", ours)) - bindings
+    return missing | set(re.findall(r'"((?:ggml|gguf|llama)_\w+)"', ours)) - declared
+
+
+def layouts(new: Path) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        done = subprocess.run(abi_check_command(new, Path(scratch, "check")), capture_output=True, text=True)
+    for problem, line in dict.fromkeys(re.findall(r"error: (.*)\n *\d+ \| *(.*)", done.stderr)):
+        yield f"a declaration in {ABI} no longer holds ({problem}): {line}"
+    if done.returncode and "error: " not in done.stderr:
+        yield f"the declarations could not be compared: {done.stderr.strip()}"
+
+
+def run_tests(version: str, old: Path, new: Path, arguments: list[str]) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(ROOT, Path(scratch, "edgespec"), ignore=shutil.ignore_patterns(".*", "wheelhouse"))
+        moves = [
+            *((name, pinned_version(), version) for name in PINS),
+            (ABI, f'"{ggml_version(old)}"', f'"{ggml_version(new)}"'),
+        ]
+        for name, before, after in moves:
+            (copy / name).write_text(text_of(copy, name).replace(before, after), "utf-8")
+        python = Path(scratch, "venv/bin/python")
+        subprocess.run([sys.executable, "-m", "venv", python.parent.parent], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "--editable", f"{copy}[test]"], check=True)
+        return not subprocess.run([python, "-m", "pytest", *arguments], cwd=copy).returncode
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("version")
+    parser.add_argument("--tests", nargs=argparse.REMAINDER, help="and any arguments for pytest")
+    args = parser.parse_args()
+    old, new = source_folder(), source_folder(args.version)
+    found = list(changes(old, new))
+    print("\n".join(f"- {change}" for change in found) or "Nothing that edgespec relies on has changed.", flush=True)
+    passed = args.tests is None or run_tests(args.version, old, new, args.tests)
+    sys.exit(bool(found) or not passed)
+
+
+if __name__ == "__main__":
+    main()
