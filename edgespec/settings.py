@@ -21,6 +21,7 @@ MAX_WORKERS = 16  # ggml's limit
 MAX_LOGPROBS = 20
 MAX_CONTEXT = 1 << 24
 MAX_PARALLEL = 32
+MAX_BREAKERS, LONGEST_BREAKER = 64, 40
 TRAINED_KINDS = ("eagle", "medusa", "kangaroo", "distill")
 RULES = ("auto", "rejection", "coupled")
 KERNELS = ("auto", "stock")
@@ -96,6 +97,16 @@ class Sampling:
     grammar: str | None = None  # likewise, in GBNF
     repeat_last_n: int = 64  # tokens that the three penalties count; -1 is all
     ignore_eos: bool = False  # the model cannot end the reply
+    # These are llama.cpp's samplers of the same names. Each is off at its default.
+    typical_p: float = 1.0
+    top_n_sigma: float = -1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64  # -1 is all
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
 
     def __post_init__(self) -> None:
         refuse_none(self)
@@ -121,10 +132,24 @@ class Sampling:
         check_range("`frequency_penalty`", self.frequency_penalty, -100, 100)
         check_count("`repeat_last_n`", self.repeat_last_n, -1)
         check_type("ignore_eos", self.ignore_eos, bool, "true or false")
+        self._check_further_samplers()
         check_count("`seed`", self.seed, 0, 2**64 - 1)
         check_count("`max_tokens`", self.max_tokens, 1)
         if "" in self.stop:
             raise SettingsError("`stop` must not be empty: it would end every reply before it starts.")
+
+    def _check_further_samplers(self) -> None:
+        for name in ("typical_p", "xtc_probability", "xtc_threshold"):
+            check_range(f"`{name}`", getattr(self, name), 0, 1)
+        check_range("`top_n_sigma`", self.top_n_sigma, -1, 100)
+        check_range("`dry_multiplier`", self.dry_multiplier, 0, 100)
+        check_range("`dry_base`", self.dry_base, 1, 100)
+        check_count("`dry_allowed_length`", self.dry_allowed_length, 1)
+        check_count("`dry_penalty_last_n`", self.dry_penalty_last_n, -1)
+        freeze_texts(self, "dry_sequence_breakers")
+        check_range("The number of `dry_sequence_breakers`", len(self.dry_sequence_breakers), 0, MAX_BREAKERS)
+        for breaker in self.dry_sequence_breakers:
+            check_range("The length of each of `dry_sequence_breakers`", len(breaker), 1, LONGEST_BREAKER)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,7 +215,7 @@ def is_coupled(speculation: Speculation, sampling: Sampling) -> bool:
 class Loading:
     """How the models are loaded. What is None is chosen to suit the machine; what is set is never changed."""
 
-    context_size: int | None = None  # 4,096, or the model's own if smaller; less if memory is short
+    context_size: int | None = None  # the model's own, as far as the memory allows; 0 is the model's own in any case
     threads: int | None = None  # one for each fast core that may be used
     kernels: str = "auto"
     cache_type: str | None = None  # f16; q8_0 if memory is short
@@ -203,16 +228,22 @@ class Loading:
     parallel: int | None = None  # requests that run at once: 8, or fewer if memory is short
     cache_dir: str | os.PathLike[str] | None = None  # a folder in which prefixes outlast the process
     cache_dir_bytes: int = 8 << 30  # at most
+    lora: Mapping[str | os.PathLike[str], float] | None = None  # the GGUF file of each adapter, with its scale
 
     def __post_init__(self) -> None:
         refuse_none(self)
         check_type("cache_dir", self.cache_dir, str | os.PathLike | None, "a path")
+        check_type("lora", self.lora, Mapping | None, "a dictionary from paths to scales")
+        for path, scale in (self.lora or {}).items():
+            check_type("lora", path, str | os.PathLike, "a dictionary with paths as its keys")
+            check_type("lora", scale, int | float, "a dictionary with numbers as its values")
+            check_range("A scale of `lora`", scale, -100, 100)
         check_count("`cache_dir_bytes`", self.cache_dir_bytes, 1)
         freeze_texts(self, "rpc")
         check_type("chat_template", self.chat_template, str | None, "a text")
         check_count("`parallel`", self.parallel, 1, MAX_PARALLEL)
         check_count("`saved_cache_bytes`", self.saved_cache_bytes, 0)
-        check_count("`context_size`", self.context_size, 2, MAX_CONTEXT)
+        check_count("`context_size`", None if self.context_size == 0 else self.context_size, 2, MAX_CONTEXT)
         check_count("`threads`", self.threads, 1, MAX_THREADS)
         check_choice("`kernels`", self.kernels, KERNELS)
         if self.cache_type is not None:

@@ -87,6 +87,7 @@ def write_model(
     controls=CONTROLS,
     added=(),
     suppressed=(),
+    general=None,
 ):
     """`lacking` are the numbers of layers whose tensors are left out."""
     family = (FAMILIES | WITH_MTP | SEVERAL_MTP)[family] if isinstance(family, str) else family
@@ -106,6 +107,7 @@ def write_model(
     }
     add_settings(writer, architecture, settings | family.metadata | (metadata or {}))
 
+    add_settings(writer, "general", general or {})
     if name:
         writer.add_name(name)
 

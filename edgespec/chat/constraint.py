@@ -15,7 +15,7 @@ from edgespec.chat.calls.grammar import CallGrammar
 from edgespec.chat.reply_form import ReplyForm
 from edgespec.errors import SettingsError
 from edgespec.model import shared_length
-from edgespec.sampling.grammar import GrammarConstraint, GrammarError, grammar_of, lark_grammar
+from edgespec.sampling.grammar import GrammarConstraint, GrammarError, grammar_of, lark_grammar, reply_schema
 from edgespec.sampling.sampler import Constraint, Mask
 from edgespec.settings import Sampling
 
@@ -46,7 +46,13 @@ class Words(Protocol):
 
 def constraint_of(sampling: Sampling, form: ReplyForm | None, words: Words) -> Constraint | None:
     """Raises an error for a schema, a grammar or a tool that cannot be used."""
-    grammar = grammar_of(sampling)
+
+    def token_of(spelling: str) -> int:
+        if len(tokens := words.encode_following(spelling)) != 1:
+            raise ValueError(f"{spelling} is not one token of this model")
+        return tokens[0]
+
+    grammar = grammar_of(sampling, token_of)
     if form and (tools := form.options.callable_tools):
         if sampling.grammar is not None:
             raise SettingsError("`grammar` and `tools` cannot both bind a reply. Leave one of them out.")
@@ -54,14 +60,16 @@ def constraint_of(sampling: Sampling, form: ReplyForm | None, words: Words) -> C
         ways = [lark.calls(format, tools, form.options.may_call_several) for format in form.formats]
         if sampling.json_schema is not None and not form.options.must_call:
             opening = lark.literal(form.marks.answer_opening if form.marks and form.begun is None else "")
-            ways.append(f"{opening} {lark.json(dict(sampling.json_schema), Notation(), is_lenient=False)}")
+            ways.append(f"{opening} {lark.json(reply_schema(sampling).schema, Notation())}")
         is_bound, grammar = (
             bool(grammar) or form.options.must_call,
             lark_grammar(lark.text(" | ".join(ways)), "schemas in `tools`"),
         )
     else:
         is_bound = bool(grammar)
-    matcher = GrammarConstraint(grammar, words.for_grammars, words.ends) if grammar else None
+    matcher = (
+        GrammarConstraint(grammar, words.for_grammars, words.ends, sampling.grammar is not None) if grammar else None
+    )
     has_budget = form and form.budget is not None and (form.is_thinking or form.may_think)
     return (
         ReplyConstraint(form, words, matcher, is_bound) if form and (matcher or has_budget or form.formats) else matcher

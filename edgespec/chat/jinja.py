@@ -2,11 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
+from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
 from edgespec.errors import EdgespecError
@@ -17,6 +20,37 @@ REASONING_SWITCHES = {
     **dict.fromkeys(("enable_thinking", "preserve_reasoning", "preserve_thinking"), True),
     **dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), False),
 }
+# A template may take this many turns of loops and calls, and more for each character that it is given.
+MAX_STEPS, STEPS_PER_CHARACTER = 100_000, 20
+steps_left = ContextVar("steps_left", default=MAX_STEPS)
+
+
+def spend(steps: int) -> None:
+    steps_left.set(left := steps_left.get() - steps)
+    if left < 0:
+        raise jinja2.TemplateError("it takes more steps than the limit")
+
+
+@jinja2.pass_context  # or Jinja would call it while it compiles
+def counted(_: Context, items: Iterable[object]) -> list[object]:
+    spend(len(listed := list(items)))
+    return listed
+
+
+class Metered(SandboxedEnvironment):
+    """Ends a template that would run for ever, or fill the memory."""
+
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # noqa: ANN401
+        spend(1)
+        return super().call(context, function, *arguments, **named)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:  # noqa: ANN401
+        for one, count in ((left, right), (right, left)):
+            if isinstance(count, int) and (isinstance(one, str | list) or operator == "**"):
+                spend(max(0, count) * (len(one) if isinstance(one, str | list) else 1))
+        return super().call_binop(context, operator, left, right)
 
 
 class Blank(jinja2.Undefined):
@@ -48,16 +82,18 @@ def to_json(
 class Jinja:
     def __init__(self, source: str, bos: str, eos: str) -> None:
         self.source = source
-        environment = SandboxedEnvironment(
+        environment = Metered(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"], undefined=Blank
         )
-        environment.filters["tojson"] = to_json
+        environment.filters.update(tojson=to_json, counted=counted)
         environment.globals.update(REASONING_SWITCHES, bos_token=bos, eos_token=eos, raise_exception=refuse)
         # Transformers marks the assistant's text with this tag, for training. It renders its body.
         source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source)
         try:
-            self._template = environment.from_string(source)
-        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+            for loop in list((tree := environment.parse(source)).find_all(nodes.For)):
+                loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, environment=environment)
+            self._template = environment.from_string(tree)
+        except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:
             raise EdgespecError(
                 f"The chat template is not valid ({error}). Give another with --chat-template-file, or use --raw."
             ) from error
@@ -65,7 +101,8 @@ class Jinja:
     def fill(self, messages: Sequence[Json], variables: Mapping[str, object]) -> str:
         today = datetime.now()
         dates = {"strftime_now": today.strftime, "date_string": f"{today:%d %b %Y}", "datetime": f"{today:%b %d %Y}"}
-        given = json.loads(json.dumps({**variables, "messages": messages}))  # a copy, which the template may change
+        given = json.loads(text := json.dumps({**variables, "messages": messages}))  # a copy, which it may change
+        steps_left.set(MAX_STEPS + STEPS_PER_CHARACTER * len(text))
         try:
             return self._template.render(dates | {"add_generation_prompt": True} | given)
         except Exception as error:  # a template is a program from the model's file, and may raise anything

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from edgespec import settings
-from edgespec.cli import options, terminal
+from edgespec.cli import opening, options, terminal
 from edgespec.drafters import registry
 from edgespec.errors import SettingsError
 from edgespec.settings import Loading, Sampling, Speculation, check_draft, may_use_draft
@@ -43,6 +43,7 @@ class Setting:
         return [
             *(["--draft", str(self.draft)] if self.draft else ["--draft", "none"] if methods is None else []),
             *(["--spec", ",".join(methods) or "off"] if methods is not None else []),
+            *(["--draft-length", str(length)] if (length := self.speculation(base).draft_length) is not None else []),
             *(["--kernels", "stock"] if self.kernels == "stock" else []),
         ]
 
@@ -125,6 +126,7 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
 
     prompts = bench_runs.read_prompts(flags["prompts"] or bench_runs.BUILT_IN)
     target, drafts = bench_runs.find_drafts(flags["model"], flags["drafts"] or ["auto"])
+    loading = opening.with_defaults(flags["model"], target, sampling, loading)[1]
     own = own_methods(target, next(iter(drafts), None))
     kernel_choices = [flags["only_kernels"]] if flags["only_kernels"] else list(LABELS)
     planned = {

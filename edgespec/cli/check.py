@@ -50,6 +50,7 @@ def check(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     order = proof.Order(read_prompts(flags["prompts"]), sampling, speculation.methods, flags["samples"])
     models = opening.find_pair(flags["model"], flags["draft"], speculation)
     aborts.report(loading.rpc)
+    loading = opening.with_defaults(flags["model"], models[0], sampling, loading)[1]
     with terminal.progress_bars(passing=True) as progress:
         comparisons, sampled = proof.check(*models, loading, order, terminal.notify, progress)
     terminal.write(f"{text_table(comparisons)}\n\n{frequency_table(sampled)}\n\n")

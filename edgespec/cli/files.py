@@ -1,6 +1,7 @@
 """Reads what people hand to a command: text files, and the names of models."""
 
 import io
+import re
 import unicodedata
 from dataclasses import replace
 from pathlib import Path
@@ -51,6 +52,12 @@ def as_prompt(text: str) -> str:
     lines = composed(text).split("\n")
     filled = [number for number, line in enumerate(lines) if line.strip()]
     return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
+
+
+def quoted(path: Path, text: str) -> str:
+    """Under its name, and fenced."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{path.name}:\n{fence}\n{text}\n{fence}"
 
 
 def find_models(target: str, *drafts: str | None) -> tuple[Path, list[Path]]:

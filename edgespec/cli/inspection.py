@@ -13,6 +13,8 @@ from edgespec.settings import Loading
 
 if TYPE_CHECKING:
     from edgespec.llama.header import Header
+    from edgespec.llama.model_file import ModelFile
+    from edgespec.llama.placement import Placement
 
 Rows = Iterator[tuple[str, str]]
 
@@ -74,16 +76,38 @@ def assess(path: Path) -> Rows:
     from edgespec.engine.memory_plan import MemoryPlanner
     from edgespec.llama.model_file import ModelFile
     from edgespec.machine import memory
+    from edgespec.store import ollama
 
     try:
-        with closing(ModelFile(path)) as file:
+        with ollama.explaining(path), closing(ModelFile(path)) as file:
             notices: list[str] = []
             plan = MemoryPlanner(file, Loading(parallel=1)).plan(None, notices.append)
+            rows = list(guarantee(file, plan.target))
     except EdgespecError as error:
         yield "runs here", f"no. {error}"
         return
     sizes = f"{memory.in_words(plan.needs.total)} of the {memory.in_words(memory.available())} available"
     yield "runs here", " ".join([f"yes, in {sizes}, with a context of {plan.target.context_size:,}.", *notices])
+    yield from rows
+
+
+def guarantee(file: "ModelFile", placement: "Placement") -> Rows:
+    """As far as the file shows. The statistics of a reply say whether it held."""
+    from edgespec.llama import runtime
+    from edgespec.llama.model_file import is_recurrent
+    from edgespec.store.draft_gains import FAST_TYPES
+
+    kernels, slow = placement.kernels, [kind for kind in file.weight_types if kind not in FAST_TYPES]
+    rest = f", and llama.cpp's own for {', '.join(slow)}" * bool(slow)
+    yield "kernels", kernels.chosen_set() + rest if kernels else f"llama.cpp's own: {runtime.start()}"
+    obstacles = {
+        "it runs on llama.cpp's own kernels, where speculation also gains little": slow or not kernels,
+        "it has recurrent layers, so its drafts are short chains": is_recurrent(file.skeleton),
+        "some layers run on a GPU": placement.offloaded_layers,
+    }
+    reasons = "; ".join(reason for reason, holds in obstacles.items() if holds)
+    outside = f"none: {reasons}. Speculation may change a close choice of token, and requests take turns."
+    yield "guarantee", outside if reasons else "the same text with and without speculation; `edgespec check` tests it"
 
 
 def judge(target: "Header", name: str) -> tuple[bool, str]:

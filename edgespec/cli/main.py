@@ -80,13 +80,27 @@ def exit_status() -> int:
     return 0
 
 
+class Terminated(SystemExit):
+    """Raised for SIGTERM, so that scratch files are removed and caches are saved."""
+
+
+def terminate(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one does not wait
+    raise Terminated
+
+
 def main() -> None:
     for stream, errors in ((sys.stdin, "replace"), (sys.stdout, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)
     # numpy's matrix library would start threads of its own, and edgespec never calls it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    status = exit_status()
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        status = exit_status()
+    except Terminated:
+        signal.raise_signal(signal.SIGTERM)
+        raise
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Output that could not be written must not be tried again, with a traceback, when Python exits.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

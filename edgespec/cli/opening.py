@@ -1,5 +1,6 @@
 """Opens the models that a command names."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import edgespec
-from edgespec import ChatOptions, Loading, Sampling, Speculation
+from edgespec import ChatOptions, Loading, Message, Sampling, Speculation
 from edgespec.cli import aborts, files, options, terminal
 from edgespec.drafters.registry import OF_A_DRAFT
 from edgespec.progress import no_progress
@@ -32,9 +33,24 @@ def find_pair(model: str, draft: str, speculation: Speculation, may_switch: bool
     return target, "auto" if draft == "auto" and may_use_draft(speculation) else next(iter(drafts), None)
 
 
+def with_defaults(
+    name: str, path: Path, sampling: Sampling, loading: Loading
+) -> tuple[Sampling, Loading, list[Message]]:
+    """Where no flag is given, the model's own settings hold. Also returns the messages with which it begins."""
+    from edgespec.engine.defaults import defaults_of
+
+    defaults, given = defaults_of(name, path), options.given_flags()
+    if defaults.left_out:
+        terminal.notify(f"These settings of {name} are not supported: {'; '.join(defaults.left_out)}.")
+    own = {field: value for field, value in defaults.sampling.items() if field not in given}
+    return dataclasses.replace(sampling, **own), defaults.filled(loading), defaults.messages
+
+
 def open_engine(target: Path, draft: Draft, loading: Loading, quiet: bool = False) -> "edgespec.Engine":
+    from edgespec.engine import api
+
     with nullcontext(no_progress) if quiet else terminal.progress_bars(passing=True) as progress:
-        engine = edgespec.load(target, draft, loading, on_notice=terminal.notify, on_progress=progress)
+        engine = api.load_files(target, draft, loading, terminal.notify, progress)
     if draft == "auto" and not engine.draft and sys.stderr.isatty():
         suggest_draft(target)
     return engine
@@ -64,8 +80,9 @@ def open_service(flags: Mapping[str, Any], loading: Loading) -> Iterator["Servic
     model, chat_options = flags["model"], options.settings_from(ChatOptions, flags)
     models = find_pair(model, flags["draft"], speculation)
     aborts.report(loading.rpc)
+    sampling, loading, opening = with_defaults(model, models[0], sampling, loading)
     with open_engine(*models, loading) as engine:
         engine.stream([0], sampling, speculation)  # refuses settings that these models cannot follow
         name = os.path.basename(model) if os.path.exists(model) else model
         name = os.fsencode(name).decode(errors="replace")
-        yield Service(engine, name, sampling, speculation, chat_options, flags["reasoning_format"])
+        yield Service(engine, name, sampling, speculation, chat_options, flags["reasoning_format"], opening)

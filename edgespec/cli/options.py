@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
 from edgespec import settings
@@ -34,7 +35,15 @@ def group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 def settings_from(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
     """Flags are named after the fields that they set."""
+    if kind is settings.Loading and "lora_files" in flags:
+        flags = {**flags, "lora": dict.fromkeys(flags["lora_files"], 1.0) | flags["lora_scaled"] or None}
     return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind) if field.name in flags})
+
+
+def given_flags() -> set[str]:
+    """The names of those that the user gave."""
+    context = click.get_current_context()
+    return {name for name in context.params if context.get_parameter_source(name) != ParameterSource.DEFAULT}
 
 
 def with_flags(error: EdgespecError) -> str:
@@ -43,7 +52,7 @@ def with_flags(error: EdgespecError) -> str:
     flags = {field.name: f"--{field.name.replace('_', '-')}" for kind in kinds for field in dataclasses.fields(kind)}
     flags |= {"temperature": "--temp", "context_size": "--ctx-size", "methods": "--spec", "methods=()": "--spec off"}
     flags |= {name: f"--{name.replace('_', '-')}" for name in ("draft", "reasoning_budget", "chat_template_kwargs")}
-    flags |= {"cache_dir_bytes": "--cache-dir-size"}
+    flags |= {"cache_dir_bytes": "--cache-dir-size", "dry_sequence_breakers": "--dry-sequence-breaker"}
     return re.sub("`([^` ]+)`", lambda match: flags.get(match[1], match[0]), str(error))
 
 
@@ -57,6 +66,23 @@ def parse_length(context: click.Context, option: click.Parameter, value: str) ->
         return None if value == "auto" else int(value)
     except ValueError:
         raise click.BadParameter(f"{value!r} is neither auto nor a whole number.", context, option) from None
+
+
+def none_for(*words: int) -> Callable[[click.Context, click.Parameter, int | None], int | None]:
+    """llama.cpp's way of saying that there is no such number."""
+    return lambda _context, _option, value: None if value in words else value
+
+
+def parse_breakers(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    given = tuple(text.replace(r"\n", "\n") for text in texts if text != "none")
+    return given if texts else tuple(Sampling.dry_sequence_breakers)
+
+
+def parse_scaled(_context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[Path, float]:
+    try:
+        return {Path(path): float(scale) for path, scale in (text.rsplit(":", 1) for text in texts)}
+    except ValueError:
+        raise click.BadParameter("Write it as FILE:SCALE, such as style.gguf:0.5.", param=option) from None
 
 
 def parse_workers(_context: click.Context, _option: click.Parameter, value: str | None) -> tuple[str, ...]:
@@ -147,7 +173,7 @@ reasoning = group(
                  help="Whether a model that can reason does; auto leaves it to its template."),
     click.option("--reasoning-effort", type=click.Choice(list(EFFORTS)), help="How much it reasons."),
     click.option("--reasoning-budget", type=int, metavar="N", help="End the reasoning after this many tokens.",
-                 callback=lambda _context, _option, value: None if value == -1 else value),
+                 callback=none_for(-1)),
     click.option("--chat-template-kwargs", metavar="JSON", callback=parse_variables,
                  help="Further variables for the chat template."),
 )
@@ -168,7 +194,18 @@ sampling = group(
     click.option("--presence-penalty", default=Sampling.presence_penalty, help="Is taken from their logits once."),
     click.option("--frequency-penalty", default=Sampling.frequency_penalty, help="Is taken for each occurrence."),
     click.option("--repeat-last-n", default=Sampling.repeat_last_n, help="Tokens that count as recent; -1 is all."),
-    click.option("--seed", type=int, help="Makes sampled text repeatable."),
+    click.option("--typical-p", "--typical", "typical_p", default=Sampling.typical_p, help="1 is off."),
+    click.option("--top-n-sigma", "--top-nsigma", "top_n_sigma", default=Sampling.top_n_sigma,
+                 help="Keep logits within this many standard deviations of the best; -1 is off."),
+    click.option("--xtc-probability", default=Sampling.xtc_probability, help="How often XTC removes likely tokens."),
+    click.option("--xtc-threshold", default=Sampling.xtc_threshold, help="From which XTC calls a token likely."),
+    click.option("--dry-multiplier", default=Sampling.dry_multiplier, help="DRY's penalty for a repetition; 0 is off."),
+    click.option("--dry-base", default=Sampling.dry_base, help="By which it grows with each further token."),
+    click.option("--dry-allowed-length", default=Sampling.dry_allowed_length, help="Tokens that may repeat freely."),
+    click.option("--dry-penalty-last-n", default=Sampling.dry_penalty_last_n, help="Tokens that DRY sees; -1 is all."),
+    click.option("--dry-sequence-breaker", "dry_sequence_breakers", multiple=True, metavar="TEXT|none",
+                 callback=parse_breakers, help='Ends a repetition. Repeatable.  [default: \\n : " *]'),
+    click.option("-s", "--seed", type=int, callback=none_for(-1), help="Makes sampled text repeatable; -1 is random."),
     click.option("--stop", multiple=True, metavar="TEXT", help="End the reply before this text. Repeatable."),
 )
 speculation = group(
@@ -179,21 +216,25 @@ speculation = group(
 )
 loading = group(
     click.option("-c", "--ctx-size", "context_size", type=int,
-                 help="Tokens of context.  [default: 4096, or the model's own if smaller]"),
+                 help="Tokens of context; 0 is the model's own.  [default: that, within the memory]"),
     threads,
     click.option("--cache-type", type=click.Choice(settings.CACHE_TYPES),
                  help="How keys and values are kept; q8_0 takes about half the memory.  [default: f16]"),
     click.option("--mmap", is_flag=True, help="Leave the model on disk, so that it can be larger than the memory."),
-    click.option("--gpu-layers", type=int, help="Target layers to offload; -1 is all.  [default: all that fit]"),
-    click.option("--draft-gpu-layers", type=int, help="Draft layers on the GPU.  [default: all that fit]"),
+    click.option("-ngl", "--gpu-layers", "--n-gpu-layers", "gpu_layers", type=int,
+                 help="Target layers to offload; -1 is all.  [default: all that fit]"),
+    click.option("-ngld", "--draft-gpu-layers", type=int, help="Draft layers on the GPU.  [default: all that fit]"),
     click.option("--rpc", metavar="HOST:PORT,...", callback=parse_workers,
                  help="Spread the target over these workers; see `edgespec worker`."),
+    click.option("--lora", "lora_files", multiple=True, type=TEXT_FILE, help="A LoRA adapter in GGUF. Repeatable."),
+    click.option("--lora-scaled", multiple=True, metavar="FILE:SCALE", callback=parse_scaled, help="One with a scale."),
     click.option("--chat-template-file", "chat_template", type=TEXT_FILE, callback=read_template,
                  help="A Jinja template, in place of the model's own."),
 )
 generation = group(
-    click.option("-n", "--max-tokens", type=int, help="End a reply after this many tokens."),
-    click.option("--temp", "temperature", default=Sampling.temperature, help="Temperature; 0 is greedy."),
+    click.option("-n", "--max-tokens", "--n-predict", "max_tokens", type=int, callback=none_for(-1, -2),
+                 help="End a reply after this many tokens; -1 is no limit."),
+    click.option("--temp", "--temperature", "temperature", default=Sampling.temperature, help="0 is greedy."),
     sampling, methods, speculation, loading, kernels,
 )
 # fmt: on

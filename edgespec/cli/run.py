@@ -1,17 +1,16 @@
 """edgespec run"""
 
 import json
-import sys
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from edgespec.chat.messages import is_text
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
-from edgespec.cli import aborts, files, opening, options, terminal
-from edgespec.errors import EdgespecError, SettingsError
+from edgespec.cli import aborts, opening, options, terminal
+from edgespec.cli.prompt import read_prompt
+from edgespec.errors import SettingsError
 from edgespec.message import Message
 from edgespec.settings import Loading, Sampling, Speculation
 
@@ -20,37 +19,21 @@ if TYPE_CHECKING:
 
 EXAMPLES = options.examples(
     "run smollm2:1.7b --draft smollm2:135m",
-    'run model.gguf -p "Why is the sky blue?"',
+    'run model.gguf "Why is the sky blue?"',
     "run hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M",
-    'git diff | edgespec run model.gguf --system "Review this change."',
+    'git diff | edgespec run model.gguf "Review this change."',
 )
-
-
-def read_prompt(prompt: str | None, file: Path | None) -> str | None:
-    """The one prompt to answer, or None for a chat."""
-    if prompt is not None and file:
-        raise SettingsError("--prompt and --file both give the prompt. Leave one of them out.")
-    if (prompt is not None or file) and terminal.has_piped_input():
-        terminal.notify("The piped input is not read. To ask about it, give the question with --system in place of -p.")
-    if prompt is None:
-        if not file and sys.stdin and sys.stdin.isatty():
-            return None
-        if file:
-            prompt = files.read_text_file(file)
-        else:
-            prompt = files.read_text(sys.stdin.buffer, "The piped input") if sys.stdin else ""
-        prompt = files.as_prompt(prompt)
-    if not prompt.strip():
-        raise EdgespecError("The prompt is empty. Give text with -p, -f or a pipe, or run on a terminal to chat.")
-    return prompt
 
 
 @click.command(epilog=EXAMPLES)
 @options.model
+@click.argument("words", nargs=-1, metavar="[PROMPT]...")
 @options.draft
 @click.option("-p", "--prompt", metavar="TEXT", help="Answer this, and exit.")
-@click.option("-f", "--file", type=options.TEXT_FILE, help="Answer this UTF-8 file, and exit.")
-@click.option("--system", metavar="TEXT", help="The system prompt.")
+@click.option(
+    "-f", "--file", multiple=True, type=options.TEXT_FILE, help="A UTF-8 file, or - for the pipe. Repeatable."
+)
+@click.option("-sys", "--system", "--system-prompt", "system", metavar="TEXT", help="The system prompt.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @options.constraints
 @options.reasoning
@@ -59,7 +42,7 @@ def read_prompt(prompt: str | None, file: Path | None) -> str | None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streamed text.")
 @options.verbose
 def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
-    """Chat with MODEL, or answer one prompt from -p, -f or a pipe.
+    """Chat with MODEL, or answer one prompt. Files and piped input come first, and then the words of PROMPT.
 
     MODEL is the path of a GGUF file, a name from `edgespec list`, a catalog name or hf.co/OWNER/REPO[:QUANT].
     """
@@ -69,7 +52,7 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     if flags["raw"] and chat_options != NO_OPTIONS:
         raise SettingsError("The flags for reasoning need the chat template, which --raw turns off. Leave them out.")
     check_usage(flags, sampling, speculation)
-    prompt = read_prompt(flags["prompt"], flags["file"])
+    prompt = read_prompt(flags["words"], flags["prompt"], flags["file"], flags["raw"])
     if prompt is None and flags["as_json"]:
         raise SettingsError("--json prints one answer. Give a prompt with -p, -f or a pipe.")
 
@@ -78,8 +61,11 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
 
     grammar_of(sampling)  # a bad one is refused before any model is pulled or loaded
     models = opening.find_pair(flags["model"], flags["draft"], speculation, may_switch=prompt is None)
-    system = [] if flags["system"] is None else [Message("system", flags["system"])]
     aborts.report(loading.rpc)
+    sampling, loading, system = opening.with_defaults(flags["model"], models[0], sampling, loading)
+    if flags["system"] is not None:
+        system = [Message("system", flags["system"]), *(message for message in system if message.role != "system")]
+    system = [] if flags["raw"] else system
     with ExitStack() as resources:
 
         def open_engine() -> "Engine":
@@ -106,6 +92,7 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
 def check_usage(flags: dict[str, Any], sampling: Sampling, speculation: Speculation) -> None:
     for option, text in (
         ("--prompt", flags["prompt"]),
+        ("The prompt", "".join(flags["words"])),
         ("--system", flags["system"]),
         ("--stop", "".join(sampling.stop)),
     ):

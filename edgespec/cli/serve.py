@@ -2,7 +2,6 @@
 
 import dataclasses
 import ipaddress
-import signal
 from typing import Any
 
 import click
@@ -64,7 +63,6 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             "The server needs its extra. Install it: pip install fastapi uvicorn llguidance prometheus-client"
         ) from error
 
-    postponed: list[int] = []
     with listening.listen(flags["host"], flags["port"]) as socket:
         address, port = socket.getsockname()[:2]
         exposed = not ipaddress.ip_address(address).is_loopback
@@ -77,9 +75,4 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             server = listening.Server(app.make_app(service, queue, access), queue, flags["client_timeout"])
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
             terminal.tell(f"Serving {service.name} with --parallel {service.engine.parallel} at {url}", "")
-            # uvicorn raises SIGTERM again once it has stopped. It must wait until the engine has saved its cache.
-            before = signal.signal(signal.SIGTERM, lambda number, _: postponed.append(number))
             server.run([socket])
-    signal.signal(signal.SIGTERM, before)
-    for number in postponed:
-        signal.raise_signal(number)

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -36,7 +37,11 @@ def console() -> "Console":
 
 
 def tell(message: str, style: str = "dim") -> None:
-    console().print(message.translate(VISIBLE), style=style)
+    """A terminal would break a long line inside a word. A table is left as it is, and so is a path that is too long."""
+    shown, message = console(), message.translate(VISIBLE)
+    if sys.stderr.isatty() and "  " not in message and "\n" not in message:
+        message = textwrap.fill(message, shown.width, break_long_words=False, break_on_hyphens=False)
+    shown.print(message, style=style)
 
 
 def notify(message: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.engine import timing
+from edgespec.engine.defaults import defaults_of
 from edgespec.engine.driver import Driver
 from edgespec.engine.loader import Models
 from edgespec.engine.output import TextOutput
@@ -57,7 +58,21 @@ def load(
     progress, named = on_progress or no_progress, [] if draft is None or draft in ("auto", "none") else [draft]
     target, *drafts = names.fetch([os.fspath(name) for name in (model, *named)], progress)
     chosen: Path | Literal["auto"] | None = drafts[0] if drafts else "auto" if draft == "auto" else None
-    return Engine(Models(target, chosen, loading, on_notice or (lambda _: None), progress))
+    defaults, notify = defaults_of(os.fspath(model), target), on_notice or (lambda _: None)
+    if defaults.messages or defaults.sampling:
+        notify(f"{model} has its own sampling or system prompt. Only the command line uses those.")
+    return load_files(target, chosen, defaults.filled(loading), notify, progress)
+
+
+def load_files(
+    target: Path,
+    draft: Path | Literal["auto"] | None,
+    loading: Loading,
+    notify: Callable[[str], None],
+    progress: Progress,
+) -> "Engine":
+    """For the command line, which has found them. It is no part of the public interface."""
+    return Engine(Models(target, draft, loading, notify, progress))
 
 
 class Engine:

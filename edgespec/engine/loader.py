@@ -13,7 +13,7 @@ from edgespec.engine import disk_cache
 from edgespec.engine.memory_plan import MemoryPlanner, Plan, for_drafting, has_long_rope
 from edgespec.engine.prefix_cache import PrefixCache
 from edgespec.engine.prompts import PromptEncoder, chat_template_of
-from edgespec.errors import EdgespecError, SettingsError
+from edgespec.errors import SettingsError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION, Kernels
 from edgespec.llama import experts, rpc, runtime
 from edgespec.llama.context import LlamaModel
@@ -22,7 +22,6 @@ from edgespec.llama.model_file import ModelFile
 from edgespec.llama.parts import parts_of
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu, memory
-from edgespec.message import Message
 from edgespec.model import Model
 from edgespec.planner.cost_cache import CostCache
 from edgespec.planner.costs import DENSE, prior_of
@@ -31,7 +30,7 @@ from edgespec.planner.planner import Planner
 from edgespec.planner.speculator import Speculator
 from edgespec.progress import Progress, no_progress
 from edgespec.settings import Loading
-from edgespec.store import draft_kinds, drafts
+from edgespec.store import draft_kinds, drafts, ollama
 from edgespec.store.catalog import home
 
 DRAFT_SHARE = 0.2  # of the memory for saved prefixes
@@ -47,13 +46,13 @@ def cost_cache_of(model: Runner) -> CostCache:
 
 def identity_of(model: LlamaModel, file: Header) -> object:
     """All that its keys and values depend on, beside the tokens."""
-    paths = map(file.path.with_name, parts_of(file.path.name))
+    paths = [*map(file.path.with_name, parts_of(file.path.name)), *(path for path, _ in model.placement.adapters)]
     parts = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     placement, kernels = model.placement, runtime.start()
     is_ours = isinstance(kernels, Kernels) and model.kernels != "stock"
     arithmetic = hashlib.sha256(kernels.path.read_bytes()).hexdigest() if is_ours else cpu.identity()  # type: ignore[union-attr]
     rotation = placement.context_size if has_long_rope(file) else None
-    settings = placement.cache_type, placement.taps, placement.offloaded_layers, rotation
+    settings = placement.cache_type, placement.taps, placement.offloaded_layers, rotation, placement.adapters
     return parts, LLAMA_CPP_VERSION, model.kernels, arithmetic, settings
 
 
@@ -74,8 +73,10 @@ class Models:
         if loading.cache_dir is not None:
             disk_cache.prepare(Path(loading.cache_dir))
         with ExitStack() as resources, ExitStack() as while_loading:
-            self.file = resources.enter_context(closing(ModelFile(target)))
-            self._check_own_template()
+            with ollama.explaining(target):
+                self.file = resources.enter_context(closing(ModelFile(target)))
+            if loading.chat_template is not None:
+                chat_template_of(self.file, loading.chat_template)  # a bad one is refused before the weights load
             if draft_file := self._open_draft(draft):
                 while_loading.callback(draft_file.close)
             elif loading.draft_gpu_layers:
@@ -150,13 +151,6 @@ class Models:
         cache, prior = cost_cache_of(runner), prior_of(functools.partial(experts.size_read, file)) if file else DENSE
         self.planner.experience.costs[name] = costs = cache.load(prior)
         resources.callback(cache.save, costs)
-
-    def _check_own_template(self) -> None:
-        if (source := self._loading.chat_template) is None:
-            return
-        if not (template := chat_template_of(self.file, source)).shows_messages:
-            template.render([Message("user", "Hello")])  # it may have a reason to give
-            raise EdgespecError("--chat-template-file leaves the messages out. Give a Jinja template that has them.")
 
     def _open_draft(self, draft: Path | Literal["auto"] | None) -> Header | None:
         if draft == "auto":

@@ -9,11 +9,12 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from edgespec.drafters.draft_runner import LARGEST_CONTEXT
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
-from edgespec.llama import devices, runtime
+from edgespec.llama import adapters, devices, runtime
 from edgespec.llama.devices import Device
 from edgespec.llama.head_formats import MEDUSA, is_head
 from edgespec.llama.header import Header
@@ -23,10 +24,12 @@ from edgespec.llama.trace import LAST_STATE
 from edgespec.llama.window import CACHE_STEP
 from edgespec.machine import cpu, memory
 from edgespec.machine.memory import in_words
-from edgespec.settings import Loading
+from edgespec.settings import MAX_CONTEXT, Loading
 from edgespec.store import draft_kinds
 
 DEFAULT_CONTEXT = 4096
+GROWTH_SHARE = 0.5  # of the memory that is left for the context to grow into, once this much is kept for a draft:
+DRAFT_BYTES, DRAFT_SHARE = 500_000_000, 0.25  # and of the target's size
 # What is tried, in order.
 LADDER = (
     *((DEFAULT_CONTEXT, "f16"), (3072, "f16")),
@@ -53,6 +56,9 @@ class Plan:
 class MemoryPlanner:
     def __init__(self, target: ModelFile, loading: Loading, remote: Sequence[Device] = ()) -> None:
         """`remote` are the workers' devices, which only the target uses."""
+        if loading.context_size == 0:
+            loading = replace(loading, context_size=min(target.trained_context or DEFAULT_CONTEXT, MAX_CONTEXT))
+        self._adapters = tuple((adapters.check(Path(p), target).path, s) for p, s in (loading.lora or {}).items())
         self._target, self._loading, self._remote, self._gpus = target, loading, list(remote), devices.gpus()
         self._shared = self._remote + self._gpus
         if not self._gpus and (loading.draft_gpu_layers or (loading.gpu_layers and not remote)):
@@ -73,6 +79,8 @@ class MemoryPlanner:
             if not (smaller := next(plans, None)):
                 raise EdgespecError(self._refusal(alone, available))
             alone = smaller
+        if alone is first:
+            alone = first = self._with_room_to_grow(alone, available)
         plans = self._plans_with_speculation(alone, draft)
         plan = fullest = next(plans)
         while plan.needs.total > available:
@@ -99,8 +107,24 @@ class MemoryPlanner:
             with suppress(EdgespecError):  # not every size of attention head can be quantised
                 yield self._plan_alone(*step)
 
+    def _with_room_to_grow(self, plan: Plan, available: int) -> Plan:
+        """On our kernels a KV cache takes memory only as it fills, so a long context costs little until it is used."""
+        target, file = plan.target, self._target
+        if self._loading.context_size or not target.kernels or target.offloaded_layers:
+            return plan
+        largest = min(original_context(file) if has_long_rope(file) else file.trained_context, MAX_CONTEXT)
+        spare = GROWTH_SHARE * (available - plan.needs.total - DRAFT_BYTES - DRAFT_SHARE * file.size)
+        size = largest
+        while size > target.context_size and spare > 0:
+            larger = self._plan_alone(size, target.cache_type)
+            if (growth := larger.needs.total - plan.needs.total) <= spare:
+                return larger
+            more = (size - target.context_size) * spare / growth
+            size = target.context_size + int(more) // CACHE_STEP * CACHE_STEP
+        return plan
+
     def _plan_alone(self, context_size: int, cache_type: str) -> Plan:
-        placement = Placement(context_size, self._threads, self._kernels, cache_type)
+        placement = Placement(context_size, self._threads, self._kernels, cache_type, adapters=self._adapters)
         if self._loading.mmap:
             placement = replace(placement, kernels=None, mapped=True)
         placement, here, _ = self._offload(self._target, placement, self._loading.gpu_layers, self._shared, 1.0)
@@ -238,6 +262,10 @@ def enlarged(plan: Plan, slots: int, cells: int) -> Plan:
     return Plan(target, draft, plan.needs)
 
 
+def original_context(model: Header) -> int:
+    return (model.count("rope.scaling.original_context_length") or model.trained_context) // CACHE_STEP * CACHE_STEP
+
+
 def has_long_rope(model: Header) -> bool:
     return any(name.endswith("rope_factors_long.weight") for name in model.tensors)
 
@@ -247,7 +275,7 @@ def harmless_cells(model: Header, context_size: int, extra_cells: int) -> int:
 
     With LongRoPE, as in Phi, llama.cpp changes every rotation once the KV cache outgrows the original context.
     """
-    original = (model.count("rope.scaling.original_context_length") or model.trained_context) // CACHE_STEP * CACHE_STEP
+    original = original_context(model)
     if context_size > original or not has_long_rope(model):
         return extra_cells
     return min(extra_cells, original - context_size)
@@ -255,7 +283,9 @@ def harmless_cells(model: Header, context_size: int, extra_cells: int) -> int:
 
 def for_drafting(placement: Placement, model: Header) -> Placement:
     """It scores only the common part of its vocabulary."""
-    return replace(placement, common_tokens=max(COMMON_AT_LEAST, int(COMMON_SHARE * model.vocab_size)), taps=())
+    return replace(
+        placement, common_tokens=max(COMMON_AT_LEAST, int(COMMON_SHARE * model.vocab_size)), taps=(), adapters=()
+    )
 
 
 def differences(wanted: Plan, fullest: Plan, plan: Plan) -> Iterator[str]:

@@ -23,7 +23,11 @@ BEYOND_THE_USUAL = 8  # tokens that options may add to the end of a prompt, as w
 def chat_template_of(file: ModelFile, own_source: str | None) -> ChatTemplate:
     if not (source := own_source or file.chat_template):
         raise SetupError(f"{file.path} has no chat template. Give one with --chat-template-file, or use --raw.")
-    return file.vocabulary.template(source)
+    if not (template := file.vocabulary.template(source)).shows_messages:
+        template.render([Message("user", "Hello")])  # it may have a reason to give
+        whose = "--chat-template-file" if own_source else f"The chat template of {file.path}"
+        raise SetupError(f"{whose} leaves the messages out. Give --chat-template-file a Jinja template that has them.")
+    return template
 
 
 class PromptEncoder:

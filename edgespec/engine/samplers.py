@@ -8,6 +8,7 @@ from edgespec.chat.constraint import constraint_of
 from edgespec.chat.reply_form import ReplyForm
 from edgespec.engine.loader import Models
 from edgespec.sampling import infill
+from edgespec.sampling.grammar import reply_schema
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import CodeSampling, Sampling, Speculation, check_range, is_coupled
 
@@ -18,12 +19,15 @@ def sampler_for(models: Models, sampling: Sampling, speculation: Speculation, fo
     constraint = constraint_of(sampling, form, vocabulary)
     for notice in notices_for(models, form) if form and form.formats else ():
         models.notify_once(notice)
+    if sampling.json_schema is not None and (left_out := reply_schema(sampling).left_out):
+        models.notify_once(f"The reply follows its schema, except for this: {'; '.join(left_out)[:300]}")
     if isinstance(sampling, CodeSampling) and sampling.infill:
         last_step = functools.partial(
             infill.narrow, piece=vocabulary.piece, is_end=vocabulary.is_end, end_of_turn=vocabulary.end_of_turn
         )
+    breakers = vocabulary.breakers(tuple(sampling.dry_sequence_breakers)) if sampling.dry_multiplier else None
     banned = vocabulary.suppressed + (vocabulary.ends if sampling.ignore_eos else [])
-    return Sampler(sampling, is_coupled(speculation, sampling), constraint, banned, last_step)
+    return Sampler(sampling, is_coupled(speculation, sampling), constraint, banned, last_step, breakers)
 
 
 def notices_for(models: Models, form: ReplyForm) -> Iterator[str]:

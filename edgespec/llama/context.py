@@ -8,7 +8,7 @@ import llama_cpp
 import numpy as np
 
 from edgespec.errors import EdgespecError, SetupError
-from edgespec.llama import runtime
+from edgespec.llama import adapters, runtime
 from edgespec.llama.attached import Attached
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import is_recurrent, load_model
@@ -45,8 +45,11 @@ class LlamaModel:
             with self.attached.loading():
                 self.model = load_model(self.path, model_params(placement), progress)
                 resources.callback(llama_cpp.llama_model_free, self.model)
+                loaded = adapters.load(placement.adapters, self.model)
                 self.context, _, self.window_cache = make_model_context(file, self.model, placement)
                 resources.callback(llama_cpp.llama_free, self.context)
+                if loaded:
+                    adapters.apply(placement.adapters, loaded, self.context)
             self.pool.serve_context(self.context)
             self._batch = llama_cpp.llama_batch_init(placement.chunk, 0, SEQUENCES_OF_A_TOKEN)
             resources.callback(llama_cpp.llama_batch_free, self._batch)

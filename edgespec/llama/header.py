@@ -25,6 +25,10 @@ SCALARS: dict[int, Any] = {
 STRING, ARRAY = 8, 9
 TOKENS = b"tokenizer.ggml.tokens"
 DAMAGED = "The file is truncated, damaged or not a language model: download it again, or choose another."
+TOO_NEW = (
+    f"It may be too new for edgespec's llama.cpp, which is that of llama-cpp-python {runtime.VERSION}. "
+    "Upgrade edgespec, or choose another model."
+)
 
 
 class Tensor(NamedTuple):
@@ -70,7 +74,9 @@ class Part:
             read = function("gguf_init_from_file", c_void_p, c_char_p, InitParams)
             self._gguf = read(os.fsencode(path), InitParams(no_alloc=True))
         if not self._gguf:
-            raise EdgespecError(f"Cannot load {path}: {call.reason}. {DAMAGED}")
+            raise EdgespecError(
+                f"Cannot load {path}: {call.reason}. {TOO_NEW if 'ggml type' in call.reason else DAMAGED}"
+            )
         weakref.finalize(self, function("gguf_free", None, c_void_p), self._gguf)
 
         self.tensors: dict[str, Tensor] = {}
@@ -167,6 +173,9 @@ class Header:
     def integers(self, key: str) -> list[int]:
         """A setting that is an array."""
         return self._first.integers(f"{self.architecture}.{key}")
+
+    def has(self, key: str) -> bool:
+        return self._first._find(key.encode()) >= 0
 
     def metadata(self, key: str) -> str | None:
         return self._first.value(key)

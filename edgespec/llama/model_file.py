@@ -8,8 +8,8 @@ from typing import Any
 import llama_cpp
 
 from edgespec.errors import EdgespecError
-from edgespec.llama import devices, head_formats, runtime
-from edgespec.llama.header import DAMAGED, Header
+from edgespec.llama import blanks, devices, head_formats, runtime
+from edgespec.llama.header import DAMAGED, TOO_NEW, Header
 from edgespec.llama.vocabulary import Vocabulary
 
 
@@ -30,7 +30,7 @@ def load_model(path: Path, params: Any, progress: Callable[[float], None] = lamb
         return model
     reason = call.reason.removeprefix("error loading model: ")
     if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
-        remedy = "This release of llama.cpp does not know that kind of model."
+        remedy = TOO_NEW
     elif "allocate" in reason:
         remedy = "Free some memory, lower --gpu-layers, or use a smaller model."
     else:
@@ -55,6 +55,8 @@ class ModelFile(Header):
             raise self._wrong_kind("an embedding model")
         if self.architecture == "clip" or self.metadata("general.type") in ("adapter", "imatrix"):
             raise self._wrong_kind("an addition to a model, and not one itself")
+        if not is_head:  # some of a head's weights begin as zeros
+            blanks.check(self)
         params = llama_cpp.llama_model_default_params()
         params.vocab_only, params.load_mtp = not self.tensors, is_head
         params.no_alloc, params.load_mode, params.use_extra_bufts = True, llama_cpp.LLAMA_LOAD_MODE_NONE, False

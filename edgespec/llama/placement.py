@@ -10,6 +10,7 @@ import llama_cpp
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import head_formats, runtime
+from edgespec.llama.adapters import Adapters
 from edgespec.llama.devices import Device, as_list
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile, is_recurrent
@@ -41,6 +42,7 @@ class Placement:
     taps: tuple[int, ...] = ()  # layers whose inputs are kept for a head; see trace.py
     with_mtp: bool = False  # load the layers for multi-token prediction too
     watcher: "ctypes._FuncPointer | None" = None  # is shown the nodes of each pass; see skipping.py
+    adapters: Adapters = ()
 
     @property
     def cache_size(self) -> int:
@@ -167,5 +169,6 @@ def footprint(file: Header, placement: Placement) -> Footprint:
         for label in ("[:,]", "compute buffer")
     )
     trace = placement.context_size * len(placement.taps) * file.count("embedding_length") * floats
-    own = Footprint(file.size, cache + trace, graph + MAX_OUTPUTS * file.vocab_size * floats)
+    weights = file.size + sum(path.stat().st_size for path, _ in placement.adapters)
+    own = Footprint(weights, cache + trace, graph + MAX_OUTPUTS * file.vocab_size * floats)
     return own + replace(head_footprint(file, placement), weights=0) if placement.with_mtp else own

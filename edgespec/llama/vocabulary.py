@@ -13,6 +13,8 @@ import llama_cpp
 from edgespec.chat import reasoning
 from edgespec.chat.disguise import any_of
 from edgespec.chat.template import ChatTemplate, Rendered
+from edgespec.llama import runtime
+from edgespec.sampling.dry import Breakers, find_breakers
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -36,6 +38,7 @@ class Vocabulary:
         self.end_of_turn = eot if eot >= 0 else self.eos
         self._pieces: dict[int, bytes] = {}  # both are asked for in every round, and calls into llama.cpp are slow
         self._is_end: dict[int, bool] = {}
+        self.breakers = functools.lru_cache(8)(self._find_breakers)
 
     @functools.cached_property
     def longest_entry(self) -> int:
@@ -59,7 +62,7 @@ class Vocabulary:
     @functools.cached_property
     def suppressed(self) -> list[int]:
         """That the model's makers never let it write."""
-        count, listed = ctypes.c_int32(), llama_cpp.llama_cpp._lib["llama_vocab_get_suppress_tokens"]
+        count, listed = ctypes.c_int32(), runtime.LIBRARY["llama_vocab_get_suppress_tokens"]
         listed.restype = ctypes.POINTER(llama_cpp.llama_token)
         tokens = listed(ctypes.c_void_p(self._vocab), ctypes.byref(count))
         return [token for token in tokens[: count.value] if 0 <= token < self.size] if count.value else []
@@ -143,6 +146,12 @@ class Vocabulary:
         specials = [[self._special(spelling)] for spelling in parts[1::2]]
         joined = zip(map(self._encode_further, parts[::2]), [*specials, []], strict=True)
         return [token for plain, special in joined for token in plain + special]
+
+    def _find_breakers(self, texts: tuple[str, ...]) -> Breakers:
+        pieces = self.pieces()
+        for spelling, token in self.controls.items():
+            pieces[token] = spelling.encode()
+        return find_breakers(texts, pieces, self.encode_text)
 
     def _encode_further(self, text: str) -> list[int]:
         """SentencePiece puts a space before every text, so this one follows another."""

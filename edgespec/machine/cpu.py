@@ -15,7 +15,8 @@ import psutil
 from edgespec.machine.cgroup import folders, read
 
 ROOT = Path("/")
-FAST_ENOUGH = 0.6  # of the fastest core's capacity: a phone's middle cores pass, and its little ones do not
+FAST_ENOUGH = 0.6  # of the fastest core's frequency, where the kernel gives no capacities
+WORTH_MORE_THREADS = 1.1  # the gain that slower cores must promise
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -28,12 +29,24 @@ def fast_cores(root: Path = ROOT) -> int:
         return int(sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
     allowed = os.sched_getaffinity(0)
     efficient = parse_cpu_list(read(root / "sys/devices/cpu_atom/cpus"))  # of Intel's hybrid processors
-    speeds = {}
+    speeds, has_capacities = {}, False
     for number in allowed - efficient or allowed:
         folder = root / f"sys/devices/system/cpu/cpu{number}"
         core = read(folder / "topology/thread_siblings_list") or number
-        speeds[core] = int(read(folder / "cpu_capacity") or read(folder / "cpufreq/cpuinfo_max_freq") or 1)
+        has_capacities |= bool(capacity := read(folder / "cpu_capacity"))
+        speeds[core] = int(capacity or read(folder / "cpufreq/cpuinfo_max_freq") or 1)
+    if has_capacities:
+        return best_count(sorted(speeds.values(), reverse=True))
     return sum(speed >= FAST_ENOUGH * max(speeds.values()) for speed in speeds.values())
+
+
+def best_count(capacities: list[int]) -> int:
+    """Of cores, the fastest first. A pass goes at the pace of its slowest thread."""
+    best = 0
+    for count in (len(capacities) - capacities[::-1].index(capacity) for capacity in dict.fromkeys(capacities)):
+        if count * capacities[count - 1] >= WORTH_MORE_THREADS * best * capacities[best - 1]:
+            best = count
+    return best
 
 
 def quota(root: Path = ROOT) -> float | None:

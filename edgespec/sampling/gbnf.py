@@ -3,13 +3,25 @@
 import graphlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from llguidance import gbnf_to_lark as converter
 
+from edgespec.sampling.lexemes import Lexemes, Rules, references
+
 ESCAPE = re.compile(r"\\(u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)")
+# A rule for a token, or else something in which such a text would be none.
+TOKEN = re.compile(r"""(?P<no>!?)(?P<token><\[[\d\s,-]+\]>|<[^<>\n]+>)|"(?:\\.|[^\\"])*"|\[(?:\\.|[^\\\]])*\]|#.*""")
+
+
+class Parser(converter.GrammarParser):
+    def _parse_repetition(self, pos: converter.Position, nodes: list[converter.ASTNode]) -> converter.Position:
+        """A repeat may itself be repeated."""
+        while (after := super()._parse_repetition(pos, nodes)).pos > pos.pos:
+            pos = self._skip_space(after, allow_newlines=False)
+        return pos
 
 
 def respell(escape: re.Match[str]) -> str:
@@ -21,30 +33,23 @@ def respell(escape: re.Match[str]) -> str:
     return chr(code) if code > 0x7F else f"\\x{code:02x}"
 
 
-def to_lark(gbnf: str, max_optional: int) -> str:
-    parsed = converter.GrammarParser().parse(ESCAPE.sub(respell, gbnf))
-    if "root" not in parsed:
-        raise ValueError("it has no rule named root")
-    # Lark ignores the case of a name, and keeps `start` for itself.
-    names = {name: f"r{number}" for number, name in enumerate(parsed)}
-    nodes: list[converter.ASTNode] = list(parsed.values())
-    for node in nodes:
-        nodes += node.children()
-        if isinstance(node, converter.RuleNode | converter.RuleRefNode):
-            if node.name not in names:
-                raise ValueError(f"it has no rule named {node.name}")
-            node.name = names[node.name]
-        elif isinstance(node, converter.RegexNode) and node.rx == ".":
-            node.rx = "(?s:.)"  # it matches a new line too
-    rules = {rule.name: rule for rule in parsed.values()}
-    # llguidance reads a rule without recursion as one greedy word, but never the root. Under a new root, a whole
-    # grammar without recursion is one word, which is exact.
-    rules["root"] = converter.RuleNode("root", converter.RuleRefNode(names["root"]), "")
+def to_lark(gbnf: str, max_optional: int, token_of: Callable[[str], int]) -> str:
+    tokens: dict[str, str] = {}  # in Lark, by the name that stands in for each
+
+    def stand_in(match: re.Match[str]) -> str:
+        if not (token := match["token"]):
+            return match[0]
+        ids = re.sub(r"\s", "", token[2:-2]) if token.startswith("<[") else token_of(token)
+        tokens[name := f"--token-{len(tokens)}"] = f"<[{'^' * len(match['no'])}{ids}]>"
+        return f" {name}"
+
+    parsed = Parser().parse(ESCAPE.sub(respell, TOKEN.sub(stand_in, gbnf)))
+    rules = {name: rule.alternatives.simplify() for name, rule in parsed.items()}
+    for name in ("root", *(name for body in rules.values() for name in references(body))):
+        if name not in rules and name not in tokens:
+            raise ValueError(f"it has no rule named {name}")
     check_optional_items(rules, words := words_among(rules), max_optional)
-    for name in words:  # the converter would find them too, but with a sweep of the grammar for each
-        rules[name].rule_is_terminal = True
-    converter.resolve(rules)
-    return "\n".join(map(str, rules.values()))
+    return Lexemes(rules, words, tokens).to_lark()
 
 
 class Run(NamedTuple):
@@ -54,32 +59,25 @@ class Run(NamedTuple):
     longest: int  # the most optional items that it has in a row
 
 
-def words_among(rules: dict[str, converter.RuleNode]) -> list[str]:
-    """The rules that lead to no recursion, each after those that it names."""
-    sorter = graphlib.TopologicalSorter({name: references(rule) for name, rule in rules.items() if name != "root"})
+def words_among(rules: Rules) -> list[str]:
+    """The rules that lead to no recursion and to no token, each after those that it names."""
+    sorter = graphlib.TopologicalSorter({name: references(body) for name, body in rules.items()})
     with suppress(graphlib.CycleError):
         sorter.prepare()
     words: list[str] = []
-    while ready := sorter.get_ready():
+    while ready := [name for name in sorter.get_ready() if name in rules]:
         words += ready
         sorter.done(*ready)
     return words
 
 
-def check_optional_items(rules: dict[str, converter.RuleNode], words: list[str], limit: int) -> None:
+def check_optional_items(rules: Rules, words: list[str], limit: int) -> None:
     """A word's items count in the place of its name, because llguidance writes it out."""
     runs: dict[str, Run] = {}
     for name in words:
-        runs[name] = run_of(rules[name].alternatives, runs)
-    if any(run_of(rule.alternatives, runs).longest > limit for rule in rules.values()):
+        runs[name] = run_of(rules[name], runs)
+    if any(run_of(body, runs).longest > limit for body in rules.values()):
         raise ValueError(f"it has more than the limit of {limit:,} optional items in a row")
-
-
-def references(node: converter.ASTNode) -> Iterator[str]:
-    if isinstance(node, converter.RuleRefNode):
-        yield node.name
-    for child in node.children():
-        yield from references(child)
 
 
 def run_of(node: converter.ASTNode, known: dict[str, Run]) -> Run:

@@ -1,12 +1,16 @@
 """Keeps a reply within a JSON schema or a GBNF grammar, through llguidance."""
 
+import functools
 import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from edgespec.errors import SetupError
 from edgespec.model import shared_length
+from edgespec.sampling import schemas
 from edgespec.sampling.sampler import Mask, NoChoiceError
 from edgespec.settings import Sampling
 
@@ -18,6 +22,9 @@ MAX_PARTS = 1000  # objects, or rules and groups. Each may hold the next, and ll
 # llguidance takes time and memory by the cube of a run of optional items, and cannot be stopped while it compiles.
 MAX_ITEMS = 1000  # optional ones in a row, repeats in one pattern, or properties of one object
 PROPERTY_LISTS = ("properties", "required")
+LENIENT = {"lenient": True, "coerce_one_of": True}
+# Of llguidance's parser, for one mask. A grammar that is read a character at a time needs more than the usual 50,000.
+MAX_STEPS = 20_000_000
 REMEMBERED = 64  # masks: those of one round's nodes
 
 
@@ -33,24 +40,52 @@ def matchers() -> "type[LLMatcher]":
     return LLMatcher
 
 
-def grammar_of(sampling: Sampling) -> str | None:
-    """In llguidance's own form, and checked as far as that can be done without a vocabulary."""
-    if sampling.json_schema is None and sampling.grammar is None:
+@dataclass(frozen=True)
+class Enforced:
+    schema: schemas.Schema
+    left_out: tuple[str, ...]  # what its grammar does not enforce
+
+
+def enforceable(schema: Mapping[str, object], what: str, is_strict: bool = False) -> Enforced:
+    """`what` names it in an error."""
+    try:
+        result = _enforceable(json.dumps(schema, allow_nan=False))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise refusal(what, str(error)) from error
+    # JSON Schema itself treats a format as a remark.
+    if is_strict and (binding := [part for part in result.left_out if not part.startswith("Unknown format")]):
+        raise refusal(f"strict {what}", f"edgespec cannot enforce this: {binding[0]}")
+    return result
+
+
+@functools.lru_cache(maxsize=512)  # an agent sends the same tools with every request
+def _enforceable(source: str) -> Enforced:
+    check_json_schema(source)
+    left_out = schemas.drop_unusable(schema := json.loads(source))
+    schemas.close_objects(schema)
+    warnings = validate(f"start: %json {json.dumps(schema | {'x-guidance': LENIENT})}")
+    return Enforced(schema, tuple(dict.fromkeys([*left_out, *warnings])))
+
+
+def reply_schema(sampling: Sampling) -> Enforced:
+    return enforceable(sampling.json_schema or {}, "JSON schema")
+
+
+def grammar_of(sampling: Sampling, token_of: Callable[[str], int] = lambda _: 0) -> str | None:
+    """In llguidance's own form. Without `token_of`, it is only checked as far as can be done without a vocabulary."""
+    if sampling.json_schema is not None:
+        options = json_layout(", ", ": ") | LENIENT
+        return matchers().grammar_from_json_schema(json.dumps(reply_schema(sampling).schema), options)  # type: ignore[arg-type]
+    if sampling.grammar is None:
         return None
     matcher = matchers()
     from edgespec.sampling.gbnf import to_lark
 
     try:
-        if sampling.grammar is None:
-            check_json_schema(source := json.dumps(sampling.json_schema, allow_nan=False))
-            grammar = matcher.grammar_from_json_schema(source, json_layout(", ", ": "))  # type: ignore[arg-type]
-        else:
-            check_size(sampling.grammar, ["::=", "("], "rules and groups")
-            grammar = matcher.grammar_from_lark(to_lark(sampling.grammar, MAX_ITEMS))
-        validate(grammar)
+        check_size(sampling.grammar, ["::=", "("], "rules and groups")
+        validate(grammar := matcher.grammar_from_lark(to_lark(sampling.grammar, MAX_ITEMS, token_of)))
     except Exception as error:  # the parser of GBNF raises plain ones
-        what = "JSON schema" if sampling.grammar is None else "grammar"
-        raise refusal(what, str(error) or type(error).__name__) from error
+        raise refusal("grammar", str(error) or type(error).__name__) from error
     return grammar
 
 
@@ -106,16 +141,21 @@ def check_json_schema(source: str) -> None:
 
 
 def refusal(what: str, reason: str) -> GrammarError:
+    first, *rest = reason.strip().splitlines()
+    causes = [line.removeprefix("error:") for line in rest if line.startswith("error:")]  # of a regular expression
     return GrammarError(
-        f"The {what} cannot be used: {reason.strip().splitlines()[0][:300]}. Correct it, or simplify it."
+        f"The {what} cannot be used: {''.join([first, *causes[:1]])[:300]}. Correct it, or simplify it."
     )
 
 
 class GrammarConstraint:
     """Serves one reply. What it allows depends only on the tokens that it is given, so rejected ones leave no trace."""
 
-    def __init__(self, grammar: str, tokenizer: "LLTokenizer", ends: list[int]) -> None:
-        self._untouched = matchers()(tokenizer, grammar, log_level=0)
+    def __init__(self, grammar: str, tokenizer: "LLTokenizer", ends: list[int], is_gbnf: bool = False) -> None:
+        from llguidance import LLParserLimits
+
+        limits = LLParserLimits(step_max_items=MAX_STEPS) if is_gbnf else None
+        self._untouched = matchers()(tokenizer, grammar, log_level=0, limits=limits)
         self._matcher, self._ends = self._untouched.deep_copy(), ends
         self._consumed: list[int] | None = None  # None while the matcher is new
         self._masks: dict[tuple[int, ...], Mask | str] = {}  # a text is the reason why there is no mask

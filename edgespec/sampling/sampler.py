@@ -1,10 +1,11 @@
 """From logits to probabilities and tokens, the same way for target and draft."""
 
+import functools
 import math
 import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError
 from edgespec.model import Logits
+from edgespec.sampling.dry import Breakers, penalize_repetitions
 from edgespec.settings import Sampling
 
 BANNED = -1e9  # as a bias. It is finite, so that a grammar can still force such a token
@@ -100,10 +102,19 @@ def penalize(logits: Logits, history: Sequence[int], settings: Sampling) -> Logi
     return logits
 
 
-def adjust(logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None) -> Logits:
+def adjust(
+    logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None, breakers: Breakers | None = None
+) -> Logits:
     """Penalties and a constraint."""
     logits = penalize(logits, history, settings)
+    if settings.dry_multiplier:
+        logits = penalize_repetitions(logits, history, settings, breakers or {})
     return logits if allowed is None else np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+
+
+def is_greedy(settings: Sampling) -> bool:
+    """Typical-p and XTC may remove the likeliest token, also at temperature 0."""
+    return settings.temperature == 0 and settings.typical_p == 1 and not settings.xtc_probability
 
 
 def best_token(logits: Logits) -> int:
@@ -128,22 +139,55 @@ def ranking(tokens: list[int], scores: list[float]) -> Ranking:
 
 
 def to_distribution(
-    logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None = None
+    logits: Logits,
+    history: Sequence[int],
+    settings: Sampling,
+    allowed: Mask | None = None,
+    breakers: Breakers | None = None,
 ) -> Distribution:
-    """`adjust`, then top-k, top-p, min-p and temperature, in llama.cpp's order. The likeliest token comes first."""
-    best = best_token(logits := adjust(logits, history, settings, allowed))
-    if settings.temperature == 0:
+    """`adjust`, then top-n-sigma, top-k, typical-p, top-p, min-p, XTC and temperature, in llama.cpp's order."""
+    best = best_token(logits := adjust(logits, history, settings, allowed, breakers))
+    if is_greedy(settings):
         return Distribution.certain(best)
+    if settings.top_n_sigma > 0:
+        spread = logits[logits > min(BANNED / 2, logits[best] - 1000)].std(dtype=np.float64)
+        logits = np.where(logits >= logits[best] - settings.top_n_sigma * spread, logits, np.float32(-np.inf))
+    pool = top_ids(logits, settings.top_k) if settings.top_k else np.arange(len(logits))
+    if settings.typical_p < 1:
+        pool = pool[typical(softmax(logits[pool]), settings.typical_p)]
 
     # min-p and top-p both keep a prefix of the sorted tokens, so only what min-p keeps needs sorting.
-    pool = top_ids(logits, settings.top_k) if settings.top_k else np.arange(len(logits))
     probs = softmax(logits[pool])
     kept = np.flatnonzero((probs >= settings.min_p * probs.max()) & (logits[pool] > -np.inf))
     kept = kept[np.argsort(-probs[kept], kind="stable")]
     if settings.top_p < 1:
         kept = kept[: probs[kept].cumsum().searchsorted(settings.top_p) + 1]
     ids = pool[kept]
-    return Distribution(ids, softmax(logits[ids], settings.temperature))
+    probs = softmax(logits[ids], settings.temperature)
+    return (
+        with_xtc(Distribution(ids, probs), logits[ids], settings)
+        if settings.xtc_probability
+        else Distribution(ids, probs)
+    )
+
+
+def typical(probs: Probs, mass: float) -> Ids:
+    """The places of the tokens whose surprise is nearest to the entropy."""
+    (possible,) = probs.nonzero()
+    surprises = -np.log(probs[possible])
+    order: Ids = possible[np.argsort(np.abs(surprises - probs[possible] @ surprises), kind="stable")]
+    return order[: probs[order].cumsum().searchsorted(mass, side="right") + 1]
+
+
+def with_xtc(choices: Distribution, logits: Logits, settings: Sampling) -> Distribution:
+    """With some probability, XTC removes all the likely tokens but the last. Both cases make up one distribution."""
+    removed = np.count_nonzero(softmax(logits) >= settings.xtc_threshold) - 1
+    if removed < 1 or settings.xtc_threshold > 0.5:
+        return choices
+    probs = (1 - settings.xtc_probability) * choices.probs
+    probs[removed:] += settings.xtc_probability * softmax(logits[removed:], settings.temperature)
+    order = np.argsort(-probs, kind="stable")[: np.count_nonzero(probs)]
+    return Distribution(choices.ids[order], probs[order])
 
 
 def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -167,8 +211,9 @@ class Sampler:
         constraint: Constraint | None = None,
         banned: Sequence[int] = (),
         last_step: Callable[[Distribution], Distribution] | None = None,
+        breakers: Breakers | None = None,
     ) -> None:
-        self.settings, self.constraint, self._last_step = settings, constraint, last_step
+        self.settings, self.constraint, self._last_step, self._breakers = settings, constraint, last_step, breakers
         self.prompt_length = 0  # where the reply begins in a history
         self.coupled = coupled or settings.temperature == 0
         seeds = np.random.SeedSequence(secrets.randbits(64) if settings.seed is None else settings.seed)
@@ -179,7 +224,7 @@ class Sampler:
         self._biases = np.array(list(self._bias.values()), np.float32)
 
     def distribution(self, logits: Logits, history: Sequence[int]) -> Distribution:
-        choices = to_distribution(self._biased(logits), history, self.settings, self.allowed(history))
+        choices = to_distribution(self._biased(logits), history, self.settings, self.allowed(history), self._breakers)
         return self._last_step(choices) if self._last_step else choices
 
     def allowed(self, history: Sequence[int]) -> Mask | None:
@@ -193,20 +238,20 @@ class Sampler:
 
     def choose(self, logits: Logits, history: Sequence[int]) -> int:
         """The coupled rule's token after `history`."""
-        if self.settings.temperature == 0:
+        if is_greedy(self.settings):
             return best_token(self._adjusted(logits, history))
         choices = self.distribution(logits, history)
         return int(choices.ids[self._noisy_scores(choices, len(history)).argmax() if len(choices.ids) > 1 else 0])
 
     def preferences(self, logits: Logits, history: Sequence[int], count: int = RANKED) -> Ranking:
         """A draft's view of what `choose` will give for the target: its own choice first, then the runners-up."""
-        if self.settings.temperature == 0:
+        if is_greedy(self.settings):
             return favourites(self._adjusted(logits, history), count)
         return self._noisy_ranking(self.distribution(logits, history), len(history), count)
 
     def preferences_among(self, weights: Mapping[int, float], history: Sequence[int]) -> Ranking:
         """The same for a draft that only has a weight for each of a few tokens. The rejection rule has no noise."""
-        settings, allowed, tokens = self.settings, self.allowed(history), list(weights)
+        settings, allowed, tokens = self._for_a_few, self.allowed(history), list(weights)
         if not tokens:
             raise NoChoiceError("The draft has no token to offer.")
         is_biased = not self._bias.keys().isdisjoint(tokens)
@@ -224,14 +269,19 @@ class Sampler:
         places, probs = favourites(adjust(logits, seen, settings, allowed), RANKED)
         return [tokens[place] for place in places], probs
 
+    @functools.cached_property
+    def _for_a_few(self) -> Sampling:
+        """Without the samplers that need the whole vocabulary, or the whole text."""
+        return replace(self.settings, top_n_sigma=-1, dry_multiplier=0)
+
     def _noisy_ranking(self, choices: Distribution, position: int, count: int) -> Ranking:
         # Undoing the temperature puts the gaps back on the scale of logits, where the two models' errors are.
-        scores = self._noisy_scores(choices, position) * self.settings.temperature
+        scores = self._noisy_scores(choices, position) * (self.settings.temperature or 1)
         order = np.argsort(-scores)[:count]
         return ranking(choices.ids[order].tolist(), scores[order].tolist())
 
     def _adjusted(self, logits: Logits, history: Sequence[int]) -> Logits:
-        return adjust(self._biased(logits), history, self.settings, self.allowed(history))
+        return adjust(self._biased(logits), history, self.settings, self.allowed(history), self._breakers)
 
     def _biased(self, logits: Logits) -> Logits:
         if len(self._biases):

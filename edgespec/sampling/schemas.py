@@ -14,6 +14,8 @@ NO_BOUND = 1e18  # libraries write a type's whole range as its bounds
 INNER = ("items", "additionalItems", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf")
 INNER_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 COMBINING = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties")
+BEYOND_REGULAR = r"\(\?<?[=!]|\\[1-9bB]"
+LOOKAROUND = r"\(\?<?[=!](?:\\.|\[(?:\\.|[^\\\]])*\]|[^\\()\[])*\)"  # without a group inside
 MAX_STEPS = 32  # from one reference or alternative to the next
 
 
@@ -56,12 +58,17 @@ def drop_unusable(schema: Schema) -> list[str]:
         for key in BOUNDS:
             if isinstance(bound := part.get(key), int | float) and abs(bound) >= NO_BOUND:
                 del part[key]
+        if isinstance(part.get("prefixItems"), dict):  # llama.cpp takes it for `items`
+            part.setdefault("items", part.pop("prefixItems"))
         if part.get("propertyNames") == {"type": "string"}:
             del part["propertyNames"]
-        if isinstance(pattern := part.get("pattern"), str) and re.search(r"\(\?<?[=!]|\\[1-9bB]", pattern):
-            del part["pattern"]
+        if isinstance(pattern := part.get("pattern"), str) and re.search(BEYOND_REGULAR, pattern):
+            part["pattern"] = simpler = re.sub(LOOKAROUND, "", pattern)  # which allows more, never less
+            if re.search(BEYOND_REGULAR, simpler):
+                del part["pattern"]
             dropped.append("a pattern that looks ahead or back")
-        part.pop("discriminator", None)  # OpenAPI's hint, which the alternatives repeat
+        if part.pop("discriminator", None) and "oneOf" in part and "anyOf" not in part:
+            part["anyOf"] = part.pop("oneOf")  # OpenAPI's hint says that no value follows two of them
     return dropped
 
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from edgespec.errors import EdgespecError
 from edgespec.server.errors import ApiError
@@ -82,7 +82,7 @@ class BatchFiles:
         query = f"SELECT number, key, text, custom_id, {owner} FROM lines WHERE NOT is_done"
         return map(Line._make, self._table.execute(f"{query} ORDER BY number"))
 
-    def write_response(self, line: Line, body: object) -> None:
+    def write_response(self, line: Line, body: Any) -> None:  # noqa: ANN401 - a response's JSON
         self._write(line, {"status_code": 200, "request_id": body["id"], "body": body}, None)
 
     def write_error(self, line: Line, error: ApiError) -> None:

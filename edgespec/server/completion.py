@@ -22,6 +22,7 @@ ROUTES: dict[str, type[Body]] = {
     "/infill": InfillBody,
 }
 MAX_LOGPROB_ENTRIES = 1_000_000  # in a response with several choices; each takes about 300 bytes
+USUAL_LIMIT = 4096  # tokens of each such choice, unless the request sets its own
 
 
 class Completion:
@@ -56,9 +57,11 @@ class Completion:
         return index, stream
 
     def _check_logprobs(self) -> None:
-        if self.choices == 1 or self._sampling.logprobs is None:
+        if self.choices == 1 or (alternatives := self._sampling.logprobs) is None:
             return
-        tokens = min(self._engine.context_size, self._sampling.max_tokens or self._engine.context_size)
-        if (entries := self.choices * tokens * (self._sampling.logprobs + 1)) > MAX_LOGPROB_ENTRIES:
+        if not self._sampling.max_tokens:  # a long context would otherwise be a reason to refuse
+            self._sampling = replace(self._sampling, max_tokens=USUAL_LIMIT)
+        tokens = min(self._engine.context_size, self._sampling.max_tokens or USUAL_LIMIT)
+        if (entries := self.choices * tokens * (alternatives + 1)) > MAX_LOGPROB_ENTRIES:
             message = f"The choices could have {entries:,} log-probabilities, and the limit is {MAX_LOGPROB_ENTRIES:,}."
             raise ApiError(400, f"{message} Lower n or max_tokens.", "logprobs")

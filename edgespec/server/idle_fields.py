@@ -11,20 +11,19 @@ WITHOUT_EFFECT = frozenset({
     # Ollama's. A prompt is never cut to fit, so num_ctx could not change a reply.
     "keep_alive", "num_ctx", "num_keep", "num_batch", "num_thread", "num_gpu", "main_gpu", "use_mmap", "numa",
     # These only tune a sampler that must be off.
-    "dynatemp_exponent", "xtc_threshold", "mirostat_tau", "mirostat_eta", "adaptive_decay",
-    "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers",
+    "dynatemp_exponent", "mirostat_tau", "mirostat_eta", "adaptive_decay",
 })  # fmt: skip
 # What is not supported may still be sent with a value that asks for nothing.
 IDLE: dict[str, tuple[object, ...]] = {
     **{"best_of": (1,), "echo": (False,), "suffix": ("",), "modalities": (["text"],), "verbosity": ("medium",)},
     **{"tools": ([],), "functions": ([],), "tool_choice": ("none", "auto"), "function_call": ("none", "auto")},
     **{"background": (False,), "truncation": ("disabled",), "top_logprobs": (0,), "mcp_servers": ([],)},
-    **{"typical_p": (1,), "tfs_z": (1,), "top_n_sigma": (-1, 0), "xtc_probability": (0,), "dry_multiplier": (0,)},
     **{"mirostat": (0,), "dynatemp_range": (0,), "adaptive_target": (-1,), "min_keep": (0, 1), "top_a": (0,)},
     **{"n_probs": (0,), "post_sampling_probs": (False,), "return_tokens": (False,), "response_fields": ([],)},
     **{"lora": ([],), "grammar_lazy": (False,), "grammar_triggers": ([],), "preserved_tokens": ([],)},
     **{"reasoning_control": (False,), "reasoning_budget_message": ("",), "image_data": ([],), "images": ([],)},
-    **{"penalize_newline": (True,), "penalize_nl": (True,), "raw": (False,), "repetition_penalty": (1,)},
+    **{"raw": (False,)},
+    **{"penalize_newline": (True,), "penalize_nl": (True,), "repetition_penalty": (1,), "tfs_z": (1,)},
 }
 
 

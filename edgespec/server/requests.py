@@ -16,6 +16,7 @@ from edgespec.chat.messages import parse_content, parse_text
 from edgespec.chat.options import NO_OPTIONS
 from edgespec.engine.api import prompts_of
 from edgespec.engine.prompts import Prompt
+from edgespec.sampling.grammar import enforceable
 from edgespec.server.errors import ApiError
 from edgespec.server.idle_fields import is_idle
 from edgespec.server.service import Service
@@ -27,8 +28,9 @@ MAX_CHOICES, MAX_STOPS = 128, 16
 # llama.cpp's samplers in their usual order, each with the settings that switch it off.
 SAMPLERS: dict[str, dict[str, float]] = {
     "penalties": {"repeat_last_n": 0},
-    **{"dry": {}, "top_n_sigma": {}, "top_k": {"top_k": 0}, "typ_p": {}, "top_p": {"top_p": 1}, "min_p": {"min_p": 0}},
-    **{"xtc": {}, "temperature": {"temperature": 1}, "infill": {}},
+    **{"dry": {"dry_multiplier": 0}, "top_n_sigma": {"top_n_sigma": -1}, "top_k": {"top_k": 0}},
+    **{"typ_p": {"typical_p": 1}, "top_p": {"top_p": 1}, "min_p": {"min_p": 0}, "xtc": {"xtc_probability": 0}},
+    **{"temperature": {"temperature": 1}, "infill": {}},
 }
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -47,6 +49,7 @@ class StreamOptions(Fields):
 
 class Schema(Fields):
     definition: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(Fields):
@@ -66,6 +69,8 @@ class ResponseFormat(Fields):
         ):
             message = "response_format has a json_schema if, and only if, that is its type."
             raise ApiError(400, message, "response_format")
+        if self.json_schema and self.json_schema.strict:
+            enforceable(self.json_schema.definition, "schema in `response_format`", is_strict=True)
         return {"type": "object"} if schema is None and self.type != "text" else schema
 
 
@@ -101,6 +106,15 @@ class Body(Fields):
     repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     repeat_last_n: Annotated[int, Field(ge=-1)] | None = None
     ignore_eos: bool | None = None
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: Any = None
     samplers: Any = None
     n_indent: Annotated[int, Field(ge=0)] | None = None
     t_max_predict_ms: float | None = None
@@ -139,8 +153,11 @@ class Body(Fields):
         }
 
     def sampling(self, service: Service) -> Sampling:
-        same = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repeat_penalty"
-        given = {name: getattr(self, name) for name in (*same, "repeat_last_n", "ignore_eos")}
+        # Where a field has the name of a setting, it has its meaning, unless it is read below.
+        given = {name: value for name, value in vars(self).items() if name in vars(service.sampling)}
+        given |= {"seed": None, "logprobs": None}
+        if not self.dry_multiplier and not service.sampling.dry_multiplier:  # idle values vary
+            given = {name: value for name, value in given.items() if not name.startswith("dry_")}
         given |= {"top_k": self.top_k and max(0, self.top_k), "stop": stops_of(self.stop, "stop")}
         given |= {"max_tokens": self._limit(), "grammar": self.grammar or None, "json_schema": self._schema()}
         given["logit_bias"] = biases_of(self.logit_bias, service)

@@ -38,4 +38,10 @@ class Service:
     speculation: Speculation
     options: ChatOptions = NO_OPTIONS
     reasoning_format: str = "none"
+    opening: Sequence[Message] = ()  # with which the model's Modelfile begins every conversation
     conversations: Conversations = field(default_factory=Conversations)
+
+    def begun(self, messages: Sequence[Message]) -> list[Message]:
+        """A request's own system prompt replaces the Modelfile's."""
+        own = [message for message in messages[:1] if message.role == "system"]
+        return [*own, *(m for m in self.opening if not own or m.role != "system"), *messages[len(own) :]]

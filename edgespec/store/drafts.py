@@ -13,7 +13,7 @@ from edgespec.llama.header import Header
 from edgespec.llama.parts import parts_of
 from edgespec.llama.vocabulary_match import MAX_PADDING, first_difference, is_shared
 from edgespec.machine.memory import in_words
-from edgespec.store import catalog, draft_kinds, local, published, trained
+from edgespec.store import catalog, draft_kinds, local, published, trained, trial
 from edgespec.store.draft_gains import acceptance_of, expected_gain, gain_of, is_chat_model
 from edgespec.store.local import LocalModel
 
@@ -41,8 +41,8 @@ def readable(models: Iterable[LocalModel], largest: float = float("inf")) -> Ite
                     yield model.name, header
 
 
-def candidates(target: Header, among: Iterable[Named] | None = None) -> list[Named]:
-    """The files that fit and may pay, best first. By default, of those on this machine."""
+def candidates(target: Header, among: Iterable[Named] | None = None) -> list[tuple[str, Path]]:
+    """The files that fit and may pay, best first. By default, of those on this machine, read one at a time."""
     if among is None:
         among = readable((*local.models(), *neighbours(target.path)), LARGEST_SHARE * size_read(target))
     ranked = []
@@ -51,8 +51,8 @@ def candidates(target: Header, among: Iterable[Named] | None = None) -> list[Nam
             if may_pay(target, draft) and not why_not(target, draft) and is_meant_for(target, draft):
                 record = trained.record_of(draft)
                 is_distilled = bool(record and record.kind == "distill")  # and so better than the model it came from
-                ranked.append(((is_distilled, expected_gain(target, draft)), name, draft))
-    return [(name, draft) for _, name, draft in sorted(ranked, key=lambda entry: entry[0], reverse=True)]
+                ranked.append(((is_distilled, expected_gain(target, draft)), name, draft.path))
+    return [(name, path) for _, name, path in sorted(ranked, key=lambda entry: entry[0], reverse=True)]
 
 
 def may_pay(target: Header, draft: Header) -> bool:
@@ -80,10 +80,10 @@ def pairs(models: Iterable[LocalModel]) -> dict[str, str]:
 
 def best(target: Header, methods: Collection[str] = OF_A_DRAFT) -> Named | None:
     """Its name and its file, which the caller closes."""
-    for name, header in candidates(target):
+    for name, path in candidates(target):
         with suppress(EdgespecError, OSError):  # opening raises for one that llama.cpp cannot run
-            if draft_kinds.method_of(header) in methods:
-                return name, draft_kinds.open_draft(header.path)
+            if draft_kinds.method_of(Header(path)) in methods and trial.survives(path):
+                return name, draft_kinds.open_draft(path)
     return None
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.parts import parts_of
@@ -41,13 +42,23 @@ class HubName:
             for file in models:
                 if re.search(rf"(^|[-._/]){re.escape(tag)}[-./]", file, re.IGNORECASE):
                     return file
-        return None if self.tag else next(iter(models), None)
+        return None if self.tag else min(models, key=distance_from_the_usual, default=None)
+
+
+def distance_from_the_usual(file: str) -> tuple[float, bool]:
+    """From the bits of Q4_K_M. More are better than fewer, and a K-quant of medium size than its relatives."""
+    quant = "".join(QUANT.findall(file)[-1:]).upper()
+    bits = int(digits[0]) if (digits := re.search(r"\d+", quant)) else 16
+    return bits - 4 if bits >= 4 else 8.5 - bits, not quant.endswith("K_M")
 
 
 def parse(name: str) -> HubName | None:
     if not (prefix := PREFIX.match(name)):
         return None
-    if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)/?(?::(.+))?", name[prefix.end() :])):
+    rest = re.sub(r"(/tree/main/?)?([?#].*)?\Z", "", name[prefix.end() :])
+    if address := re.fullmatch(r"([^/]+/[^/]+)/(?:resolve|blob)/main/(.+\.gguf)", rest, re.IGNORECASE):  # of a file
+        rest = f"{address[1]}:{unquote(address[2])}"
+    if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)/?(?::(.+))?", rest)):
         raise EdgespecError(
             f"{name} is not a model's name on the hub. Write it as hf.co/OWNER/REPO or hf.co/OWNER/REPO:QUANT."
         )

@@ -28,6 +28,7 @@ class LocalModel:
     owner: str
     repository: str | None = None  # on the hub, where it is known
     file: str = ""  # within that
+    manifest: Path | None = None  # Ollama's
 
     @property
     def folder(self) -> Path:
@@ -128,7 +129,7 @@ def in_ollama() -> Iterator[LocalModel]:
                 layers = json.loads(manifest.read_bytes())["layers"]
                 (digest,) = (layer["digest"] for layer in layers if layer["mediaType"] == OLLAMA_MODEL)
                 if (blob := folder / "blobs" / str(digest).replace(":", "-")).is_file():
-                    yield LocalModel(name, blob, OLLAMA)
+                    yield LocalModel(name, blob, OLLAMA, manifest=manifest)
 
 
 def in_lm_studio() -> Iterator[LocalModel]:

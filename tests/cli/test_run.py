@@ -75,7 +75,7 @@ def test_a_model_without_a_template_says_so_and_works_raw(cli, tiny):
         (lambda data: data[:10], "truncated"),
         (lambda data: data[:3000], "truncated"),
         (lambda data: data[:-100], "truncated"),
-        (lambda data: data.replace(b"llama", b"lxama"), "does not know"),
+        (lambda data: data.replace(b"llama", b"lxama"), "too new"),
         (lambda data: data.replace(b"blk.1.attn_q", b"blk.1.attn_x"), "damaged"),
     ],
 )
@@ -118,9 +118,9 @@ def test_bad_prompts(cli, tiny, tmp_path):
         "--min-p 2",
         "--repeat-penalty 0",
         "--presence-penalty inf",
-        "--seed -1",
+        "--seed -2",
         "--max-tokens 0",
-        "--ctx-size 0",
+        "--ctx-size 1",
         "--threads 0",
         "--draft-length 1000",
         "--draft-length some",
@@ -132,7 +132,6 @@ def test_bad_prompts(cli, tiny, tmp_path):
         "--rpc a:1 --gpu-layers 0",
         "--stop=",
         "--system x --raw",
-        "--file x",
     ],
 )
 def test_wrong_usage_names_the_option(cli, flags):

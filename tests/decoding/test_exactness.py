@@ -78,6 +78,22 @@ def test_sampled_sequences_follow_the_target(draft_logits, length, settings, cou
     assert p > LEVEL and totals.drafted - totals.accepted > TRIALS / 20
 
 
+@pytest.mark.parametrize("coupled", [False, True], ids=["rejection", "coupled"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"typical_p": 0.7},
+        {"top_n_sigma": 1.8},
+        {"xtc_probability": 0.4},
+        {"dry_multiplier": 0.8, "dry_allowed_length": 1},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_sequences_follow_the_target_under_each_further_sampler(fields, coupled):
+    p, totals = p_value(chain(close_logits, 2), settings := replace(OPEN, **fields), coupled)
+    assert p > LEVEL and totals.drafted > totals.accepted and sequence_probs(settings) != sequence_probs(OPEN)
+
+
 ALL = ("draft", "lookup", "recycle", "lookahead")
 
 

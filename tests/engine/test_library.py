@@ -48,6 +48,7 @@ def test_the_public_names_and_fields():
     ("page", "outputs"),
     [
         ("README.md", [r"Paris.*\n 4, 5, 6"]),
+        ("docs/tools.md", [r"\w+"]),
         ("docs/library.md", [r"(stop|length) [\d.]+\n.*[a-z]\.", r"6, 7, 8, .* [23]\d\n"]),
     ],
 )
@@ -225,7 +226,7 @@ def test_a_reply_becomes_json(small):
         (lambda engine: Sampling(grammar=5), "grammar"),
         (lambda engine: Speculation(drafter=[1]), "drafter"),
         (lambda engine: Speculation(prediction=[1]), "prediction"),
-        (lambda engine: Loading(context_size=0), "context_size"),
+        (lambda engine: Loading(context_size=1), "context_size"),
         (lambda engine: Loading(parallel=0), "parallel"),
     ],
 )

@@ -125,7 +125,7 @@ def test_a_heads_kv_cache_is_counted_as_llama_cpp_makes_it(engine, tmp_path, mon
 def test_the_number_of_slots_and_their_cells_follow_the_memory(plan, kernels):
     ample, short, asked = plan(8000), plan(800), plan(800, parallel=16)
     assert [found.target.slots for found in (ample, short, asked)] == [8, 4, 16]
-    assert (ample.target.cache_size, ample.draft.cache_size) == (4096 + 7 * 1024, 2144 + 7 * 1024)
+    assert (ample.target.cache_size, ample.draft.cache_size) == (8192 + 7 * 1024, 2144 + 7 * 1024)
     assert 4096 < short.target.cache_size == asked.target.cache_size < 5120 and asked.needs.total < 800e6
 
 

@@ -61,7 +61,7 @@ def test_an_engine_has_the_prior_and_counts_only_active_experts_in_a_drafts_size
 def test_a_draft_that_is_small_only_beside_all_the_experts_is_not_chosen(tiny, user_home):
     draft = tiny(layers=4)
     few, every = (Header(tiny("experts", layers=4, metadata={"expert_used_count": used})) for used in (1, 4))
-    assert [[found.path for _, found in drafts.candidates(target)] for target in (few, every)] == [[], [draft]]
+    assert [[path for _, path in drafts.candidates(target)] for target in (few, every)] == [[], [draft]]
 
 
 def test_timed_passes_do_not_repeat_one_token(tiny, engine, monkeypatch):

@@ -112,7 +112,6 @@ def test_the_flags_take_files_as_people_save_them(cli, tiny, tmp_path):
         ("--json-schema-file", "{oops", "not a JSON schema"),
         ("--json-schema-file", "[]", "not an object"),
         ("--json-schema-file", '{"type": "colour"}', "colour"),
-        ("--json-schema-file", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
         ("--json-schema-file", '{"$ref": "other.json"}', "other.json"),
         ("--json-schema-file", '{"type": "integer", "minimum": 2, "maximum": 1}', "minimum"),
         ("--grammar-file", "root ::= missing", "missing"),

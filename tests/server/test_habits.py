@@ -65,7 +65,7 @@ def test_a_field_at_its_idle_value_changes_nothing(server, fields):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"mirostat": 2}, {"options": {"typical_p": 0.5}}, {"samplers": ["temperature", "top_k"]}, {"lora": [{"id": 0}]}],
+    [{"mirostat": 2}, {"options": {"tfs_z": 0.5}}, {"samplers": ["temperature", "top_k"]}, {"lora": [{"id": 0}]}],
 )
 def test_what_would_change_the_answer_and_cannot_be_honoured_is_refused(server, fields):
     check_error(
@@ -142,6 +142,10 @@ def test_tokens_templates_and_properties(server):
     assert post("/detokenize", tokens=tokens[1:])["content"] == " é<|im_end|>"
     assert [one["piece"] for one in post("/tokenize", content="é", with_pieces=True)["tokens"]] == [" ", [0xC3], [0xA9]]
     assert post("/apply-template", messages=ASK)["prompt"] == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert post("/apply-template", messages=ASK, add_generation_prompt=False)["prompt"].endswith("Hi<|im_end|>\n")
+    counted = post("/v1/chat/completions/input_tokens", messages=ASK)["input_tokens"]
+    assert counted == post("/v1/chat/completions", messages=ASK)["usage"]["prompt_tokens"]
+    assert counted == server.openai.responses.input_tokens.count(input="Hi").input_tokens
     assert server.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 4096
     check_error(server.http.post("/detokenize", json={"tokens": [10**6]}), 400, "token id")
     check_error(server.http.post("/tokenize", json={"content": {}}), 400, "content")

@@ -121,7 +121,7 @@ def test_list_and_bench_know_the_draft_that_run_would_take(cli, tiny, user_home,
         ({"metadata": {"pooling_type": 1}}, None, 1, "embedding model"),
         ({}, lambda data: data[:-100], 1, "truncated"),
         ({}, lambda data: b"some text", 1, "not a GGUF file"),
-        ({}, lambda data: data.replace(b"llama", b"lxama"), 1, "does not know"),
+        ({}, lambda data: data.replace(b"llama", b"lxama"), 1, "too new"),
     ],
 )
 def test_inspect_gives_a_verdict_and_its_reason_for_any_file(cli, tiny, user_home, options, damage, status, words):

@@ -1,49 +1,24 @@
 """Writes the grammar of a reply's calls, in llguidance's dialect of Lark."""
 
 import copy
-import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 from edgespec.chat.calls.format import BARE_KEY, HOLES, CallFormat, Notation, Pairs
 from edgespec.chat.tools import Tool
 from edgespec.sampling import schemas
-from edgespec.sampling.grammar import check_json_schema, json_layout, refusal, regex_for_lark, validate
+from edgespec.sampling.grammar import LENIENT, Enforced, enforceable, json_layout, regex_for_lark
 from edgespec.sampling.schemas import Schema
 
 PYTHON_CONSTANTS = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
 SINGLE_QUOTED = r"""/'([^'\\\x00-\x08\x0b-\x1f]|\\['"\\\/bfnrt])*'/"""
 STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
-LENIENT = {"lenient": True, "coerce_one_of": True}
 MAX_ITEMS = 1000  # of an array, that are counted
 
 
-@dataclass(frozen=True)
-class Enforced:
-    schema: Schema
-    left_out: tuple[str, ...]  # what its grammar does not enforce
-
-
 def enforced(tool: Tool) -> Enforced:
-    try:
-        result = _enforced(json.dumps(tool.parameters))
-    except ValueError as error:
-        raise refusal(f"schema in `{tool.place}`", str(error)) from error
-    if tool.strict and result.left_out:
-        raise refusal(f"strict schema in `{tool.place}`", f"edgespec cannot enforce {result.left_out[0]}")
-    return result
-
-
-@functools.lru_cache(maxsize=512)  # an agent sends the same tools with every request
-def _enforced(source: str) -> Enforced:
-    check_json_schema(source)
-    schema = {"type": "object"} | json.loads(source)
-    left_out = schemas.drop_unusable(schema)
-    schemas.close_objects(schema)
-    warnings = validate(f"start: %json {json.dumps(schema | {'x-guidance': LENIENT})}")
-    return Enforced(schema, (*left_out, *warnings))
+    return enforceable({"type": "object"} | tool.parameters, f"schema in `{tool.place}`", tool.strict)
 
 
 class CallGrammar:
@@ -63,8 +38,8 @@ class CallGrammar:
         start = f"{self.literal(space)}? " if space else ""
         return self._rule(f"{start}{self.literal(opening)} {call} {more} {self.literal(format.closing)}")
 
-    def json(self, schema: Schema, notation: Notation, is_lenient: bool = True) -> str:
-        options = json_layout(notation.comma, notation.colon) | (LENIENT if is_lenient else {})
+    def json(self, schema: Schema, notation: Notation) -> str:
+        options = json_layout(notation.comma, notation.colon) | LENIENT
         return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
     def literal(self, text: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from edgespec import settings
 from edgespec.chat.conversation import Conversation
-from edgespec.chat.options import EFFORTS, ChatOptions
+from edgespec.chat.options import EFFORTS, NO_OPTIONS, ChatOptions
 from edgespec.cli import display, files, options, terminal
 from edgespec.cli.chat import saved
 from edgespec.cli.chat.editor import without_block_quotes
@@ -37,7 +37,10 @@ def parse_stops(text: str) -> tuple[str, ...]:
 SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "temp": ("temperature", float),
     **{name: (name.replace("-", "_"), int) for name in ("top-k", "seed", "max-tokens", "repeat-last-n")},
-    **{name: (name.replace("-", "_"), float) for name in ("top-p", "min-p")},
+    **{name: (name.replace("-", "_"), int) for name in ("dry-allowed-length", "dry-penalty-last-n")},
+    **{name: (name.replace("-", "_"), float) for name in ("top-p", "min-p", "typical-p", "top-n-sigma")},
+    **{name: (name.replace("-", "_"), float) for name in ("xtc-probability", "xtc-threshold")},
+    **{name: (name.replace("-", "_"), float) for name in ("dry-multiplier", "dry-base")},
     **{f"{name}-penalty": (f"{name}_penalty", float) for name in ("repeat", "presence", "frequency")},
     "stop": ("stop", parse_stops),
 }
@@ -155,8 +158,7 @@ def attach(chat: Chat, argument: str) -> None:
     path = path_from(argument)
     if not (text := files.as_prompt(files.read_text_file(path))):
         raise EdgespecError(f"{path} is empty. Give another file.")
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    quoted = text if chat.raw else f"{path.name}:\n{fence}\n{text}\n{fence}"
+    quoted = text if chat.raw else files.quoted(path, text)
     try:
         opening = chat.conversation.window(len(chat.conversation.turns))
         chat.encode([*opening, Message("user", "\n\n".join([*chat.attached, quoted]))])
@@ -167,20 +169,25 @@ def attach(chat: Chat, argument: str) -> None:
 
 
 def save(chat: Chat, argument: str) -> None:
-    path = path_from(argument) if argument else saved.new_path()
+    path = saved.place_for(path_from(argument), argument) if argument else saved.new_path()
     known = path.absolute() in chat.replaceable
     chat.replaceable.add(path.absolute())
     if path.is_file() and path.stat().st_size and not known:
         raise EdgespecError(f"{path} exists. Give the same command again to replace it, or give another path.")
-    saved.save(path, chat.conversation.messages)
+    saved.save(path, chat.conversation.messages, saved.settings_of(chat.sampling, chat.options))
     terminal.tell(f"Saved {display.counted(len(chat.conversation.messages), 'message')} to {path}")
 
 
 def load(chat: Chat, argument: str) -> None:
-    path = path_from(argument) if argument else max(saved.folder().glob("*.json"), default=None)
+    path = saved.find(path_from(argument)) if argument else max(saved.folder().glob("*.json"), default=None)
     if not path:
         raise EdgespecError(f"{saved.folder()} has no saved chat. Give a path, as in /load chat.json")
-    chat.conversation = Conversation(messages := saved.load(path))
+    messages, stored = saved.load(path), saved.load_settings(path, chat.sampling, chat.options)
+    chat.conversation, chat.sampling, chat.options = (
+        Conversation(messages),
+        stored[0],
+        NO_OPTIONS if chat.raw else stored[1],
+    )
     chat.replaceable = {path.absolute()}
     terminal.tell(f"Loaded {display.counted(len(messages), 'message')} from {path}")
     for message in chat.conversation.turns[-2:]:
@@ -251,8 +258,8 @@ COMMANDS = {
     "/set": Command(change_setting, "[NAME [VALUE]]", "Show or set sampling, as in /set temp 0.2", list(SETTINGS)),
     "/think": Command(think, "[on|off|EFFORT|N]", "Switch reasoning, or limit it.", [*options.SWITCHES, *EFFORTS]),
     "/file": Command(attach, "PATH", "Send a text file with the next message.", None),
-    "/save": Command(save, "[PATH]", "Save the chat as JSON.", None),
-    "/load": Command(load, "[PATH]", "Load a saved chat.", None),
+    "/save": Command(save, "[NAME|PATH]", "Save the chat as JSON.", None),
+    "/load": Command(load, "[NAME|PATH]", "Load a saved chat.", None),
     "/stats": Command(stats, "", "Show the context and the last reply's figures."),
     "/spec": Command(
         speculate,

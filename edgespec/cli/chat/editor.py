@@ -15,6 +15,7 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
@@ -103,6 +104,7 @@ def editor(arguments: Arguments) -> Iterator[Callable[[], str]]:
             reserve_space_for_menu=0,
             enable_suspend=True,
             key_bindings=key_bindings(),
+            input_processors=[TabsProcessor(char1=" ", char2=" ")],
         )
         yield lambda: as_text(session.prompt())
 

@@ -1,19 +1,26 @@
-"""Saved chats: {"version": 1, "messages": [...]}, with the messages in OpenAI's form."""
+"""Saved chats: {"version": 1, "messages": [...], "settings": {...}}, with the messages in OpenAI's form."""
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from edgespec.chat.messages import as_json
+from edgespec.chat.options import ChatOptions
 from edgespec.cli import files
 from edgespec.errors import EdgespecError
 from edgespec.message import Message
+from edgespec.settings import Sampling
 from edgespec.store.catalog import home
 
 VERSION = 1
+NOT_SAVED = ("logit_bias", "logprobs", "json_schema", "grammar", "ignore_eos")  # a chat cannot change these
+REASONING = ("reasoning", "reasoning_effort", "reasoning_budget")
 
 
 def folder() -> Path:
@@ -25,9 +32,27 @@ def new_path() -> Path:
     return folder() / f"{datetime.now():%Y-%m-%d-%H%M%S-%f}.json"
 
 
-def save(path: Path, messages: Sequence[Message]) -> None:
+def place_for(path: Path, typed: str) -> Path:
+    """A bare word is a name in the store, unless a file here has that name."""
+    if not re.fullmatch(r"[\w -]+", typed) or os.path.lexists(path):
+        return path
+    folder().mkdir(parents=True, exist_ok=True)
+    return folder() / f"{typed}.json"
+
+
+def find(path: Path) -> Path:
+    stored = [folder() / f"{path}.json", folder() / path] if len(path.parts) == 1 else []
+    return next(filter(os.path.exists, [path, *stored]), path)
+
+
+def settings_of(sampling: Sampling, options: ChatOptions) -> dict[str, Any]:
+    sampled = {name: value for name, value in vars(sampling).items() if name not in NOT_SAVED}
+    return sampled | {name: getattr(options, name) for name in REASONING}
+
+
+def save(path: Path, messages: Sequence[Message], settings: dict[str, Any] | None = None) -> None:
     """Whatever happens, the path holds the old file or the new one, whole."""
-    chat = {"version": VERSION, "messages": list(map(as_json, messages))}
+    chat = {"version": VERSION, "messages": list(map(as_json, messages))} | ({"settings": settings} if settings else {})
     data = (json.dumps(chat, ensure_ascii=False, indent=2) + "\n").encode()
     if len(data) > files.MAX_TEXT_BYTES:
         raise EdgespecError(
@@ -50,8 +75,7 @@ def save(path: Path, messages: Sequence[Message]) -> None:
         raise EdgespecError(f"Cannot write {path}: {error.strerror}. Give another path.") from error
 
 
-def load(path: Path) -> list[Message]:
-    """Also takes a plain list of messages, and a request for a chat completion."""
+def read(path: Path) -> object:
     try:
         chat = json.loads(files.read_text_file(path))
     except (ValueError, RecursionError) as error:
@@ -62,7 +86,25 @@ def load(path: Path) -> list[Message]:
         raise EdgespecError(
             f"{path} has version {chat['version']!r}, not the number {VERSION}. If a newer edgespec wrote it, upgrade."
         )
+    return chat
+
+
+def load(path: Path) -> list[Message]:
+    """Also takes a plain list of messages, and a request for a chat completion."""
+    chat = read(path)
     try:
         return files.as_messages(chat.get("messages") if isinstance(chat, dict) else chat)
     except EdgespecError as error:
         raise EdgespecError(f"{path} is not a chat. {error}") from error
+
+
+def load_settings(path: Path, sampling: Sampling, options: ChatOptions) -> tuple[Sampling, ChatOptions]:
+    """These, with what the file says of them."""
+    stored = chat.get("settings", {}) if isinstance(chat := read(path), dict) else {}
+    if not isinstance(stored, dict) or not stored.keys() <= settings_of(sampling, options).keys():
+        raise EdgespecError(f"{path} has settings that are not known. If a newer edgespec wrote it, upgrade.")
+    sampled = {name: value for name, value in stored.items() if name not in REASONING}
+    try:
+        return replace(sampling, **sampled), replace(options, **{k: v for k, v in stored.items() if k in REASONING})
+    except EdgespecError as error:
+        raise EdgespecError(f"{path} has a setting that cannot be used. {error}") from error

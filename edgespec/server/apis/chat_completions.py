@@ -1,6 +1,7 @@
 """OpenAI's Chat Completions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -38,11 +39,7 @@ class ChatBody(ConversationBody):
         return self.n or 1
 
     def prompts(self, service: Service) -> list[list[Message]]:
-        messages = parse_messages(self.messages)
-        if self.add_generation_prompt is False and (messages[-1].role != "assistant" or not self._continues):
-            message = "add_generation_prompt can be false only if the assistant's last message is continued."
-            raise ApiError(400, message, "add_generation_prompt")
-        return [messages]
+        return [service.begun(parse_messages(self.messages))]
 
     def own_options(self, defaults: ChatOptions) -> dict[str, Any]:
         reasoning = self.reasoning or Reasoning()
@@ -52,6 +49,12 @@ class ChatBody(ConversationBody):
             "reasoning_budget": reasoning.max_tokens,
             "continue_final_message": self._continues,
         }
+
+    def chat_options(self, defaults: ChatOptions) -> ChatOptions:
+        options = super().chat_options(defaults)
+        if self.add_generation_prompt is not False:
+            return options
+        return replace(options, chat_template_kwargs={**options.chat_template_kwargs, "add_generation_prompt": False})
 
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

@@ -1,6 +1,7 @@
-"""The routes that generate nothing: llama-server's for tokens, templates and properties, and Anthropic's count."""
+"""The routes that generate nothing: llama-server's for tokens, templates and properties, and the counts of tokens."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -10,6 +11,7 @@ from edgespec.errors import SetupError
 from edgespec.server.apis.chat_completions import ChatBody
 from edgespec.server.apis.llama_completions import settings_of
 from edgespec.server.apis.messages import MessagesBody
+from edgespec.server.apis.responses import ResponsesBody
 from edgespec.server.requests import Fields, parse
 from edgespec.server.service import Service
 from edgespec.server.shape import Json
@@ -45,7 +47,7 @@ def detokenize(service: Service, data: bytes) -> Json:
         return {"content": b"".join(map(encoder.vocabulary.written, tokens)).decode(errors="replace")}
 
 
-def rendered(service: Service, body: ChatBody | MessagesBody) -> Rendered:
+def rendered(service: Service, body: ChatBody | MessagesBody | ResponsesBody) -> Rendered:
     with prompts_of(service.engine) as encoder:
         return encoder.render(body.prompts(service)[0], body.chat_options(service.options))
 
@@ -54,10 +56,11 @@ def apply_template(service: Service, data: bytes) -> Json:
     return {"prompt": rendered(service, parse(ChatBody, data)).text}
 
 
-def count_tokens(service: Service, data: bytes) -> Json:
+def count_tokens(kind: type[ChatBody | MessagesBody | ResponsesBody], service: Service, data: bytes) -> Json:
     """Also of a conversation that would not fit."""
     with prompts_of(service.engine) as encoder:
-        return {"input_tokens": len(encoder.vocabulary.encode(rendered(service, parse(MessagesBody, data))))}
+        count = len(encoder.vocabulary.encode(rendered(service, parse(kind, data))))
+    return {"input_tokens": count} | ({} if kind is MessagesBody else {"object": "response.input_tokens"})
 
 
 def properties(service: Service, _: bytes) -> Json:
@@ -84,6 +87,8 @@ LOOKUPS: dict[tuple[str, str], Callable[[Service, bytes], Json]] = {
     ("POST", "/tokenize"): tokenize,
     ("POST", "/detokenize"): detokenize,
     ("POST", "/apply-template"): apply_template,
-    ("POST", "/v1/messages/count_tokens"): count_tokens,
+    ("POST", "/v1/messages/count_tokens"): partial(count_tokens, MessagesBody),
+    ("POST", "/v1/responses/input_tokens"): partial(count_tokens, ResponsesBody),
+    ("POST", "/v1/chat/completions/input_tokens"): partial(count_tokens, ChatBody),
     ("GET", "/props"): properties,
 }

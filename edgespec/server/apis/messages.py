@@ -59,7 +59,7 @@ class MessagesBody(ConversationBody):
             system = [part for part in system if not (isinstance(part, dict) and is_billing(part.get("text")))]
         found = [(Message("system", text), "system")] if (text := parse_content(system, "system")) else []
         found += [one for index, item in enumerate(self.messages) for one in messages_of(item, f"messages[{index}]")]
-        return [with_results_matched([message for message, _ in found], [place for _, place in found])]
+        return [service.begun(with_results_matched([one for one, _ in found], [place for _, place in found]))]
 
     def own_options(self, defaults: ChatOptions) -> dict[str, Any]:
         """As at Anthropic, a model thinks only if it is asked to."""

@@ -10,6 +10,7 @@ from pydantic import Field
 from edgespec import ChatOptions, EdgespecError, Message, Reply, Sampling, ToolCall
 from edgespec.chat.history import joined
 from edgespec.chat.messages import ROLES, parse_arguments, parse_content, parse_text, with_results_matched
+from edgespec.sampling.grammar import enforceable
 from edgespec.server.apis.conversing import ConversationBody
 from edgespec.server.errors import ApiError
 from edgespec.server.requests import Fields, Limit
@@ -32,6 +33,7 @@ class Reasoning(Fields):
 class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     definition: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = None
 
 
 class TextOptions(Fields):
@@ -68,7 +70,7 @@ class ResponsesBody(ConversationBody):
             found += [(joined([message for message, _ in row]), "input")] if is_assistant else row
         self._conversation = with_results_matched([message for message, _ in found], [place for _, place in found])
         system = [Message("system", self.instructions)] if self.instructions else []
-        return [[*system, *self._conversation]]
+        return [service.begun([*system, *self._conversation])]
 
     def own_options(self, defaults: ChatOptions) -> dict[str, Any]:
         return {"reasoning_effort": self.reasoning and self.reasoning.effort, "continue_final_message": False}
@@ -78,6 +80,8 @@ class ResponsesBody(ConversationBody):
             return super().schemas()
         if format.type == "json_schema" and format.definition is None:
             raise ApiError(400, "text.format has the type json_schema, and needs a schema.", "text")
+        if format.definition and format.strict:
+            enforceable(format.definition, "schema in `text.format`", is_strict=True)
         return super().schemas() | {"text": format.definition or {"type": "object"}}
 
     def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> Shape:

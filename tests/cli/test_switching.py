@@ -1,0 +1,241 @@
+"""The habits that users of Ollama and llama.cpp bring with them."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+import tracemalloc
+
+import gguf
+import numpy as np
+import pytest
+from helpers import EIGHT, PLAIN, ask, check_refusal
+from tiny_families import WIDTH
+from tiny_models import finish
+
+from edgespec import EdgespecError, Message
+from edgespec.chat.template import ChatTemplate
+from edgespec.llama.header import Header
+from edgespec.machine import memory
+from edgespec.store import drafts, hub_names, ollama
+
+GREEDY = "--temp", 0, "-n", 6
+
+
+@pytest.fixture
+def answer(cli):
+    def run(*arguments, **options):
+        done = cli("run", *arguments, "--json", **options)
+        assert done.returncode == 0, done.stderr
+        reply = json.loads(done.stdout)
+        return reply["prompt_tokens"], reply["tokens"]
+
+    return run
+
+
+def test_words_files_and_a_pipe_are_joined(tiny, answer, tmp_path):
+    model, a, b = tiny(), tmp_path / "a.py", tmp_path / "b.py"
+    a.write_text("one\n")
+    b.write_text("two\n")
+    for arguments, prompt in (
+        (["review", "this"], "piped\n\nreview this"),
+        (["-f", a, "-f", b], "a.py:\n```\none\n```\n\nb.py:\n```\ntwo\n```"),
+        (["-f", "-", "-p", "why"], "piped\n\nwhy"),
+        (["-p", "why", "-f", a], "one\n\nwhy"),
+    ):
+        assert answer(model, *GREEDY, *arguments, stdin=b"piped\n") == answer(model, *GREEDY, "-p", prompt)
+
+
+def test_llama_cpps_spellings_of_flags(tiny, answer):
+    model = tiny(context=256)
+    assert answer(model, "hi", "-ngl", 0, "-n", -1, "-c", 0, "--seed", -1, "--temp", 0) == answer(
+        model, "hi", "--temp", 0
+    )
+
+
+def test_the_context_is_as_long_as_the_model_and_the_memory_allow(tiny, engine, kernels, monkeypatch, notices):
+    path, prompt = tiny(context=131_072), [5 + index % 250 for index in range(5900)]
+    assert (opened := engine(path)).context_size == 131_072
+    assert ask(opened, prompt, max_tokens=8).tokens == ask(engine(path, context_size=6000), prompt, max_tokens=8).tokens
+    monkeypatch.setattr(memory, "available", lambda: 700_000_000)
+    assert 4096 < engine(path).context_size == engine(path, tiny(layers=1)).context_size < 131_072 and not notices
+
+
+def test_a_files_own_sampling_holds_where_no_flag_is_given(tiny, answer):
+    plain, greedy = tiny(), tiny(general={"sampling.top_k": 1})
+    assert answer(greedy, "hi", "-n", 6) == answer(plain, "hi", *GREEDY)
+    assert answer(greedy, "hi", "-n", 6, "--top-k", 40, "-s", 1) == answer(plain, "hi", "-n", 6, "-s", 1)
+
+
+def write_adapter(path, architecture="llama", width=WIDTH):
+    writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 8)
+    for name, shape in (("a", (8, width)), ("b", (width, 8))):
+        writer.add_tensor(f"blk.0.attn_output.weight.lora_{name}", rng.normal(0, 0.3, shape).astype(np.float16))
+    finish(writer)
+    return path
+
+
+def test_an_adapter_changes_the_text_by_its_scale_and_speculation_does_not(tiny, engine, tmp_path):
+    def tokens(way=PLAIN, **loading):
+        return ask(engine(model, model, **loading), "hi", way, max_tokens=20, ignore_eos=True).tokens
+
+    model, adapter = tiny(), write_adapter(tmp_path / "lora.gguf")
+    assert tokens() == tokens(lora={adapter: 0}) != tokens(lora={adapter: 1}) == tokens(EIGHT, lora={adapter: 1})
+    ours, stock = (engine(model, lora={adapter: 1}, kernels=kind).slot.feed([5, 6, 7], 1) for kind in ("auto", "stock"))
+    assert np.abs(ours - stock).max() < 0.05 * np.abs(stock).max()
+
+
+def test_an_adapter_that_does_not_fit_is_refused(tiny, cli, tmp_path):
+    for adapter, words in (
+        (tiny(), "not a LoRA adapter"),
+        (write_adapter(tmp_path / "kind.gguf", "qwen3"), "qwen3"),
+        (write_adapter(tmp_path / "size.gguf", width=32), "Cannot apply"),
+    ):
+        check_refusal(cli("run", tiny(), "hi", "--lora", adapter), 1, words)
+
+
+@pytest.fixture
+def give_to_ollama(user_home):
+    def give(name, **parts):
+        models, layers = user_home / ".ollama/models", []
+        (models / "blobs").mkdir(parents=True, exist_ok=True)
+        for kind, data in parts.items():
+            (models / "blobs" / f"sha256-{kind}").write_bytes(
+                data.encode() if isinstance(data, str) else data.read_bytes()
+            )
+            layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{kind}"})
+        (manifest := models / "manifests/registry.ollama.ai/library" / name.replace(":", "/")).parent.mkdir(
+            parents=True
+        )
+        manifest.write_text(json.dumps({"layers": layers}))
+
+    return give
+
+
+def test_a_modelfile_is_honoured_and_what_cannot_be_is_named(tiny, answer, cli, give_to_ollama, tmp_path):
+    model, adapter = tiny(), write_adapter(tmp_path / "lora.gguf")
+    parameters = json.dumps({"temperature": 0, "num_predict": 6, "num_gpu": 0, "mirostat": 2})
+    template = "{{ if .System }}[{{ .System }}] {{ end }}Q: {{ .Prompt }} A:"
+    give_to_ollama(
+        "mario:latest", model=model, system="Be brief.", params=parameters, template=template, adapter=adapter
+    )
+    assert answer("mario", "hi") == answer(model, "[Be brief.] Q: hi A:", "--raw", *GREEDY, "--lora", adapter)
+    assert answer("mario", "hi", "--system", "No", "-n", 2) == answer(
+        model, "[No] Q: hi A:", "--raw", "--temp", 0, "-n", 2, "--lora", adapter
+    )
+    assert "not supported: PARAMETER mirostat 2." in cli("run", "mario", "hi").stderr
+
+
+def test_a_template_in_gos_language_is_filled_for_each_turn():
+    source = ollama.to_jinja("{{ if .System }}S {{ .System }}\n{{ end }}U {{ .Prompt }}\nA   {{- .Response }}.\n")
+    messages = [Message(*pair) for pair in zip(("system", "user", "assistant", "user"), "abcd", strict=True)]
+    assert ChatTemplate(source, "", "", []).render(messages).text == "S a\nU b\nAc.\nU d\nA"
+    assert ollama.to_jinja("{{ range .Messages }}{{ .Content }}{{ end }}") is None
+
+
+def test_a_file_that_only_ollama_loads_is_not_called_damaged(tiny, cli, give_to_ollama):
+    give_to_ollama("gemma3:4b", model=tiny(tensors={"v.patch_embd.weight": np.ones((4, 4), np.float32)}))
+    check_refusal(done := cli("run", "gemma3:4b", "hi"), 1, "only it loads", "edgespec pull gemma3:4b")
+    assert "damaged" not in done.stderr
+
+
+def test_names_on_the_hub():
+    assert hub_names.parse("hf.co/a/b").choose(["m-F16.gguf", "m-Q5_K_M.gguf", "m-Q2_K.gguf"]) == "m-Q5_K_M.gguf"
+    address = "https://huggingface.co/a/b/resolve/main/sub/m%20x.gguf?download=true"
+    assert hub_names.parse(address) == hub_names.HubName("a/b", "sub/m x.gguf")
+
+
+def test_a_chat_is_saved_by_name_with_its_settings(chat, tiny, tmp_path):
+    terminal = chat(model := tiny(), "-n", 2)
+    for line in ("hello", "/set top-k 7", "/think 50"):
+        terminal.say(line)
+    printed = terminal.say("/save").rpartition("/")[2]
+    terminal.say("/save work")
+    terminal.leave()
+    assert not (tmp_path / "work").exists()
+    terminal = chat(model)
+    assert all("Loaded 2 messages" in terminal.say(f"/load {name}") for name in (printed, "work"))
+    assert "7" in terminal.say("/set top-k") and "at most 50 tokens" in terminal.say("/think")
+
+
+def test_a_narrow_terminal_breaks_between_words_and_shows_a_tab_as_spaces(chat, tiny):
+    terminal = chat(tiny(), "-n", 2, COLUMNS="40")
+    lines = terminal.say("/nonsense").splitlines()
+    assert len(lines) > 1 and max(map(len, lines)) <= 40 and "/help lists them" in " ".join(lines)
+    terminal.say("\x1b[200~a\tb\x1b[201~")
+    assert "^I" not in terminal.raw
+
+
+def test_inspect_says_which_guarantee_a_model_gets(cli, tiny, kernels):
+    assert "the same text with and without" in cli("inspect", tiny()).stdout
+    assert "none: it has recurrent layers" in cli("inspect", tiny("qwen35", layers=3)).stdout
+
+
+def with_zeros_at_the_end(path):
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) * 9 // 10].ljust(len(data), b"\0"))
+    return path
+
+
+def test_a_model_whose_end_is_zeros_is_damaged(cli, tiny):
+    check_refusal(cli("run", with_zeros_at_the_end(tiny()), "hi"), 1, "damaged")
+
+
+def test_a_model_that_is_too_new_is_told_so(cli, tiny):
+    (path := tiny()).write_bytes(path.read_bytes().replace(b"llama", b"llamb", 1))
+    check_refusal(cli("run", path, "hi"), 1, "too new", "Upgrade edgespec")
+
+
+def test_damaged_files_beside_a_good_target_are_skipped(cli, tiny, user_home):
+    target = tiny(layers=12)
+    with_zeros_at_the_end(tiny(layers=1))
+    tiny(layers=1, metadata={"expert_count": 2, "expert_used_count": 3})  # llama.cpp aborts on this
+    done = cli("run", target, "hi", *GREEDY)
+    assert done.returncode == 0 and "The draft is" not in done.stderr, done.stderr
+    good = tiny(layers=2)
+    assert f"The draft is {good}" in cli("run", target, "hi", *GREEDY).stderr
+
+
+def test_choosing_a_draft_holds_one_file_at_a_time(tiny, user_home):
+    def peak():
+        tracemalloc.start()
+        assert drafts.candidates(Header(target))
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    target, draft = tiny(layers=40, padding=5000), tiny(layers=1, padding=5000)
+    alone = max(peak(), peak())
+    for number in range(30):
+        draft.with_name(f"copy-{number}.gguf").hardlink_to(draft)
+    assert peak() < 2 * alone
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{% set r = range(100000) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "more steps"),
+        ("{{ 'a' * 10 ** 12 }}", "more steps"),
+        ("{{ " + "9" * 5000 + " }}", "not valid"),
+        ("Nothing", "leaves the messages out"),
+    ],
+    ids=["loops", "repeat", "number", "empty"],
+)
+def test_a_template_that_cannot_work_is_refused(tiny, engine, template, words):
+    with pytest.raises(EdgespecError, match=words):
+        ask(engine(tiny(template=template)), "hi")
+
+
+def test_sigterm_leaves_no_scratch_files(tiny, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    command = [sys.executable, "-m", "edgespec", "make-draft", tiny(layers=8), "-o", folder / "draft.gguf"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while not any(folder.iterdir()):
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.terminate()
+    assert process.returncode == -signal.SIGTERM and not any(folder.iterdir())
