@@ -115,6 +115,14 @@ TABLE: dict[str, tuple[str, dict[str, tuple[Any, str]]]] = {
         "Runs a script, and reports the functions in which it spends the most time.",
         {"script": ("string", PATH), "order?": (["own", "total", "calls"], "How to sort the functions.")},
     ),
+    "read_docs": (
+        "Returns the documentation of a module or a function from one of the installed packages.",
+        {"name": ("string", "Its full name, with dots."), "with_source?": ("boolean", "Whether to add its code.")},
+    ),
+    "git_blame": (
+        "Shows which commit last changed each line of a file, with its author and its date.",
+        {"path": ("string", PATH), "line?": ("integer", "Show only the lines around this one.")},
+    ),
     "ask_user": (
         "Puts one question to the user, and waits for the answer.",
         {"question": ("string", "The question."), "is_urgent?": ("boolean", "Whether work must wait for it.")},
@@ -156,4 +164,3 @@ def tool_of(name: str) -> dict[str, Any]:
 
 
 TOOLS = list(map(tool_of, TABLE))
-

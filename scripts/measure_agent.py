@@ -24,7 +24,7 @@ import edgespec
 from edgespec.cli import files
 from edgespec.machine import cpu
 
-CONTEXT, REPLY_TOKENS = 8192, 256
+CONTEXT, REPLY_TOKENS = 8192, 128
 PEERS = {
     "plain": ["--flash-attn", "off"],
     "plain-flash": ["--flash-attn", "on"],
@@ -43,9 +43,10 @@ class Turn(NamedTuple):
     generated: int
 
 
-def take_turn(url: str, messages: list[Json]) -> Turn:
+def take_turn(url: str, messages: list[Json], tool_choice: str) -> Turn:
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", http_client=openai.DefaultHttpxClient(trust_env=False))
     request = {"model": "any", "messages": messages, "tools": TOOLS, "temperature": 0, "max_tokens": REPLY_TOKENS}
+    request |= {"tool_choice": tool_choice, "parallel_tool_calls": False}
     started, first = time.perf_counter(), 0.0
     with client, client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
         for event in stream:
@@ -62,15 +63,15 @@ def take_turn(url: str, messages: list[Json]) -> Turn:
 
 
 def work(url: str) -> list[Turn]:
-    """A model that does not call a tool gets the result from the user, so that every run has the same turns."""
+    """Each step must be one call and then an answer, so that both servers do the same work."""
     messages, turns = [{"role": "system", "content": SYSTEM}], []
     for request, result in STEPS:
         messages.append({"role": "user", "content": request})
-        turns.append(turn := take_turn(url, messages))
-        calls = turn.message.get("tool_calls", [])
+        turns.append(turn := take_turn(url, messages, "required"))
+        calls = turn.message.get("tool_calls", [])  # the limit may cut one off
         results = [{"role": "tool", "tool_call_id": call["id"], "content": result} for call in calls]
         messages += [turn.message, *(results or [{"role": "user", "content": result}])]
-        turns.append(turn := take_turn(url, messages))
+        turns.append(turn := take_turn(url, messages, "none"))
         messages.append(turn.message)
     return turns
 
@@ -103,7 +104,7 @@ def restart(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name in ("Cold", "After a restart"):
             with serving_edgespec(args.model, *OURS, "--cache-dir", folder) as url:
-                turns.append(turn := take_turn(url, messages))
+                turns.append(turn := take_turn(url, messages, "auto"))
             print(f"{name}: {turn.first_token:.2f} s to the first token; {turn.read} of {turn.prompt} tokens read")
     said = [(t.message["content"], [call["function"] for call in t.message.get("tool_calls", ())]) for t in turns]
     print(f"It comes {turns[0].first_token / turns[1].first_token:.0f} times sooner. Same text: {said[0] == said[1]}")
