@@ -155,7 +155,8 @@ def test_memory_does_not_grow_by_a_row_of_logits_for_each_prompt_token(real, eng
     ask(model, prose[:200], max_tokens=2)
     before = psutil.Process().memory_info().rss
     assert ask(model, prose[:4000], max_tokens=2).prompt_tokens == 4000
-    assert psutil.Process().memory_info().rss - before < 4000 * model.vocabulary.size * 4 / 20
+    cache = model.slot.saved_size()  # which takes memory as it fills
+    assert psutil.Process().memory_info().rss - before - cache < 4000 * model.vocabulary.size * 4 / 20
 
 
 @pytest.mark.parametrize("name", ["135m", "135m-q8_0", "360m-q4_k_m"])
