@@ -26,6 +26,13 @@ TRAINED_KINDS = ("eagle", "medusa", "kangaroo", "distill")
 RULES = ("auto", "rejection", "coupled")
 KERNELS = ("auto", "stock")
 CACHE_TYPES = ("f16", "q8_0")
+# llama.cpp's samplers in their usual order, each with the settings that switch it off.
+SAMPLERS: dict[str, dict[str, float]] = {
+    "penalties": {"repeat_last_n": 0},
+    **{"dry": {"dry_multiplier": 0}, "top_n_sigma": {"top_n_sigma": -1}, "top_k": {"top_k": 0}},
+    **{"typ_p": {"typical_p": 1}, "top_p": {"top_p": 1}, "min_p": {"min_p": 0}, "xtc": {"xtc_probability": 0}},
+    **{"temperature": {"temperature": 1}, "infill": {}},
+}
 # llama.cpp's usual types. Those left out need an importance matrix.
 WEIGHT_TYPES = (
     *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0"),

@@ -172,3 +172,12 @@ def chat(tmp_path):
             return terminal
 
         yield start
+
+
+@pytest.fixture(scope="module")
+def scripted_server(tmp_path_factory):
+    from scripted import Scripted, serving_in_process, write_agent  # the clients are slow to import
+
+    path = write_agent(tmp_path_factory.mktemp("model") / "agent.gguf")
+    with Scripted(path) as engine, serving_in_process(engine) as server:
+        yield server

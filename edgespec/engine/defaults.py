@@ -8,7 +8,7 @@ from edgespec.chat.messages import parse_messages
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
 from edgespec.message import Message
-from edgespec.settings import Loading, Sampling
+from edgespec.settings import SAMPLERS, Loading, Sampling
 from edgespec.store import ollama
 
 SAME_NAMES = "top_k", "top_p", "min_p"
@@ -20,7 +20,7 @@ IN_OLLAMA |= {f"{kind}_penalty": f"{kind}_penalty" for kind in ("repeat", "prese
 IN_OLLAMA |= {"num_predict": "max_tokens"}
 # About Ollama's use of the machine, or without effect while Mirostat is off.
 OLLAMAS_OWN = "num_gpu", "num_thread", "num_batch", "num_keep", "main_gpu", "use_mmap", "mirostat_tau", "mirostat_eta"
-USUAL_ORDER = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
+USUAL_ORDER = [name for name in SAMPLERS if name != "infill"]
 
 
 @dataclass

@@ -62,9 +62,9 @@ class Vocabulary:
     @functools.cached_property
     def suppressed(self) -> list[int]:
         """That the model's makers never let it write."""
-        count, listed = ctypes.c_int32(), runtime.LIBRARY["llama_vocab_get_suppress_tokens"]
-        listed.restype = ctypes.POINTER(llama_cpp.llama_token)
-        tokens = listed(ctypes.c_void_p(self._vocab), ctypes.byref(count))
+        count, result = ctypes.c_int32(), ctypes.POINTER(llama_cpp.llama_token)
+        listed = runtime.function("llama_vocab_get_suppress_tokens", result, ctypes.c_void_p, ctypes.c_void_p)
+        tokens = listed(self._vocab, ctypes.byref(count))
         return [token for token in tokens[: count.value] if 0 <= token < self.size] if count.value else []
 
     @functools.cached_property
@@ -155,10 +155,11 @@ class Vocabulary:
 
     def _encode_further(self, text: str) -> list[int]:
         """SentencePiece puts a space before every text, so this one follows another."""
-        lead, tokens = self.encode_text(SENTINEL), self.encode_text(SENTINEL + text)
         spaced = self.encode_text(text)
-        is_exact = b"".join(map(self.piece, spaced)) == text.encode()
-        return spaced if is_exact or tokens[: len(lead)] != lead else tokens[len(lead) :]
+        if b"".join(map(self.piece, spaced)) == text.encode():
+            return spaced
+        lead, tokens = self.encode_text(SENTINEL), self.encode_text(SENTINEL + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else spaced
 
     def _encode_plain(self, text: str, marks: Iterable[str]) -> list[int]:
         """llama.cpp would find the user-defined ones among these marks, so the text is cut inside each."""

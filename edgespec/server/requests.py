@@ -21,17 +21,10 @@ from edgespec.server.errors import ApiError
 from edgespec.server.idle_fields import is_idle
 from edgespec.server.service import Service
 from edgespec.server.shape import Shape
-from edgespec.settings import CodeSampling
+from edgespec.settings import SAMPLERS, CodeSampling
 
 MAX_BODY_BYTES = 4 << 20
 MAX_CHOICES, MAX_STOPS = 128, 16
-# llama.cpp's samplers in their usual order, each with the settings that switch it off.
-SAMPLERS: dict[str, dict[str, float]] = {
-    "penalties": {"repeat_last_n": 0},
-    **{"dry": {"dry_multiplier": 0}, "top_n_sigma": {"top_n_sigma": -1}, "top_k": {"top_k": 0}},
-    **{"typ_p": {"typical_p": 1}, "top_p": {"top_p": 1}, "min_p": {"min_p": 0}, "xtc": {"xtc_probability": 0}},
-    **{"temperature": {"temperature": 1}, "infill": {}},
-}
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -45,11 +45,20 @@ class HubName:
         return None if self.tag else min(models, key=distance_from_the_usual, default=None)
 
 
+def quantisation_of(file: str) -> str:
+    """Empty if its name has none."""
+    return "".join(QUANT.findall(file)[-1:]).upper()
+
+
+def bits_of(file: str) -> int:
+    digits = re.search(r"\d+", quantisation_of(file))
+    return int(digits[0]) if digits else 0
+
+
 def distance_from_the_usual(file: str) -> tuple[float, bool]:
     """From the bits of Q4_K_M. More are better than fewer, and a K-quant of medium size than its relatives."""
-    quant = "".join(QUANT.findall(file)[-1:]).upper()
-    bits = int(digits[0]) if (digits := re.search(r"\d+", quant)) else 16
-    return bits - 4 if bits >= 4 else 8.5 - bits, not quant.endswith("K_M")
+    bits = bits_of(file) or 16
+    return bits - 4 if bits >= 4 else 8.5 - bits, not quantisation_of(file).endswith("K_M")
 
 
 def parse(name: str) -> HubName | None:

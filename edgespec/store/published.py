@@ -4,24 +4,13 @@ A head's file does not say which model it is for. As in llama.cpp, its name and 
 """
 
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from edgespec.llama.parts import parts_of
 from edgespec.store import local
-from edgespec.store.hub_names import HEAD_MARKS, QUANT
+from edgespec.store.hub_names import HEAD_MARKS, QUANT, bits_of, quantisation_of
 from edgespec.store.local import LocalModel
-
-
-def quantisation_of(file: str) -> str:
-    """Empty if its name has none."""
-    return "".join(QUANT.findall(file)[-1:]).upper()
-
-
-def bits_of(file: str) -> int:
-    digits = re.search(r"\d+", quantisation_of(file))
-    return int(digits[0]) if digits else 0
 
 
 def kind_of(file: str) -> int | None:

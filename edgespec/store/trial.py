@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from edgespec.kernels.loader import LLAMA_CPP_VERSION
 from edgespec.llama import runtime
 from edgespec.llama.placement import Placement, footprint
+from edgespec.machine.child import run_python
 from edgespec.store import catalog, draft_kinds
 
 
@@ -19,10 +19,7 @@ def survives(path: Path) -> bool:
     record = catalog.home() / "tried" / hashlib.sha256(repr(identity).encode(errors="replace")).hexdigest()[:32]
     if record.exists():
         return True
-    command = [sys.executable, "-m", __name__, str(path.absolute())]
-    if subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, cwd=Path(sys.executable).parent
-    ).returncode:
+    if run_python(["-m", __name__, path.absolute()], Path(sys.executable).parent):
         return False
     with suppress(OSError):
         record.parent.mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,9 @@
-import ctypes
-
 import llama_cpp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llama_samplers import their_probs
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import chisquare
 
@@ -18,27 +17,15 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=6
 
 def llama_cpp_probs(logits, history, knobs):
     """The same settings through llama.cpp's own samplers."""
-    chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
     penalties = (knobs.repeat_penalty, knobs.frequency_penalty, knobs.presence_penalty)
-    for step in (
+    steps = (
         llama_cpp.llama_sampler_init_penalties(len(logits), knobs.repeat_last_n, *penalties),
         llama_cpp.llama_sampler_init_top_k(knobs.top_k),
         llama_cpp.llama_sampler_init_top_p(knobs.top_p, 0),
         llama_cpp.llama_sampler_init_min_p(knobs.min_p, 0),
         llama_cpp.llama_sampler_init_temp(knobs.temperature),
-        llama_cpp.llama_sampler_init_dist(0),
-    ):
-        llama_cpp.llama_sampler_chain_add(chain, step)
-    for token in history:
-        llama_cpp.llama_sampler_accept(chain, token)
-    data = (llama_cpp.llama_token_data * len(logits))(*((token, logit, 0) for token, logit in enumerate(logits)))
-    array = llama_cpp.llama_token_data_array(data, len(logits), -1, False)
-    llama_cpp.llama_sampler_apply(chain, ctypes.byref(array))
-    probs = np.zeros(len(logits))
-    for entry in array.data[: array.size]:
-        probs[entry.id] = entry.p
-    llama_cpp.llama_sampler_free(chain)
-    return probs
+    )
+    return their_probs(steps, logits, history)
 
 
 @seeded

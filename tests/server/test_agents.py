@@ -5,7 +5,7 @@ import json
 import anthropic
 import openai
 import pytest
-from scripted import TOOL, WEATHER, Scripted, call, serving_in_process, write_agent
+from scripted import TOOL, WEATHER, call, serving_in_process
 from servers import check_error
 
 from edgespec import ChatOptions
@@ -19,17 +19,10 @@ THEIR_TOOL = {"name": "weather", "description": "A forecast", "input_schema": WE
 streamed_and_not = pytest.mark.parametrize("is_streamed", [False, True], ids=["whole", "streamed"])
 
 
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    path = write_agent(tmp_path_factory.mktemp("model") / "agent.gguf")
-    with Scripted(path) as engine, serving_in_process(engine) as server:
-        yield server
-
-
 @pytest.fixture
-def server(running):
-    running.engine.turns = [TWO_CALLS, "It rains."]
-    return running
+def server(scripted_server):
+    scripted_server.engine.turns = [TWO_CALLS, "It rains."]
+    return scripted_server
 
 
 def post(server, route="/v1/chat/completions", **body):

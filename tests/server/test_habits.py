@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from scripted import Scripted, serving_in_process, write_agent
+from scripted import Scripted, serving_in_process
 from servers import check_error
 from tiny_models import CONTROLS, TOKENS, write_model
 
@@ -12,17 +12,10 @@ FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
 TEXT = "1. Mango, 2. Pear."
 
 
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    path = write_agent(tmp_path_factory.mktemp("model") / "agent.gguf")
-    with Scripted(path) as engine, serving_in_process(engine) as server:
-        yield server
-
-
 @pytest.fixture
-def server(running):
-    running.engine.turns = [TEXT]
-    return running
+def server(scripted_server):
+    scripted_server.engine.turns = [TEXT]
+    return scripted_server
 
 
 def said(server, route="/v1/chat/completions", **body):
