@@ -163,7 +163,7 @@ int main(int count, char** arguments) {
     std::vector<const Isa*> sets;
     while (const Isa* isa = supported_isa(int(sets.size()))) sets.push_back(isa);
 #ifdef EDGESPEC_VNNI_AS_AVX512
-    if (!sets.empty() && sets[0] == &kAvx512) sets.push_back(&kAvxVnni);
+    if (!sets.empty() && sets[0] == &kAvx512Vnni) sets.push_back(&kAvxVnni);
 #endif
     for (const Isa* isa : sets) {
         if (count == 1) std::puts(isa->name);

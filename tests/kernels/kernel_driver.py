@@ -21,7 +21,7 @@ SANITIZE = (
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 # An emulated CPU for each ARM set: one with every extension, a Raspberry Pi 5's, and a Pi 4's.
 EMULATED = {"neon-i8mm": "max", "neon-dot": "cortex-a76", "neon": "cortex-a72"}
-SETS = ["avx2", "avx-vnni", "avx512-vnni", *EMULATED]
+SETS = ["avx2", "avx-vnni", "avx512", "avx512-vnni", *EMULATED]
 
 
 @functools.cache

@@ -1,5 +1,5 @@
-// The product of matmul.h, for a set that has too few registers for an unpacked block. The dot products of a run of up
-// to kTokensAtOnce tokens stay in registers instead, and the groups of a block pass through one by one.
+// The product of matmul.h, for a set that has too few registers for an unpacked block beside its dot products. Those of
+// a run of up to kTokensAtOnce tokens stay in registers instead, and the groups of a block pass through one by one.
 //
 //   few tokens   each run unpacks each group as it needs it
 //   more tokens  eight blocks at a time are unpacked into the first-level cache, and each run reads them from there

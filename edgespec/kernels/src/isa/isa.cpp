@@ -19,14 +19,13 @@ std::vector<const Isa*> detect() {
 #if defined(__x86_64__)
     // These built-ins also check that the system saves the registers. Every CPU with AVX2 has F16C.
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl")) {
-        sets.push_back(&kAvx512);
-    }
+    const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+    if (has_avx512 && __builtin_cpu_supports("avx512vnni")) sets.push_back(&kAvx512Vnni);
 #ifdef EDGESPEC_AVX_VNNI
     unsigned eax, ebx, ecx, edx;
     if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1) sets.push_back(&kAvxVnni);
 #endif
+    if (has_avx512) sets.push_back(&kAvx512);
     sets.push_back(&kAvx2);
 #else
 #if defined(__APPLE__)

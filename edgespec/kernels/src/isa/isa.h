@@ -98,7 +98,7 @@ struct Isa {
     int64_t (*multiply_add)(int64_t rounds);
 };
 
-extern const Isa kAvx2, kAvxVnni, kAvx512, kNeon, kNeonDot, kNeonI8mm;
+extern const Isa kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeon, kNeonDot, kNeonI8mm;
 
 // The index-th set that this CPU runs, fastest first; null past the last.
 const Isa* supported_isa(int index);

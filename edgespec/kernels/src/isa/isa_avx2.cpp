@@ -16,8 +16,7 @@ constexpr bool kUnsignedWeights = false;
 
 template <int Bits, int Groups>
 struct Dot {
-    // Groups whose products fit in int16, before they must be widened: 2 * 127 * largest weight each.
-    static constexpr int kRun = Bits <= 4 ? Groups : Bits == 5 ? 4 : Bits == 6 ? 2 : 1;
+    static constexpr int kRun = groups_in_int16(Bits, Groups);
     Ints sum;
     __m256i pairs;
 

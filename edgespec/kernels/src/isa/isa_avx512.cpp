@@ -1,70 +1,44 @@
-// AVX-512 with VNNI. A tile is two vectors of 16 rows, which share each broadcast of activations:
+// AVX-512 without VNNI, as on Skylake servers. A tile is two vectors of 16 rows, which share each broadcast:
 //   | row 0: 4 weights | ... | row 15 |   | row 16 | ... | row 31 |
-// vpdpbusd adds four products to each lane. It wants unsigned weights.
+// vpmaddubsw multiplies by four broadcast activations and leaves two int16 a lane.
 #include <immintrin.h>
 
 #define EDGESPEC_LANES 16
 #include "compute/vectors.h"
 #include "isa/x86.h"
+#include "isa/x86_512.h"
 
 namespace edgespec {
 namespace {
 
 constexpr int kVectors = 2;
-constexpr int kTokensAtOnce = 2;
-constexpr int kFloatRows = 4;
-constexpr bool kUnsignedWeights = true;
+constexpr int kTokensAtOnce = 8;
+constexpr bool kUnsignedWeights = false;
 
 template <int Bits, int Groups>
 struct Dot {
+    static constexpr int kRun = groups_in_int16(Bits, Groups);
     Ints sum;
+    __m512i pairs;
 
     template <int Group>
-    void add(Words weights, const int8_t* activations) {
-        const __m512i four = _mm512_set1_epi32(load<int32_t>(activations + 4 * Group));
-        sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), four));
+    void add(Words words, const int8_t* activations) {
+        __m512i weights = __m512i(words), four = _mm512_set1_epi32(load<int32_t>(activations + 4 * Group));
+        if constexpr (Bits == 8) {  // the weights' signs move to the activations
+            four = _mm512_mask_sub_epi8(four, _mm512_movepi8_mask(weights), __m512i{}, four);
+            weights = _mm512_abs_epi8(weights);
+        }
+        const __m512i products = _mm512_maddubs_epi16(weights, four);
+        pairs = Group % kRun == 0 ? products : _mm512_add_epi16(pairs, products);
+        asm("" : "+v"(pairs));  // or the compiler puts off the additions, and runs out of registers
+        if ((Group + 1) % kRun == 0) sum += Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
     }
 };
-
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
-inline Floats from_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-inline Floats from_bytes(const void* from) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)))); }
-inline Floats from_bfloats(const void* from) { return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16); }
-inline Floats from_exponents(const void* from) {
-    return Floats(Words(_mm512_cvtepu8_epi32(load<__m128i>(from))) << 23);
-}
-
-// From memory it takes no shuffle. Given the intrinsic, GCC keeps the quad in a register and shuffles it.
-inline Floats splat_quad(const float* from) {
-    Floats quads;
-    asm volatile("vbroadcastf32x4 %1, %0" : "=v"(quads) : "m"(*reinterpret_cast<const float(*)[4]>(from)));
-    return quads;
-}
-
-inline Words look_up(Table table, Words indices) {
-    return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), __m512i(indices)));
-}
-
-inline void transpose_quads(Floats (&vectors)[4]) {
-    unroll<2>([&](auto) {
-        const Floats a = vectors[0], b = vectors[1], c = vectors[2], d = vectors[3];
-        vectors[0] = _mm512_shuffle_f32x4(a, b, 0x88);
-        vectors[1] = _mm512_shuffle_f32x4(c, d, 0x88);
-        vectors[2] = _mm512_shuffle_f32x4(a, b, 0xdd);
-        vectors[3] = _mm512_shuffle_f32x4(c, d, 0xdd);
-    });
-}
-
-inline Floats sum_quads(const Floats (&vectors)[4]) {
-    const auto fold = [](Floats a, Floats b) { return _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b); };
-    const Floats a = fold(vectors[0], vectors[1]), b = fold(vectors[2], vectors[3]);
-    return _mm512_shuffle_ps(a, b, 0x44) + _mm512_shuffle_ps(a, b, 0xee);
-}
 
 }  // namespace
 }  // namespace edgespec
 
+#include "compute/matmul_in_registers.h"
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kAvx512 = make_isa<ByBlocks>("avx512-vnni");
+const edgespec::Isa edgespec::kAvx512 = make_isa<InRegisters>("avx512");

@@ -6,6 +6,9 @@ namespace {
 
 using Table = __v16qi;
 
+// How many groups of vpmaddubsw's products fit in int16, before they must be widened: 2 * 127 * largest weight each.
+constexpr int groups_in_int16(int bits, int groups) { return bits <= 4 ? groups : bits == 5 ? 4 : bits == 6 ? 2 : 1; }
+
 inline float from_half(uint16_t half) { return _cvtsh_ss(half); }
 
 inline float peak_of_block(const float* input) {
