@@ -112,7 +112,7 @@ def guarantee(file: "ModelFile", placement: "Placement") -> Rows:
 
 def judge(target: "Header", name: str) -> tuple[bool, str]:
     from edgespec.llama import experts
-    from edgespec.llama.vocabulary_match import is_shared
+    from edgespec.llama.vocabulary_match import count_differing, is_shared
     from edgespec.store import draft_kinds, drafts
     from edgespec.store.draft_gains import expected_gain
 
@@ -123,7 +123,7 @@ def judge(target: "Header", name: str) -> tuple[bool, str]:
                 raise EdgespecError(f"{reason[0].upper()}{reason[1:]}.")
     except EdgespecError as error:
         return False, f"{name} does not fit. {error} {drafts.advice(target)}"
-    renamed = sum(ours != theirs for ours, theirs in zip(target.tokens, draft.tokens, strict=False))
+    renamed = count_differing(target, draft)
     padding = abs(target.vocab_size - draft.vocab_size)
     if not is_shared(target, draft):
         reasons = ["It has another vocabulary, so it reads the reply as text."]

@@ -18,10 +18,11 @@ from edgespec.llama.parts import parts_of
 from edgespec.llama.runtime import function
 
 # By GGUF's number for each type.
-SCALARS: dict[int, Any] = {
+INTEGERS: dict[int, Any] = {
     **{0: ctypes.c_uint8, 1: ctypes.c_int8, 2: ctypes.c_uint16, 3: ctypes.c_int16, 4: ctypes.c_uint32},
-    **{5: ctypes.c_int32, 6: ctypes.c_float, 7: ctypes.c_bool, 10: ctypes.c_uint64, 11: c_int64, 12: ctypes.c_double},
+    **{5: ctypes.c_int32, 7: ctypes.c_bool, 10: ctypes.c_uint64, 11: c_int64},
 }
+SCALARS = INTEGERS | {6: ctypes.c_float, 12: ctypes.c_double}
 STRING, ARRAY = 8, 9
 TOKENS = b"tokenizer.ggml.tokens"
 DAMAGED = "The file is truncated, damaged or not a language model: download it again, or choose another."
@@ -64,8 +65,8 @@ def check_is_gguf(path: Path) -> None:
         raise EdgespecError(f"{path} is not a GGUF file: it starts with {magic!r}. Give the path of a .gguf model.")
 
 
-class Part:
-    """One file."""
+class Parsed:
+    """ggml's copy of one file's head. With a vocabulary, it takes several megabytes."""
 
     def __init__(self, path: Path) -> None:
         check_is_gguf(path)
@@ -92,24 +93,10 @@ class Part:
         if self.size < needed:
             raise EdgespecError(f"{path} is truncated: it has {self.size:,} of {needed:,} bytes. Download it again.")
 
-    def value(self, key: str) -> str | None:
-        """A value that is not an array, spelled as llama.cpp spells it."""
-        if (index := self._find(key.encode())) < 0 or (kind := self._get("kv_type", c_int, index)) == ARRAY:
-            return None
-        if kind == STRING:
-            return str(self._get("val_str", c_char_p, index).decode(errors="replace"))
-        return str(self._get("val_data", POINTER(SCALARS[kind]), index)[0]).lower()
-
-    def integers(self, key: str) -> list[int]:
-        index = self._find(key.encode())
-        if (
-            index < 0
-            or self._get("kv_type", c_int, index) != ARRAY
-            or self._get("arr_type", c_int, index) not in SCALARS
-        ):
-            return []
-        values = self._get("arr_data", POINTER(SCALARS[self._get("arr_type", c_int, index)]), index)
-        return list(map(int, values[: self._get("arr_n", c_size_t, index)]))
+    def metadata(self) -> dict[str, str | list[int]]:
+        """Single values as llama.cpp spells them, and arrays of integers. Other arrays are left empty."""
+        keys = (self._get("key", c_char_p, i).decode(errors="replace") for i in range(self._get("n_kv", c_int64)))
+        return {key: self._value(key, index) for index, key in enumerate(keys)}
 
     def count_tokens(self) -> int:
         index = self._find(TOKENS)
@@ -121,11 +108,26 @@ class Part:
         index, text = self._find(TOKENS), function("gguf_get_arr_str", c_char_p, c_void_p, c_int64, c_size_t)
         return [text(self._gguf, index, token) for token in range(self.count_tokens())]
 
+    def _value(self, key: str, index: int) -> str | list[int]:
+        if (kind := self._get("kv_type", c_int, index)) == STRING:
+            return str(self._get("val_str", c_char_p, index).decode(errors="replace"))
+        if kind != ARRAY:
+            return str(self._get("val_data", POINTER(SCALARS[kind]), index)[0]).lower()
+        if key.startswith("tokenizer.") or (kind := self._get("arr_type", c_int, index)) not in INTEGERS:
+            return []
+        values = self._get("arr_data", POINTER(INTEGERS[kind]), index)
+        return list(map(int, values[: self._get("arr_n", c_size_t, index)]))
+
     def _find(self, key: bytes) -> int:
         return int(function("gguf_find_key", c_int64, c_void_p, c_char_p)(self._gguf, key))
 
     def _get(self, what: str, result: object, *indices: int) -> Any:  # noqa: ANN401 - whatever `result` says
         return function(f"gguf_get_{what}", result, c_void_p, *[c_int64] * len(indices))(self._gguf, *indices)
+
+
+@functools.lru_cache(64)
+def interned(data: bytes) -> bytes:
+    return data
 
 
 class Header:
@@ -136,19 +138,23 @@ class Header:
         if missing := [part for part in paths if len(paths) > 1 and not part.exists()]:
             raise EdgespecError(f"{missing[0]} is missing. A split model needs all {len(paths)} parts in one folder.")
         self.path = paths[0]
-        parts = [Part(part) for part in paths]
-        self._first = parts[0]
+        parts = [Parsed(part) for part in paths]
+        self._parsed: Parsed | None = parts[0]
+        self._metadata = parts[0].metadata()
         self.size = sum(part.size for part in parts)
         self.tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
         self.parameters = sum(tensor.values for tensor in self.tensors.values())
         self.architecture = self.metadata("general.architecture")
-        self.vocab_size = self._first.count_tokens()
+        self.vocab_size = parts[0].count_tokens()
         self.trained_context = self.count("context_length")
         self.layers = self.count("block_count") + 1  # as offloading counts them, with the output matrix
         self._data: dict[str, NDArray[np.uint8]] = {}
 
     def close(self) -> None:
+        """Frees all that is large. It is read again if it is needed."""
         self._data.clear()
+        self._parsed = None
+        vars(self).pop("tokens", None)
 
     def data(self, name: str) -> NDArray[np.uint8]:
         """A tensor's bytes, row by row, mapped from the file."""
@@ -172,13 +178,13 @@ class Header:
 
     def integers(self, key: str) -> list[int]:
         """A setting that is an array."""
-        return self._first.integers(f"{self.architecture}.{key}")
+        return list(value) if isinstance(value := self._metadata.get(f"{self.architecture}.{key}"), list) else []
 
     def has(self, key: str) -> bool:
-        return self._first._find(key.encode()) >= 0
+        return key in self._metadata
 
     def metadata(self, key: str) -> str | None:
-        return self._first.value(key)
+        return value if isinstance(value := self._metadata.get(key), str) else None
 
     def setting(self, key: str) -> str | None:
         """A value under the architecture's own prefix."""
@@ -192,9 +198,14 @@ class Header:
     @functools.cached_property
     def tokens(self) -> list[bytes]:
         """Each token as the file spells it."""
-        return self._first.read_tokens()
+        return (self._parsed or Parsed(self.path)).read_tokens()
 
-    @property
+    @functools.cached_property
+    def token_hashes(self) -> bytes:
+        """An int64 for each token, which holds within this process. Models of one vocabulary share one copy."""
+        return interned(np.fromiter(map(hash, self.tokens), np.int64).tobytes())
+
+    @functools.cached_property
     def weight_types(self) -> dict[str, int]:
         """Bytes of each type, most first."""
         sizes: dict[str, int] = {}

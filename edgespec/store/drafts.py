@@ -48,7 +48,7 @@ def candidates(target: Header, among: Iterable[Named] | None = None) -> list[tup
     ranked = []
     for name, draft in among:
         with suppress(EdgespecError, OSError):
-            if may_pay(target, draft) and not why_not(target, draft) and is_meant_for(target, draft):
+            if may_pay(target, draft) and is_meant_for(target, draft) and not why_not(target, draft):
                 record = trained.record_of(draft)
                 is_distilled = bool(record and record.kind == "distill")  # and so better than the model it came from
                 ranked.append(((is_distilled, expected_gain(target, draft)), name, draft.path))
@@ -72,10 +72,16 @@ def is_meant_for(target: Header, draft: Header) -> bool:
 
 def pairs(models: Iterable[LocalModel]) -> dict[str, str]:
     """For each model's real path, the name of its best draft among the others."""
-    files = list(readable(models))
-    targets = [file for _, file in files if not is_head(file) and not draft_kinds.has_mtp(file)]
-    ranked = {os.path.realpath(target.path): candidates(target, files) for target in targets}
-    return {path: found[0][0] for path, found in ranked.items() if found}
+    files, best_drafts = [], {}
+    for name, file in readable(models):
+        files.append((name, file))
+        if file.token_hashes:  # which stay when it is closed
+            file.close()
+    for _, target in files:
+        if not is_head(target) and not draft_kinds.has_mtp(target) and (found := candidates(target, files)):
+            best_drafts[os.path.realpath(target.path)] = found[0][0]
+        target.close()
+    return best_drafts
 
 
 def best(target: Header, methods: Collection[str] = OF_A_DRAFT) -> Named | None:
