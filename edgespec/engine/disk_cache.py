@@ -13,7 +13,7 @@ from edgespec.engine import prefix_files
 from edgespec.engine.prefix_files import Head, UnusableFileError
 from edgespec.engine.saved_prefixes import WORTH_A_COPY, usable
 from edgespec.errors import SetupError
-from edgespec.machine import memory
+from edgespec.machine import disk, memory
 from edgespec.model import SavedSlot, Slot, shared_length
 
 WORTH_A_FILE = 256  # tokens that the folder lacks
@@ -115,14 +115,9 @@ class DiskCache:
         """The files that it `repeated` go only once it is whole."""
         path = self._folder / f"{self._name}-{hashlib.sha256(repr(saved.tokens).encode()).hexdigest()[:16]}.prefix"
         try:
-            descriptor, scratch = tempfile.mkstemp(prefix=SCRATCH, dir=self._folder)  # for its owner alone
-            try:
-                self._make_room(size + 4 * len(saved.tokens) + prefix_files.HEADER.size + prefix_files.CHECKSUM.size)
-                with open(descriptor, "wb") as file:
-                    prefix_files.write(file, self._identity, saved)
-                os.replace(scratch, path)
-            finally:
-                Path(scratch).unlink(missing_ok=True)
+            self._make_room(size + 4 * len(saved.tokens) + prefix_files.HEADER.size + prefix_files.CHECKSUM.size)
+            with disk.replacing(path, SCRATCH) as file:
+                prefix_files.write(file, self._identity, saved)
             for old in set(repeated) - {path}:
                 old.unlink(missing_ok=True)
         except OSError as error:

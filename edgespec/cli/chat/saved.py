@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -14,6 +13,7 @@ from edgespec.chat.messages import as_json
 from edgespec.chat.options import ChatOptions
 from edgespec.cli import files
 from edgespec.errors import EdgespecError
+from edgespec.machine import disk
 from edgespec.message import Message
 from edgespec.settings import Sampling
 from edgespec.store.catalog import home
@@ -51,7 +51,6 @@ def settings_of(sampling: Sampling, options: ChatOptions) -> dict[str, Any]:
 
 
 def save(path: Path, messages: Sequence[Message], settings: dict[str, Any] | None = None) -> None:
-    """Whatever happens, the path holds the old file or the new one, whole."""
     chat = {"version": VERSION, "messages": list(map(as_json, messages))} | ({"settings": settings} if settings else {})
     data = (json.dumps(chat, ensure_ascii=False, indent=2) + "\n").encode()
     if len(data) > files.MAX_TEXT_BYTES:
@@ -62,15 +61,10 @@ def save(path: Path, messages: Sequence[Message], settings: dict[str, Any] | Non
     if target.exists() and not target.is_file():
         raise EdgespecError(f"{path} is not a file. Give a path such as chat.json.")
     try:
-        descriptor, scratch = tempfile.mkstemp(prefix=".edgespec-", dir=target.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(descriptor)
-            os.replace(scratch, target)
-        finally:
-            Path(scratch).unlink(missing_ok=True)
+        with disk.replacing(target, ".edgespec-") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
     except OSError as error:
         raise EdgespecError(f"Cannot write {path}: {error.strerror}. Give another path.") from error
 
