@@ -172,8 +172,8 @@ def test_output_to_a_full_disk(tiny):
 
 def test_a_chat_template_file_replaces_the_models_own(cli, tiny, tmp_path):
     model, file = tiny(template=None), tmp_path / "modèle de chat.jinja"
-    file.write_bytes("\ufeff{% for m in messages %}\r\nsay {{ m.content }}{% endfor %}\r\n".encode())
-    ways = ("-p", "hi", "--chat-template-file", file), ("-p", "say hi", "--raw")
+    file.write_bytes("\ufeff{% for m in messages %}\r\nsa\u0301y {{ m.content }}{% endfor %}\r\n\r\n\r\n".encode())
+    ways = ("-p", "hi", "--chat-template-file", file), ("-p", "sáy hi", "--raw")
     templated, raw = (json.loads(cli("run", model, *way, *GREEDY, "--json").stdout) for way in ways)
     assert (templated["prompt_tokens"], templated["tokens"]) == (raw["prompt_tokens"], raw["tokens"])
     check_refusal(cli("run", model, *ways[0], "--raw"), 2, "--chat-template-file")

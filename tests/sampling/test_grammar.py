@@ -96,10 +96,10 @@ def test_the_flags_take_files_as_people_save_them(cli, tiny, tmp_path):
     ways = {
         "--json-schema-file": (
             '{\r\n"properties": {"é": {"const": 1}}, '
-            '"required": ["é"],\r\n"type": "object", "additionalProperties": false}',
+            '"required": ["e\u0301"],\r\n"type": "object", "additionalProperties": false}',
             '{"é": 1}\n',
         ),
-        "--grammar-file": ('# a comment\r\n\r\nroot ::= "oui" rest\r\nrest ::= "!"\r\n', "oui!\n"),
+        "--grammar-file": ('# a comment\r\n\r\nroot ::= "o" [u\u0300] rest\r\nrest ::= "!"\r\n', "où!\n"),
     }
     for flag, (content, expected) in ways.items():
         file.write_bytes(content.encode("utf-8-sig"))
