@@ -5,6 +5,7 @@ second from the first generated token to the last. Speed-ups are against llama-s
 """
 
 import argparse
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -59,6 +60,11 @@ def llama_server(command: list[str], sampling: Sampling) -> Iterator[Runner]:
 
     with serving(command) as url:
         yield run
+
+
+def median_ratio(ours: list[list[Reply]], theirs: list[list[Reply]]) -> float:
+    pairs = ((speed([one]), speed([other])) for one, other in zip(ours, theirs, strict=True))
+    return statistics.median(one / other for one, other in pairs if one and other)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -120,6 +126,9 @@ def main() -> None:
             raise SystemExit(f"{name} drafted nothing, so the comparison would not be fair.")
     best = max(theirs, key=lambda name: speed(results[name]) or 0)
     bench_report.show(bench_report.summarize(results, prompts, best, plain), args.json)
+    if not args.json:
+        for name in (name for name in results if name not in theirs):
+            print(f"{name}: the median over the prompts is {median_ratio(results[name], results[best]):.2f}x")
 
 
 if __name__ == "__main__":
