@@ -28,8 +28,9 @@ from edgespec.settings import MAX_CONTEXT, Loading
 from edgespec.store import draft_kinds
 
 DEFAULT_CONTEXT = 4096
-GROWTH_SHARE = 0.5  # of the memory that is left for the context to grow into, once this much is kept for a draft:
-DRAFT_BYTES, DRAFT_SHARE = 500_000_000, 0.25  # and of the target's size
+# Of the memory that is left, the share that the context may grow into. It is less for a KV cache that is taken at once.
+GROWTH_SHARE, EAGER_GROWTH_SHARE = 0.5, 0.1
+DRAFT_BYTES, DRAFT_SHARE = 500_000_000, 0.25  # and of the target's size: what is kept for a draft before that
 # What is tried, in order.
 LADDER = (
     *((DEFAULT_CONTEXT, "f16"), (3072, "f16")),
@@ -108,17 +109,20 @@ class MemoryPlanner:
                 yield self._plan_alone(*step)
 
     def _with_room_to_grow(self, plan: Plan, available: int) -> Plan:
-        """On our kernels a KV cache takes memory only as it fills, so a long context costs little until it is used."""
+        """A longer context, up to the model's own. No layer leaves a device for it."""
         target, file = plan.target, self._target
-        if self._loading.context_size or not target.kernels or target.offloaded_layers:
+        if self._loading.context_size:
             return plan
-        largest = min(original_context(file) if has_long_rope(file) else file.trained_context, MAX_CONTEXT)
-        spare = GROWTH_SHARE * (available - plan.needs.total - DRAFT_BYTES - DRAFT_SHARE * file.size)
-        size = largest
+        before, left = footprint(file, target).total, available - plan.needs.total
+        if target.offloaded_layers:
+            left = min(left, sum(map(self._free, self._shared)) - before)
+        share = GROWTH_SHARE if runtime.has_lazy_caches() and not target.offloaded_layers else EAGER_GROWTH_SHARE
+        spare = share * (left - DRAFT_BYTES - DRAFT_SHARE * file.size)
+        size = min(original_context(file) if has_long_rope(file) else file.trained_context, MAX_CONTEXT)
         while size > target.context_size and spare > 0:
-            larger = self._plan_alone(size, target.cache_type)
-            if (growth := larger.needs.total - plan.needs.total) <= spare:
-                return larger
+            if (growth := footprint(file, replace(target, context_size=size)).total - before) <= spare:
+                larger = self._plan_alone(size, target.cache_type)
+                return larger if larger.target.offloaded_layers == target.offloaded_layers else plan
             more = (size - target.context_size) * spare / growth
             size = target.context_size + int(more) // CACHE_STEP * CACHE_STEP
         return plan

@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -120,6 +121,11 @@ def start() -> Kernels | KernelsUnavailableError:
         return Kernels(LIBRARY, cpu_backend(), VERSION)
     except KernelsUnavailableError as error:
         return error
+
+
+def has_lazy_caches() -> bool:
+    """Whether a KV cache in this machine's memory takes it only as it fills. kernels/src/ggml/weights.cpp does that."""
+    return sys.platform == "linux" and isinstance(start(), Kernels)
 
 
 def cpu_backend() -> ctypes.CDLL:

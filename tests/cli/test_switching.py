@@ -6,9 +6,11 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from contextlib import closing
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 from helpers import EIGHT, PLAIN, ask, check_refusal
 from tiny_families import WIDTH
@@ -16,7 +18,10 @@ from tiny_models import finish
 
 from edgespec import EdgespecError, Message
 from edgespec.chat.template import ChatTemplate
+from edgespec.llama import runtime
 from edgespec.llama.header import Header
+from edgespec.llama.model_file import ModelFile
+from edgespec.llama.placement import Placement, footprint
 from edgespec.machine import memory
 from edgespec.store import drafts, hub_names, ollama
 
@@ -60,6 +65,25 @@ def test_the_context_is_as_long_as_the_model_and_the_memory_allow(tiny, engine, 
     assert ask(opened, prompt, max_tokens=8).tokens == ask(engine(path, context_size=6000), prompt, max_tokens=8).tokens
     monkeypatch.setattr(memory, "available", lambda: 700_000_000)
     assert 4096 < engine(path).context_size == engine(path, tiny(layers=1)).context_size < 131_072 and not notices
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a KV cache is taken at once")
+@pytest.mark.parametrize("loading", [{}, {"kernels": "stock"}, {"mmap": True}])
+def test_a_long_context_takes_no_memory_until_it_is_used(tiny, engine, kernels, loading):
+    path, before = tiny(layers=8, context=131_072), psutil.Process().memory_info().rss
+    opened = engine(path, parallel=1, **loading)
+    assert opened.context_size == 131_072 and ask(opened, [5, 6, 7], max_tokens=2).tokens
+    with closing(ModelFile(path)) as file:
+        assert psutil.Process().memory_info().rss - before < footprint(file, Placement(131_072, 1, None)).cache / 2
+
+
+def test_a_kv_cache_that_is_taken_at_once_grows_less(tiny, engine, monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda: 700_000_000)
+    path, sizes = tiny(context=131_072), {}
+    for is_lazy in (False, True):
+        monkeypatch.setattr(runtime, "has_lazy_caches", lambda is_lazy=is_lazy: is_lazy)
+        sizes[is_lazy] = engine(path).context_size
+    assert 4096 < sizes[False] < sizes[True]
 
 
 def test_a_files_own_sampling_holds_where_no_flag_is_given(tiny, answer):
@@ -200,10 +224,13 @@ def test_damaged_files_beside_a_good_target_are_skipped(cli, tiny, user_home):
     assert f"The draft is {good}" in cli("run", target, "hi", *GREEDY).stderr
 
 
-def test_choosing_a_draft_holds_one_file_at_a_time(tiny, user_home):
+@pytest.mark.parametrize(
+    "choose", [lambda target: drafts.candidates(Header(target)), lambda target: drafts.pairs(drafts.neighbours(target))]
+)
+def test_choosing_drafts_holds_one_vocabulary_at_a_time(tiny, user_home, choose):
     def peak():
         tracemalloc.start()
-        assert drafts.candidates(Header(target))
+        assert choose(target)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size

@@ -19,6 +19,7 @@ from edgespec.errors import EdgespecError
 from edgespec.llama import devices, rpc
 from edgespec.llama.devices import Device
 from edgespec.llama.model_file import ModelFile
+from edgespec.machine import memory
 from edgespec.settings import Loading
 
 COUNTING = "1, 2, 3, 4, 5, 6,"
@@ -144,6 +145,18 @@ def test_a_gpu_gets_the_layers_that_fit_unless_they_are_given(real, monkeypatch,
         plan = memory_plan.MemoryPlanner(target, Loading(**loading)).plan(draft, print)
     assert (plan.target.offloaded_layers, plan.draft.offloaded_layers) == layers
     assert (bool(plan.target.devices), bool(plan.draft.devices)) == tuple(map(bool, layers))
+
+
+def test_the_context_grows_on_a_gpu_only_as_far_as_that_has_room(real, monkeypatch):
+    monkeypatch.setattr(devices, "gpus", lambda: [Device(1)])
+    monkeypatch.setattr(memory, "available", lambda: 8 * 10**9)
+    found = []
+    with closing(ModelFile(real("360m"))) as target:
+        for free in (1000, 2000, 8000):
+            monkeypatch.setattr(Device, "free_memory", lambda _, free=free: free * 10**6)
+            found.append(memory_plan.MemoryPlanner(target, Loading()).plan(None, print).target)
+    assert 4096 == found[0].context_size < found[1].context_size < found[2].context_size == 8192
+    assert [placement.offloaded_layers for placement in found] == [33] * 3
 
 
 def test_workers_that_can_hold_no_layer_are_not_passed_over_in_silence(tiny, monkeypatch):

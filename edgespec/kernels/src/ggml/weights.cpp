@@ -36,14 +36,14 @@ void clear_lazily(Buffer* buffer, uint8_t value) {
 }
 #endif
 
-// Weights and caches are streamed from end to end in every pass, which small pages slow down.
-Buffer* alloc_in_huge_pages(BufferType* type, size_t size) {
+Buffer* alloc_lazily(BufferType* type, size_t size) {
     Buffer* buffer = stock_alloc(type, size);
 #ifdef __linux__
-    if (loading && buffer && size >= 2 * kHugePage) {
-        const auto [begin, end] = pages_of(buffer);
-        madvise(begin, end - begin, MADV_HUGEPAGE);  // only advice: a refusal costs speed
+    if (buffer && size >= 2 * kHugePage) {
         buffer->clear = clear_lazily;
+        // Our kernels stream weights and caches from end to end, which small pages slow down. A refusal costs speed.
+        const auto [begin, end] = pages_of(buffer);
+        if (loading) madvise(begin, end - begin, MADV_HUGEPAGE);
     }
 #endif
     return buffer;
@@ -74,7 +74,7 @@ void set_tensor(Buffer*, Tensor* tensor, const void* data, size_t offset, size_t
 }
 
 Buffer* alloc_packed(BufferType*, size_t size) {
-    Buffer* buffer = alloc_in_huge_pages(ggml.cpu_buffer_type, size);
+    Buffer* buffer = alloc_lazily(ggml.cpu_buffer_type, size);
     if (!buffer) return nullptr;
     buffer->buft = &packed_type;
     buffer->set_tensor = set_tensor;
@@ -110,7 +110,7 @@ PackedMatrix packed_matrix(const Tensor* tensor, const Isa& isa) {
 
 void install_weights() {
     stock_alloc = ggml.cpu_buffer_type->alloc_buffer;
-    ggml.cpu_buffer_type->alloc_buffer = alloc_in_huge_pages;
+    ggml.cpu_buffer_type->alloc_buffer = alloc_lazily;
 
     packed_type.get_name = [](BufferType*) { return "EDGESPEC"; };
     packed_type.alloc_buffer = alloc_packed;
