@@ -63,7 +63,7 @@ def main() -> None:
     mca, rows = parser.parse_args().mca, [("set", "CPU", *TYPES)]
     formats = re.findall(r"^ +\{Type::(\w+),", (SOURCE / "compute/formats.h").read_text("utf-8"), re.M)
     for name, isa in SETS.items():
-        options = ("-std=c++17", "-O3", "-ffp-contract=off", f"-I{SOURCE}", "-S", "-o", "-")
+        options = ("-std=c++17", "-O3", "-ffp-contract=off", "-DEDGESPEC_NO_BRANCHES", f"-I{SOURCE}", "-S", "-o", "-")
         assembly = output_of(*isa.compiler, *options, SOURCE / f"isa/isa_{name}.cpp")
         loops = [innermost_loop(assembly, isa.function.format(formats.index(kind)), isa.multiply) for kind in TYPES]
         triple = "aarch64" if isa.compiler[0] == ARM else "x86_64"

@@ -9,7 +9,7 @@ import numpy as np
 
 from edgespec.kernels.loader import Kernels
 
-WAYS_TO_READ = 4  # see src/compute/probes.h
+WAYS_TO_READ = 5  # see src/compute/probes.h
 
 
 class Limits:

@@ -9,14 +9,12 @@
 // bits.
 #pragma once
 
+#include "compute/prefetch.h"
+
 namespace edgespec {
 namespace {
 
-constexpr int kTileRows = kLanes * kVectors;
 constexpr float kSmallestPeak = 1e-25f;  // that a block of activations is scaled for; its inverse must stay finite
-// Weights are fetched in two steps: from far ahead into the second-level cache, which has more misses in flight, and
-// from this far ahead into the first.
-constexpr int kNearBytes = 768;
 
 // What is taken from a value, as the dot product sees it, to give the weight.
 constexpr int zero_of(const Format& format) { return format.value_bits() == 8 && kUnsignedWeights ? 128 : format.zero; }
@@ -109,20 +107,6 @@ inline Floats add_part(Floats total, Ints dot, const Scales& weights, const Acti
         kFormats[F].binary_scales() ? Floats(dot) - splat(input.scale) : to_floats(dot) * splat(input.scale);
     total = fma(scaled, weights.scale[part], total);
     return kFormats[F].has_min ? fma(weights.min[part], splat(input.sum[part]), total) : total;
-}
-
-// A block's share of a unit, in bytes and in cache lines.
-template <int F>
-constexpr int kBlockBytes = kFormats[F].packed_bytes() * kTileRows / kFormats[F].blocks();
-template <int F>
-constexpr int kBlockLines = (kBlockBytes<F> + 63) / 64;
-
-template <int F>
-inline void prefetch_block(const uint8_t* unit, const uint8_t* unit_ahead, int block) {
-    repeat<kBlockLines<F>>([&](int line) {
-        prefetch<2>(unit_ahead, block * kBlockBytes<F> + 64 * line);
-        prefetch<3>(unit, block * kBlockBytes<F> + 64 * line + kNearBytes);
-    });
 }
 
 inline void write_rows(const Output& out, int token, const void* totals) {

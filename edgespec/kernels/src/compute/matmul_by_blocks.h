@@ -47,7 +47,7 @@ inline void sweep_blocks(Tile tile, Tile ahead, int64_t blocks, const Activation
     }
     for (; blocks > 0; blocks -= unit_blocks, tile = tile.advanced(unit_bytes), ahead = ahead.advanced(unit_bytes)) {
         for (int block = 0; block < unit_blocks; block++, input += tokens) {
-            prefetch_block<F>(tile.unit, ahead.unit, block);
+            prefetch_block<F>(tile.unit, ahead.unit, block, tokens);
             Unpacked weights[kVectors] = {};
             repeat<kVectors>([&](int v) { unpack<F>(tile.unit, block, v, weights[v]); });
             add(weights, input, totals);

@@ -48,7 +48,7 @@ EDGESPEC_LOOP void multiply_run(Tile tile, Tile ahead, int64_t blocks, const Act
             repeat<unit_blocks>([&](int block) { unpack_scales<F>(tile.unit, block, v, scales[block][v]); });
         });
         for (int block = 0; block < unit_blocks; block++, input += stride) {
-            prefetch_block<F>(tile.unit, ahead.unit, block);
+            prefetch_block<F>(tile.unit, ahead.unit, block, stride);
             const uint8_t* planes = tile.unit + kFormats[F].block_at(block) * kTileRows;
             const auto group_of = [&](auto g, int v) {
                 asm volatile("" : "+r"(planes));  // or the compiler unpacks all groups first, onto the stack
@@ -65,7 +65,7 @@ template <int F, int N>
 EDGESPEC_LOOP void add_unpacked(const Unpacked (*weights)[kVectors], int blocks, const Activation* input, int stride,
                                 Floats (*__restrict totals)[kVectors], const uint8_t* const* ahead) {
     for (int block = 0; block < blocks; block++, weights++, input += stride) {
-        if (ahead) repeat<kBlockLines<F>>([&](int line) { prefetch<2>(ahead[block], 64 * line); });
+        if (ahead) prefetch_far<F>(ahead[block]);
         const auto group_of = [&](int g, int v) { return Words(in_register(Floats((*weights)[v].groups[g]))); };
         add_block<F, N>(*weights, group_of, input, totals);
     }

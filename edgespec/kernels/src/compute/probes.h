@@ -24,7 +24,8 @@ __attribute__((flatten)) void read_memory(const uint8_t* data, size_t size, int 
     Words seen = way == 0   ? read_streams<1, -1>(data, size)
                  : way == 1 ? read_streams<1, 2>(data, size)
                  : way == 2 ? read_streams<1, 0>(data, size)
-                            : read_streams<4, 2>(data, size);
+                 : way == 3 ? read_streams<4, 2>(data, size)
+                            : read_streams<16, 2>(data, size);
     asm volatile("" : : "m"(seen));
 }
 

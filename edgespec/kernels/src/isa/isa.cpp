@@ -51,6 +51,10 @@ std::vector<const Isa*> detect() {
 
 }  // namespace
 
+#if defined(__x86_64__)
+const bool kSpreadsPrefetches = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
+#endif
+
 const Isa* supported_isa(int index) {
     static const std::vector<const Isa*> sets = detect();
     return size_t(index) < sets.size() ? sets[index] : nullptr;

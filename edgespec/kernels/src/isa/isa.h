@@ -93,12 +93,19 @@ struct Isa {
     void (*multiply_floats)(const FloatMatrix& matrix, const float* const* inputs, int tokens, const Output& out);
     // Rows that share a kv_head must be neighbours.
     void (*attend)(const Attention& attention, const AttentionRow* rows, int count, float* scratch);
-    // For measuring the machine: reads in one of 4 ways; returns the multiply-adds that it did.
+    // For measuring the machine: reads in one of 5 ways; returns the multiply-adds that it did.
     void (*read_memory)(const uint8_t* data, size_t size, int way);
     int64_t (*multiply_add)(int64_t rounds);
 };
 
 extern const Isa kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeon, kNeonDot, kNeonI8mm;
+
+// Whether weights are fetched from several pages at once; see compute/prefetch.h.
+#if defined(__x86_64__) && !defined(EDGESPEC_NO_BRANCHES)  // llvm-mca reads only loops without branches
+extern const bool kSpreadsPrefetches;
+#else
+constexpr bool kSpreadsPrefetches = false;
+#endif
 
 // The index-th set that this CPU runs, fastest first; null past the last.
 const Isa* supported_isa(int index);
