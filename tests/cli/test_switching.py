@@ -4,7 +4,6 @@ import json
 import signal
 import subprocess
 import sys
-import time
 import tracemalloc
 from contextlib import closing
 
@@ -257,12 +256,23 @@ def test_a_template_that_cannot_work_is_refused(tiny, engine, template, words):
         ask(engine(tiny(template=template)), "hi")
 
 
+TERMINATED_WITH_A_SCRATCH_FILE = """
+import os, signal
+from edgespec.cli.main import main
+from edgespec.tools.selfdraft import cut
+
+def write_and_terminate(source, scratch, dropped, write=cut.write_without):
+    write(source, scratch, dropped)
+    assert scratch.stat().st_size
+    os.kill(os.getpid(), signal.SIGTERM)
+
+cut.write_without = write_and_terminate
+main()
+"""
+
+
 def test_sigterm_leaves_no_scratch_files(tiny, tmp_path):
     (folder := tmp_path / "out").mkdir()
-    command = [sys.executable, "-m", "edgespec", "make-draft", tiny(layers=8), "-o", folder / "draft.gguf"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while not any(folder.iterdir()):
-            assert process.poll() is None
-            time.sleep(0.002)
-        process.terminate()
+    arguments = ["make-draft", tiny(layers=8), "-o", folder / "draft.gguf"]
+    process = subprocess.run([sys.executable, "-c", TERMINATED_WITH_A_SCRATCH_FILE, *arguments])
     assert process.returncode == -signal.SIGTERM and not any(folder.iterdir())
