@@ -27,14 +27,11 @@ from edgespec.settings import Loading, Sampling, Speculation
 from edgespec.store.draft_kinds import method_of
 from edgespec.tools.bench import Prompt, Runner, alternate, speed
 
-# Flash attention is llama-server's default, but on a CPU with a short context it is often faster without.
-NO_FLASH = ["--flash-attn", "off"]
-DRAFT = [*NO_FLASH, "--spec-type", "draft-simple"]
-EAGLE = [*NO_FLASH, "--spec-type", "draft-eagle3"]
-LOOKUP = [*NO_FLASH, "--spec-type", "ngram-simple"]
-SERVER_SETTINGS = {
-    "plain": NO_FLASH,
-    "plain-flash": ["--flash-attn", "on"],
+DRAFT = ["--spec-type", "draft-simple"]
+EAGLE = ["--spec-type", "draft-eagle3"]
+LOOKUP = ["--spec-type", "ngram-simple"]
+METHODS = {
+    "plain": [],
     "draft": DRAFT,
     "draft-if-sure": [*DRAFT, "--spec-draft-n-max", "8", "--spec-draft-p-min", "0.75"],
     "eagle-1": [*EAGLE, "--spec-draft-n-max", "1"],
@@ -42,6 +39,12 @@ SERVER_SETTINGS = {
     "eagle-if-sure": [*EAGLE, "--spec-draft-p-min", "0.75"],
     "lookup": LOOKUP,
     "lookup-short": [*LOOKUP, "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"],
+}
+# Flash attention is llama-server's default, but on some CPUs a short context is faster without.
+SERVER_SETTINGS = {
+    name + suffix: ["--flash-attn", flash, *flags]
+    for name, flags in METHODS.items()
+    for suffix, flash in (("", "off"), ("-flash", "on"))
 }
 
 
