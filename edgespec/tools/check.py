@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from edgespec.drafters.base import Opening
 from edgespec.engine.api import Engine
 from edgespec.engine.loader import Models
+from edgespec.engine.prompt_tokens import PromptTokens
 from edgespec.message import Message
 from edgespec.progress import Progress
 from edgespec.replies import Reply, Stats
@@ -63,20 +65,22 @@ def check(
                         Comparison(name, kind, way.draft_length, len(reply.tokens), reply.stats, difference)
                     )
         progress("Comparing texts", len(prompts), len(prompts))
-        text = least_certain_place(replies)[: models.target.context_size - frequencies.LENGTH]
+        prompt, tokens = least_certain_place(replies)
+        text = (prompt + tokens)[: models.target.context_size - frequencies.LENGTH]
+        opening = made.opening if (made := PromptTokens.of(prompt)) else Opening(len(prompt), None)
         drafters = models.speculator.chosen(ways[-1])
-        seed = order.sampling.seed or 0
+        slot, seed = models.target.slots[0], order.sampling.seed or 0
         return comparisons, frequencies.sample(
-            models.target.slots[0], drafters, text, order.samples, seed, lambda *counts: progress("Sampling", *counts)
+            slot, drafters, opening, text, order.samples, seed, lambda *counts: progress("Sampling", *counts)
         )
 
 
-def least_certain_place(replies: list[tuple[list[int], Reply]]) -> list[int]:
-    """Where the target has most choice, and so where a bias shows best."""
+def least_certain_place(replies: list[tuple[list[int], Reply]]) -> tuple[list[int], list[int]]:
+    """The prompt and the start of a reply after which the target has most choice, so that a bias shows best."""
     places = (
         (sum(entry.top[0].logprob for entry in reply.logprobs[at : at + frequencies.LENGTH]), prompt, reply.tokens, at)
         for prompt, reply in replies
         for at in range(max(1, len(reply.tokens)))
     )
     _, prompt, tokens, at = min(places)
-    return prompt + tokens[:at]
+    return prompt, tokens[:at]

@@ -12,7 +12,7 @@ from tiny_models import TOKENS
 
 from edgespec import EdgespecError, Message, Sampling, Speculation
 from edgespec.decoding.round import Drafting
-from edgespec.drafters.base import Question
+from edgespec.drafters.base import Opening, Question
 from edgespec.drafters.bridge import Bridge
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.retokenizer import Retokenizer
@@ -26,6 +26,7 @@ from edgespec.llama.token_table import TokenTable
 from edgespec.planner.experience import Experience
 from edgespec.planner.planner import Planner
 from edgespec.sampling.sampler import Sampler
+from edgespec.tools.frequencies import RememberedDrafter
 from edgespec.tools.function_model import FunctionModel
 
 KINDS = ["llama-bpe", "starcoder", "llama-spm", "gemma-4"]  # two with byte-level BPE, and two with byte fallback
@@ -146,6 +147,15 @@ def test_a_draft_that_knows_the_text_is_accepted_and_one_that_does_not_changes_n
     assert np.mean([run(kinds, mixed_text(seed)) for seed in range(4)]) > 0.85
     for seed in range(2):
         assert run(kinds, mixed_text(seed, 20), is_right=lambda length: length % 3 == 0) < 0.7
+
+
+def test_check_may_ask_about_texts_that_do_not_continue_each_other():
+    target, draft = table("llama-bpe"), table("starcoder")
+    bridge = Bridge(PrefixCache(knowing(draft, PROSE.encode())), Vocabularies(draft, target), None, size=0.01)
+    drafter = RememberedDrafter(bridge, knowing(target, PROSE.encode()).slots[0], Opening(1, None))
+    tokens, sampler = list(target.encode(PROSE.encode())), Sampler(Sampling(), coupled=False)
+    drafter.guess([*tokens[:4], tokens[0]], (), sampler)
+    assert drafter.guess(tokens[:5], (), sampler).tokens[0] == tokens[5]
 
 
 def test_digits_are_grouped_and_split_as_the_target_does():
