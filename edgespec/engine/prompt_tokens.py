@@ -22,3 +22,7 @@ class PromptTokens(list[int]):
 
 def form_of(tokens: Sequence[object]) -> ReplyForm | None:
     return made.form if (made := PromptTokens.of(tokens)) else None
+
+
+def opening_of(tokens: Sequence[object]) -> Opening:
+    return made.opening if (made := PromptTokens.of(tokens)) else Opening(len(tokens), None)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from edgespec.decoding.round import Drafting, Round, Token
-from edgespec.drafters.base import Opening
-from edgespec.engine.prompt_tokens import PromptTokens
+from edgespec.engine.prompt_tokens import PromptTokens, opening_of
 from edgespec.errors import EdgespecError
 from edgespec.model import Logits, Slot, rewind
 from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
@@ -152,6 +151,6 @@ class Request:
 
     def _set_text(self, prompt: list[int], reply: list[int]) -> None:
         made = PromptTokens.of(prompt)
-        self._opening, self._checkpoint = (made.opening, made.checkpoint) if made else (Opening(len(prompt), None), 0)
+        self._opening, self._checkpoint = opening_of(prompt), made.checkpoint if made else 0
         self.text, self.sampler.prompt_length = prompt + reply, len(prompt)
         self.drafting.follow(self._opening)

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from edgespec.drafters.base import Opening
 from edgespec.engine.api import Engine
 from edgespec.engine.loader import Models
-from edgespec.engine.prompt_tokens import PromptTokens
+from edgespec.engine.prompt_tokens import opening_of
 from edgespec.message import Message
 from edgespec.progress import Progress
 from edgespec.replies import Reply, Stats
@@ -67,7 +66,7 @@ def check(
         progress("Comparing texts", len(prompts), len(prompts))
         prompt, tokens = least_certain_place(replies)
         text = (prompt + tokens)[: models.target.context_size - frequencies.LENGTH]
-        opening = made.opening if (made := PromptTokens.of(prompt)) else Opening(len(prompt), None)
+        opening = opening_of(prompt)
         drafters = models.speculator.chosen(ways[-1])
         slot, seed = models.target.slots[0], order.sampling.seed or 0
         return comparisons, frequencies.sample(
