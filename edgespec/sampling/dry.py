@@ -29,9 +29,7 @@ def find_breakers(texts: Sequence[str], pieces: Sequence[bytes], encode: Callabl
     return dict(breakers)
 
 
-def penalize_repetitions(logits: Logits, history: Sequence[int], settings: Sampling, breakers: Breakers) -> Logits:
-    count = settings.dry_penalty_last_n
-    window = history if count < 0 else history[max(0, len(history) - count) :]
+def penalize_repetitions(logits: Logits, window: Sequence[int], settings: Sampling, breakers: Breakers) -> Logits:
     lengths = repetitions(window, min(since_breaker(window, breakers), LONGEST_REPETITION))
     logits = logits.copy()
     for token, length in lengths.items():

@@ -86,15 +86,15 @@ def has_penalties(settings: Sampling) -> bool:
     return (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) != (1, 0, 0)
 
 
-def recent(history: Sequence[int], settings: Sampling) -> Sequence[int]:
-    """The tokens that penalties count."""
-    return history if settings.repeat_last_n < 0 else history[max(0, len(history) - settings.repeat_last_n) :]
+def recent(history: Sequence[int], count: int) -> Sequence[int]:
+    """The tokens that a penalty sees. A count of -1 is all."""
+    return history if count < 0 else history[max(0, len(history) - count) :]
 
 
 def penalize(logits: Logits, history: Sequence[int], settings: Sampling) -> Logits:
     if not has_penalties(settings):
         return logits
-    counts = Counter(token for token in recent(history, settings) if token < len(logits))
+    counts = Counter(token for token in recent(history, settings.repeat_last_n) if token < len(logits))
     ids, logits = list(counts), logits.copy()
     seen = logits[ids]
     seen = np.where(seen > 0, seen / settings.repeat_penalty, seen * settings.repeat_penalty)
@@ -108,7 +108,7 @@ def adjust(
     """Penalties and a constraint."""
     logits = penalize(logits, history, settings)
     if settings.dry_multiplier:
-        logits = penalize_repetitions(logits, history, settings, breakers or {})
+        logits = penalize_repetitions(logits, recent(history, settings.dry_penalty_last_n), settings, breakers or {})
     return logits if allowed is None else np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
 
 
@@ -261,7 +261,7 @@ class Sampler:
             return tokens, [weights[token] / total for token in tokens]
         # These logits and the recent tokens are numbered by their places in `tokens`.
         scores = [USUAL_LOGIT + math.log(weights[token]) + self._bias.get(token, 0) for token in tokens]
-        seen = [tokens.index(token) for token in recent(history, settings) if token in weights]
+        seen = [tokens.index(token) for token in recent(history, settings.repeat_last_n) if token in weights]
         logits, allowed = np.array(scores, np.float32), None if allowed is None else allowed[tokens]
         if settings.temperature and self.coupled:
             choices = to_distribution(logits, seen, settings, allowed)

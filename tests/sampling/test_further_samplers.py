@@ -26,6 +26,7 @@ SETTINGS = {
     "xtc": {"xtc_probability": 1, "xtc_threshold": 0.05},
     "dry": {"dry_multiplier": 0.8, "dry_allowed_length": 1, "dry_sequence_breakers": ("a", "bc")},
 }
+SHORT_WINDOW = {"repeat_last_n": 3, "repeat_penalty": 1.5}  # shorter than a draft
 ALL = {name: value for fields in SETTINGS.values() for name, value in fields.items()}
 
 
@@ -103,9 +104,9 @@ def test_infill_keeps_what_llama_cpps_keeps(vocabulary):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize("name", SETTINGS)
-def test_seeded_text_is_that_of_plain_decoding(tiny, engine, kernels, name, temperature):
+@pytest.mark.parametrize("fields", [*SETTINGS.values(), SHORT_WINDOW], ids=[*SETTINGS, "window"])
+def test_seeded_text_is_that_of_plain_decoding(tiny, engine, kernels, fields, temperature):
     opened = engine(tiny(), tiny())
-    settings = SETTINGS[name] | {"xtc_threshold": 0.03, "seed": 1, "max_tokens": 60, "ignore_eos": True}
+    settings = fields | {"xtc_threshold": 0.03, "seed": 1, "max_tokens": 60, "ignore_eos": True}
     plain, *drafted = (ask(opened, "ab ab ab ab", way, temperature, **settings) for way in (PLAIN, EIGHT, AUTO))
     assert [reply.tokens for reply in drafted] == [plain.tokens] * 2 and drafted[0].stats.accepted > 30
