@@ -9,14 +9,26 @@ from typing import NamedTuple
 
 from llguidance import gbnf_to_lark as converter
 
-from edgespec.sampling.lexemes import Lexemes, Rules, references
+from edgespec.sampling.lexemes import CHARACTER, Lexemes, Rules, references
 
 ESCAPE = re.compile(r"\\(u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)")
 # A rule for a token, or else something in which such a text would be none.
 TOKEN = re.compile(r"""(?P<no>!?)(?P<token><\[[\d\s,-]+\]>|<[^<>\n]+>)|"(?:\\.|[^\\"])*"|\[(?:\\.|[^\\\]])*\]|#.*""")
+MEMBER = re.compile(rf"({CHARACTER.pattern})(?:-({CHARACTER.pattern}))?", re.DOTALL)  # of a class: one, or a range
 
 
 class Parser(converter.GrammarParser):
+    def _parse_char_class(self, pos: converter.Position) -> tuple[converter.ASTNode, converter.Position]:
+        """In llguidance's classes, && and ~~ and -- would be operations on sets."""
+
+        def escaped(member: re.Match[str]) -> str:
+            return "-".join(f"\\{end}" if end in "&~-" else end for end in member.groups() if end)
+
+        node, after = super()._parse_char_class(pos)
+        opening = "[^" if pos.peek(2) == "[^" else "["
+        members = str(node).removeprefix(f"/{opening}").removesuffix("]/")
+        return converter.RegexNode(f"{opening}{MEMBER.sub(escaped, members)}]"), after
+
     def _parse_repetition(self, pos: converter.Position, nodes: list[converter.ASTNode]) -> converter.Position:
         """A repeat may itself be repeated."""
         while (after := super()._parse_repetition(pos, nodes)).pos > pos.pos:

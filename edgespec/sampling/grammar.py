@@ -49,7 +49,7 @@ class Enforced:
 def enforceable(schema: Mapping[str, object], what: str, is_strict: bool = False) -> Enforced:
     """`what` names it in an error."""
     try:
-        result = _enforceable(json.dumps(schema, allow_nan=False))
+        result = _enforceable(json.dumps(schema))
     except (ValueError, TypeError, RecursionError) as error:
         raise refusal(what, str(error)) from error
     # JSON Schema itself treats a format as a remark.
@@ -63,7 +63,7 @@ def _enforceable(source: str) -> Enforced:
     check_json_schema(source)
     left_out = schemas.drop_unusable(schema := json.loads(source))
     schemas.close_objects(schema)
-    warnings = validate(f"start: %json {json.dumps(schema | {'x-guidance': LENIENT})}")
+    warnings = validate(f"start: %json {json.dumps(schema | {'x-guidance': LENIENT}, allow_nan=False)}")
     return Enforced(schema, tuple(dict.fromkeys([*left_out, *warnings])))
 
 
@@ -156,7 +156,7 @@ class GrammarConstraint:
 
         limits = LLParserLimits(step_max_items=MAX_STEPS) if is_gbnf else None
         self._untouched = matchers()(tokenizer, grammar, log_level=0, limits=limits)
-        self._matcher, self._ends = self._untouched.deep_copy(), ends
+        self._matcher, self._ends, self._is_gbnf = self._untouched.deep_copy(), ends, is_gbnf
         self._consumed: list[int] | None = None  # None while the matcher is new
         self._masks: dict[tuple[int, ...], Mask | str] = {}  # a text is the reason why there is no mask
         self.allowed([])
@@ -180,6 +180,9 @@ class GrammarConstraint:
         self._consumed = reply
         mask: Mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
         if not self._matcher.is_error():
+            # A rule such as !</think> also matches an end token, which would cut the grammar short.
+            if self._is_gbnf and not self._matcher.is_accepting() and np.count_nonzero(mask) > len(self._ends):
+                mask[self._ends] = False
             return mask
         # A matcher never recovers from an error. Rejected guesses also count towards its limits, so only the failure
         # of a new one says something about this reply.

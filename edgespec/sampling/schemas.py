@@ -1,21 +1,23 @@
 """Reads JSON schemas, as far as that is needed beside llguidance."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from edgespec.sampling import patterns
+
 Schema = dict[str, Any]
 TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 ALL_TYPES = frozenset({*TYPES.values(), "null"})
-BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+OUTWARDS = {"minimum": -1, "maximum": 1, "exclusiveMinimum": -1, "exclusiveMaximum": 1}  # the sign, for each bound
+BOUNDS = tuple(OUTWARDS)
 NO_BOUND = 1e18  # libraries write a type's whole range as its bounds
 # The keywords whose values are schemas, lists of them, or dictionaries of them.
 INNER = ("items", "additionalItems", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf")
 INNER_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-COMBINING = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties")
-BEYOND_REGULAR = r"\(\?<?[=!]|\\[1-9bB]"
-LOOKAROUND = r"\(\?<?[=!](?:\\.|\[(?:\\.|[^\\\]])*\]|[^\\()\[])*\)"  # without a group inside
+OF_THE_SAME_VALUE = ("allOf", "anyOf", "oneOf")
+SOURCES_OF_KEYS = ("properties", "patternProperties", "$ref", "anyOf", "oneOf")  # beside each of allOf
+NO_VALUE: Schema = {"not": {}}  # Zod 3 writes it for `undefined`
 MAX_STEPS = 32  # from one reference or alternative to the next
 
 
@@ -31,45 +33,87 @@ def parts_of(schema: object, is_conjunct: bool = False) -> Iterator[tuple[Schema
     elif isinstance(schema, dict):
         yield schema, is_conjunct
         for key in INNER:
-            yield from parts_of(schema.get(key), key == "allOf" or (key in COMBINING and "properties" in schema))
+            yield from parts_of(schema.get(key), key in OF_THE_SAME_VALUE and is_combination(schema))
         for key in INNER_BY_NAME:
             if isinstance(named := schema.get(key), dict):
                 yield from parts_of(list(named.values()))
 
 
+def is_combination(part: Schema) -> bool:
+    """Whether its keys may come from several places. An allOf of one only wraps a $ref, as in draft 7."""
+    return len(listed(part.get("allOf"))) + sum(key in part for key in SOURCES_OF_KEYS) > 1
+
+
+def of_the_same_values(parts: list[Schema], root: Schema) -> dict[int, Schema]:
+    """These, and all that they refer to, combine or choose from, by identity."""
+    found, pending = dict[int, Schema](), list(parts)
+    for part in pending:
+        if isinstance(part, dict) and id(part) not in found:
+            found[id(part)] = part
+            pending += [inner for key in OF_THE_SAME_VALUE for inner in listed(part.get(key))]
+            pending += [target_of(part["$ref"], root)] if "$ref" in part else []
+    return found
+
+
 def close_objects(schema: Schema) -> None:
     """An object with properties gets no others unless it asks for them, as in llama.cpp."""
     parts = list(parts_of(schema))
-    # A definition that is combined with other properties must leave room for them.
-    extended = [part for part, is_conjunct in parts if "$ref" in part and (is_conjunct or "properties" in part)]
-    shared = {id(target_of(part["$ref"], schema)) for part in extended}
-    for part, is_conjunct in parts:
-        names, required = part.get("properties"), part.get("required", [])
-        if is_conjunct or id(part) in shared or any(key in part for key in COMBINING):
-            continue
-        if isinstance(names, dict) and isinstance(required, list) and all(str(name) in names for name in required):
-            part.setdefault("additionalProperties", False)
+    # What is combined with other properties must leave room for them, so only the whole is closed.
+    bases = [target_of(part["$ref"], schema) for part, _ in parts if "$ref" in part and is_combination(part)]
+    shared = of_the_same_values([*bases, *(part for part, is_conjunct in parts if is_conjunct)], schema)
+    for part in (part for part, _ in parts if id(part) not in shared):
+        if not is_combination(part):
+            part.update({"additionalProperties": False} if may_close(part) else {})
+        elif may_close(whole := flattened(part, schema)):
+            only_these = {"properties": {name: {} for name in whole["properties"]}, "additionalProperties": False}
+            part["allOf"] = [*listed(part.get("allOf")), only_these]
+
+
+def may_close(flat: Schema) -> bool:
+    names, required = flat.get("properties"), flat.get("required", [])
+    if any(key in flat for key in ("additionalProperties", "patternProperties", "anyOf", "oneOf")):
+        return False
+    return isinstance(names, dict) and isinstance(required, list) and all(str(name) in names for name in required)
 
 
 def drop_unusable(schema: Schema) -> list[str]:
-    """Removes what llguidance would fail on even when it is lenient, and names what is then not enforced."""
-    dropped = []
+    """Rewrites what llguidance would fail on or misread even when it is lenient, and names what is not enforced."""
+    dropped: list[str] = []
     for part, _ in parts_of(schema):
-        for key in BOUNDS:
-            if isinstance(bound := part.get(key), int | float) and abs(bound) >= NO_BOUND:
-                del part[key]
+        dropped += adapt_bounds(part)
+        part.pop("default", None)  # which may be infinite, and so no JSON
         if isinstance(part.get("prefixItems"), dict):  # llama.cpp takes it for `items`
             part.setdefault("items", part.pop("prefixItems"))
         if part.get("propertyNames") == {"type": "string"}:
             del part["propertyNames"]
-        if isinstance(pattern := part.get("pattern"), str) and re.search(BEYOND_REGULAR, pattern):
-            part["pattern"] = simpler = re.sub(LOOKAROUND, "", pattern)  # which allows more, never less
-            if re.search(BEYOND_REGULAR, simpler):
-                del part["pattern"]
-            dropped.append("a pattern that looks ahead or back")
-        if part.pop("discriminator", None) and "oneOf" in part and "anyOf" not in part:
+        if choices := [choice for choice in listed(part.get("anyOf")) if choice != NO_VALUE]:
+            part["anyOf"] = choices
+        if isinstance(pattern := part.get("pattern"), str):
+            part["pattern"] = patterns.respelled(regular := patterns.loosened(pattern))
+            dropped += ["a pattern that looks ahead or back"] if regular != pattern else []
+        if (discriminator := part.pop("discriminator", None)) and "oneOf" in part and "anyOf" not in part:
             part["anyOf"] = part.pop("oneOf")  # OpenAPI's hint says that no value follows two of them
+            require_tag(part, str(named(discriminator).get("propertyName")), schema)
     return dropped
+
+
+def adapt_bounds(part: Schema) -> list[str]:
+    """Names those that are not enforced, unless they only state a type's range."""
+    given = [key for key in BOUNDS if type(part.get(key)) in (int, float)]
+    huge = {key: part.pop(key) for key in given if abs(part[key]) >= NO_BOUND}
+    kept = {key: part[key] for key in given if key not in huge}
+    # In a range narrower than 1, llguidance takes a whole bound even if that is excluded.
+    if kept and 0 < (width := max(kept.values()) - min(kept.values())) < 1:
+        for key in (key for key in kept if key.startswith("exclusive") and kept[key] % 1 == 0):
+            part[key] -= OUTWARDS[key] * width / 1e9
+    return [f"{key} {bound}" for key, bound in huge.items() if bound * OUTWARDS[key] < 0]
+
+
+def require_tag(union: Schema, tag: str, root: Schema) -> None:
+    """Pydantic does not list a tag with a default as required, yet cannot read the union without it."""
+    for member in of_the_same_values([union], root).values():
+        if tag in named(member.get("properties")) and tag not in (required := listed(member.get("required"))):
+            member["required"] = [*required, tag]
 
 
 def target_of(reference: object, root: Schema) -> Schema:
@@ -89,7 +133,9 @@ def flattened(schema: object, root: Schema) -> Schema:
     for _, part in zip(range(MAX_STEPS), parts, strict=False):
         if isinstance(part, dict):
             parts += [*([target_of(part["$ref"], root)] if "$ref" in part else []), *listed(part.get("allOf"))]
-            properties = {**named(part.get("properties")), **merged.get("properties", {})}
+            own = named(part.get("properties"))
+            earlier = merged.get("properties", {}).items()
+            properties = own | {name: own.get(name, {}) if inner == {} else inner for name, inner in earlier}
             required = [*merged.get("required", []), *listed(part.get("required"))]
             merged = part | merged | ({"properties": properties} if properties else {}) | {"required": required}
     return {key: value for key, value in merged.items() if key not in ("$ref", "allOf") and value != []}

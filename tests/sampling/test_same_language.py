@@ -4,6 +4,7 @@ import datetime
 import decimal
 import itertools
 import json
+import math
 import pathlib
 import re
 import uuid
@@ -18,6 +19,7 @@ from tiny_models import TOKENS
 
 from edgespec import EdgespecError, Sampling
 from edgespec.sampling.grammar import enforceable, grammar_of
+from edgespec.sampling.schemas import properties_of
 
 FINISHED = {
     "arithmetic": "1+x=2\n",
@@ -75,12 +77,27 @@ def test_rules_for_tokens(tiny, engine):
         ask(opened, "hi", grammar="root ::= <no>")
 
 
+def test_a_rule_for_any_other_token_does_not_let_the_reply_end_early(tiny, engine):
+    opened, token = engine(tiny()), TOKENS.index("b")
+    eager = dict.fromkeys(opened.vocabulary.ends, 100) | {token: -100}
+    reply = ask(opened, "hi", grammar=f"root ::= !<[{token}]>{{3}} <[{token}]>", logit_bias=eager)
+    assert (reply.tokens[3:], reply.finish_reason) == ([token], "stop")
+
+
+@pytest.mark.parametrize(
+    ("members", "taken"), [("a&&|", "&a|"), ("~~a", "a~"), ("+--", "+,-"), ("a-", "-a"), ("^+-~", "&")]
+)
+def test_a_class_of_characters_has_no_operations_on_sets(members, taken):
+    sampling = Sampling(grammar=f"root ::= [{members}]")
+    assert "".join(text for text in "&+,-a|~" if takes(sampling, text)) == taken
+
+
 class Cat(pydantic.BaseModel):
     kind: Literal["cat"]
 
 
 class Dog(pydantic.BaseModel):
-    kind: Literal["dog"]
+    kind: Literal["dog"] = "dog"
 
 
 @pytest.mark.parametrize(
@@ -89,6 +106,10 @@ class Dog(pydantic.BaseModel):
         (int, 1, "1"),
         (pathlib.Path, "a/b", 1),
         (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], {"kind": "dog"}, {"kind": "cow"}),
+        (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], {"kind": "cat"}, {}),
+        (Annotated[float, pydantic.Field(gt=0, le=0.5)], 0.001, 0),
+        (Annotated[float, pydantic.Field(ge=-1.5, lt=-1)], -1.001, -1),
+        (Annotated[float, pydantic.Field(ge=0, le=math.inf, default=math.inf)], 0.5, -1),
         (Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)], -5, 0.5),
         (Annotated[float, pydantic.Field(ge=-1.7976931348623157e308)], 0.5, "a"),
         (set[int], [1, 2], ["a"]),
@@ -102,9 +123,59 @@ class Dog(pydantic.BaseModel):
     ids=str,
 )
 def test_what_pydantic_writes_is_taken_and_gets_no_other_keys(kind, good, bad):
-    sampling = Sampling(json_schema=pydantic.create_model("Reply", total=(kind, ...)).model_json_schema())
+    sampling = Sampling(
+        json_schema=pydantic.create_model("Reply", total=Annotated[kind, pydantic.Field()]).model_json_schema()
+    )
     texts = map(json.dumps, ({"total": good}, {"total": bad}, {"total": good, "more": 1}))
     assert [takes(sampling, text) for text in texts] == [True, False, False]
+
+
+def having(name):
+    return {"type": "object", "properties": {name: {"type": "integer"}}, "required": [name]}
+
+
+A = {"$ref": "#/$defs/A"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        pytest.param({"allOf": [A], "description": "x"}, {"a": 1}, {"a": 1, "z": 1}, id="a described reference"),
+        pytest.param({"allOf": [A, having("b")]}, {"a": 1, "b": 1}, {"a": 1, "b": 1, "z": 1}, id="an intersection"),
+        pytest.param(A | having("b"), {"a": 1, "b": 1}, {"a": 1, "b": 1, "z": 1}, id="an extension"),
+        pytest.param({"allOf": [having("b"), {"anyOf": [A, having("c")]}]}, {"b": 1, "a": 1}, {"b": 1}, id="a choice"),
+        pytest.param({"anyOf": [{"not": {}}, A]}, {"a": 1}, 1, id="Zod 3's optional"),
+    ],
+)
+def test_schemas_that_are_made_of_others(schema, good, bad):
+    sampling = Sampling(json_schema=schema | {"$defs": {"A": having("a")}})
+    assert [takes(sampling, json.dumps(value)) for value in (good, bad)] == [True, False]
+
+
+def test_a_closed_intersection_keeps_the_types_that_calls_are_held_to():
+    schema = enforceable({"allOf": [A, having("b")], "$defs": {"A": having("a")}}, "schema").schema
+    assert properties_of(schema, schema) == {"a": {"type": "integer"}, "b": {"type": "integer"}}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad", "is_exact"),
+    [
+        (r'^[^"]+$', "a\\\n", 'a"', True),
+        (r"^[^/\\\d]+$", 'a"', "a\\", True),
+        (r"^\<\é\>", "<é>a", "é", True),
+        (r"^[^[\]]+$", "a", "[", True),
+        (r"^[[:alpha:]][a-z&&[^e]]$", "Ab", "Ae", True),
+        (r"^C:\\bin[(?=]$", "C:\\bin=", "C:", True),
+        (r"^(?!(if|else)$)[a-z]+$", "a", "1", False),
+        (r"\bfoo\b", "a foo", "a", False),
+        (r"^(a|b)-\1$", "a-a", "c-c", False),
+    ],
+)
+def test_a_pattern_holds_as_far_as_it_is_regular(pattern, good, bad, is_exact):
+    schema = {"type": "string", "pattern": pattern}
+    texts = (json.dumps(text, ensure_ascii=False) for text in (good, bad))
+    assert [takes(Sampling(json_schema=schema), text) for text in texts] == [True, False]
+    assert bool(enforceable(schema, "schema").left_out) != is_exact
 
 
 @pytest.mark.parametrize(
@@ -112,6 +183,7 @@ def test_what_pydantic_writes_is_taken_and_gets_no_other_keys(kind, good, bad):
     [
         ({"type": "string", "format": "starts_with", "pattern": "^a.*"}, "starts_with", False),
         ({"type": "array", "uniqueItems": True}, "uniqueItems", True),
+        ({"type": "integer", "minimum": 10**18}, "minimum", True),
         ({"type": "string", "pattern": "^(?!ab)a.*$"}, "looks ahead", True),
     ],
 )
@@ -126,6 +198,7 @@ def test_what_cannot_be_enforced_is_named_and_the_rest_holds(tiny, engine, notic
         assert not is_binding
 
 
-def test_a_bad_pattern_gets_its_reason():
-    with pytest.raises(EdgespecError, match="unclosed group"):
-        grammar_of(Sampling(json_schema={"type": "string", "pattern": "(a"}))
+@pytest.mark.parametrize(("pattern", "reason"), [("(a", "unclosed group"), ("(?=a", "look-around")])
+def test_a_bad_pattern_gets_its_reason(pattern, reason):
+    with pytest.raises(EdgespecError, match=reason):
+        grammar_of(Sampling(json_schema={"type": "string", "pattern": pattern}))
