@@ -1,7 +1,6 @@
 """Searches for layers to drop, writes the draft, and measures what it is worth."""
 
 import itertools
-import tempfile
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -120,10 +119,11 @@ def make_draft(
     ):
         dropped = find_layers(target, skipper, examples, layers, drops, progress)
 
-    with tempfile.TemporaryDirectory(prefix=".make-draft-", dir=output.parent) as scratch:
-        cut.write_without(source, made := Path(scratch, "cut"), dropped)
+    with disk.scratch_in(output.parent, ".make-draft-") as scratch:
+        scratch.mkdir(0o700)
+        cut.write_without(source, made := scratch / "cut", dropped)
         if kind:
-            quantize(made, made := Path(scratch, "quantized"), kind, lambda *counts: progress("Quantising", *counts))
+            quantize(made, made := scratch / "quantized", kind, lambda *counts: progress("Quantising", *counts))
         made.replace(output)
 
     with ExitStack() as stack:
