@@ -37,7 +37,7 @@ def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     Each line is an object like this one, and `body` is what the server takes:
       {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": [...]}}
     """
-    loading = options.settings_from(Loading, flags)
+    loading, settings = options.settings_from(Loading, flags), opening.request_settings(flags)
 
     from edgespec.server.batch import Batch
     from edgespec.server.batch_files import BatchFiles
@@ -47,7 +47,7 @@ def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             terminal.tell(f"{files.answered:,} of {files.total:,} lines were answered before.")
         if files.answered < files.total:
             with (
-                opening.open_service(flags, loading) as service,
+                opening.open_service(flags, loading, settings) as service,
                 terminal.progress_bars(logged=True) as progress,
             ):
                 Batch(service, files, progress).run()

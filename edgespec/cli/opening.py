@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from edgespec.server.service import Service
 
 Draft = Path | Literal["auto"] | None
+RequestSettings = tuple[Sampling, Speculation, ChatOptions]
 
 
 def find_pair(model: str, draft: str, speculation: Speculation, may_switch: bool = False) -> tuple[Path, Draft]:
@@ -64,20 +65,25 @@ def suggest_draft(path: Path) -> None:
     if draft_kinds.has_mtp(target := Header(path)) or not (entry := drafts.to_pull(target)):
         return
     said = catalog.home() / "suggested" / entry.name.replace(":", "-")
-    if not said.exists() and not drafts.candidates(target):
+    if not said.exists() and not any(drafts.candidates(target)):
         terminal.notify(f"With a draft model, replies would come faster. {drafts.how_to_pull(entry)}")
         with suppress(OSError):
             said.parent.mkdir(parents=True, exist_ok=True)
             said.touch()
 
 
+def request_settings(flags: Mapping[str, Any]) -> RequestSettings:
+    """What a request gets where it does not say otherwise. Wrong flags are refused here, before anything is opened."""
+    sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
+    return sampling, speculation, options.settings_from(ChatOptions, flags)
+
+
 @contextmanager
-def open_service(flags: Mapping[str, Any], loading: Loading) -> Iterator["Service"]:
+def open_service(flags: Mapping[str, Any], loading: Loading, settings: RequestSettings) -> Iterator["Service"]:
     """For a command that takes OpenAI's requests."""
     from edgespec.server.service import Service
 
-    sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
-    model, chat_options = flags["model"], options.settings_from(ChatOptions, flags)
+    model, (sampling, speculation, chat_options) = flags["model"], settings
     models = find_pair(model, flags["draft"], speculation)
     aborts.report(loading.rpc)
     sampling, loading, opening = with_defaults(model, models[0], sampling, loading)

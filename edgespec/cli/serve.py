@@ -53,6 +53,7 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     check_range("--client-timeout", flags["client_timeout"], 0.1)
     check_range("--cache-ram", flags["cache_ram"], 0)
     loading = dataclasses.replace(options.settings_from(Loading, flags), saved_cache_bytes=flags["cache_ram"] << 20)
+    settings = opening.request_settings(flags)
     for option, value in (("--api-key", flags["api_key"]), ("--host", flags["host"])):
         if value is not None and not (value and value.isascii() and value.isprintable() and value == value.strip()):
             raise SettingsError(f"{option} must be ASCII text, not empty and with no space around it.")
@@ -70,7 +71,7 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             terminal.notify(f"There is no --api-key, so whoever can reach {address}:{port} can use this server.")
         origins = tuple(origin.rstrip("/") for origin in flags["origins"])
         access = guards.Access(flags["api_key"], (flags["host"], *flags["hosts"]), origins, exposed)
-        with opening.open_service(flags, loading) as service:
+        with opening.open_service(flags, loading, settings) as service:
             queue = jobs.Jobs(service.engine.parallel, flags["max_queue"], metrics.Metrics(service.engine))
             server = listening.Server(app.make_app(service, queue, access), queue, flags["client_timeout"])
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"

@@ -1,9 +1,11 @@
 """A rough guess at what a draft gains, before it has run. It only ranks files; the planner then measures."""
 
 import math
+from dataclasses import dataclass
+from pathlib import Path
 
 from edgespec.llama import vocabulary_match
-from edgespec.llama.experts import relative_size, size_read
+from edgespec.llama.experts import size_read
 from edgespec.llama.head_formats import is_head
 from edgespec.llama.header import Header
 from edgespec.planner import theory
@@ -25,15 +27,47 @@ FAST_TYPES = frozenset(
 ) | {"f16", "bf16", "f32"}
 
 
+@dataclass(frozen=True)
+class Outline:
+    """What ranks a file as a draft. Unlike a Header, it is small enough to keep for every file of a large store."""
+
+    path: Path
+    size: int
+    size_read: float
+    parameters: int
+    vocab_size: int
+    is_fast: bool  # our kernels run its main type
+    is_chat_model: bool
+    is_distilled: bool  # and so better than the model that it came from
+    acceptance: float | None  # where it was measured, or is reported
+
+
+def outline_of(file: Header) -> Outline:
+    record = trained.record_of(file)
+    return Outline(
+        file.path,
+        file.size,
+        size_read(file),
+        file.parameters,
+        file.vocab_size,
+        is_fast=next(iter(file.weight_types)) in FAST_TYPES,
+        is_chat_model=is_chat_model(file),
+        is_distilled=bool(record and record.kind == "distill"),
+        acceptance=record.acceptance if record else PUBLISHED_HEAD if is_head(file) else None,
+    )
+
+
 def expected_gain(target: Header, draft: Header) -> float:
     """The speed-up over plain decoding."""
-    share = relative_size(draft, target) * (1 if next(iter(draft.weight_types)) in FAST_TYPES else SLOW_TYPE_COST)
-    if record := trained.record_of(draft):
-        return gain_of(target, record.acceptance, share)
-    if is_head(draft):
-        return gain_of(target, PUBLISHED_HEAD, share)
-    acceptance = acceptance_of(draft.parameters, vocabulary_match.is_shared(target, draft))
-    return gain_of(target, acceptance - OTHER_TRAINING * (is_chat_model(target) != is_chat_model(draft)), share)
+    return gain_if(target, outline_of(draft), vocabulary_match.is_shared(target, draft))
+
+
+def gain_if(target: Header, draft: Outline, shares_vocabulary: bool) -> float:
+    share = draft.size_read / size_read(target) * (1 if draft.is_fast else SLOW_TYPE_COST)
+    if draft.acceptance is not None:
+        return gain_of(target, draft.acceptance, share)
+    acceptance = acceptance_of(draft.parameters, shares_vocabulary)
+    return gain_of(target, acceptance - OTHER_TRAINING * (is_chat_model(target) != draft.is_chat_model), share)
 
 
 def acceptance_of(parameters: float, shares_vocabulary: bool) -> float:

@@ -1,8 +1,10 @@
 """Which files can draft for a target, and which of those on this machine does it best."""
 
+import functools
+import heapq
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from edgespec.drafters.registry import OF_A_DRAFT
@@ -14,13 +16,22 @@ from edgespec.llama.parts import parts_of
 from edgespec.llama.vocabulary_match import MAX_PADDING, first_difference, is_shared
 from edgespec.machine.memory import in_words
 from edgespec.store import catalog, draft_kinds, local, published, trained, trial
-from edgespec.store.draft_gains import acceptance_of, expected_gain, gain_of, is_chat_model
+from edgespec.store.draft_gains import (
+    Outline,
+    acceptance_of,
+    expected_gain,
+    gain_if,
+    gain_of,
+    is_chat_model,
+    outline_of,
+)
 from edgespec.store.local import LocalModel
 
 LARGEST_SHARE = 0.5  # of the weights that a target's step reads
 LEAST_GAIN = 1.25  # for a draft of another vocabulary, or a download. The free drafters give about this
 FOR_ANY_MODEL = "smollm2:135m"
 Named = tuple[str, Header]
+KEPT_HEADERS = 8  # while drafts are found for a whole store, where a few files draft for most others
 
 
 def neighbours(target: Path) -> Iterator[LocalModel]:
@@ -30,29 +41,48 @@ def neighbours(target: Path) -> Iterator[LocalModel]:
                 yield LocalModel(str(path), path, "")
 
 
-def readable(models: Iterable[LocalModel], largest: float = float("inf")) -> Iterator[Named]:
-    """Each file once, if it has weights and at most that many bytes."""
+def outlines(models: Iterable[LocalModel], largest: float = float("inf")) -> Iterator[tuple[str, Outline]]:
+    """Each file once, with its name, if it has weights and at most that many bytes."""
     seen = set()
     for model in models:
         with suppress(EdgespecError, OSError):
             if (real := os.path.realpath(model.path)) not in seen and os.path.getsize(real) <= largest:
                 seen.add(real)
                 if (header := Header(model.path)).tensors:
-                    yield model.name, header
+                    yield model.name, outline_of(header)
 
 
-def candidates(target: Header, among: Iterable[Named] | None = None) -> list[tuple[str, Path]]:
-    """The files that fit and may pay, best first. By default, of those on this machine, read one at a time."""
+def candidates(
+    target: Header, among: Iterable[tuple[str, Outline]] | None = None, read: Callable[[Path], Header] = Header
+) -> Iterator[tuple[str, Path]]:
+    """The files that fit and may pay, best first. By default, of those on this machine.
+
+    Comparing vocabularies is slow. So files are ranked as if those of like size were the same, and each is checked only
+    when it comes first. If that lowers its rank, it waits for its new turn.
+    """
+
+    def rank(draft: Outline, shares_vocabulary: bool) -> tuple[bool, float]:
+        return not draft.is_distilled, -gain_if(target, draft, shares_vocabulary)
+
     if among is None:
-        among = readable((*local.models(), *neighbours(target.path)), LARGEST_SHARE * size_read(target))
-    ranked = []
-    for name, draft in among:
-        with suppress(EdgespecError, OSError):
-            if may_pay(target, draft) and is_meant_for(target, draft) and not why_not(target, draft):
-                record = trained.record_of(draft)
-                is_distilled = bool(record and record.kind == "distill")  # and so better than the model it came from
-                ranked.append(((is_distilled, expected_gain(target, draft)), name, draft.path))
-    return [(name, path) for _, name, path in sorted(ranked, key=lambda entry: entry[0], reverse=True)]
+        among = outlines((*local.models(), *neighbours(target.path)), LARGEST_SHARE * size_read(target))
+    queue = [
+        (rank(draft, abs(target.vocab_size - draft.vocab_size) <= MAX_PADDING), place, name, draft)
+        for place, (name, draft) in enumerate(among)
+    ]
+    heapq.heapify(queue)
+    while queue:
+        hoped, place, name, draft = heapq.heappop(queue)
+        try:
+            with closing(read(draft.path)) as file:
+                fits = may_pay(target, file) and is_meant_for(target, file) and not why_not(target, file)
+                real = rank(draft, is_shared(target, file)) if fits else None
+        except (EdgespecError, OSError):
+            continue
+        if real == hoped:
+            yield name, draft.path
+        elif real:
+            heapq.heappush(queue, (real, place, name, draft))
 
 
 def may_pay(target: Header, draft: Header) -> bool:
@@ -71,16 +101,17 @@ def is_meant_for(target: Header, draft: Header) -> bool:
 
 
 def pairs(models: Iterable[LocalModel]) -> dict[str, str]:
-    """For each model's real path, the name of its best draft among the others."""
-    files, best_drafts = [], {}
-    for name, file in readable(models):
-        files.append((name, file))
-        if file.token_hashes:  # which stay when it is closed
-            file.close()
-    for _, target in files:
-        if not is_head(target) and not draft_kinds.has_mtp(target) and (found := candidates(target, files)):
-            best_drafts[os.path.realpath(target.path)] = found[0][0]
-        target.close()
+    """For each model's real path, the name of the draft that it would get among the others."""
+    files, best_drafts = list(outlines(models)), {}
+    read, survives = functools.lru_cache(KEPT_HEADERS)(Header), functools.cache(trial.survives)
+    for _, model in files:
+        if not (small := [(name, file) for name, file in files if file.size <= LARGEST_SHARE * model.size_read]):
+            continue
+        with suppress(EdgespecError, OSError):
+            if is_head(target := Header(model.path)) or draft_kinds.has_mtp(target):
+                continue
+            if found := next((name for name, path in candidates(target, small, read) if survives(path)), None):
+                best_drafts[os.path.realpath(model.path)] = found
     return best_drafts
 
 

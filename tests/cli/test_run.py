@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -226,3 +227,9 @@ def test_doctor_reports_the_machine_and_says_what_to_mend(cli, kernels, tmp_path
     (tmp_path / "file").touch()
     broken = cli("doctor", env=os.environ | {"EDGESPEC_ISA": "z80", "EDGESPEC_HOME": str(tmp_path / "file")}).stdout
     assert "Unset EDGESPEC_ISA" in broken and "Set EDGESPEC_HOME" in broken
+
+
+def test_serve_and_batch_refuse_a_wrong_flag_before_they_open_anything(cli, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        check_refusal(cli("serve", "model.gguf", "--port", taken.getsockname()[1], "--top-p", 2), 2, "--top-p")
+    check_refusal(cli("batch", "model.gguf", "-i", "absent", "-o", "out", "--top-p", 2, cwd=tmp_path), 2, "--top-p")

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Kind
 from helpers import check_refusal
 from tiny_models import TOKENS
 
-from edgespec.llama.header import Header
+from edgespec.llama.header import Header, Parsed
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.vocabulary_match import first_difference
 from edgespec.store import catalog, drafts
@@ -171,3 +171,21 @@ def test_a_family_without_a_small_model_is_given_a_draft_of_another(cli, user_ho
     target = Header(llama_source.source_folder() / "models" / "ggml-vocab-llama-bpe.gguf")
     target.architecture, target.size = "smollm3", 5e9
     assert drafts.to_pull(target).name == "smollm2:135m"
+
+
+def test_list_passes_over_a_draft_that_run_would_skip(cli, tiny, user_home, home):
+    put(tiny(layers=12), home / "models/target.gguf")
+    put(tiny(layers=2), home / "models/good.gguf")
+    (home / "models/too-new.gguf").write_bytes(tiny(layers=1).read_bytes().replace(b"llama", b"llamb", 1))
+    listed = {row["name"]: row["draft"] for row in json.loads(cli("list", "--json").stdout)}
+    assert listed == {"target.gguf": "good.gguf", "good.gguf": None, "too-new.gguf": None}
+
+
+def test_only_the_vocabularies_of_the_best_drafts_are_read(tiny, user_home, monkeypatch):
+    target, stranger = tiny(layers=40), tiny(layers=1, tokens=FOREIGN)
+    relative, *_ = (tiny(layers=1) for _ in range(5))
+    sizes, read_tokens = [], Parsed.read_tokens
+    monkeypatch.setattr(Parsed, "read_tokens", lambda file: sizes.append(file.size) or read_tokens(file))
+    found = drafts.candidates(Header(target))
+    assert next(found)[1] == relative and len(sizes) == 3  # the stranger looked as good, until its tokens were read
+    assert [path for _, path in found][-1] == stranger
