@@ -54,10 +54,10 @@ def as_prompt(text: str) -> str:
     return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
 
 
-def quoted(path: Path, text: str) -> str:
-    """Under its name, and fenced."""
+def quoted(name: str, text: str) -> str:
+    """A file's text under its name, and fenced."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{path.name}:\n{fence}\n{text}\n{fence}"
+    return f"{name}:\n{fence}\n{text}\n{fence}"
 
 
 def find_models(target: str, *drafts: str | None) -> tuple[Path, list[Path]]:

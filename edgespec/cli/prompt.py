@@ -22,7 +22,9 @@ def read_prompt(words: Sequence[str], flag: str | None, paths: Sequence[Path], r
         terminal.notify("The piped input is not read. To ask about it, add `-f -`.")
     texts = {path: files.as_prompt(read(path)) for path in sources}
     if len(paths) > 1 and not raw:
-        texts |= {path: files.quoted(path, text) for path, text in texts.items() if path != PIPE}
+        names = [path.name for path in sources]
+        headings = {path: path.name if names.count(path.name) == 1 else str(path) for path in sources if path != PIPE}
+        texts |= {path: files.quoted(heading, texts[path]) for path, heading in headings.items()}
     if not (prompt := "\n\n".join(filter(None, (*texts.values(), flag, " ".join(words))))).strip():
         raise EdgespecError("The prompt is empty. Give text with -p, -f or a pipe, or run on a terminal to chat.")
     return prompt

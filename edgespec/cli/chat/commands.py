@@ -158,7 +158,7 @@ def attach(chat: Chat, argument: str) -> None:
     path = path_from(argument)
     if not (text := files.as_prompt(files.read_text_file(path))):
         raise EdgespecError(f"{path} is empty. Give another file.")
-    quoted = text if chat.raw else files.quoted(path, text)
+    quoted = text if chat.raw else files.quoted(path.name, text)
     try:
         opening = chat.conversation.window(len(chat.conversation.turns))
         chat.encode([*opening, Message("user", "\n\n".join([*chat.attached, quoted]))])
@@ -179,15 +179,10 @@ def save(chat: Chat, argument: str) -> None:
 
 
 def load(chat: Chat, argument: str) -> None:
-    path = saved.find(path_from(argument)) if argument else max(saved.folder().glob("*.json"), default=None)
-    if not path:
-        raise EdgespecError(f"{saved.folder()} has no saved chat. Give a path, as in /load chat.json")
-    messages, stored = saved.load(path), saved.load_settings(path, chat.sampling, chat.options)
-    chat.conversation, chat.sampling, chat.options = (
-        Conversation(messages),
-        stored[0],
-        NO_OPTIONS if chat.raw else stored[1],
-    )
+    path = saved.find(path_from(argument)) if argument else saved.latest()
+    messages = saved.messages_in(stored := saved.read(path), path)
+    chat.sampling, chat_options = saved.settings_in(stored, path, chat.sampling, chat.options)
+    chat.conversation, chat.options = Conversation(messages), NO_OPTIONS if chat.raw else chat_options
     chat.replaceable = {path.absolute()}
     terminal.tell(f"Loaded {display.counted(len(messages), 'message')} from {path}")
     for message in chat.conversation.turns[-2:]:

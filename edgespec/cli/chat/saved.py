@@ -32,17 +32,31 @@ def new_path() -> Path:
     return folder() / f"{datetime.now():%Y-%m-%d-%H%M%S-%f}.json"
 
 
+def is_file_here(path: Path) -> bool:
+    """A folder of the same name does not hide a chat in the store."""
+    return os.path.lexists(path) and not os.path.isdir(path)
+
+
 def place_for(path: Path, typed: str) -> Path:
-    """A bare word is a name in the store, unless a file here has that name."""
-    if not re.fullmatch(r"[\w -]+", typed) or os.path.lexists(path):
+    """Bare words are a name in the store, unless a file here has that name."""
+    if not re.fullmatch(r"[\w -]+", typed.strip("'\"")) or is_file_here(path):
         return path
     folder().mkdir(parents=True, exist_ok=True)
-    return folder() / f"{typed}.json"
+    return folder() / f"{path}.json"
 
 
 def find(path: Path) -> Path:
-    stored = [folder() / f"{path}.json", folder() / path] if len(path.parts) == 1 else []
-    return next(filter(os.path.exists, [path, *stored]), path)
+    if len(path.parts) != 1 or is_file_here(path):
+        return path
+    if found := next(filter(os.path.isfile, [folder() / f"{path}.json", folder() / path]), None):
+        return found
+    raise EdgespecError(f"There is no chat {path}, here or in {folder()}. Give a name that /save took, or a path.")
+
+
+def latest() -> Path:
+    if not (chats := list(filter(os.path.isfile, folder().glob("*.json")))):
+        raise EdgespecError(f"{folder()} has no saved chat. Give a path, as in /load chat.json")
+    return max(chats, key=lambda path: (path.stat().st_mtime_ns, path))
 
 
 def settings_of(sampling: Sampling, options: ChatOptions) -> dict[str, Any]:
@@ -84,17 +98,20 @@ def read(path: Path) -> object:
 
 
 def load(path: Path) -> list[Message]:
+    return messages_in(read(path), path)
+
+
+def messages_in(chat: object, path: Path) -> list[Message]:
     """Also takes a plain list of messages, and a request for a chat completion."""
-    chat = read(path)
     try:
         return files.as_messages(chat.get("messages") if isinstance(chat, dict) else chat)
     except EdgespecError as error:
         raise EdgespecError(f"{path} is not a chat. {error}") from error
 
 
-def load_settings(path: Path, sampling: Sampling, options: ChatOptions) -> tuple[Sampling, ChatOptions]:
+def settings_in(chat: object, path: Path, sampling: Sampling, options: ChatOptions) -> tuple[Sampling, ChatOptions]:
     """These, with what the file says of them."""
-    stored = chat.get("settings", {}) if isinstance(chat := read(path), dict) else {}
+    stored = chat.get("settings", {}) if isinstance(chat, dict) else {}
     if not isinstance(stored, dict) or not stored.keys() <= settings_of(sampling, options).keys():
         raise EdgespecError(f"{path} has settings that are not known. If a newer edgespec wrote it, upgrade.")
     sampled = {name: value for name, value in stored.items() if name not in REASONING}
