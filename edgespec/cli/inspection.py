@@ -1,5 +1,6 @@
 """edgespec inspect"""
 
+import sys
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -33,7 +34,8 @@ def inspect(model: str, draft: str | None) -> None:
     aborts.report()
     target = Header(local_file(model))
     fits, verdict = judge(target, draft) if draft not in (None, "auto") else (True, drafts.advice(target))
-    terminal.write(terminal.columns([*describe(target), *assess(target.path), ("draft", verdict)]) + "\n")
+    table = terminal.columns([*describe(target), *assess(target.path), ("draft", verdict)])
+    terminal.write(terminal.wrapped(table, sys.stdout) + "\n")
     if not fits:
         raise click.exceptions.Exit(1)
 

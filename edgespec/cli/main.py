@@ -61,7 +61,8 @@ def exit_status() -> int:
     except click.exceptions.Exit as done:
         return done.exit_code
     except click.ClickException as error:
-        error.show()
+        error.show(usage := io.StringIO())
+        terminal.tell(usage.getvalue().rstrip(), "")
         return error.exit_code
     except KeyboardInterrupt:
         return 130

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import sys
 import textwrap
 import time
@@ -36,12 +37,21 @@ def console() -> "Console":
     return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True, **colours)  # type: ignore[arg-type]
 
 
+def wrapped(text: str, stream: TextIO) -> str:
+    """A terminal would break a long line inside a word. A row of a table goes on under its last column."""
+    if not stream.isatty():
+        return text
+    width = console().width
+
+    def fill(line: str) -> str:
+        indent = " " * len(start[0]) if (start := re.match(r".*  ", line[: width // 2])) else ""
+        return textwrap.fill(line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+    return "\n".join(fill(line) if len(line) > width else line for line in text.split("\n"))
+
+
 def tell(message: str, style: str = "dim") -> None:
-    """A terminal would break a long line inside a word. A table is left as it is, and so is a path that is too long."""
-    shown, message = console(), message.translate(VISIBLE)
-    if sys.stderr.isatty() and "  " not in message and "\n" not in message:
-        message = textwrap.fill(message, shown.width, break_long_words=False, break_on_hyphens=False)
-    shown.print(message, style=style)
+    console().print(wrapped(message.translate(VISIBLE), sys.stderr), style=style)
 
 
 def notify(message: str) -> None:
