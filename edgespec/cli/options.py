@@ -68,6 +68,13 @@ def parse_length(context: click.Context, option: click.Parameter, value: str) ->
         raise click.BadParameter(f"{value!r} is neither auto nor a whole number.", context, option) from None
 
 
+def parse_layers(_context: click.Context, option: click.Parameter, value: str | None) -> int | None:
+    try:
+        return None if value in (None, "auto") else -1 if value == "all" else int(str(value))
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is not auto, all or a whole number.", param=option) from None
+
+
 def none_for(*words: int) -> Callable[[click.Context, click.Parameter, int | None], int | None]:
     """llama.cpp's way of saying that there is no such number."""
     return lambda _context, _option, value: None if value in words else value
@@ -141,7 +148,7 @@ def complete_model(_context: click.Context, _parameter: click.Parameter, typed: 
 SWITCHES = {"auto": None, "on": True, "off": False}
 TEXT_FILE = click.Path(path_type=Path, readable=False)  # files.py reads it, and explains what goes wrong
 model = click.argument("model", shell_complete=complete_model)
-threads = click.option("-t", "--threads", type=int, help="[default: one for each fast core]")
+threads = click.option("-t", "--threads", type=int, callback=none_for(-1), help="[default: one for each fast core]")
 verbose = click.option(
     "-v",
     "--verbose",
@@ -222,9 +229,10 @@ loading = group(
     click.option("--cache-type", type=click.Choice(settings.CACHE_TYPES),
                  help="How keys and values are kept; q8_0 takes about half the memory.  [default: f16]"),
     click.option("--mmap", is_flag=True, help="Leave the model on disk, so that it can be larger than the memory."),
-    click.option("-ngl", "--gpu-layers", "--n-gpu-layers", "gpu_layers", type=int,
+    click.option("-ngl", "--gpu-layers", "--n-gpu-layers", "gpu_layers", metavar="auto|all|N", callback=parse_layers,
                  help="Target layers to offload; -1 is all.  [default: all that fit]"),
-    click.option("-ngld", "--draft-gpu-layers", type=int, help="Draft layers on the GPU.  [default: all that fit]"),
+    click.option("-ngld", "--draft-gpu-layers", metavar="auto|all|N", callback=parse_layers,
+                 help="Draft layers on the GPU.  [default: all that fit]"),
     click.option("--rpc", metavar="HOST:PORT,...", callback=parse_workers,
                  help="Spread the target over these workers; see `edgespec worker`."),
     click.option("--lora", "lora_files", multiple=True, type=TEXT_FILE, help="A LoRA adapter in GGUF. Repeatable."),
@@ -233,7 +241,7 @@ loading = group(
                  help="A Jinja template, in place of the model's own."),
 )
 generation = group(
-    click.option("-n", "--max-tokens", "--n-predict", "max_tokens", type=int, callback=none_for(-1, -2),
+    click.option("-n", "--max-tokens", "--predict", "--n-predict", "max_tokens", type=int, callback=none_for(-1, -2),
                  help="End a reply after this many tokens; -1 is no limit."),
     click.option("--temp", "--temperature", "temperature", default=Sampling.temperature, help="0 is greedy."),
     sampling, methods, speculation, loading, kernels,

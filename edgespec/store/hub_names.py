@@ -10,7 +10,7 @@ from edgespec.errors import EdgespecError
 from edgespec.llama.parts import parts_of
 from edgespec.store.catalog import models_folder
 
-PREFIX = re.compile(r"(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
+PREFIX = re.compile(r"(https?://)?(www\.)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
 PREFERRED = ("Q4_K_M", "Q4_0", "Q8_0")  # where no quantisation is named; the first is llama.cpp's and Ollama's choice
 QUANT = re.compile(r"(?<![^-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F16|F32|MXFP4(?:_MOE)?))(?=[-./])", re.I)
 # In a file's name, as in llama.cpp. The heads are in the order in which it prefers them; mtp- marks assistants too.
@@ -65,8 +65,15 @@ def parse(name: str) -> HubName | None:
     if not (prefix := PREFIX.match(name)):
         return None
     rest = re.sub(r"(/tree/main/?)?([?#].*)?\Z", "", name[prefix.end() :])
-    if address := re.fullmatch(r"([^/]+/[^/]+)/(?:resolve|blob)/main/(.+\.gguf)", rest, re.IGNORECASE):  # of a file
-        rest = f"{address[1]}:{unquote(address[2])}"
+    if address := re.fullmatch(r"([^/]+/[^/]+)/(?:resolve|blob)/([^/]+)/(.+\.gguf)", rest, re.IGNORECASE):  # of a file
+        rest = f"{address[1]}:{unquote(address[3])}"
+        if address[2] != "main":
+            raise EdgespecError(
+                f"{name} is of the revision {address[2]}, and edgespec fetches only the latest. For that, write "
+                f"hf.co/{rest}. Or download the file, and give its path."
+            )
+    elif shown := re.search(r"[?&]show_file_info=([^&#]+)", name):  # a repository's page, with one file open
+        rest = f"{rest}:{unquote(shown[1])}"
     if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)/?(?::(.+))?", rest)):
         raise EdgespecError(
             f"{name} is not a model's name on the hub. Write it as hf.co/OWNER/REPO or hf.co/OWNER/REPO:QUANT."
