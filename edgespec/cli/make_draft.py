@@ -21,10 +21,11 @@ def make_draft(model: str, output: Path, drop: int | None, kind: str | None, thr
     settings.Loading(threads=threads)
     target, _ = files.find_models(model)
 
+    from edgespec.store import ollama
     from edgespec.tools.selfdraft import make
 
     aborts.report()
-    with terminal.progress_bars() as progress:
+    with ollama.explaining(target), terminal.progress_bars() as progress:
         report = make.make_draft(target, output, drop, kind, threads, progress, terminal.notify)
     terminal.tell(
         f"Dropped {len(report.dropped)} of {report.layers} layers: {', '.join(map(str, report.dropped))}.", ""

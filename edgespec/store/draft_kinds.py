@@ -18,6 +18,7 @@ from edgespec.llama.head_formats import (
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.trace import LAST_STATE
+from edgespec.store import ollama
 from edgespec.store.trained import fingerprint, name_of, record_of
 
 
@@ -29,8 +30,9 @@ def method_of(draft: Header) -> str:
 
 def open_draft(path: Path) -> Header:
     """Checked by llama.cpp, if it is to run there. The caller closes it."""
-    header = Header(path)
-    return header if header.architecture == MEDUSA else ModelFile(path, may_be_head=True)
+    with ollama.explaining(path):
+        header = Header(path)
+        return header if header.architecture == MEDUSA else ModelFile(path, may_be_head=True)
 
 
 def depth_of(target: Header) -> int:
