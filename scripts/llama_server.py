@@ -32,29 +32,38 @@ def post(url: str, body: dict[str, Any]) -> dict[str, Any]:
 def wait_until_ready(url: str, server: subprocess.Popen[bytes]) -> bool:
     deadline = time.monotonic() + 600
     while server.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), LOOPBACK.open(f"{url}/health", timeout=5):
+        with suppress(OSError), LOOPBACK.open(url, timeout=5):
             return True
         time.sleep(0.2)
     return False
 
 
-@contextmanager
-def serving(command: list[str]) -> Iterator[str]:
-    """Gives its URL."""
+def free_port() -> int:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
+        return free.getsockname()[1]
+
+
+@contextmanager
+def running(command: list[str], ready_url: str) -> Iterator[None]:
     with tempfile.TemporaryFile() as log:
-        server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
+        server = subprocess.Popen(command, stdout=log, stderr=log)
         try:
-            if not wait_until_ready(url, server):
+            if not wait_until_ready(ready_url, server):
                 log.seek(0)
                 raise SystemExit(f"The server did not start:\n{log.read().decode(errors='replace')[-2000:]}")
-            yield url
+            yield
         finally:
             server.terminate()
             server.wait()
+
+
+@contextmanager
+def serving(command: list[str]) -> Iterator[str]:
+    """Gives its URL."""
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with running([*command, "--host", "127.0.0.1", "--port", str(port)], f"{url}/health"):
+        yield url
 
 
 def serving_edgespec(*arguments: str) -> AbstractContextManager[str]:

@@ -48,7 +48,7 @@ def with_calls_shown(
 
     for message, results in turns_of(messages, one_call_each=not format.between):
         calls = list(map(ordered, message.tool_calls))
-        if calls and support.shows_calls:
+        if calls and support.shows_calls and (support.shows_calls_after_content or not message.content):
             respelled = (
                 replace(c, arguments=json.dumps(a)) for c, (_, a) in zip(message.tool_calls, calls, strict=True)
             )

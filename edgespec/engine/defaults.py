@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from edgespec.chat import ollama_template
+from edgespec.chat.go_template import UntranslatableError
 from edgespec.chat.messages import parse_messages
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
@@ -83,7 +85,7 @@ def read_modelfile(defaults: Defaults, modelfile: ollama.Modelfile, header: Head
     has_own = bool(header.metadata("tokenizer.chat_template"))
     # Ollama writes this template for a model that was given none.
     if modelfile.template and not (has_own and modelfile.template.strip() == "{{ .Prompt }}"):
-        if jinja := ollama.to_jinja(modelfile.template):
-            defaults.loading["chat_template"] = jinja
-        else:
-            defaults.left_out.append("its TEMPLATE" + ", in whose place the file's own is used" * has_own)
+        try:
+            defaults.loading["chat_template"] = ollama_template.to_jinja(modelfile.template)
+        except UntranslatableError as error:
+            defaults.left_out.append(f"its TEMPLATE ({error})" + ", in whose place the file's own is used" * has_own)

@@ -1,7 +1,6 @@
 """What Ollama keeps beside a model's weights: the parts of its Modelfile."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -12,18 +11,6 @@ from edgespec.errors import EdgespecError, SetupError
 from edgespec.llama.header import DAMAGED, TOO_NEW
 from edgespec.store import catalog, local
 from edgespec.store.local import UNREADABLE
-
-ACTION = re.compile(r"(\s*){{(-\s)?\s*(.*?)\s*(\s-)?}}(\s*)", re.DOTALL)
-VARIABLES = {".System": "system", ".Prompt": "prompt", ".Response": "response"}
-# Ollama fills such a template once for each turn, and ends the last where its response would be.
-EACH_TURN = (
-    "{% set turn = namespace(system='', prompt='') %}{% for message in messages %}"
-    "{% if message.role == 'system' %}{% set turn.system = message.content %}"
-    "{% elif message.role == 'assistant' %}{{ filled(turn.system, turn.prompt, message.content) }}"
-    "{% set turn.system = '' %}{% set turn.prompt = '' %}"
-    "{% else %}{% set turn.prompt = turn.prompt ~ ('\\n\\n' if turn.prompt else '') ~ message.content %}{% endif %}"
-    "{% endfor %}{% if add_generation_prompt %}{{ opening(turn.system, turn.prompt, '') }}{% endif %}"
-)
 
 
 @dataclass
@@ -57,38 +44,6 @@ def modelfile_of(name: str, path: Path) -> Modelfile:
     except (*UNREADABLE, AttributeError) as error:
         raise SetupError(f"Cannot read a part of Ollama's {name}: {error}. Pull or create it again there.") from error
     return found
-
-
-def to_jinja(template: str) -> str | None:
-    """For a template that has only .System, .Prompt and .Response, and conditions on them. None for any other."""
-    parts, opening, depth, end = [], None, 0, 0
-    for match in ACTION.finditer(template):
-        before, after = "" if match[2] else match[1], "" if match[4] else match[5]
-        parts.append(as_output(template[end : match.start()] + before))
-        keyword, _, variable = match[3].rpartition(" ")
-        if match[3] in VARIABLES:
-            opening = "".join(parts) + "{% endif %}" * depth if match[3] == ".Response" else opening
-            parts.append("{{ " + VARIABLES[match[3]] + " }}")
-        elif keyword == "if" and variable in VARIABLES:
-            depth += 1
-            parts.append("{% if " + VARIABLES[variable] + " %}")
-        elif match[3] in ("else", "end") and depth:
-            depth -= match[3] == "end"
-            parts.append("{% else %}" if match[3] == "else" else "{% endif %}")
-        else:
-            return None
-        parts.append(as_output(after))
-        end = match.end()
-    if depth or ".Prompt" not in template:
-        return None
-    whole = "".join(parts) + as_output(template[end:])
-    macros = {"filled": whole if opening else whole + "{{ response }}", "opening": opening or whole}
-    written = (f"{{% macro {name}(system, prompt, response) %}}{body}{{% endmacro %}}" for name, body in macros.items())
-    return "".join(written) + EACH_TURN
-
-
-def as_output(text: str) -> str:
-    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
 
 
 @contextmanager

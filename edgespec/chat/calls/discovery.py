@@ -43,6 +43,7 @@ class ToolSupport:
     is_generic: bool = False  # nothing suggests that the model was trained for tools
     wants_text: bool = False  # arguments as JSON, and not as a dictionary
     unescaped_quote: str = ""  # that it puts around a string without escaping it inside
+    shows_calls_after_content: bool = True
     takes_content_and_reasoning: bool = True  # both, in a message with calls
     takes_user_after_result: bool = True
 
@@ -126,6 +127,7 @@ class Samples:
             shows_results=SECOND in self.render(loop, is_prompt=True),
             wants_text=self.as_text,
             unescaped_quote=quote[1] if quote and format.notation.is_python else "",
+            shows_calls_after_content=NAMES[0] in self.reply([SAMPLE], FIRST),
             takes_content_and_reasoning=bool(
                 self.render([said("user"), with_reasoning(self.calling([SAMPLE], FIRST), key, SECOND)])
             ),
