@@ -82,6 +82,7 @@ def test_sampled_sequences_follow_the_target(draft_logits, length, settings, cou
 @pytest.mark.parametrize(
     "fields",
     [
+        {"repeat_last_n": 2, "repeat_penalty": 1.5},
         {"typical_p": 0.7},
         {"top_n_sigma": 1.8},
         {"xtc_probability": 0.4},
