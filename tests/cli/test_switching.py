@@ -12,17 +12,18 @@ import numpy as np
 import psutil
 import pytest
 from helpers import EIGHT, PLAIN, ask, check_refusal
+from screens import Terminal, emulate, text_of
 from tiny_families import WIDTH
 from tiny_models import finish
 
-from edgespec import EdgespecError, Message
-from edgespec.chat.template import ChatTemplate
+from edgespec import EdgespecError
+from edgespec.cli.run import run as run_command
 from edgespec.llama import runtime
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile
 from edgespec.llama.placement import Placement, footprint
 from edgespec.machine import memory
-from edgespec.store import drafts, hub_names, ollama
+from edgespec.store import drafts, hub_names
 
 GREEDY = "--temp", 0, "-n", 6
 
@@ -51,11 +52,22 @@ def test_words_files_and_a_pipe_are_joined(tiny, answer, tmp_path):
         assert answer(model, *GREEDY, *arguments, stdin=b"piped\n") == answer(model, *GREEDY, "-p", prompt)
 
 
+def test_files_of_one_name_are_told_apart(tiny, answer, tmp_path):
+    for folder in ("old", "new"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.py").write_text(folder)
+    model, prompt = tiny(), "old/a.py:\n```\nold\n```\n\nnew/a.py:\n```\nnew\n```"
+    given = answer(model, *GREEDY, "-f", "old/a.py", "-f", "new/a.py", cwd=tmp_path)
+    assert given == answer(model, *GREEDY, "-p", prompt)
+
+
 def test_llama_cpps_spellings_of_flags(tiny, answer):
     model = tiny(context=256)
     assert answer(model, "hi", "-ngl", 0, "-n", -1, "-c", 0, "--seed", -1, "--temp", 0) == answer(
         model, "hi", "--temp", 0
     )
+    assert answer(model, "hi", "-ngl", "auto", "-t", -1, "--predict", 6, "--temp", 0) == answer(model, "hi", *GREEDY)
+    assert run_command.make_context("run", ["model", "-ngl", "all"]).params["gpu_layers"] == -1
 
 
 def test_the_context_is_as_long_as_the_model_and_the_memory_allow(tiny, engine, kernels, monkeypatch, notices):
@@ -153,23 +165,27 @@ def test_a_modelfile_is_honoured_and_what_cannot_be_is_named(tiny, answer, cli, 
     assert "not supported: PARAMETER mirostat 2." in cli("run", "mario", "hi").stderr
 
 
-def test_a_template_in_gos_language_is_filled_for_each_turn():
-    source = ollama.to_jinja("{{ if .System }}S {{ .System }}\n{{ end }}U {{ .Prompt }}\nA   {{- .Response }}.\n")
-    messages = [Message(*pair) for pair in zip(("system", "user", "assistant", "user"), "abcd", strict=True)]
-    assert ChatTemplate(source, "", "", []).render(messages).text == "S a\nU b\nAc.\nU d\nA"
-    assert ollama.to_jinja("{{ range .Messages }}{{ .Content }}{{ end }}") is None
+def test_a_template_that_cannot_be_run_is_named_and_the_files_own_is_used(tiny, answer, cli, give_to_ollama):
+    give_to_ollama("mario:latest", model=(model := tiny()), template="{{ .Prompt | urlquery }}")
+    assert "its TEMPLATE ({{ .Prompt | urlquery }})" in cli("run", "mario", "hi", "-n", 1).stderr
+    assert answer("mario", "hi", *GREEDY) == answer(model, "hi", *GREEDY)
 
 
-def test_a_file_that_only_ollama_loads_is_not_called_damaged(tiny, cli, give_to_ollama):
+def test_a_file_that_only_ollama_loads_is_not_called_damaged(tiny, cli, give_to_ollama, tmp_path):
     give_to_ollama("gemma3:4b", model=tiny(tensors={"v.patch_embd.weight": np.ones((4, 4), np.float32)}))
     check_refusal(done := cli("run", "gemma3:4b", "hi"), 1, "only it loads", "edgespec pull gemma3:4b")
     assert "damaged" not in done.stderr
+    check_refusal(cli("run", tiny(), "hi", "--draft", "gemma3:4b"), 1, "only it loads")
+    check_refusal(cli("make-draft", "gemma3:4b", "-o", tmp_path / "draft.gguf"), 1, "only it loads")
 
 
 def test_names_on_the_hub():
     assert hub_names.parse("hf.co/a/b").choose(["m-F16.gguf", "m-Q5_K_M.gguf", "m-Q2_K.gguf"]) == "m-Q5_K_M.gguf"
     address = "https://huggingface.co/a/b/resolve/main/sub/m%20x.gguf?download=true"
     assert hub_names.parse(address) == hub_names.HubName("a/b", "sub/m x.gguf")
+    assert hub_names.parse("www.huggingface.co/a/b?show_file_info=m.gguf") == hub_names.HubName("a/b", "m.gguf")
+    with pytest.raises(EdgespecError, match=r"revision 1a2b3c.* hf\.co/a/b:m\.gguf"):
+        hub_names.parse("https://huggingface.co/a/b/resolve/1a2b3c/m.gguf")
 
 
 def test_a_chat_is_saved_by_name_with_its_settings(chat, tiny, tmp_path):
@@ -183,6 +199,31 @@ def test_a_chat_is_saved_by_name_with_its_settings(chat, tiny, tmp_path):
     terminal = chat(model)
     assert all("Loaded 2 messages" in terminal.say(f"/load {name}") for name in (printed, "work"))
     assert "7" in terminal.say("/set top-k") and "at most 50 tokens" in terminal.say("/think")
+
+
+def test_a_chats_name_may_be_a_folders_or_quoted_and_the_latest_is_the_last_saved(chat, tiny, tmp_path, home):
+    (tmp_path / "work").mkdir()
+    terminal = chat(tiny(), "-n", 2)
+    for name in ("work", '"two words"'):
+        path = home / "chats" / (name.strip('"') + ".json")
+        assert terminal.say(f"/save {name}").endswith(str(path)) and str(path) in terminal.say(f"/load {name}")
+    assert "two words" in terminal.say("/load")
+    assert f"no chat wrok, here or in {home / 'chats'}" in terminal.say("/load wrok")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["inspect"], ["run", "--reasoning-effort", "a great deal"], ["run", "-f", "absent  file.txt"]]
+)
+def test_tables_and_all_errors_break_between_words(cli, tiny, tmp_path, user_home, arguments):
+    command = [*arguments, tiny().name]
+    with closing(Terminal([sys.executable, "-m", "edgespec", *command], tmp_path, {"COLUMNS": "50"})) as terminal:
+        shown = text_of(emulate(terminal.child.read(), 50))
+    piped = cli(*command, cwd=tmp_path)
+    assert words_in(shown) == words_in(piped.stdout + piped.stderr)
+
+
+def words_in(text):
+    return [word for word in text.split() if not any(map(str.isdigit, word))]  # the free memory varies
 
 
 def test_a_narrow_terminal_breaks_between_words_and_shows_a_tab_as_spaces(chat, tiny):
@@ -224,7 +265,8 @@ def test_damaged_files_beside_a_good_target_are_skipped(cli, tiny, user_home):
 
 
 @pytest.mark.parametrize(
-    "choose", [lambda target: drafts.candidates(Header(target)), lambda target: drafts.pairs(drafts.neighbours(target))]
+    "choose",
+    [lambda target: list(drafts.candidates(Header(target))), lambda target: drafts.pairs(drafts.neighbours(target))],
 )
 def test_choosing_drafts_holds_one_vocabulary_at_a_time(tiny, user_home, choose):
     def peak():
