@@ -39,7 +39,7 @@ FUNCTIONS: dict[str, Callable[..., str]] = {
     "not": "not {}".format,
     "len": "{}|length".format,
     "index": lambda value, *keys: value + "".join(f"[{key}]" for key in keys),
-    "slice": lambda value, *ends: "{}[{}:{}]".format(value, *ends, "", ""),
+    "slice": lambda value, *ends: f"{value}[{':'.join([*ends, '', ''][:2])}]",
     "print": lambda *values: f"printed({', '.join(values)})",
     "printf": lambda form, *values: formatted(json.loads(form), iter(values)),
     "json": "{}|tojson(separators=(',', ':'))".format,

@@ -37,6 +37,14 @@ def counted(_: Context, items: Iterable[object]) -> list[object]:
     return listed
 
 
+@jinja2.pass_context
+def bounded(_: Context, value: object) -> object:
+    """A variable may double at each turn of a loop."""
+    if isinstance(value, str | list) and len(value) > steps_left.get():
+        spend(len(value))
+    return value
+
+
 class Metered(SandboxedEnvironment):
     """Ends a template that would run for ever, or fill the memory."""
 
@@ -85,13 +93,15 @@ class Jinja:
         environment = Metered(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"], undefined=Blank
         )
-        environment.filters.update(tojson=to_json, counted=counted)
+        environment.filters.update(tojson=to_json, counted=counted, bounded=bounded)
         environment.globals.update(REASONING_SWITCHES, bos_token=bos, eos_token=eos, raise_exception=refuse)
         # Transformers marks the assistant's text with this tag, for training. It renders its body.
         source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source)
         try:
             for loop in list((tree := environment.parse(source)).find_all(nodes.For)):
                 loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, environment=environment)
+            for assignment in list(tree.find_all(nodes.Assign)):
+                assignment.node = nodes.Filter(assignment.node, "bounded", [], [], None, None, environment=environment)
             self._template = environment.from_string(tree)
         except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:
             raise EdgespecError(
