@@ -249,6 +249,13 @@ def test_a_model_whose_end_is_zeros_is_damaged(cli, tiny):
     check_refusal(cli("run", with_zeros_at_the_end(tiny()), "hi"), 1, "damaged")
 
 
+def test_a_model_with_a_hole_of_zeros_is_damaged(cli, tiny):
+    data = (path := tiny(layers=8)).read_bytes()
+    start, stop = len(data) * 4 // 10, len(data) * 6 // 10
+    path.write_bytes(data[:start] + bytes(stop - start) + data[stop:])
+    check_refusal(cli("run", path, "hi"), 1, "damaged", "zeros")
+
+
 def test_a_model_that_is_too_new_is_told_so(cli, tiny):
     (path := tiny()).write_bytes(path.read_bytes().replace(b"llama", b"llamb", 1))
     check_refusal(cli("run", path, "hi"), 1, "too new", "Upgrade edgespec")
@@ -288,10 +295,11 @@ def test_choosing_drafts_holds_one_vocabulary_at_a_time(tiny, user_home, choose)
     [
         ("{% set r = range(100000) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "more steps"),
         ("{{ 'a' * 10 ** 12 }}", "more steps"),
+        ("{% set n = namespace(t='a') %}{% for i in range(30) %}{% set n.t = n.t ~ n.t %}{% endfor %}", "more steps"),
         ("{{ " + "9" * 5000 + " }}", "not valid"),
         ("Nothing", "leaves the messages out"),
     ],
-    ids=["loops", "repeat", "number", "empty"],
+    ids=["loops", "repeat", "doubling", "number", "empty"],
 )
 def test_a_template_that_cannot_work_is_refused(tiny, engine, template, words):
     with pytest.raises(EdgespecError, match=words):
