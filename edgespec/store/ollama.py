@@ -62,4 +62,6 @@ def explaining(path: Path) -> Iterator[None]:
         raise SetupError(
             f"Ollama keeps {names[0]} in a form that only it loads ({cause}). "
             f"`edgespec pull {source}` fetches a GGUF file of the model from the hub."
+            + " If that fails too, the model is too new: upgrade edgespec."
+            * str(error).endswith(TOO_NEW)
         ) from error

@@ -1,7 +1,6 @@
 """The pipeline that all kinds share: write a corpus, fit a student, write its file, and try that out."""
 
 import hashlib
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from edgespec.engine.loader import Models
 from edgespec.errors import EdgespecError
 from edgespec.llama.header import Header
 from edgespec.llama.model_file import ModelFile
-from edgespec.machine import cpu
+from edgespec.machine import cpu, disk
 from edgespec.progress import Progress
 from edgespec.settings import Loading
 from edgespec.store import draft_kinds, drafts, gguf_files, trained
@@ -80,8 +79,9 @@ def train(order: Order, notify: Callable[[str], None], progress: Progress) -> Re
 
         torch.set_num_threads(order.threads or cpu.usable_cores())
         torch.manual_seed(0)
-        scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix=".train-", dir=order.output.parent))
-        made, checkpoint = Path(scratch, order.output.name), checkpoint_of(order, draft, corpus)
+        scratch = resources.enter_context(disk.scratch_in(order.output.parent, ".train-"))
+        scratch.mkdir(0o700)
+        made, checkpoint = scratch / order.output.name, checkpoint_of(order, draft, corpus)
         with explained_shortage():
             student = KINDS[order.kind](Lesson(target, draft, corpus, material.taps_for(target)))
             trainer = Trainer(student, corpus, checkpoint, max(seconds, 1))
