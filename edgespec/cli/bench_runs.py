@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from edgespec.chat.accents import composed
 from edgespec.cli import aborts, files, opening
 from edgespec.drafters.registry import OF_A_DRAFT
 from edgespec.errors import EdgespecError
@@ -48,7 +49,7 @@ def read_prompts(path: Path | None) -> list[Prompt]:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise EdgespecError(f"{path}, line {number}: {problem}. Each line must look like {EXAMPLE}") from error
         name, category = fields.get("id", f"line-{number}"), fields.get("category", "all")
-        prompts.append(Prompt(files.composed(str(name)), files.composed(str(category)), messages))
+        prompts.append(Prompt(composed(str(name)), composed(str(category)), messages))
     if not prompts:
         raise EdgespecError(f"{path} has no prompts. Each line must look like {EXAMPLE}")
     return prompts

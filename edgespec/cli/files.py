@@ -2,11 +2,11 @@
 
 import io
 import re
-import unicodedata
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from edgespec.chat.accents import composed
 from edgespec.chat.messages import parse_messages
 from edgespec.cli import terminal
 from edgespec.errors import EdgespecError
@@ -35,11 +35,6 @@ def read_text_file(path: Path) -> str:
             return read_text(file, str(path))
     except OSError as error:
         raise EdgespecError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from error
-
-
-def composed(text: str) -> str:
-    """Some systems save an accent apart from its letter, which a model has seldom seen."""
-    return unicodedata.normalize("NFC", text)
 
 
 def as_messages(items: object) -> list[Message]:

@@ -142,6 +142,7 @@ def check_json_schema(source: str) -> None:
 
 def refusal(what: str, reason: str) -> GrammarError:
     first, *rest = reason.strip().splitlines()
+    first = first.rpartition("failed to compile JSON schema: ")[2]  # after a place in the grammar around the schema
     causes = [line.removeprefix("error:") for line in rest if line.startswith("error:")]  # of a regular expression
     return GrammarError(
         f"The {what} cannot be used: {''.join([first, *causes[:1]])[:300]}. Correct it, or simplify it."

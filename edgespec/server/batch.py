@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from edgespec import Stream
+from edgespec.chat.accents import composed_json
 from edgespec.engine.stream import Multiplexer, Update
 from edgespec.errors import SetupError
 from edgespec.progress import Progress
@@ -30,7 +31,7 @@ def completion_of(service: Service, line: Line) -> Completion:
     if not line.text:
         raise ApiError(400, f"It is longer than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
     try:
-        fields = json.loads(line.text.decode())
+        fields = composed_json(json.loads(line.text.decode()))
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise ApiError(

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import time
+import unicodedata
 from contextlib import closing
 
 import openai
@@ -173,3 +174,11 @@ def test_killed_at_random_moments_it_loses_and_repeats_nothing(batch, files, ker
     assert 0 < replies.stat().st_size < size and batch().returncode == 0
     errors = sorted(reply["error"]["line"] for reply in read(replies) if reply["error"])
     assert len(read(replies)) == 600 and texts(replies) == expected and errors == list(range(1, 601, 10))
+
+
+def test_an_accent_apart_from_its_letter_gives_the_same_reply_under_its_own_id(batch, files):
+    apart = unicodedata.normalize("NFD", "é")
+    assert batch(request("é"), unicodedata.normalize("NFD", request("é"))).returncode == 0
+    replies = {reply["custom_id"]: reply["response"]["body"] for reply in read(files[1])}
+    assert replies["é"]["usage"]["prompt_tokens"] == replies[apart]["usage"]["prompt_tokens"]
+    assert replies["é"]["choices"] == replies[apart]["choices"]
