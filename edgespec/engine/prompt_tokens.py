@@ -9,9 +9,16 @@ from edgespec.drafters.base import Opening
 class PromptTokens(list[int]):
     """To a caller it is a plain list. `Engine.stream` learns from it how to read the reply."""
 
-    def __init__(self, tokens: Iterable[int], opening: Opening, form: ReplyForm | None, checkpoint: int) -> None:
+    def __init__(
+        self,
+        tokens: Iterable[int] = (),
+        opening: Opening | None = None,
+        form: ReplyForm | None = None,
+        checkpoint: int = 0,
+    ) -> None:
+        """It can be made as a list can, which is how `dataclasses.asdict` copies it."""
         super().__init__(tokens)
-        self.opening, self.form = opening, form
+        self.opening, self.form = opening or Opening(len(self), None), form
         self.checkpoint = checkpoint  # tokens that the next turn will begin with, if a slot cannot be cut back to them
 
     @staticmethod

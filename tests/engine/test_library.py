@@ -294,3 +294,11 @@ def test_bad_input_raises_our_errors(small, call, error):
 
 def test_one_text_is_taken_for_a_list_of_one():
     assert Sampling(stop="end").stop == ("end",) and Speculation(methods=[]) == OFF
+
+
+def test_the_tokens_of_a_conversation_are_copied_and_stored_as_a_list_is(tiny, engine):
+    loaded = engine(tiny())
+    tokens, greedy = loaded.encode([{"role": "user", "content": "hi"}]), Sampling(temperature=0, max_tokens=5)
+    held = dataclasses.asdict(dataclasses.make_dataclass("Held", ["tokens"])(tokens))["tokens"]
+    for copied in (held, copy.deepcopy(tokens), pickle.loads(pickle.dumps(tokens)), json.loads(json.dumps(tokens))):
+        assert copied == tokens and loaded.generate(copied, greedy).tokens == loaded.generate(tokens, greedy).tokens
