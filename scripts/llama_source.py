@@ -34,7 +34,8 @@ def cpu_key() -> str:
 
 
 def run(*command: str | Path) -> None:
-    subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
+    if subprocess.run(words := [str(word) for word in command], stdout=sys.stderr).returncode:
+        raise SystemExit(f"This failed, for the reason above: {' '.join(words)}")
 
 
 def source_folder(version: str | None = None) -> Path:
