@@ -34,6 +34,7 @@ RELIED_ON = {
     ("src/llama-cparams.h", "struct llama_cparams {"): "llama/window.py",
 }
 # The files that name the release, and the one that names ggml's version.
+NAMED_ASSERTION = "static assertion failed: "
 PINS = ("pyproject.toml", "edgespec/kernels/loader.py")
 ABI = "edgespec/kernels/src/ggml/ggml_abi.h"
 
@@ -96,7 +97,9 @@ def missing_names(new: Path) -> set[str]:
 def layouts(new: Path) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as scratch:
         done = subprocess.run(abi_check_command(new, Path(scratch, "check")), capture_output=True, text=True)
-    for problem, line in dict.fromkeys(re.findall(r"error: (.*)\n *\d+ \| *(.*)", done.stderr)):
+    if moved := re.findall(rf"error: {NAMED_ASSERTION}(.*)", done.stderr):
+        yield f"these have another value, place or size than in {ABI}: {', '.join(dict.fromkeys(moved))}"
+    for problem, line in dict.fromkeys(re.findall(rf"error: (?!{NAMED_ASSERTION})(.*)\n *\d+ \| *(.*)", done.stderr)):
         yield f"a declaration in {ABI} no longer holds ({problem}): {line}"
     if done.returncode and "error: " not in done.stderr:
         yield f"the declarations could not be compared: {done.stderr.strip()}"

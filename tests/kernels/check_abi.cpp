@@ -10,11 +10,12 @@
 
 namespace ours = edgespec::abi;
 
-#define SAME_VALUE(a, b) static_assert(int(a) == int(b))
-#define SAME_SIZE(Ours, Theirs) static_assert(sizeof(ours::Ours) == sizeof(Theirs))
-#define FIELD_AT(Ours, field, Theirs, their_field)                               \
-    static_assert(offsetof(ours::Ours, field) == offsetof(Theirs, their_field)); \
-    static_assert(sizeof(ours::Ours::field) == sizeof(static_cast<Theirs*>(nullptr)->their_field))
+#define SAME_VALUE(a, b) static_assert(int(a) == int(b), #b)
+#define SAME_SIZE(Ours, Theirs) static_assert(sizeof(ours::Ours) == sizeof(Theirs), "the size of " #Theirs)
+#define FIELD_AT(Ours, field, Theirs, their_field)                                                       \
+    static_assert(offsetof(ours::Ours, field) == offsetof(Theirs, their_field) &&                        \
+                      sizeof(ours::Ours::field) == sizeof(static_cast<Theirs*>(nullptr)->their_field),   \
+                  #Theirs "." #their_field)
 #define FIELD(Ours, Theirs, field) FIELD_AT(Ours, field, Theirs, field)
 #define METHOD(Ours, Theirs, field) FIELD_AT(Ours, field, Theirs, iface.field)
 #define OP(Ours, THEIRS) SAME_VALUE(ours::Op::Ours, GGML_OP_##THEIRS)
