@@ -6,7 +6,6 @@ python scripts/check_ollama.py smollm2:135m *.gotmpl     any model will do; `oll
 """
 
 import argparse
-import difflib
 import os
 import subprocess
 import tempfile
@@ -14,7 +13,7 @@ import urllib.error
 from contextlib import closing
 from pathlib import Path
 
-from check_templates import CONVERSATIONS, SYSTEM, TURNS
+from check_templates import CONVERSATIONS, SYSTEM, TURNS, differing_parts
 from llama_server import free_port, post, running
 
 from edgespec.chat.messages import parse_messages
@@ -44,8 +43,7 @@ def compare(name: str, address: str) -> str:
         if messages[-1]["role"] == "assistant":  # edgespec continues it, even where the template would close it
             theirs = "".join(theirs.partition(messages[-1]["content"])[:2])
         if ours != theirs:
-            changes = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
-            pairs = [(ours[a:b], theirs[c:d]) for kind, a, b, c, d in changes if kind != "equal"]
+            pairs = differing_parts(ours, theirs)
             return f"{[message['role'] for message in messages]}, think {think}; ours and theirs: {pairs}"[:300]
     return ""
 

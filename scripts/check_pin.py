@@ -33,8 +33,8 @@ RELIED_ON = {
     ("src/llama-kv-cache-iswa.cpp", "llama_kv_cache_iswa::llama_kv_cache_iswa("): "llama/window.py",
     ("src/llama-cparams.h", "struct llama_cparams {"): "llama/window.py",
 }
+NAMED_ASSERTION = "static assertion failed: "  # in the compiler's output, before the name that check_abi.cpp gives
 # The files that name the release, and the one that names ggml's version.
-NAMED_ASSERTION = "static assertion failed: "
 PINS = ("pyproject.toml", "edgespec/kernels/loader.py")
 ABI = "edgespec/kernels/src/ggml/ggml_abi.h"
 

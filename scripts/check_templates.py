@@ -27,6 +27,11 @@ TURNS = [
 CONVERSATIONS = [TURNS[:1], [SYSTEM, TURNS[0]], TURNS, [SYSTEM, *TURNS]]
 
 
+def differing_parts(ours: str, theirs: str) -> list[tuple[str, str]]:
+    changes = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
+    return [(ours[a:b], theirs[c:d]) for kind, a, b, c, d in changes if kind != "equal"]
+
+
 def compare(file: ModelFile, source: Path, address: str) -> str:
     """The first difference, if there is one."""
     vocabulary = file.vocabulary
@@ -41,9 +46,7 @@ def compare(file: ModelFile, source: Path, address: str) -> str:
         except EdgespecError as error:
             return str(error)
         if vocabulary.encode(rendered) != theirs:
-            changes = difflib.SequenceMatcher(None, rendered.text, text, autojunk=False).get_opcodes()
-            pairs = [(rendered.text[a:b], text[c:d]) for kind, a, b, c, d in changes if kind != "equal"]
-            return f"{len(conversation)} messages, ours and theirs: {pairs}"[:300]
+            return f"{len(conversation)} messages, ours and theirs: {differing_parts(rendered.text, text)}"[:300]
     return ""
 
 
