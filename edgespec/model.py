@@ -154,7 +154,7 @@ class Slot:
 
 
 class SlotPool(Protocol):
-    """Hands a model's slots to requests; see engine/prefix_cache.py."""
+    """Hands a model's slots to requests; see engine/caching/prefix_cache.py."""
 
     model: Model
 

@@ -29,8 +29,8 @@ from edgespec.kernels.limits import WAYS_TO_READ, Limits
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.header import Header
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu
 from edgespec.model import MAX_OUTPUTS, Slot

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from edgespec.cli import files
-from edgespec.engine.loader import Models
+from edgespec.engine.loading.loader import Models
 from edgespec.message import Message
 from edgespec.settings import Loading
 from edgespec.store import catalog

@@ -13,7 +13,7 @@ from edgespec.cli import files
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu
 from edgespec.model import MAX_OUTPUTS, Logits, Slot

@@ -19,8 +19,8 @@ from llama_server import free_port, post, running
 from edgespec.chat.messages import parse_messages
 from edgespec.chat.options import ChatOptions
 from edgespec.cli import files
-from edgespec.engine.defaults import defaults_of
-from edgespec.llama.model_file import ModelFile
+from edgespec.engine.loading.defaults import defaults_of
+from edgespec.llama.files.model_file import ModelFile
 
 # Also a reply to continue, two messages in a row from the user, and a late system message.
 CASES = [*CONVERSATIONS, TURNS[:2], [TURNS[0], TURNS[2]], [SYSTEM, *TURNS[:2], SYSTEM, TURNS[2]]]

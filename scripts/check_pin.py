@@ -29,9 +29,9 @@ RELIED_ON = {
     ("ggml/src/ggml.c", "struct ggml_tensor * ggml_flash_attn_ext("): "kernels/src/ggml/operations.cpp",
     ("ggml/src/ggml-cpu/ggml-cpu.c", "static thread_ret_t ggml_graph_compute_thread("): "kernels/src/ggml/backend.cpp",
     ("src/llama-model.cpp", "static buft_list_t make_cpu_buft_list("): "kernels/src/ggml/weights.cpp",
-    ("src/llama-kv-cache.cpp", "llama_kv_cache::slot_info llama_kv_cache::find_slot("): "llama/sequences.py",
-    ("src/llama-kv-cache-iswa.cpp", "llama_kv_cache_iswa::llama_kv_cache_iswa("): "llama/window.py",
-    ("src/llama-cparams.h", "struct llama_cparams {"): "llama/window.py",
+    ("src/llama-kv-cache.cpp", "llama_kv_cache::slot_info llama_kv_cache::find_slot("): "llama/cache/sequences.py",
+    ("src/llama-kv-cache-iswa.cpp", "llama_kv_cache_iswa::llama_kv_cache_iswa("): "llama/cache/window.py",
+    ("src/llama-cparams.h", "struct llama_cparams {"): "llama/cache/window.py",
 }
 NAMED_ASSERTION = "static assertion failed: "  # in the compiler's output, before the name that check_abi.cpp gives
 # The files that name the release, and the one that names ggml's version.

@@ -16,7 +16,7 @@ from llama_server import post, serving
 from edgespec.chat.messages import parse_messages
 from edgespec.cli import files
 from edgespec.errors import EdgespecError
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 TURNS = [

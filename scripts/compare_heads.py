@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from llama_server import command_for, post, serving
 
-from edgespec.engine.loader import Models
-from edgespec.llama.header import Header
+from edgespec.engine.loading.loader import Models
+from edgespec.llama.files.header import Header
 from edgespec.model import rewind
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import KERNELS, Loading, Sampling

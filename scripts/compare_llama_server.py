@@ -17,15 +17,15 @@ from llama_server import command_for, post, serving
 from edgespec.chat.messages import as_json
 from edgespec.cli import bench_report, bench_runs, terminal
 from edgespec.drafters.registry import WITHOUT_DRAFT
-from edgespec.engine.memory_plan import DEFAULT_CONTEXT
-from edgespec.llama.header import Header
-from edgespec.llama.vocabulary_match import is_shared
+from edgespec.engine.loading.memory_plan import DEFAULT_CONTEXT
+from edgespec.evaluation.bench import Prompt, Runner, alternate, speed
+from edgespec.llama.files.header import Header
+from edgespec.llama.tokens.vocabulary_match import is_shared
 from edgespec.machine import cpu
 from edgespec.message import Message
 from edgespec.replies import Reply, Stats
 from edgespec.settings import Loading, Sampling, Speculation
 from edgespec.store.draft_kinds import method_of
-from edgespec.tools.bench import Prompt, Runner, alternate, speed
 
 DRAFT = ["--spec-type", "draft-simple"]
 EAGLE = ["--spec-type", "draft-eagle3"]

@@ -18,7 +18,7 @@ from llama_source import source_folder
 
 from edgespec.chat.template import Rendered
 from edgespec.cli import files, terminal
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.machine import cpu
 
 Reader = Callable[[list[int]], float]  # gives tokens a second

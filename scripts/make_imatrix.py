@@ -15,7 +15,7 @@ import edgespec
 from edgespec.cli import files
 from edgespec.llama import runtime, skipping
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu
 from edgespec.store import catalog

@@ -12,10 +12,10 @@ import numpy as np
 
 from edgespec.cli import bench_runs, files
 from edgespec.engine.api import Engine
-from edgespec.engine.loader import Models
+from edgespec.engine.loading.loader import Models
+from edgespec.evaluation.bench import Prompt
 from edgespec.settings import Loading, Sampling, Speculation
 from edgespec.store.gguf_files import read_metadata, write_gguf
-from edgespec.tools.bench import Prompt
 
 
 def pad_vocabulary(source: Path, target: Path, size: int) -> Path:

@@ -17,7 +17,7 @@ from simulation import MACHINES, Recording, Simulation, Top
 from edgespec.cli import bench_runs, files
 from edgespec.cli.bench_report import show_tables, table_of
 from edgespec.engine.api import Engine
-from edgespec.engine.loader import Models
+from edgespec.engine.loading.loader import Models
 from edgespec.llama.context import LlamaModel
 from edgespec.sampling.sampler import top_ids
 from edgespec.settings import Loading, Sampling, Speculation

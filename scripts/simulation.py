@@ -9,16 +9,16 @@ from edgespec.decoding.round import Drafting, Token
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.lookup import Lookup
 from edgespec.drafters.recycle import Recycle
-from edgespec.engine.prefix_cache import PrefixCache
+from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.request import Request
 from edgespec.engine.scheduler import Scheduler
+from edgespec.evaluation.function_model import FunctionModel
 from edgespec.model import Feed, Logits
 from edgespec.planner.experience import Experience
 from edgespec.planner.planner import Planner
 from edgespec.replies import Stats
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling
-from edgespec.tools.function_model import FunctionModel
 
 # What a pass of each width costs, in one-token passes.
 MACHINES: dict[str, Callable[[int], float]] = {

@@ -17,7 +17,7 @@ from tiny_models import write_model
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu
 from edgespec.store import catalog

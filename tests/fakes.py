@@ -10,16 +10,16 @@ from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.lookahead import Lookahead
 from edgespec.drafters.lookup import Lookup
 from edgespec.drafters.recycle import Recycle
-from edgespec.engine.prefix_cache import PrefixCache, cells_in
+from edgespec.engine.caching.prefix_cache import PrefixCache, cells_in
 from edgespec.engine.request import Request
 from edgespec.engine.scheduler import Scheduler
+from edgespec.evaluation.function_model import FunctionModel
 from edgespec.model import MAX_OUTPUTS
 from edgespec.planner.costs import MAX_WIDTH, Curve
 from edgespec.planner.experience import TARGET, Experience
 from edgespec.planner.planner import Planner
 from edgespec.replies import Stats
 from edgespec.sampling.sampler import Sampler
-from edgespec.tools.function_model import FunctionModel
 
 VOCAB = 4
 

@@ -1,5 +1,5 @@
 from edgespec.engine.api import Engine
-from edgespec.engine.loader import Models
+from edgespec.engine.loading.loader import Models
 from edgespec.message import Message
 from edgespec.settings import Loading, Sampling, Speculation
 

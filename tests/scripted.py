@@ -11,8 +11,8 @@ from helpers import OpenEngine
 from tiny_models import CONTROLS, TOKENS, write_model
 
 from edgespec import ChatOptions, Sampling, Speculation
-from edgespec.server import app, guards, jobs, listening, metrics
 from edgespec.server.service import Service
+from edgespec.server.web import app, guards, jobs, listening, metrics
 
 TURN = "<|im_start|>assistant\n"
 MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from edgespec.chat import history, reasoning
 from edgespec.chat.abilities import FIRST, SECOND, Abilities, said, with_reasoning
 from edgespec.chat.calls.discovery import ToolSupport, discover
-from edgespec.chat.disguise import Disguise, any_of
+from edgespec.chat.escaping import Escaper, any_of
 from edgespec.chat.jinja import Jinja, Json
 from edgespec.chat.options import EFFORTS, NO_OPTIONS, ChatOptions
 from edgespec.chat.reply_form import ReplyForm
@@ -75,9 +75,9 @@ class ChatTemplate:
         return self._abilities.attempt([said("user", FIRST)]).rpartition(FIRST)[2]
 
     def render(self, messages: Sequence[Message], options: ChatOptions = NO_OPTIONS) -> Rendered:
-        disguise, opened = Disguise(self._reserved, self._structural), self._abilities.left_open
-        given = [disguise.message(reasoning.apart(m, opened) if m.role == "assistant" else m) for m in messages]
-        tools, variables = list(map(disguise.tool, options.listed_tools)), disguise.value(self._variables(options))
+        escaper, opened = Escaper(self._reserved, self._structural), self._abilities.left_open
+        given = [escaper.message(reasoning.apart(m, opened) if m.role == "assistant" else m) for m in messages]
+        tools, variables = list(map(escaper.tool, options.listed_tools)), escaper.value(self._variables(options))
 
         last = given[-1] if options.continue_final_message and given and given[-1].role == "assistant" else None
         if last and last.tool_calls:
@@ -87,22 +87,22 @@ class ChatTemplate:
             given[-1] = replace(last, content=last.content + end)
             text, found, _ = self._fill(given, tools, variables | {"add_generation_prompt": False}).partition(end)
             text = text if found else self._fill(given[:-1], tools, variables) + last.content
-            marks, is_thinking, may_think, begun = self.marks, False, False, disguise.remove(last.content)
+            marks, is_thinking, may_think, begun = self.marks, False, False, escaper.unescape(last.content)
         else:
             text, begun = self._fill(given[:-1] if last else given, tools, variables), None
             is_thinking, marks = bool(opened := reasoning.left_open(text)), self.marks
             marks = marks if marks and (not opened or marks.opening == opened.opening) else opened
             if marks and last and last.reasoning_content:
                 text += ("" if is_thinking else marks.opening + marks.padding) + last.reasoning_content
-                is_thinking, begun = True, disguise.remove(last.reasoning_content)
+                is_thinking, begun = True, escaper.unescape(last.reasoning_content)
             if marks and is_thinking and options.wants_reasoning is False:
                 text, is_thinking = text + marks.padding + marks.closing + marks.after, False
             may_think = bool(marks and not is_thinking and not text.rstrip().endswith(marks.closing))
 
         formats = self.tool_support.formats if tools else ()
         form = ReplyForm(options, marks, is_thinking, may_think, self._budget(options), begun, formats)
-        parts = list(map(disguise.remove, self._structural.split(text))) if disguise.hidden else None
-        return Rendered(disguise.remove(text), parts, frozenset(disguise.hidden), form)
+        parts = list(map(escaper.unescape, self._structural.split(text))) if escaper.hidden else None
+        return Rendered(escaper.unescape(text), parts, frozenset(escaper.hidden), form)
 
     def _variables(self, options: ChatOptions) -> Json:
         variables: Json = {}

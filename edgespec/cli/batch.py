@@ -39,8 +39,8 @@ def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     """
     loading, settings = options.settings_from(Loading, flags), opening.request_settings(flags)
 
-    from edgespec.server.batch import Batch
-    from edgespec.server.batch_files import BatchFiles
+    from edgespec.server.batch.files import BatchFiles
+    from edgespec.server.batch.runner import Batch
 
     with closing(BatchFiles(flags["requests"], flags["replies"])) as files:
         if files.answered:

@@ -67,7 +67,7 @@ def plan_settings(
 
 
 def own_methods(target: Path, draft: Path | None) -> list[str]:
-    from edgespec.llama.header import Header
+    from edgespec.llama.files.header import Header
     from edgespec.store import draft_kinds
 
     return ["mtp"] * draft_kinds.uses_mtp(Header(target), Header(draft) if draft else None)
@@ -122,7 +122,7 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
         sampling = dataclasses.replace(sampling, seed=0)  # every setting then writes the same text
 
     from edgespec.cli import bench_report, bench_runs
-    from edgespec.tools.bench import alternate, speed
+    from edgespec.evaluation.bench import alternate, speed
 
     prompts = bench_runs.read_prompts(flags["prompts"] or bench_runs.BUILT_IN)
     target, drafts = bench_runs.find_drafts(flags["model"], flags["drafts"] or ["auto"])

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from edgespec.cli import terminal
-from edgespec.tools.bench import Prompt, Results, speed
+from edgespec.evaluation.bench import Prompt, Results, speed
 
 
 def summarize(results: Results, prompts: Sequence[Prompt], baseline: str, plain: dict[str, str]) -> dict[str, Any]:

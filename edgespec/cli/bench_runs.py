@@ -14,11 +14,11 @@ from edgespec.chat.accents import composed
 from edgespec.cli import aborts, files, opening
 from edgespec.drafters.registry import OF_A_DRAFT
 from edgespec.errors import EdgespecError
-from edgespec.llama.header import Header
+from edgespec.evaluation.bench import Prompt, Runner
+from edgespec.llama.files.header import Header
 from edgespec.settings import Loading, Sampling, Speculation
 from edgespec.store.draft_kinds import has_mtp
 from edgespec.store.drafts import best_of_kind
-from edgespec.tools.bench import Prompt, Runner
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 HEADLINE = 14

@@ -10,9 +10,9 @@ from edgespec.cli import aborts, opening, options, terminal
 from edgespec.settings import check_range
 
 if TYPE_CHECKING:
-    from edgespec.tools.check import Comparison
-    from edgespec.tools.frequencies import Sampled
-    from edgespec.tools.texts import Difference
+    from edgespec.evaluation.check import Comparison
+    from edgespec.evaluation.frequencies import Sampled
+    from edgespec.evaluation.texts import Difference
 
 PROMPTS = {
     "code": "Write a Python function that counts the vowels in a string, and another that counts the consonants.",
@@ -45,7 +45,7 @@ def check(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     if speculation.methods == ():
         raise SettingsError("--spec off leaves nothing to check. Leave it out.")
 
-    from edgespec.tools import check as proof
+    from edgespec.evaluation import check as proof
 
     order = proof.Order(read_prompts(flags["prompts"]), sampling, speculation.methods, flags["samples"])
     models = opening.find_pair(flags["model"], flags["draft"], speculation)

@@ -13,8 +13,8 @@ from edgespec.errors import EdgespecError
 from edgespec.settings import Loading
 
 if TYPE_CHECKING:
-    from edgespec.llama.header import Header
-    from edgespec.llama.model_file import ModelFile
+    from edgespec.llama.files.header import Header
+    from edgespec.llama.files.model_file import ModelFile
     from edgespec.llama.placement import Placement
 
 Rows = Iterator[tuple[str, str]]
@@ -28,7 +28,7 @@ def inspect(model: str, draft: str | None) -> None:
 
     With --draft, the exit status is 1 if that file cannot draft for it.
     """
-    from edgespec.llama.header import Header
+    from edgespec.llama.files.header import Header
     from edgespec.store import drafts
 
     aborts.report()
@@ -75,8 +75,8 @@ def describe(model: "Header") -> Rows:
 
 def assess(path: Path) -> Rows:
     """How it would run here, alone and with the default settings."""
-    from edgespec.engine.memory_plan import MemoryPlanner
-    from edgespec.llama.model_file import ModelFile
+    from edgespec.engine.loading.memory_plan import MemoryPlanner
+    from edgespec.llama.files.model_file import ModelFile
     from edgespec.machine import memory
     from edgespec.store import ollama
 
@@ -96,7 +96,7 @@ def assess(path: Path) -> Rows:
 def guarantee(file: "ModelFile", placement: "Placement") -> Rows:
     """As far as the file shows. The statistics of a reply say whether it held."""
     from edgespec.llama import runtime
-    from edgespec.llama.model_file import is_recurrent
+    from edgespec.llama.files.model_file import is_recurrent
     from edgespec.store.draft_gains import FAST_TYPES
 
     kernels, slow = placement.kernels, [kind for kind in file.weight_types if kind not in FAST_TYPES]
@@ -113,8 +113,8 @@ def guarantee(file: "ModelFile", placement: "Placement") -> Rows:
 
 
 def judge(target: "Header", name: str) -> tuple[bool, str]:
-    from edgespec.llama import experts
-    from edgespec.llama.vocabulary_match import count_differing, is_shared
+    from edgespec.llama.files import experts
+    from edgespec.llama.tokens.vocabulary_match import count_differing, is_shared
     from edgespec.store import draft_kinds, drafts
     from edgespec.store.draft_gains import expected_gain
 

@@ -21,8 +21,8 @@ def make_draft(model: str, output: Path, drop: int | None, kind: str | None, thr
     settings.Loading(threads=threads)
     target, _ = files.find_models(model)
 
+    from edgespec.selfdraft import make
     from edgespec.store import ollama
-    from edgespec.tools.selfdraft import make
 
     aborts.report()
     with ollama.explaining(target), terminal.progress_bars() as progress:

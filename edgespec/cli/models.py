@@ -9,7 +9,7 @@ import click
 
 from edgespec.cli import options, terminal
 from edgespec.errors import EdgespecError
-from edgespec.llama.parts import parts_of
+from edgespec.llama.files.parts import parts_of
 
 
 @click.command(
@@ -96,7 +96,7 @@ def local_rows() -> list[dict[str, object]]:
 
 
 def trained_for(path: Path) -> str | None:
-    from edgespec.llama.header import Header
+    from edgespec.llama.files.header import Header
     from edgespec.store.trained import record_of
 
     with suppress(EdgespecError):  # a damaged file is listed all the same, so that it can be removed

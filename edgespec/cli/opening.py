@@ -38,7 +38,7 @@ def with_defaults(
     name: str, path: Path, sampling: Sampling, loading: Loading
 ) -> tuple[Sampling, Loading, list[Message]]:
     """Where no flag is given, the model's own settings hold. Also returns the messages with which it begins."""
-    from edgespec.engine.defaults import defaults_of
+    from edgespec.engine.loading.defaults import defaults_of
 
     defaults, given = defaults_of(name, path), options.given_flags()
     if defaults.left_out:
@@ -59,7 +59,7 @@ def open_engine(target: Path, draft: Draft, loading: Loading, quiet: bool = Fals
 
 def suggest_draft(path: Path) -> None:
     """Once for each draft. An empty file in the store records that it was said."""
-    from edgespec.llama.header import Header
+    from edgespec.llama.files.header import Header
     from edgespec.store import catalog, draft_kinds, drafts
 
     if draft_kinds.has_mtp(target := Header(path)) or not (entry := drafts.to_pull(target)):

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from edgespec.evaluation.simulate import Simulation
 from edgespec.planner import theory
-from edgespec.tools.simulate import Simulation
 
 LENGTHS = (1, 2, 4, 8)
 

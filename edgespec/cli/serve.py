@@ -58,7 +58,7 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
         if value is not None and not (value and value.isascii() and value.isprintable() and value == value.strip()):
             raise SettingsError(f"{option} must be ASCII text, not empty and with no space around it.")
     try:
-        from edgespec.server import app, guards, jobs, listening, metrics
+        from edgespec.server.web import app, guards, jobs, listening, metrics
     except ModuleNotFoundError as error:
         raise EdgespecError(
             "The server needs its extra. Install it: pip install fastapi uvicorn llguidance prometheus-client"

@@ -11,7 +11,7 @@ from edgespec.planner import theory
 from edgespec.settings import MAX_DRAFT_LENGTH, check_range
 
 if TYPE_CHECKING:
-    from edgespec.tools.simulate import Simulation
+    from edgespec.evaluation.simulate import Simulation
 
 STEP_COST = 0.1
 LONGEST_SHOWN = 8  # unless --gamma or the best length is longer
@@ -48,7 +48,7 @@ def simulate(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by 
     if flags["draft"] and (not flags["measure"] or flags["cost"] is not None):
         raise SettingsError("--draft is timed beside --measure, in place of --cost. Give --measure, and no --cost.")
 
-    from edgespec.tools import simulate as simulator
+    from edgespec.evaluation import simulate as simulator
 
     step_cost, pass_costs = costs(flags["measure"], flags["draft"], flags["cost"], gamma)
     speed_ups = theory.speed_ups(alpha, step_cost, pass_costs)

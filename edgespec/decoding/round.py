@@ -11,7 +11,7 @@ from edgespec.model import Branch, Feed, Logits, Slot
 from edgespec.replies import BONUS, PLAIN, RECOVERED
 from edgespec.sampling.sampler import Sampler
 
-UNDERSTUDIES_AFTER = 4  # rounds in which no costly drafter was asked
+FALLBACKS_AFTER = 4  # rounds in which no costly drafter was asked
 
 
 class Token(NamedTuple):
@@ -35,7 +35,7 @@ class Drafting:
     def begin(self, slot: Slot) -> None:
         self.drafters = [method.for_slot(slot) for method in self.methods]
         if self.length is not None or not any(method.size for method in self.methods):
-            self.unassisted = UNDERSTUDIES_AFTER
+            self.unassisted = FALLBACKS_AFTER
 
     def follow(self, opening: Opening) -> None:
         for drafter in self.drafters:
@@ -54,7 +54,7 @@ class Drafting:
         self.drafters = ()
 
     def taking_part(self) -> list[Drafter]:
-        return [d for d in self.drafters if not d.is_understudy or self.unassisted >= UNDERSTUDIES_AFTER]
+        return [d for d in self.drafters if not d.is_fallback or self.unassisted >= FALLBACKS_AFTER]
 
 
 @dataclass(eq=False)

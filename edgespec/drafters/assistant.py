@@ -5,7 +5,7 @@ from contextlib import closing
 
 from edgespec.drafters.base import Drafter, Guesses, Path, Question, guesses_from
 from edgespec.drafters.source import Loaded, Source
-from edgespec.llama.assistant import AssistantHead, Step
+from edgespec.llama.heads.assistant import AssistantHead, Step
 from edgespec.model import Logits, Slot, States, shared_length
 from edgespec.sampling.sampler import Sampler
 

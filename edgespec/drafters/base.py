@@ -51,8 +51,8 @@ class Drafter(ABC):
     # The work of one guess, as a share of a pass of the target. It stands in until guesses have been timed.
     # A drafter of size 0 is asked at every node; any other only where its guess is likely to pay.
     size = 0.0
-    # An understudy knows little that a costly drafter does not, and is left out while one of those is at work.
-    is_understudy = False
+    # A fallback knows little that a costly drafter does not, and is left out while one of those is at work.
+    is_fallback = False
     # What its `guess` may raise. That drops a costly drafter from the request, and ends the request of any other.
     # Anything else goes to the thread that runs the scheduler.
     failures: type[Exception] = EdgespecError

@@ -8,8 +8,8 @@ from contextlib import closing
 
 from edgespec.drafters.base import Drafter, Guesses, Path, Question, guesses_from
 from edgespec.drafters.source import Loaded, Source
-from edgespec.llama.block_head import BlockHead, Reading
-from edgespec.llama.blocks import Block
+from edgespec.llama.heads.block_head import BlockHead, Reading
+from edgespec.llama.heads.blocks import Block
 from edgespec.model import Slot, shared_length
 from edgespec.sampling.sampler import Sampler
 

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from edgespec.drafters.base import Drafter, Guesses, Path, guesses_from
 from edgespec.drafters.source import Loaded, Source
-from edgespec.llama.heads import EagleHead, MtpHead
+from edgespec.llama.heads.layer_head import EagleHead, MtpHead
 from edgespec.model import Head, Logits, Slot, States, shared_length
 from edgespec.sampling.sampler import Sampler
 

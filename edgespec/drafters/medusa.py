@@ -7,7 +7,7 @@ from contextlib import closing
 
 from edgespec.drafters.base import Drafter, Guesses, Path, guesses_from
 from edgespec.drafters.source import Loaded, Source
-from edgespec.llama.medusa import MedusaHeads
+from edgespec.llama.heads.medusa import MedusaHeads
 from edgespec.model import Logits, ParallelHeads, Slot
 from edgespec.sampling.sampler import Sampler
 

@@ -18,7 +18,7 @@ MAX_USUAL = 256
 
 class Recycle(Drafter):
     name = "recycle"
-    is_understudy = True
+    is_fallback = True
 
     def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
         self._choices: Recent[tuple[tuple[int, ...], list[float]]] = Recent(max_entries)

@@ -2,7 +2,7 @@
 
 import re
 
-from edgespec.llama.token_table import TokenTable
+from edgespec.llama.tokens.token_table import TokenTable
 
 # Where tokenizers begin a new token whatever follows: at a space after a word, and at punctuation after a letter.
 BOUNDARY = re.compile(rb"(?<=\S)(?= )|(?<=[A-Za-z])(?=[.,;:!?()\n])")

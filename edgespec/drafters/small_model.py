@@ -7,8 +7,8 @@ from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.source import Loaded, Source
 from edgespec.drafters.translation import Vocabularies
 from edgespec.errors import EdgespecError
-from edgespec.llama.token_table import TokenTable
-from edgespec.llama.vocabulary_match import is_shared
+from edgespec.llama.tokens.token_table import TokenTable
+from edgespec.llama.tokens.vocabulary_match import is_shared
 
 
 def load(source: Source) -> Loaded:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from edgespec.drafters.base import Drafter
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 from edgespec.llama.placement import Placement
 from edgespec.model import Model, SlotPool
 

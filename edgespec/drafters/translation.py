@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from edgespec.drafters.base import Path
 from edgespec.drafters.draft_runner import Row
-from edgespec.llama.token_table import TokenTable
+from edgespec.llama.tokens.token_table import TokenTable
 from edgespec.sampling.sampler import Mask, NoChoiceError, Ranking, favourites
 
 UNUSUAL_SPLIT = 0.03  # the weight of a text that the target's tokenizer would not have cut where the target did

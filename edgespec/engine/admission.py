@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from edgespec.engine.prefix_cache import PrefixCache, cells_in
+from edgespec.engine.caching.prefix_cache import PrefixCache, cells_in
 from edgespec.engine.request import Request
 from edgespec.model import shared_length
 from edgespec.planner.costs import Clock

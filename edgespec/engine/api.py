@@ -9,9 +9,9 @@ from typing import Any, Literal, overload
 
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.engine import timing
-from edgespec.engine.defaults import defaults_of
 from edgespec.engine.driver import Driver
-from edgespec.engine.loader import Models
+from edgespec.engine.loading.defaults import defaults_of
+from edgespec.engine.loading.loader import Models
 from edgespec.engine.output import TextOutput
 from edgespec.engine.prompt_tokens import form_of
 from edgespec.engine.prompts import Messages, Prompt, PromptEncoder

@@ -11,7 +11,7 @@ from edgespec.chat.reply_parser import Parsed
 from edgespec.chat.reply_text import ReplyText
 from edgespec.decoding.round import Token
 from edgespec.drafters.prediction import count_kept
-from edgespec.llama.vocabulary import Vocabulary
+from edgespec.llama.tokens.vocabulary import Vocabulary
 from edgespec.replies import PLAIN, Chunk, Logprob, Piece, Reply
 from edgespec.sampling.sampler import top_ids
 from edgespec.settings import Sampling

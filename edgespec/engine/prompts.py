@@ -11,7 +11,7 @@ from edgespec.chat.template import ChatTemplate, Rendered
 from edgespec.drafters.base import Opening
 from edgespec.engine.prompt_tokens import PromptTokens
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError, SetupError
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
 from edgespec.settings import check_range
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from edgespec.chat.calls.grammar import enforced
 from edgespec.chat.constraint import constraint_of
 from edgespec.chat.reply_form import ReplyForm
-from edgespec.engine.loader import Models
+from edgespec.engine.loading.loader import Models
 from edgespec.sampling import infill
 from edgespec.sampling.grammar import reply_schema
 from edgespec.sampling.sampler import Sampler

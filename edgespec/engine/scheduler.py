@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 from edgespec.decoding.round import Round
 from edgespec.engine.admission import Admission
+from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.prefill import Prefill
-from edgespec.engine.prefix_cache import PrefixCache
 from edgespec.engine.request import Request
 from edgespec.errors import EdgespecError
 from edgespec.model import MAX_OUTPUTS, Feed, PassCancelledError
 from edgespec.planner.allocator import Allocator
-from edgespec.planner.growth import MAX_TREE
 from edgespec.planner.planner import Planner
 from edgespec.planner.rebuilds import Shape, shape_of
+from edgespec.planner.tree_builder import MAX_TREE
 
 
 class Activity(NamedTuple):

@@ -9,7 +9,7 @@ import llama_cpp
 
 from edgespec.errors import SetupError
 from edgespec.llama import runtime
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 
 Adapters = Sequence[tuple[Path, float]]  # each file with its scale
 

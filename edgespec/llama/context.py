@@ -10,14 +10,14 @@ import numpy as np
 from edgespec.errors import EdgespecError, SetupError
 from edgespec.llama import adapters, runtime
 from edgespec.llama.attached import Attached
-from edgespec.llama.header import Header
-from edgespec.llama.model_file import is_recurrent, load_model
+from edgespec.llama.cache.sequences import MAX_BRANCHES, BatchToken, Sequences
+from edgespec.llama.cache.slot import LlamaSlot
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.model_file import is_recurrent, load_model
+from edgespec.llama.heads.trace import Taps, Trace, view
 from edgespec.llama.placement import Placement, make_model_context, model_params
-from edgespec.llama.sequences import MAX_BRANCHES, BatchToken, Sequences
-from edgespec.llama.slot import LlamaSlot
 from edgespec.llama.threads import ThreadPool
-from edgespec.llama.trace import Taps, Trace, view
-from edgespec.llama.vocabulary import Vocabulary
+from edgespec.llama.tokens.vocabulary import Vocabulary
 from edgespec.model import MAX_OUTPUTS, Feed, Logits, PassCancelledError
 
 WATCHED_WIDTH = 17  # a pass of this many tokens or more can be stopped halfway, as kernels/src/ggml/program.cpp knows

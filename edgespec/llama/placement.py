@@ -9,13 +9,14 @@ import llama_cpp
 
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
-from edgespec.llama import head_formats, runtime
+from edgespec.llama import runtime
 from edgespec.llama.adapters import Adapters
+from edgespec.llama.cache.sequences import sequences_for
+from edgespec.llama.cache.window import CACHE_STEP, WindowCache, WindowSize, take_over
 from edgespec.llama.devices import Device, as_list
-from edgespec.llama.header import Header
-from edgespec.llama.model_file import ModelFile, is_recurrent
-from edgespec.llama.sequences import sequences_for
-from edgespec.llama.window import CACHE_STEP, WindowCache, WindowSize, take_over
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.model_file import ModelFile, is_recurrent
+from edgespec.llama.heads import head_formats
 from edgespec.model import MAX_OUTPUTS
 
 TRIAL_STEP = 16_384  # tokens of context; even without memory for its tensors, a huge one takes much

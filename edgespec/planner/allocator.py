@@ -21,11 +21,11 @@ from typing import NamedTuple
 from edgespec.decoding.tree import Node
 from edgespec.drafters.base import Drafter
 from edgespec.planner.acceptance import Candidate
-from edgespec.planner.asking import Ask, Asker
 from edgespec.planner.costs import MAX_WIDTH, Curve
+from edgespec.planner.draft_steps import DraftStep, DraftStepper
 from edgespec.planner.experience import TARGET, Experience
-from edgespec.planner.growth import Forecast, Growth
 from edgespec.planner.rebuilds import Shape
+from edgespec.planner.tree_builder import Forecast, TreeBuilder
 
 LEAST_PRICE = 0.04  # of a node: for the Python that handles it, and because the cheapest-looking width is often luck
 LEAST_GAIN = 0.03  # tokens, of asking a drafter that knows its answer already
@@ -34,14 +34,14 @@ SHARING = 5  # further nodes of a request, at most, that share the price of a st
 WORTH_A_PROBE = 0.65  # of its price: such a node may try a width whose cost is not trusted
 USUAL_BACKLOG = 6  # tokens
 EXPECTED_REPLY = 128  # tokens still to come, at least, over which a drafter's catching up is spread
-RUNNER_UP = 0.6  # the chance that the second guess is right where a doubtful first is not, as a share of the catch
+RUNNER_UP = 0.6  # the chance that the second guess is right where a doubtful first is not, times the hit rate
 SPREAD = 0.65  # of a guess's chance around its mean, as a share of the widest that is possible
 
 
 class Tip(NamedTuple):
     """A node whose followers have not been guessed yet."""
 
-    growth: Growth
+    tree: TreeBuilder
     node: Node
     chance: float  # that the target reaches it
     worth: float  # in tokens; never more than its parent's
@@ -60,9 +60,9 @@ class Allocator:
     """Serves one pass, which has the shape `plain` so far and may take `places` more tokens."""
 
     def __init__(
-        self, experience: Experience, curve: Curve, pace: float, asker: Asker, plain: Shape, places: int
+        self, experience: Experience, curve: Curve, pace: float, stepper: DraftStepper, plain: Shape, places: int
     ) -> None:
-        self._experience, self.curve, self.asker, self._width = experience, curve, asker, plain.width
+        self._experience, self.curve, self.stepper, self._width = experience, curve, stepper, plain.width
         self._plain, self._rebuilds = plain, experience.costs[TARGET].rebuilds
         self.rebuild_seconds = 0.0  # that the allocated pass is expected to take
         self._rate = pace / curve.seconds(1)
@@ -73,45 +73,47 @@ class Allocator:
         self._order = itertools.count()
         self._is_probing = False
 
-    def allocate(self, growths: Sequence[Growth]) -> None:
-        self.growths = growths
-        self._table = self.curve.table() if len(growths) == 1 else self.curve.smooth_table()
+    def allocate(self, trees: Sequence[TreeBuilder]) -> None:
+        self.trees = trees
+        self._table = self.curve.table() if len(trees) == 1 else self.curve.smooth_table()
         self._hoped = self._hoped_seconds()
-        self._max_width = min(self._max_width, self._width + sum(growth.places for growth in growths))
+        self._max_width = min(self._max_width, self._width + sum(tree.places for tree in trees))
         # At most twice the widest pass seen, so that a machine where width is dear is found out cheaply.
         self._max_planned = min(self._max_width, 2 * self.curve.widest)
-        wave = [Tip(growth, growth.round.root, 1.0, 1.0) for growth in growths]
+        wave = [Tip(tree, tree.round.root, 1.0, 1.0) for tree in trees]
         while wave and self._width < self._max_planned:
-            self._forecast([tip for tip in wave if tip.growth.can_grow_after(tip.node)])
+            self._forecast([tip for tip in wave if tip.tree.can_grow_after(tip.node)])
             wave = self._next_wave()
         if not self._is_probing:
             self._prune()
-        for growth in growths:
-            for drafter in growth.round.drafters:
-                self._carry_riders(growth, drafter)
-        forks = sum(max(0, len(node.children) - 1) for growth in growths for node in growth.round.root.walk())
+        for tree in trees:
+            for drafter in tree.round.drafters:
+                self._carry_riders(tree, drafter)
+        forks = sum(max(0, len(node.children) - 1) for tree in trees for node in tree.round.root.walk())
         self.rebuild_seconds = self._rebuilds.cost(self._plain.with_guesses(self._width - self._plain.width, forks))
 
     def expected_profit(self) -> float:
         """The tokens that the guesses should add, less those that plain decoding would give in their time."""
         kept = sum(tip.chance for tip, parent in self._added if tip.node in parent.children)
-        seconds = self._table[self._width] - self._table[self._plain.width] + self.rebuild_seconds + self.asker.seconds
+        seconds = (
+            self._table[self._width] - self._table[self._plain.width] + self.rebuild_seconds + self.stepper.seconds
+        )
         return kept - seconds / self._table[1]
 
     def _next_wave(self) -> list[Tip]:
-        wave: dict[Growth, Tip] = {}
+        wave: dict[TreeBuilder, Tip] = {}
         later = []
-        while self._frontier and self._width < self._max_planned and len(wave) < len(self.growths):
+        while self._frontier and self._width < self._max_planned and len(wave) < len(self.trees):
             offer = heapq.heappop(self._frontier)
-            growth, chance, price = offer.parent.growth, -offer.negated_chance, self._price()
-            if growth in wave or (wave and chance <= price):
+            tree, chance, price = offer.parent.tree, -offer.negated_chance, self._price()
+            if tree in wave or (wave and chance <= price):
                 later.append(offer)
                 continue
-            is_kept = growth.keeps_branches or offer.parent.node is growth.trunk_end  # or else it is read again
-            worth = chance if is_kept else chance * (1 - price) * growth.takes_branches
+            is_kept = tree.keeps_branches or offer.parent.node is tree.trunk_end  # or else it is read again
+            worth = chance if is_kept else chance * (1 - price) * tree.takes_branches
             if worth > price:
                 if tip := self._add(offer, worth):
-                    wave[growth] = tip
+                    wave[tree] = tip
             elif not wave and worth >= WORTH_A_PROBE * price and not self.curve.trusts(self._width + 1):
                 self._is_probing = True
                 self._add(offer, worth)
@@ -125,8 +127,8 @@ class Allocator:
     def _price(self) -> float:
         """Of one more token in the pass. Cost is a staircase, so a step is shared with the nodes that will follow."""
         if (width := self._width) not in self._prices:
-            falling = FALLING ** (1 / len(self.growths))
-            widest = min(self._max_planned, width + SHARING * len(self.growths))
+            falling = FALLING ** (1 / len(self.trees))
+            widest = min(self._max_planned, width + SHARING * len(self.trees))
             now, *wider = self._hoped[width : widest + 1]
             shares = (max(0, then - now) * (1 - falling) / (1 - falling**nodes) for nodes, then in enumerate(wider, 1))
             self._prices[width] = LEAST_PRICE + self._rate * min(shares, default=math.inf)
@@ -142,10 +144,10 @@ class Allocator:
         return hoped
 
     def _add(self, offer: Offer, worth: float) -> Tip | None:
-        parent, growth = offer.parent, offer.parent.growth
-        if growth.places <= 0 or not (node := growth.add(parent.node, offer.candidate)):
+        parent, tree = offer.parent, offer.parent.tree
+        if tree.places <= 0 or not (node := tree.add(parent.node, offer.candidate)):
             return None
-        self._added.append((tip := Tip(growth, node, -offer.negated_chance, min(worth, parent.worth)), parent.node))
+        self._added.append((tip := Tip(tree, node, -offer.negated_chance, min(worth, parent.worth)), parent.node))
         self._width += 1
         return tip
 
@@ -153,54 +155,56 @@ class Allocator:
         """Asks the drafters what follows these nodes."""
         costly = defaultdict(list)
         for tip in tips:
-            round = tip.growth.round
+            round = tip.tree.round
             offers = {drafter.name: round.ask(drafter, tip.node) for drafter in round.drafters if not drafter.size}
             free = self._experience.calibration.merge(offers)
-            tip.growth.forecasts[tip.node] = Forecast(offers, free, free)
+            tip.tree.forecasts[tip.node] = Forecast(offers, free, free)
             for drafter in round.drafters:
                 if drafter.size:
                     costly[drafter.name].append((tip, drafter))
         for name, among in costly.items():
             self._consult(name, among)
         for tip in tips:
-            for candidate in tip.growth.forecasts[tip.node].candidates:
+            for candidate in tip.tree.forecasts[tip.node].candidates:
                 if (chance := tip.chance * candidate.chance) > LEAST_PRICE:
                     heapq.heappush(self._frontier, Offer(-chance, next(self._order), tip, candidate))
 
     def _consult(self, name: str, among: list[tuple[Tip, Drafter]]) -> None:
         """Adds a costly drafter's guesses, where they are expected to be worth their time."""
         costs = self._experience.costs[name]
-        own = costs.curve(sum(len(tip.growth.round.text) for tip, _ in among))
+        own = costs.curve(sum(len(tip.tree.round.text) for tip, _ in among))
         padded = own.cheap_width(costs.rebuilds.seconds) if own and len(among) == 1 else 0
         if not (asks := self._worth_asking(name, among, own, padded)):
             return
-        answers = self.asker.ask(asks, costs, padded)
+        answers = self.stepper.ask(asks, costs, padded)
         for tip, _ in among:
-            if guesses := answers.get(tip.growth.round):
-                forecast = tip.growth.forecasts[tip.node]
+            if guesses := answers.get(tip.tree.round):
+                forecast = tip.tree.forecasts[tip.node]
                 forecast.offers = {name: guesses, **forecast.offers}
                 forecast.candidates = self._experience.calibration.merge(forecast.offers)
                 forecast.consulted.append(name)
 
-    def _worth_asking(self, name: str, among: list[tuple[Tip, Drafter]], own: Curve | None, padded: int) -> list[Ask]:
+    def _worth_asking(
+        self, name: str, among: list[tuple[Tip, Drafter]], own: Curve | None, padded: int
+    ) -> list[DraftStep]:
         # Until it has been timed, a drafter costs what the target would at its size.
         curve, rate = (own, self._rate) if own else (self.curve, self._rate * among[0][1].size)
-        costs, catch = self._experience.costs[name], self._experience.catches[name].value
+        costs, hit_rate = self._experience.costs[name], self._experience.hit_rates[name].value
         step_price = rate * costs.steps * curve.seconds(max(padded, len(among))) / len(among)
-        break_even = (self._price() + step_price) / max(0.01, min(catch, 0.8))
+        break_even = (self._price() + step_price) / max(0.01, min(hit_rate, 0.8))
         free, useful = [], []
         for tip, drafter in among:
-            round, known = tip.growth.round, tip.growth.forecasts[tip.node].candidates
-            gain = self._gain(tip.chance, known[0].chance if known else 0, catch, step_price)
+            round, known = tip.tree.round, tip.tree.forecasts[tip.node].candidates
+            gain = self._gain(tip.chance, known[0].chance if known else 0, hit_rate, step_price)
             if gain <= LEAST_GAIN or (unread := drafter.unread(round.text, tip.node.path)) is None:
                 continue
-            ask = Ask(round, drafter, tip.node, unread, tip.chance / break_even)
+            ask = DraftStep(round, drafter, tip.node, unread, tip.chance / break_even)
             if not unread:
                 free.append(ask)
             elif gain > step_price / len(among):
                 # Falling a few tokens behind happens again and again. A longer backlog is read once, for the reply.
                 usual = min(unread, USUAL_BACKLOG)
-                good_guesses_to_come = catch * min(round.room, EXPECTED_REPLY + round.drafting.generated)
+                good_guesses_to_come = hit_rate * min(round.room, EXPECTED_REPLY + round.drafting.generated)
                 gain -= rate * (curve.seconds(unread) - curve.seconds(usual)) / max(1, good_guesses_to_come)
                 useful.append((gain, usual, ask))
         useful.sort(key=lambda entry: -entry[0])
@@ -212,30 +216,30 @@ class Allocator:
             profits.append(gain - rate * costs.steps * seconds)
         return free + [ask for _, _, ask in useful[: profits.index(max(profits))]]
 
-    def _gain(self, chance: float, known: float, catch: float, step_price: float) -> float:
+    def _gain(self, chance: float, known: float, hit_rate: float, step_price: float) -> float:
         """The tokens that a better guess adds, where the best guess so far is right with chance `known`."""
         price = self._price()
 
         def surplus(reached: float) -> float:
             """Of a node reached with this chance, and of the chain that would be drafted after it."""
             total = max(0.0, reached - price)
-            while total and (following := reached * min(catch, 0.8)) > price + step_price:
+            while total and (following := reached * min(hit_rate, 0.8)) > price + step_price:
                 total, reached = total + following - price - step_price, following
             return total
 
         # A drafter knows when it is sure, so its guesses are worth more than guesses of the average chance.
-        right = known + (1 - known) * catch
-        spread = SPREAD * math.sqrt(right * (1 - right) * catch)
+        right = known + (1 - known) * hit_rate
+        spread = SPREAD * math.sqrt(right * (1 - right) * hit_rate)
         doubtful = right - spread
-        runner_up = surplus(chance * min(doubtful, RUNNER_UP * (1 - doubtful) * catch))
+        runner_up = surplus(chance * min(doubtful, RUNNER_UP * (1 - doubtful) * hit_rate))
         better = (surplus(chance * min(1, right + spread)) + surplus(chance * doubtful) + runner_up) / 2
         return better - surplus(chance * known)
 
     def _prune(self) -> None:
         """Cuts back to the best width, where nodes ran out before a step of the staircase had paid for itself."""
         # The rejection rule would be biased if a token were dropped after it has been seen.
-        ranked = sorted((e for e in self._added if e[0].growth.round.sampler.coupled), key=lambda e: -e[0].worth)
-        drawn = [entry for entry in self._added if not entry[0].growth.round.sampler.coupled]
+        ranked = sorted((e for e in self._added if e[0].tree.round.sampler.coupled), key=lambda e: -e[0].worth)
+        drawn = [entry for entry in self._added if not entry[0].tree.round.sampler.coupled]
         parents = {parent for _, parent in drawn}
         count, worth, profits = len(drawn), 0.0, [-self._price_of_pass(len(drawn), len(parents))]
         for tip, parent in ranked:
@@ -243,7 +247,7 @@ class Allocator:
             count, worth = count + 1, worth + tip.worth
             profits.append(worth - self._price_of_pass(count, len(parents)))
         for tip, parent in ranked[profits.index(max(profits)) :]:
-            tip.growth.remove(parent, tip.node)
+            tip.tree.remove(parent, tip.node)
             self._width -= 1
 
     def _price_of_pass(self, guesses: int, parents: int) -> float:
@@ -251,17 +255,17 @@ class Allocator:
         shape = self._plain.with_guesses(guesses, forks=guesses - parents)
         return self._rate * (self._table[shape.width] + self._rebuilds.cost(shape))
 
-    def _carry_riders(self, growth: Growth, drafter: Drafter) -> None:
-        paths = drafter.riders(growth.round.text) if growth.takes_branches else ()
-        if not paths or len(paths) > growth.places or (wider := self._width + len(paths)) > self._max_width:
+    def _carry_riders(self, tree: TreeBuilder, drafter: Drafter) -> None:
+        paths = drafter.riders(tree.round.text) if tree.takes_branches else ()
+        if not paths or len(paths) > tree.places or (wider := self._width + len(paths)) > self._max_width:
             return
         price = self._rate * (self._table[wider] - self._table[self._width]) + LEAST_PRICE * len(paths)
         if price >= self._experience.rides[drafter.name].value:
             return
-        growth.carried.append(drafter.name)
-        nodes = {node.path: node for node in growth.round.root.walk()}
+        tree.carried.append(drafter.name)
+        nodes = {node.path: node for node in tree.round.root.walk()}
         for path in paths:
             if path not in nodes:
                 nodes[path] = nodes[path[:-1]].add(path[-1], drafter.name)
                 self._width += 1
-                growth.places -= 1
+                tree.places -= 1

@@ -7,7 +7,7 @@ from edgespec.planner.costs import Costs, Curve
 from edgespec.planner.overhead import Overhead
 
 TARGET = "target"
-HOPED_CATCH = 0.62
+HOPED_HIT_RATE = 0.62
 HOPED_RIDE = 0.4
 HOPED_PROFIT = {False: 0.08, True: 0.4}  # by whether a round has a small costly drafter
 
@@ -21,7 +21,7 @@ class Experience:
     def forget_acceptance(self) -> None:
         self.calibration = Calibration()
         # For each costly drafter: the share of the free drafters' misses that it puts right.
-        self.catches: defaultdict[str, Yield] = defaultdict(lambda: Yield(HOPED_CATCH))
+        self.hit_rates: defaultdict[str, Yield] = defaultdict(lambda: Yield(HOPED_HIT_RATE))
         # For each drafter with riders: its accepted tokens for each pass that carried them.
         self.rides: defaultdict[str, Yield] = defaultdict(lambda: Yield(HOPED_RIDE))
         # The tokens that a lone request's round gains, less the price of its passes, where no drafter is sure.
@@ -41,5 +41,5 @@ class Experience:
         self.age(tokens)
 
     def age(self, tokens: int) -> None:
-        for effort in (*self.catches.values(), *self.rides.values(), *self.profits.values()):
+        for effort in (*self.hit_rates.values(), *self.rides.values(), *self.profits.values()):
             effort.age(tokens)

@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 from edgespec.decoding.round import Round
 from edgespec.decoding.tree import Node
 from edgespec.drafters.base import Guesses
-from edgespec.planner.asking import Ask, Asker
 from edgespec.planner.costs import Costs
+from edgespec.planner.draft_steps import DraftStep, DraftStepper
 
 SURE = 10  # a margin at which a drafter takes any step that is likely to help
 
 
-def draft_chains(rounds: Sequence[Round], places: int, asker: Asker, costs: Mapping[str, Costs]) -> int:
+def draft_chains(rounds: Sequence[Round], places: int, stepper: DraftStepper, costs: Mapping[str, Costs]) -> int:
     """The chains grow evenly, until they are whole or have `places` tokens in all. Returns how many they have."""
     ends, drafted = {round: round.root for round in rounds}, 0
     while True:
         growing = [(r, end) for r, end in ends.items() if len(end.path) < min(r.room, r.drafting.length or 0)]
         if not (ends := dict(growing[: places - drafted])):
             return drafted
-        for round, offers in gather_offers(ends, asker, costs).items():
+        for round, offers in gather_offers(ends, stepper, costs).items():
             end = ends.pop(round)
             if node := extend(round, end, offers):
                 drafted += 1
@@ -28,7 +28,7 @@ def draft_chains(rounds: Sequence[Round], places: int, asker: Asker, costs: Mapp
 
 
 def gather_offers(
-    ends: Mapping[Round, Node], asker: Asker, costs: Mapping[str, Costs]
+    ends: Mapping[Round, Node], stepper: DraftStepper, costs: Mapping[str, Costs]
 ) -> dict[Round, dict[str, Guesses]]:
     offers: dict[Round, dict[str, Guesses]] = {round: {} for round in ends}
     asks = defaultdict(list)
@@ -36,9 +36,9 @@ def gather_offers(
         for drafter in round.drafters:
             offers[round][drafter.name] = Guesses() if drafter.size else round.ask(drafter, end)
             if drafter.size and (unread := drafter.unread(round.text, end.path)) is not None:
-                asks[drafter.name].append(Ask(round, drafter, end, unread, SURE))
+                asks[drafter.name].append(DraftStep(round, drafter, end, unread, SURE))
     for name, together in asks.items():
-        for round, guesses in asker.ask(together, costs[name]).items():
+        for round, guesses in stepper.ask(together, costs[name]).items():
             offers[round][name] = guesses
     return offers
 

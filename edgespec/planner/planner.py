@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from edgespec.decoding.round import Round
 from edgespec.planner.acceptance import Yield
 from edgespec.planner.allocator import Allocator
-from edgespec.planner.asking import Asker
 from edgespec.planner.costs import MAX_WIDTH, Clock, Curve
+from edgespec.planner.draft_steps import DraftStepper
 from edgespec.planner.experience import TARGET, Experience
 from edgespec.planner.fixed import draft_chains
-from edgespec.planner.growth import Forecast, Growth
 from edgespec.planner.overhead import TRIAL_SHARE
 from edgespec.planner.rebuilds import Shape
+from edgespec.planner.tree_builder import Forecast, TreeBuilder
 
 CATCHING_UP = 0.2  # seconds before a pass, for which drafters may read their backlogs
 SMALL = 0.25  # of the target's size: a drafter that is likely to pay
@@ -37,7 +37,7 @@ class Planner:
         deadline, costs = self.clock() + CATCHING_UP, self.experience.costs
         if fixed := [round for round in rounds if round.drafting.length]:
             # Alone, a chain never depends on the clock.
-            drafted = draft_chains(fixed, places, Asker(self.clock, deadline if is_shared else math.inf), costs)
+            drafted = draft_chains(fixed, places, DraftStepper(self.clock, deadline if is_shared else math.inf), costs)
             plain, places = plain.with_guesses(drafted), places - drafted
         adaptive = [round for round in rounds if round.drafting.length is None and round.room]
         curve = costs[TARGET].curve(context)
@@ -53,8 +53,8 @@ class Planner:
             self.experience.age(self._unplanned)
             self._unplanned = 0
         pace = self.experience.pace(len(rounds), curve)
-        allocator = Allocator(self.experience, curve, pace, Asker(self.clock, deadline), plain, places)
-        allocator.allocate([Growth(round) for round in adaptive])
+        allocator = Allocator(self.experience, curve, pace, DraftStepper(self.clock, deadline), plain, places)
+        allocator.allocate([TreeBuilder(round) for round in adaptive])
         return allocator
 
     def time_pass(self, shape: Shape, context: int, seconds: float, is_decoding: bool) -> None:
@@ -67,7 +67,7 @@ class Planner:
     def time_step(self, allocator: Allocator | None, seconds: float) -> None:
         """Of a lone request's step, without the target's pass."""
         if allocator:
-            self.experience.overhead.record(True, seconds - allocator.asker.all_seconds)
+            self.experience.overhead.record(True, seconds - allocator.stepper.all_seconds)
         elif self._unplanned:
             self.experience.overhead.record(False, seconds)
 
@@ -75,11 +75,11 @@ class Planner:
         """Once the rounds are verified."""
         if self._profit:
             self._profit.add(allocator.expected_profit(), 1)
-        for growth in allocator.growths:
-            self._review_tree(growth)
+        for tree in allocator.trees:
+            self._review_tree(tree)
         # The pace is that of the rounds alone, as if no prompt had been read beside them.
         curve, width = allocator.curve, sum(len(round.unread) + len(round.nodes) - 1 for round in rounds)
-        passes = (allocator.asker.seconds + allocator.rebuild_seconds + curve.seconds(width)) / curve.seconds(1)
+        passes = (allocator.stepper.seconds + allocator.rebuild_seconds + curve.seconds(width)) / curve.seconds(1)
         self.experience.record_pass(len(rounds), sum(len(round.decided) for round in rounds), passes)
 
     def _is_worth_planning(self, round: Round, curve: Curve) -> bool:
@@ -93,23 +93,23 @@ class Planner:
         # The pass changes its shape, and the next one changes it back.
         price = overhead + (curve.seconds(2) - plain + 2 * experience.costs[TARGET].rebuilds.seconds) / plain
         for drafter in round.drafters:
-            if not (drafter.size or drafter.is_understudy):
+            if not (drafter.size or drafter.is_fallback):
                 guesses = round.ask(drafter, round.root)
                 if guesses.tokens and guesses.chances[0] > min(max(price, FAIRLY_SURE), SURE):
                     return True
         return False
 
-    def _review_tree(self, growth: Growth) -> None:
-        round, rides = growth.round, self.experience.rides
+    def _review_tree(self, tree: TreeBuilder) -> None:
+        round, rides = tree.round, self.experience.rides
         # Every forecast on the accepted path now has its answer, also for candidates that were never scored.
         for node, token in round.decided:
-            if forecast := growth.forecasts.get(node):
+            if forecast := tree.forecasts.get(node):
                 self._learn(forecast, token)
         for drafter in round.drafters:
             if drafter.name in rides:
                 gained = sum(node.source == drafter.name for node, _ in round.decided)
-                rides[drafter.name].add(gained, drafter.name in growth.carried)
-        is_assisted = any(forecast.consulted for forecast in growth.forecasts.values())
+                rides[drafter.name].add(gained, drafter.name in tree.carried)
+        is_assisted = any(forecast.consulted for forecast in tree.forecasts.values())
         round.drafting.unassisted = 0 if is_assisted else round.drafting.unassisted + 1
 
     def _learn(self, forecast: Forecast, token: int) -> None:
@@ -118,4 +118,4 @@ class Planner:
             self.experience.calibration.learn(forecast.free, token)
         right, right_anyway = (bool(some) and some[0].token == token for some in (forecast.candidates, forecast.free))
         for name in forecast.consulted:
-            self.experience.catches[name].add(right - right_anyway, not right_anyway)
+            self.experience.hit_rates[name].add(right - right_anyway, not right_anyway)

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from edgespec import Reply, Stream
+from edgespec.server.apis.body import MAX_CHOICES, Body, parse
 from edgespec.server.apis.chat_completions import ChatBody
 from edgespec.server.apis.completions import CompletionBody
 from edgespec.server.apis.llama_completions import EitherBody, InfillBody, LlamaBody
 from edgespec.server.apis.messages import MessagesBody
 from edgespec.server.apis.responses import ResponsesBody
 from edgespec.server.errors import ApiError
-from edgespec.server.requests import MAX_CHOICES, Body, parse
 from edgespec.server.service import Service
 
 ROUTES: dict[str, type[Body]] = {

@@ -14,8 +14,8 @@ from pathlib import Path
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.header import Header
-from edgespec.llama.quantize import quantize
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.quantize import quantize
 from edgespec.machine import disk
 from edgespec.progress import Progress, no_progress
 from edgespec.settings import WEIGHT_TYPES

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgespec.llama import vocabulary_match
-from edgespec.llama.experts import size_read
-from edgespec.llama.head_formats import is_head
-from edgespec.llama.header import Header
+from edgespec.llama.files.experts import size_read
+from edgespec.llama.files.header import Header
+from edgespec.llama.heads.head_formats import is_head
+from edgespec.llama.tokens import vocabulary_match
 from edgespec.planner import theory
 from edgespec.store import trained
 

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from edgespec.drafters.registry import method_for
-from edgespec.llama import architectures
-from edgespec.llama.head_formats import (
+from edgespec.llama.files import architectures
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.model_file import ModelFile
+from edgespec.llama.heads.head_formats import (
     ASSISTANT,
     DFLASH,
     EAGLE,
@@ -15,9 +17,7 @@ from edgespec.llama.head_formats import (
     is_mtp_file,
     kv_heads,
 )
-from edgespec.llama.header import Header
-from edgespec.llama.model_file import ModelFile
-from edgespec.llama.trace import LAST_STATE
+from edgespec.llama.heads.trace import LAST_STATE
 from edgespec.store import ollama
 from edgespec.store.trained import fingerprint, name_of, record_of
 
@@ -57,7 +57,7 @@ def taps_of(draft: Header) -> tuple[int, ...]:
 
 
 def taps_for(target: Header, draft: Header) -> tuple[int, ...]:
-    """The same, as llama/trace.py numbers them. Only DFlash reads the last layer's output before its norm."""
+    """The same, as llama/heads/trace.py numbers them. Only DFlash reads the last layer's output before its norm."""
     after_last = depth_of(target) if draft.architecture == DFLASH else LAST_STATE
     return tuple(after_last if tap == depth_of(target) else tap for tap in taps_of(draft))
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from edgespec.drafters.registry import OF_A_DRAFT
 from edgespec.errors import EdgespecError
-from edgespec.llama.experts import relative_size, size_read
-from edgespec.llama.head_formats import is_head
-from edgespec.llama.header import Header
-from edgespec.llama.parts import parts_of
-from edgespec.llama.vocabulary_match import MAX_PADDING, first_difference, is_shared
+from edgespec.llama.files.experts import relative_size, size_read
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.parts import parts_of
+from edgespec.llama.heads.head_formats import is_head
+from edgespec.llama.tokens.vocabulary_match import MAX_PADDING, first_difference, is_shared
 from edgespec.machine.memory import in_words
 from edgespec.store import catalog, draft_kinds, local, published, trained, trial
 from edgespec.store.draft_gains import (

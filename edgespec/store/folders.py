@@ -63,7 +63,7 @@ def as_uuid(value: object) -> str:
 
 
 def recorded(model: Path, key: str) -> str | None:
-    from edgespec.llama.header import Header  # slow to import
+    from edgespec.llama.files.header import Header  # slow to import
 
     with suppress(EdgespecError):  # a damaged file records nothing
         return Header(model).metadata(key)

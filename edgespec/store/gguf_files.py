@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 
 Metadata = dict[str, tuple[Any, list[gguf.GGUFValueType]]]
 Tensors = dict[str, tuple[NDArray[Any], gguf.GGMLQuantizationType]]

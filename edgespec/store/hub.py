@@ -16,7 +16,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.parts import parts_of
+from edgespec.llama.files.parts import parts_of
 from edgespec.machine import disk
 from edgespec.progress import Progress
 from edgespec.store import checkpoints

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.parts import parts_of
+from edgespec.llama.files.parts import parts_of
 from edgespec.store.catalog import models_folder
 
 PREFIX = re.compile(r"(https?://)?(www\.)?(hf\.co|huggingface\.co)/", re.IGNORECASE)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from edgespec.llama.parts import parts_of
+from edgespec.llama.files.parts import parts_of
 from edgespec.settings import WEIGHT_TYPES
 from edgespec.store import catalog, folders, hub_names
 from edgespec.store.catalog import models_folder

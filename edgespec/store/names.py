@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.parts import parts_of
+from edgespec.llama.files.parts import parts_of
 from edgespec.progress import Progress
 from edgespec.settings import WEIGHT_TYPES
 from edgespec.store import catalog, checkpoints, folders, hub_names, local, published

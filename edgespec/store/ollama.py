@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.errors import EdgespecError, SetupError
-from edgespec.llama.header import DAMAGED, TOO_NEW
+from edgespec.llama.files.header import DAMAGED, TOO_NEW
 from edgespec.store import catalog, local
 from edgespec.store.local import UNREADABLE
 

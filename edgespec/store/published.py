@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from edgespec.llama.parts import parts_of
+from edgespec.llama.files.parts import parts_of
 from edgespec.store import local
 from edgespec.store.hub_names import HEAD_MARKS, QUANT, bits_of, quantisation_of
 from edgespec.store.local import LocalModel

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import asdict, dataclass
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 from edgespec.settings import TRAINED_KINDS
 
 VERSION = 1

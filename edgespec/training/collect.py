@@ -10,11 +10,11 @@ import numpy as np
 
 from edgespec.decoding.round import Drafting, Token
 from edgespec.drafters.forced import Forced
-from edgespec.engine.prefix_cache import PrefixCache
+from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.request import Request
 from edgespec.engine.scheduler import Scheduler
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.vocabulary import Vocabulary
+from edgespec.llama.tokens.vocabulary import Vocabulary
 from edgespec.model import MAX_OUTPUTS, States
 from edgespec.planner.experience import Experience
 from edgespec.planner.planner import Planner

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 from edgespec.store.gguf_files import Metadata, Tensors, copy_metadata, copy_tensors
 from edgespec.training.batches import Batch
 from edgespec.training.layers import Layer, Shape

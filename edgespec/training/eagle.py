@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from edgespec.llama.head_formats import EAGLE
+from edgespec.llama.heads.head_formats import EAGLE
 from edgespec.store.gguf_files import Metadata, Tensors
 from edgespec.training.batches import Batch
 from edgespec.training.layers import Layer, Shape

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 from edgespec.store.gguf_files import Metadata, Tensors, copy_metadata, copy_tensors, typed
 from edgespec.training.batches import Batch
 from edgespec.training.layers import Layer, Shape

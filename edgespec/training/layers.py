@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 from edgespec.training.batches import Batch
 
 Weight = Callable[[str], Tensor | None]

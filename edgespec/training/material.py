@@ -7,11 +7,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from edgespec.chat.template import Rendered
-from edgespec.engine.memory_plan import MemoryPlanner, harmless_cells
+from edgespec.engine.loading.memory_plan import MemoryPlanner, harmless_cells
 from edgespec.errors import EdgespecError
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.header import Header
-from edgespec.llama.model_file import ModelFile, is_recurrent
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.model_file import ModelFile, is_recurrent
 from edgespec.message import Message
 from edgespec.model import MAX_OUTPUTS
 from edgespec.progress import Progress

@@ -1,4 +1,4 @@
-"""Medusa's heads for the next few positions; llama/medusa.py has the formula and runs them.
+"""Medusa's heads for the next few positions; llama/heads/medusa.py has the formula and runs them.
 
 Beside the hidden state, they see the token that the target has just chosen, which is known by then.
 """
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from edgespec.llama.head_formats import MEDUSA
-from edgespec.llama.medusa import EPSILON
+from edgespec.llama.heads.head_formats import MEDUSA
+from edgespec.llama.heads.medusa import EPSILON
 from edgespec.store.gguf_files import Metadata, Tensors
 from edgespec.training.batches import Batch
 from edgespec.training.layers import norm

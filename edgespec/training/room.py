@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 from edgespec.machine import disk, memory
 from edgespec.training.fit import BATCH_TOKENS
 from edgespec.training.material import bytes_per_token

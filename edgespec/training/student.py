@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 from edgespec.store.gguf_files import Metadata, Tensors, copy_metadata, typed
 from edgespec.training import layers
 from edgespec.training.batches import Batch

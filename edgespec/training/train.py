@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from edgespec.engine.loader import Models
+from edgespec.engine.loading.loader import Models
 from edgespec.errors import EdgespecError
-from edgespec.llama.header import Header
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.machine import cpu, disk
 from edgespec.progress import Progress
 from edgespec.settings import Loading

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgespec.engine import timing
-from edgespec.engine.loader import Models
+from edgespec.engine.loading.loader import Models
 from edgespec.progress import Progress
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling

@@ -8,7 +8,7 @@ import llama_source
 import pytest
 
 from edgespec.chat.template import Rendered
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
 
 MODELS = llama_source.source_folder() / "models"

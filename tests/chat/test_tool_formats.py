@@ -15,7 +15,7 @@ from tiny_models import CONTROLS, TOKENS, write_model
 from edgespec import ChatOptions, Message, Sampling, ToolCall
 from edgespec.chat.constraint import constraint_of
 from edgespec.chat.reply_parser import ReplyParser
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 
 TEMPLATES = llama_source.source_folder() / "models" / "templates"
 NOT_FOR_CHAT = ("-tts", "-ASR", "translategemma")

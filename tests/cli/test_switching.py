@@ -19,8 +19,8 @@ from tiny_models import finish
 from edgespec import EdgespecError
 from edgespec.cli.run import run as run_command
 from edgespec.llama import runtime
-from edgespec.llama.header import Header
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.placement import Placement, footprint
 from edgespec.machine import memory
 from edgespec.store import drafts, hub_names
@@ -309,7 +309,7 @@ def test_a_template_that_cannot_work_is_refused(tiny, engine, template, words):
 TERMINATED_WITH_A_SCRATCH_FILE = """
 import os, signal
 from edgespec.cli.main import main
-from edgespec.tools.selfdraft import cut
+from edgespec.selfdraft import cut
 
 def write_and_terminate(source, scratch, dropped, write=cut.write_without):
     write(source, scratch, dropped)

@@ -122,9 +122,9 @@ def test_requests_that_share_passes_follow_the_target_under_either_rule(length, 
 def test_the_test_catches_a_planner_that_keeps_only_the_likelier_of_the_tokens_it_drew(monkeypatch):
     allocate = Allocator.allocate
 
-    def allocate_and_prune(allocator, growths):
-        allocate(allocator, growths)
-        for node in growths[0].round.root.walk():
+    def allocate_and_prune(allocator, trees):
+        allocate(allocator, trees)
+        for node in trees[0].round.root.walk():
             node.children = [child for child in node.children if child.draft_probs.prob(child.token) > 0.4]
 
     monkeypatch.setattr(Allocator, "allocate", allocate_and_prune)

@@ -17,17 +17,17 @@ from edgespec.drafters.bridge import Bridge
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.retokenizer import Retokenizer
 from edgespec.drafters.translation import Vocabularies
+from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.output import TokenList
-from edgespec.engine.prefix_cache import PrefixCache
 from edgespec.engine.request import Request
 from edgespec.engine.scheduler import Scheduler
-from edgespec.llama.model_file import ModelFile
-from edgespec.llama.token_table import TokenTable
+from edgespec.evaluation.frequencies import RememberedDrafter
+from edgespec.evaluation.function_model import FunctionModel
+from edgespec.llama.files.model_file import ModelFile
+from edgespec.llama.tokens.token_table import TokenTable
 from edgespec.planner.experience import Experience
 from edgespec.planner.planner import Planner
 from edgespec.sampling.sampler import Sampler
-from edgespec.tools.frequencies import RememberedDrafter
-from edgespec.tools.function_model import FunctionModel
 
 KINDS = ["llama-bpe", "starcoder", "llama-spm", "gemma-4"]  # two with byte-level BPE, and two with byte fallback
 PAIRS = [("llama-bpe", "starcoder"), ("starcoder", "llama-bpe"), ("llama-spm", "starcoder"), ("llama-bpe", "llama-spm")]

@@ -12,11 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny_models import TOKENS, WITH_MTP, write_eagle
 
 from edgespec.errors import EdgespecError, SettingsError
-from edgespec.llama import architectures
+from edgespec.evaluation.texts import find_difference
+from edgespec.llama.files import architectures
 from edgespec.model import Branch
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling, Speculation
-from edgespec.tools.texts import find_difference
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 140).tolist()
 FEW = list(range(261, 269))

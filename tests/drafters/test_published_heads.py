@@ -14,12 +14,12 @@ from tiny_models import TOKENS, write_model
 
 from edgespec.drafters.base import Question
 from edgespec.errors import EdgespecError, SettingsError
-from edgespec.llama.block_head import BlockHead
-from edgespec.llama.header import Header
+from edgespec.evaluation.texts import find_difference
+from edgespec.llama.files.header import Header
+from edgespec.llama.heads.block_head import BlockHead
 from edgespec.model import rewind
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling, Speculation
-from edgespec.tools.texts import find_difference
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 140).tolist()
 FEW = list(range(261, 269))
@@ -190,7 +190,7 @@ def test_a_lattice_scores_a_position_by_the_guess_before_it(engine, tmp_path, va
 
 @pytest.mark.parametrize("variant", ["dflash", "dspark", "dflash2", "lilicorr", "nextn", "assistant"])
 def test_a_head_scores_the_common_tokens_and_those_of_the_text(engine, tmp_path, kernels, monkeypatch, variant):
-    monkeypatch.setattr("edgespec.engine.memory_plan.COMMON_AT_LEAST", 0)
+    monkeypatch.setattr("edgespec.engine.loading.memory_plan.COMMON_AT_LEAST", 0)
     files, text = write_pair(tmp_path, variant, padding=3000), [*TEXT[:20], 3000, 7]
     guessed = {}
     for which in ("stock", "auto"):

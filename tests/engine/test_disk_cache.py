@@ -12,7 +12,7 @@ from helpers import OpenEngine, ask, check_refusal
 from servers import serving
 from tiny_models import write_eagle
 
-from edgespec.engine import disk_cache
+from edgespec.engine.caching import disk_cache
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_the_folder_keeps_to_its_limit_and_other_files_stay(tiny, once, folder):
 def test_a_kill_while_saving_loses_only_that_entry(tiny, once, folder):
     once(path := tiny(), text(0))
     program = (
-        "import os, sys, edgespec; from edgespec.engine import prefix_files\n"
+        "import os, sys, edgespec; from edgespec.engine.caching import prefix_files\n"
         "def write(file, *_): file.write(b'half'); file.flush(); os.kill(os.getpid(), 9)\n"
         "prefix_files.write = write\n"
         "with edgespec.load(sys.argv[1], None, edgespec.Loading(cache_dir=sys.argv[2])) as engine:\n"

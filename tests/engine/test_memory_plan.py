@@ -12,11 +12,11 @@ import pytest
 from helpers import ask, check_refusal
 from tiny_heads import write_block_head, write_pair
 
-from edgespec.engine.memory_plan import RESERVE, MemoryPlanner
+from edgespec.engine.loading.memory_plan import RESERVE, MemoryPlanner
 from edgespec.errors import EdgespecError
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.head_context import make_context
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
+from edgespec.llama.heads.head_context import make_context
 from edgespec.llama.placement import Placement, footprint
 from edgespec.machine import memory
 from edgespec.settings import Loading
@@ -108,7 +108,7 @@ def test_a_heads_kv_cache_is_counted_as_llama_cpp_makes_it(engine, tmp_path, mon
     target, head = write_pair(tmp_path, variant, **{"family": "mimo2", "layers": 5} if variant == "nextn" else {})
     made = []
     monkeypatch.setattr(
-        "edgespec.llama.head_context.make_context", lambda *a: made.append(make_context(*a)) or made[-1]
+        "edgespec.llama.heads.head_context.make_context", lambda *a: made.append(make_context(*a)) or made[-1]
     )
     engine(target, head, parallel=4, cache_type=cache_type)
     log = "".join(line for _, call in made for line in call.lines)

@@ -5,7 +5,7 @@ import pytest
 from helpers import EIGHT, PLAIN, ask
 from tiny_models import TOKENS
 
-from edgespec.engine import saved_prefixes
+from edgespec.engine.caching import saved_prefixes
 from edgespec.settings import Speculation
 
 NO_END = {"logit_bias": dict.fromkeys(range(5), -100), "max_tokens": 10}

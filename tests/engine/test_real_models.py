@@ -16,7 +16,7 @@ from edgespec.chat.template import Rendered
 from edgespec.cli.bench_runs import BUILT_IN, read_prompts
 from edgespec.drafters.registry import FREE
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
 from edgespec.model import Feed, PassCancelledError
 from edgespec.settings import Sampling, Speculation

@@ -84,7 +84,7 @@ def check_against_lone_runs(engine, started):
 @pytest.fixture
 def small_cache(monkeypatch):
     """It holds one context and no more."""
-    monkeypatch.setattr("edgespec.engine.memory_plan.CELLS_PER_REQUEST", 0)
+    monkeypatch.setattr("edgespec.engine.loading.memory_plan.CELLS_PER_REQUEST", 0)
 
 
 @pytest.mark.parametrize(

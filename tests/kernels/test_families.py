@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from tiny_models import FAMILIES, TOKENS
 
 from edgespec.llama import runtime
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 136).tolist()  # a pass of each width from 1 to 16
 WITH_STATE = ["recurrent", "hybrid", "lfm2moe"]  # a recurrent one, or a convolution's

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Kind
 from numpy.testing import assert_allclose
 
 from edgespec.llama import devices
-from edgespec.llama.medusa import InitParams, call, function, packing_buffer_type
+from edgespec.llama.heads.medusa import InitParams, call, function, packing_buffer_type
 
 PARAMETERS_AT, SOURCES_AT = 84, 152  # in a ggml_tensor
 RNG = np.random.default_rng(0)

@@ -13,12 +13,12 @@ from conftest import EDGESPEC
 from helpers import EIGHT, PLAIN, ask, check_refusal
 from tiny_heads import write_pair
 
-from edgespec.engine import memory_plan
-from edgespec.engine.loader import cost_cache_of
+from edgespec.engine.loading import memory_plan
+from edgespec.engine.loading.loader import cost_cache_of
 from edgespec.errors import EdgespecError
 from edgespec.llama import devices, rpc
 from edgespec.llama.devices import Device
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.machine import memory
 from edgespec.settings import Loading
 

@@ -12,7 +12,7 @@ from tiny_models import TEMPLATE, TOKENS
 from edgespec.chat import jinja
 from edgespec.chat.template import ChatTemplate, Rendered
 from edgespec.errors import EdgespecError
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
 
 BOS = TOKENS.index("<s>")

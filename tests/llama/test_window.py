@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny_models import TOKENS
 
 from edgespec import Sampling, Speculation
-from edgespec.engine.memory_plan import MemoryPlanner
+from edgespec.engine.loading.memory_plan import MemoryPlanner
 from edgespec.engine.stream import Multiplexer
-from edgespec.llama import window
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.cache import window
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.placement import Placement, footprint
 from edgespec.machine import memory
 from edgespec.model import Branch, rewind
@@ -197,7 +197,7 @@ def test_a_head_follows_a_target_with_a_window(tiny, engine, kernels, no_history
 def test_each_request_gets_its_lone_bits_whatever_arrives_leaves_or_is_preempted(
     tiny, engine, kernels, no_history, keeping_all, monkeypatch, family, draft, size, saved, seed
 ):
-    monkeypatch.setattr("edgespec.engine.memory_plan.CELLS_PER_REQUEST", 0)
+    monkeypatch.setattr("edgespec.engine.loading.memory_plan.CELLS_PER_REQUEST", 0)
     path = tiny(family, metadata={"attention.sliding_window": size})
     models = engine(path, tiny(draft), context_size=1024, parallel=3, saved_cache_bytes=saved)
     assert models.parallel == 3 and models.models.target.window_cache.size.cells == 512

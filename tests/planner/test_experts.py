@@ -7,8 +7,8 @@ import pytest
 from simulation import MACHINES, Simulation
 from test_planner import CODE, POEM, VOCAB, recording
 
-from edgespec.llama.experts import size_read
-from edgespec.llama.header import Header
+from edgespec.llama.files.experts import size_read
+from edgespec.llama.files.header import Header
 from edgespec.planner.costs import DENSE, Costs, prior_of
 from edgespec.planner.experience import TARGET
 from edgespec.store import drafts

@@ -48,9 +48,9 @@ def test_never_slower_than_plain_decoding(machine, accuracy, draft_size):
 def test_where_planning_costs_more_than_it_gains_only_rounds_with_a_sure_guess_are_planned(monkeypatch):
     simulation, allocate = Simulation("knee", VOCAB, draft_size=0), Allocator.allocate
 
-    def slow(allocator, growths):
+    def slow(allocator, trees):
         simulation.clock.spend(0.2)
-        allocate(allocator, growths)
+        allocate(allocator, trees)
 
     monkeypatch.setattr(Allocator, "allocate", slow)
     noise = recording((256, NOISE))

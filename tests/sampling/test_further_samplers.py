@@ -15,7 +15,7 @@ from tiny_models import TOKENS, write_model
 
 from edgespec import Sampling
 from edgespec.llama import runtime
-from edgespec.llama.model_file import ModelFile
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.sampling import infill
 from edgespec.sampling.sampler import to_distribution
 

@@ -13,7 +13,7 @@ from conftest import EDGESPEC
 from helpers import check_refusal
 
 import edgespec
-from edgespec.server.batch_files import BatchFiles
+from edgespec.server.batch.files import BatchFiles
 
 NO_END = dict.fromkeys("01234", -100)
 

@@ -14,8 +14,8 @@ import pytest
 from helpers import check_refusal
 from servers import check_error, metrics_of, raw_request, serving, wait_for_requests
 
-from edgespec.server.guards import Access
-from edgespec.server.listening import listen
+from edgespec.server.web.guards import Access
+from edgespec.server.web.listening import listen
 
 HELLO = [{"role": "user", "content": "Name three rivers."}]
 ENDLESS = {"prompt": "hi", "max_tokens": 90_000, "logit_bias": dict.fromkeys("01234", -100)}

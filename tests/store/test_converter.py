@@ -17,7 +17,7 @@ from helpers import check_refusal
 
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION
-from edgespec.llama.header import Header
+from edgespec.llama.files.header import Header
 from edgespec.progress import no_progress
 from edgespec.store import conversions, names
 from edgespec.store.converter import source

@@ -10,9 +10,9 @@ from gguf import GGMLQuantizationType as Kind
 from helpers import check_refusal
 from tiny_models import TOKENS
 
-from edgespec.llama.header import Header, Parsed
-from edgespec.llama.model_file import ModelFile
-from edgespec.llama.vocabulary_match import first_difference
+from edgespec.llama.files.header import Header, Parsed
+from edgespec.llama.files.model_file import ModelFile
+from edgespec.llama.tokens.vocabulary_match import first_difference
 from edgespec.store import catalog, drafts
 
 FOREIGN = [*TOKENS[:-50], *reversed(TOKENS[-50:])]

@@ -14,8 +14,8 @@ from helpers import check_refusal
 from numpy.testing import assert_array_equal
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.header import Header
-from edgespec.llama.quantize import quantize
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.quantize import quantize
 from edgespec.store import catalog, conversions
 
 SIZE = 64

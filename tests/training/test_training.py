@@ -14,8 +14,8 @@ from helpers import AUTO, PLAIN, ask, check_refusal
 from tiny_models import write_model
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.header import Header
-from edgespec.llama.quantize import quantize
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.quantize import quantize
 from edgespec.machine import memory
 from edgespec.message import Message
 from edgespec.settings import TRAINED_KINDS, Speculation

@@ -9,10 +9,10 @@ from pydantic import Field
 from edgespec import ChatOptions, Message, Sampling
 from edgespec.chat.messages import parse_messages
 from edgespec.engine.prompt_tokens import form_of
-from edgespec.server.apis.conversing import ConversationBody
+from edgespec.server.apis.body import Choices, Fields
+from edgespec.server.apis.chat_body import ConversationBody
 from edgespec.server.apis.openai_shapes import ChatShape
 from edgespec.server.errors import ApiError
-from edgespec.server.requests import Choices, Fields
 from edgespec.server.service import Service
 
 

@@ -7,11 +7,11 @@ from pydantic import Field
 
 from edgespec import Sampling
 from edgespec.engine.api import prompts_of
+from edgespec.server.apis.body import Body, Choices
 from edgespec.server.apis.openai_shapes import CompletionShape
+from edgespec.server.apis.shape import Shape
 from edgespec.server.errors import ApiError
-from edgespec.server.requests import Body, Choices
 from edgespec.server.service import Service
-from edgespec.server.shape import Shape
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 

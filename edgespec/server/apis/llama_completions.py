@@ -9,12 +9,12 @@ from pydantic import Field
 from edgespec import Chunk, Logprob, Reply, Sampling
 from edgespec.engine.api import prompts_of
 from edgespec.engine.prompts import PromptEncoder
+from edgespec.server.apis.body import Choices
 from edgespec.server.apis.completions import CompletionBody
 from edgespec.server.apis.openai_shapes import LEAST_LOGPROB, text_of
+from edgespec.server.apis.shape import Json, Shape, cached_tokens
 from edgespec.server.errors import ApiError
-from edgespec.server.requests import Choices
 from edgespec.server.service import Service
-from edgespec.server.shape import Json, Shape, cached_tokens
 
 MAX_FIELDS = 64
 NEAR_THE_CURSOR = 2048  # tokens of the file itself, three quarters of them before the cursor, as in llama-server

@@ -8,13 +8,13 @@ from typing import Any
 from edgespec.chat.template import Rendered
 from edgespec.engine.api import prompts_of
 from edgespec.errors import SetupError
+from edgespec.server.apis.body import Fields, parse
 from edgespec.server.apis.chat_completions import ChatBody
 from edgespec.server.apis.llama_completions import settings_of
 from edgespec.server.apis.messages import MessagesBody
 from edgespec.server.apis.responses import ResponsesBody
-from edgespec.server.requests import Fields, parse
+from edgespec.server.apis.shape import Json
 from edgespec.server.service import Service
-from edgespec.server.shape import Json
 
 
 class Text(Fields):

@@ -9,11 +9,11 @@ from pydantic import Field
 from edgespec import ChatOptions, EdgespecError, Message, Reply, Sampling, ToolCall
 from edgespec.chat.messages import parse_arguments, parse_content, parse_text, with_results_matched
 from edgespec.chat.tools import parse_tools
-from edgespec.server.apis.conversing import ConversationBody
+from edgespec.server.apis.body import Fields, stops_of
+from edgespec.server.apis.chat_body import ConversationBody
+from edgespec.server.apis.shape import Block, BlockShape, Json, Shape, cached_tokens, new_id
 from edgespec.server.errors import ApiError
-from edgespec.server.requests import Fields, stops_of
 from edgespec.server.service import Service
-from edgespec.server.shape import Block, BlockShape, Json, Shape, cached_tokens, new_id
 
 BILLING = "x-anthropic-billing-header:"  # begins a block of the system prompt that changes with every request
 BLOCKS = {

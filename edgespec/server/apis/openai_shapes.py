@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from edgespec import Chunk, Logprob, Reply, ToolCall
 from edgespec.chat.messages import call_as_json
-from edgespec.server.shape import Json, Shape, new_id
+from edgespec.server.apis.shape import Json, Shape, new_id
 
 LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot come; JSON has no infinity
 

@@ -11,11 +11,11 @@ from edgespec import ChatOptions, EdgespecError, Message, Reply, Sampling, ToolC
 from edgespec.chat.history import joined
 from edgespec.chat.messages import ROLES, parse_arguments, parse_content, parse_text, with_results_matched
 from edgespec.sampling.grammar import enforceable
-from edgespec.server.apis.conversing import ConversationBody
+from edgespec.server.apis.body import Fields, Limit
+from edgespec.server.apis.chat_body import ConversationBody
+from edgespec.server.apis.shape import Block, BlockShape, Json, Shape, cached_tokens, new_id
 from edgespec.server.errors import ApiError
-from edgespec.server.requests import Fields, Limit
 from edgespec.server.service import Service
-from edgespec.server.shape import Block, BlockShape, Json, Shape, cached_tokens, new_id
 
 TEXT_PARTS = ("input_text", "output_text", "text")
 # For each kind of block: the prefix of its id, and the name of its text in events.

@@ -1,0 +1,1 @@
+"""The prefix cache: in the KV cache, in ordinary memory, and on disk."""

@@ -1,0 +1,172 @@
+"""Loads a target and its drafters, as the memory plan says."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Literal
+
+from edgespec.drafters.registry import METHODS
+from edgespec.drafters.source import Loaded, Runner, Source
+from edgespec.engine.caching import disk_cache
+from edgespec.engine.caching.prefix_cache import PrefixCache
+from edgespec.engine.loading.memory_plan import MemoryPlanner, Plan, for_drafting, has_long_rope
+from edgespec.engine.prompts import PromptEncoder, chat_template_of
+from edgespec.errors import SettingsError
+from edgespec.kernels.loader import LLAMA_CPP_VERSION, Kernels
+from edgespec.llama import rpc, runtime
+from edgespec.llama.context import LlamaModel
+from edgespec.llama.files import experts
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.model_file import ModelFile
+from edgespec.llama.files.parts import parts_of
+from edgespec.llama.placement import Placement
+from edgespec.machine import cpu, memory
+from edgespec.model import Model
+from edgespec.planner.cost_cache import CostCache
+from edgespec.planner.costs import DENSE, prior_of
+from edgespec.planner.experience import TARGET, Experience
+from edgespec.planner.planner import Planner
+from edgespec.planner.speculator import Speculator
+from edgespec.progress import Progress, no_progress
+from edgespec.settings import Loading
+from edgespec.store import draft_kinds, drafts, ollama
+from edgespec.store.catalog import home
+
+DRAFT_SHARE = 0.2  # of the memory for saved prefixes
+
+
+def cost_cache_of(model: Runner) -> CostCache:
+    file, placement = model.path.stat(), model.placement
+    offload = placement.offloaded_layers, [device.description for device in placement.devices]
+    settings = model.kernels, placement.threads, placement.cache_type, offload, placement.common_tokens, placement.taps
+    identity = cpu.identity(), str(model.path.resolve()), file.st_size, file.st_mtime_ns, settings
+    return CostCache(home() / "costs", identity)
+
+
+def identity_of(model: LlamaModel, file: Header) -> object:
+    """All that its keys and values depend on, beside the tokens."""
+    paths = [*map(file.path.with_name, parts_of(file.path.name)), *(path for path, _ in model.placement.adapters)]
+    parts = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    placement, kernels = model.placement, runtime.start()
+    is_ours = isinstance(kernels, Kernels) and model.kernels != "stock"
+    arithmetic = hashlib.sha256(kernels.path.read_bytes()).hexdigest() if is_ours else cpu.identity()  # type: ignore[union-attr]
+    rotation = placement.context_size if has_long_rope(file) else None
+    settings = placement.cache_type, placement.taps, placement.offloaded_layers, rotation, placement.adapters
+    return parts, LLAMA_CPP_VERSION, model.kernels, arithmetic, settings
+
+
+class Models:
+    """What an Engine generates with. Close it, or give it to an Engine, which then does."""
+
+    def __init__(
+        self,
+        target: Path,
+        draft: Path | Literal["auto"] | None,
+        loading: Loading,
+        notify: Callable[[str], None],
+        progress: Progress = no_progress,
+    ) -> None:
+        """`notify` is told what was chosen for the user, and whatever runs differently from what was asked for."""
+        self._notify, self._progress, self._loading = notify, progress, loading
+        self.notify_once = functools.lru_cache(1024)(notify)
+        if loading.cache_dir is not None:
+            disk_cache.prepare(Path(loading.cache_dir))
+        with ExitStack() as resources, ExitStack() as while_loading:
+            with ollama.explaining(target):
+                self.file = resources.enter_context(closing(ModelFile(target)))
+            if loading.chat_template is not None:
+                chat_template_of(self.file, loading.chat_template)  # a bad one is refused before the weights load
+            if draft_file := self._open_draft(draft):
+                while_loading.callback(draft_file.close)
+            elif loading.draft_gpu_layers:
+                raise SettingsError("`draft_gpu_layers` needs a draft model. Give one with `draft`.")
+            workers = rpc.connect(loading.rpc)
+            remote = [device for worker in workers for device in worker.devices]
+            plan = MemoryPlanner(self.file, loading, remote).plan(draft_file, notify)
+            self._warn(plan.target)
+            self._load_target(plan.target, resources)
+            self._load_drafters(plan, draft_file if plan.draft else None, resources)
+            for worker in workers:
+                worker.notice_silence()
+            cuts_anywhere = self.target.max_rollback is None and not self.target.window
+            self.prompts = PromptEncoder(self.file, loading.chat_template, self.target.context_size, not cuts_anywhere)
+            self._resources = resources.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def forget(self) -> None:
+        """Empties the KV caches and the drafters' memories, as if no text had been seen. Costs stay."""
+        self.prefix_cache.clear()
+        self.speculator.forget()
+        self.planner.experience.forget_acceptance()
+
+    def _load_target(self, placement: Placement, resources: ExitStack) -> None:
+        self.file.free_skeleton()
+        self.target = resources.enter_context(closing(LlamaModel(self.file, placement, self._loading_of(self.file))))
+        self.vocabulary = self.file.vocabulary = self.target.vocabulary
+        self.target.keep_slots_only_if_exact()
+        if len(self.target.slots) < (self._loading.parallel or 1):
+            self._notify(
+                f"Requests take turns, because sharing a pass could change the text of {self.file.path.name}. "
+                "That needs a model with an ordinary KV cache, wholly on edgespec's kernels."
+            )
+
+    def _load_drafters(self, plan: Plan, draft_file: Header | None, resources: ExitStack) -> None:
+        saved_bytes = min(self._loading.saved_cache_bytes, max(0, memory.available() - plan.needs.cache) // 2)
+
+        def cache_of(model: Model, file: Header, share: float) -> PrefixCache:
+            disk, folder = None, self._loading.cache_dir
+            if folder is not None and isinstance(model, LlamaModel):
+                size, identity = self._loading.cache_dir_bytes, identity_of(model, file)
+                disk = disk_cache.DiskCache(Path(folder).absolute(), size, identity, self.notify_once)
+            return resources.enter_context(closing(PrefixCache(model, int(saved_bytes * share), disk)))
+
+        def load(method: str, file: Header, placement: Placement, size: float) -> Loaded:
+            progress, pool_of = self._loading_of(file), functools.partial(cache_of, file=file, share=DRAFT_SHARE)
+            source = Source(file, placement, size, self.file, self.target, resources, progress, pool_of)
+            loaded: Loaded = METHODS[method].load_factory()(source)
+            return loaded
+
+        loaded = []
+        if draft_file and plan.draft:
+            size = experts.relative_size(draft_file, self.file)
+            loaded.append(load(draft_kinds.method_of(draft_file), draft_file, plan.draft, size))
+        if plan.target.with_mtp:
+            size = min(0.2, 3 / draft_kinds.depth_of(self.file))  # a layer, and a share of the output matrix
+            loaded.append(load("mtp", self.file, for_drafting(plan.target, self.file), size))
+        self.draft_path = draft_file.path if draft_file else None
+        self.draft = next((one.runs_on for one in loaded if isinstance(one.runs_on, LlamaModel)), None)  # not a head
+        self.prefix_cache = cache_of(self.target, self.file, 1 - DRAFT_SHARE if self.draft else 1)
+        drafters = [one.drafter for one in loaded]
+        self.speculator = Speculator(self.target, self.file.path.name, drafters, self.vocabulary.is_end, self._notify)
+        self.planner = Planner(Experience())
+        self._load_costs(TARGET, self.target, self.file, resources)
+        for drafter, runner in loaded:
+            self._load_costs(drafter.name, runner, draft_file if runner is self.draft else None, resources)
+
+    def _load_costs(self, name: str, runner: Runner, file: Header | None, resources: ExitStack) -> None:
+        """`file` is None for a head."""
+        cache, prior = cost_cache_of(runner), prior_of(functools.partial(experts.size_read, file)) if file else DENSE
+        self.planner.experience.costs[name] = costs = cache.load(prior)
+        resources.callback(cache.save, costs)
+
+    def _open_draft(self, draft: Path | Literal["auto"] | None) -> Header | None:
+        if draft == "auto":
+            return None if draft_kinds.has_mtp(self.file) else drafts.open_best(self.file, self._notify)
+        return drafts.open_checked(self.file, draft) if draft else None
+
+    def _loading_of(self, file: Header) -> Callable[[float], None]:
+        return lambda share: self._progress(f"Loading {file.path.name}", int(share * file.size), file.size)
+
+    def _warn(self, placement: Placement) -> None:
+        name, trained, kernels = self.file.path.name, self.file.trained_context, runtime.start()
+        if trained and placement.context_size > trained:
+            self._notify(f"{name} was trained for {trained:,} tokens; its text may degrade past them.")
+        if self._loading.kernels == "auto" and not isinstance(kernels, Kernels):
+            self._notify(f"{name} runs on the stock kernels: {kernels}.")
+        if placement.offloaded_layers:
+            places = ", ".join(device.description for device in placement.devices)
+            self._notify(f"{placement.offloaded_layers} of {self.file.layers} layers of {name} run on {places}.")

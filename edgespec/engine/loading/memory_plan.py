@@ -1,0 +1,306 @@
+"""Chooses, before any weights load, where each model runs and how large a KV cache fits.
+
+The target's settings can change its text, so they are chosen first, as if it ran alone. Speculation takes what memory
+that leaves, and further requests take part of the rest.
+"""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from edgespec.drafters.draft_runner import LARGEST_CONTEXT
+from edgespec.errors import EdgespecError
+from edgespec.kernels.loader import Kernels
+from edgespec.llama import adapters, devices, runtime
+from edgespec.llama.cache.window import CACHE_STEP
+from edgespec.llama.devices import Device
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.model_file import ModelFile, is_recurrent
+from edgespec.llama.heads.head_formats import MEDUSA, is_head
+from edgespec.llama.heads.trace import LAST_STATE
+from edgespec.llama.placement import Footprint, Placement, footprint
+from edgespec.machine import cpu, memory
+from edgespec.machine.memory import in_words
+from edgespec.settings import MAX_CONTEXT, Loading
+from edgespec.store import draft_kinds
+
+DEFAULT_CONTEXT = 4096
+# Of the memory that is left, the share that the context may grow into. It is less for a KV cache that is taken at once.
+GROWTH_SHARE, EAGER_GROWTH_SHARE = 0.5, 0.1
+DRAFT_BYTES, DRAFT_SHARE = 500_000_000, 0.25  # and of the target's size: what is kept for a draft before that
+# What is tried, in order.
+LADDER = (
+    *((DEFAULT_CONTEXT, "f16"), (3072, "f16")),
+    *((size, cache_type) for size in (2048, 1024, 512) for cache_type in ("f16", "q8_0")),
+)
+DEFAULT_PARALLEL = (8, 4)  # the first if all its extra cells fit, and else the second, with those that do
+CELLS_PER_REQUEST = 1024  # that the KV cache gains for each request but the first, which has a whole context
+PARALLEL_SHARE = 0.5  # of the memory that the models leave
+RESERVE = 100_000_000  # bytes: for loading, the drafters, the terminal, and packed weights that outgrow their file
+DEVICE_RESERVE = 500_000_000  # bytes on each device, for its driver and whatever else it runs
+ROLLBACK_STATES, MOST_ROLLBACK_STATES = 4, 10  # of a recurrent target, and so its longest draft
+ROLLBACK_SHARE = 0.1  # of the memory that the models leave: for further states, unless a block head needs them
+COMMON_SHARE, COMMON_AT_LEAST = 1 / 3, 16_384  # of a draft's vocabulary; see kernels/shortlist.py
+GPU_BUILDS = "reinstall llama-cpp-python with CMAKE_ARGS=-DGGML_CUDA=ON or -DGGML_METAL=ON"
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Placement
+    draft: Placement | None
+    needs: Footprint  # of this machine's own memory
+
+
+class MemoryPlanner:
+    def __init__(self, target: ModelFile, loading: Loading, remote: Sequence[Device] = ()) -> None:
+        """`remote` are the workers' devices, which only the target uses."""
+        if loading.context_size == 0:
+            loading = replace(loading, context_size=min(target.trained_context or DEFAULT_CONTEXT, MAX_CONTEXT))
+        self._adapters = tuple((adapters.check(Path(p), target).path, s) for p, s in (loading.lora or {}).items())
+        self._target, self._loading, self._remote, self._gpus = target, loading, list(remote), devices.gpus()
+        self._shared = self._remote + self._gpus
+        if not self._gpus and (loading.draft_gpu_layers or (loading.gpu_layers and not remote)):
+            raise EdgespecError(
+                "Layers were asked for on the GPU, but this build of llama.cpp finds none. Leave out --gpu-layers and "
+                f"--draft-gpu-layers, or {GPU_BUILDS}."
+            )
+        kernels = runtime.start() if loading.kernels == "auto" else None
+        self._kernels = kernels if isinstance(kernels, Kernels) else None
+        self._threads = loading.threads or cpu.usable_cores()
+        self._free = functools.cache(lambda device: max(0, device.free_memory() - DEVICE_RESERVE))
+
+    def plan(self, draft: Header | None, notify: Callable[[str], None]) -> Plan:
+        """`notify` hears how it differs from the defaults."""
+        available, plans = memory.available(), self._plans_alone()
+        alone = first = next(plans)
+        while alone.needs.total > available:
+            if not (smaller := next(plans, None)):
+                raise EdgespecError(self._refusal(alone, available))
+            alone = smaller
+        if alone is first:
+            alone = first = self._with_room_to_grow(alone, available)
+        plans = self._plans_with_speculation(alone, draft)
+        plan = fullest = next(plans)
+        while plan.needs.total > available:
+            plan = next(plans, alone)
+        if changes := list(differences(first, fullest, plan)):
+            needed = first.needs.total + fullest.needs.total - alone.needs.total
+            sizes = f"{in_words(needed)} is needed and {in_words(available)} is available"
+            remedy = " A lower --ctx-size would leave more for the draft." * (plan.draft != fullest.draft)
+            notify(f"Memory is short: {sizes}, so {', and '.join(changes)}.{remedy}")
+        if plan.target.rollback_states and is_recurrent(self._target.skeleton):
+            return self._with_rollback(plan, draft if plan.draft else None, available - plan.needs.total, notify)
+        return self._with_slots(plan, draft, int(PARALLEL_SHARE * (available - plan.needs.total)))
+
+    def _ladder(self, largest: int | None, cache_type: str | None) -> list[tuple[int, str]]:
+        steps = ((min(size, largest or size), cache_type or usual) for size, usual in LADDER)
+        return list(dict.fromkeys(steps))
+
+    def _plans_alone(self) -> Iterator[Plan]:
+        loading = self._loading
+        steps = self._ladder(self._target.trained_context, loading.cache_type)
+        first, *others = dict.fromkeys((loading.context_size or size, cache_type) for size, cache_type in steps)
+        yield self._plan_alone(*first)
+        for step in others:
+            with suppress(EdgespecError):  # not every size of attention head can be quantised
+                yield self._plan_alone(*step)
+
+    def _with_room_to_grow(self, plan: Plan, available: int) -> Plan:
+        """A longer context, up to the model's own. No layer leaves a device for it."""
+        target, file = plan.target, self._target
+        if self._loading.context_size:
+            return plan
+        before, left = footprint(file, target).total, available - plan.needs.total
+        if target.offloaded_layers:
+            left = min(left, sum(map(self._free, self._shared)) - before)
+        share = GROWTH_SHARE if runtime.has_lazy_caches() and not target.offloaded_layers else EAGER_GROWTH_SHARE
+        spare = share * (left - DRAFT_BYTES - DRAFT_SHARE * file.size)
+        size = min(original_context(file) if has_long_rope(file) else file.trained_context, MAX_CONTEXT)
+        while size > target.context_size and spare > 0:
+            if (growth := footprint(file, replace(target, context_size=size)).total - before) <= spare:
+                larger = self._plan_alone(size, target.cache_type)
+                return larger if larger.target.offloaded_layers == target.offloaded_layers else plan
+            more = (size - target.context_size) * spare / growth
+            size = target.context_size + int(more) // CACHE_STEP * CACHE_STEP
+        return plan
+
+    def _plan_alone(self, context_size: int, cache_type: str) -> Plan:
+        placement = Placement(context_size, self._threads, self._kernels, cache_type, adapters=self._adapters)
+        if self._loading.mmap:
+            placement = replace(placement, kernels=None, mapped=True)
+        placement, here, _ = self._offload(self._target, placement, self._loading.gpu_layers, self._shared, 1.0)
+        if self._remote and not placement.offloaded_layers:
+            raise EdgespecError(
+                f"The workers of --rpc have {in_words(sum(map(self._free, self._remote)))} to spare, which holds no "
+                f"layer of {self._target.path.name}. Free some memory there, or say how many with --gpu-layers."
+            )
+        return Plan(placement, None, here + Footprint(scratch=RESERVE))
+
+    def _plans_with_speculation(self, alone: Plan, draft: Header | None) -> Iterator[Plan]:
+        """The draft's own context gives way first, then the draft, and then the target's layer for MTP."""
+        if draft:
+            taps = draft_kinds.taps_for(self._target, draft)
+            target, away = self._speculating(alone, taps, draft_kinds.uses_mtp(self._target, draft))
+            size, cache_type = alone.target.context_size, alone.target.cache_type
+            if is_head(draft):  # a head follows its target to the end
+                yield self._with_draft(target, away, draft, size, cache_type)
+            else:
+                size = min(size, draft.trained_context or size, LARGEST_CONTEXT)
+                yield self._with_draft(target, away, draft, size, cache_type)
+                for step in self._ladder(size, self._loading.cache_type):
+                    with suppress(EdgespecError):
+                        yield self._with_draft(target, away, draft, *step)
+        if draft_kinds.has_mtp(self._target):
+            yield self._speculating(alone, (), with_mtp=True)[0]
+        yield self._speculating(alone, (), with_mtp=False)[0]
+
+    def _speculating(self, alone: Plan, taps: tuple[int, ...], with_mtp: bool) -> tuple[Plan, int]:
+        """With what the target itself must keep for its drafters. Also returns the bytes that go to devices."""
+        taps = (LAST_STATE,) if with_mtp else taps
+        placement = replace(alone.target, rollback_states=ROLLBACK_STATES, taps=taps, with_mtp=with_mtp)
+        if not (taps or placement.offloaded_layers or is_recurrent(self._target.skeleton)):
+            return replace(alone, target=placement), 0
+        placement, here, away = self._offload(self._target, placement, placement.offloaded_layers, self._shared, 1.0)
+        return Plan(placement, None, here + Footprint(scratch=RESERVE)), away
+
+    def _with_draft(self, plan: Plan, away: int, draft: Header, context_size: int, cache_type: str) -> Plan:
+        placement = Placement(context_size, self._threads, self._kernels, cache_type)
+        if "d2t" not in draft.tensors:  # or else it has a short vocabulary of its own
+            placement = for_drafting(placement, draft)
+        on_gpus = self._gpus if draft.architecture != MEDUSA else []
+        if self._loading.draft_gpu_layers and not on_gpus:
+            raise EdgespecError("Medusa's heads run only on the CPU. Leave out --draft-gpu-layers.")
+        left = max(0.0, 1 - away / max(1, sum(map(self._free, self._shared))))
+        placement, beside, _ = self._offload(draft, placement, self._loading.draft_gpu_layers, on_gpus, left)
+        return Plan(plan.target, placement, plan.needs + beside)
+
+    def _with_rollback(self, plan: Plan, draft: Header | None, spare: int, notify: Callable[[str], None]) -> Plan:
+        """Lengthens a recurrent target's drafts, within `spare` bytes. Each token takes a copy of its state."""
+        needed = min(draft_kinds.block_guesses(draft) if draft else 0, MOST_ROLLBACK_STATES)
+        # The devices were filled without these states, so there only a block head adds any.
+        most = needed if plan.target.offloaded_layers else MOST_ROLLBACK_STATES
+        before = footprint(self._target, plan.target)
+        for states in range(most, ROLLBACK_STATES, -1):
+            target = replace(plan.target, rollback_states=states)
+            growth = footprint(self._target, target).total - before.total
+            if growth <= (spare if states <= needed else ROLLBACK_SHARE * spare):
+                plan = Plan(target, plan.draft, plan.needs + Footprint(cache=growth))
+                break
+        if (longest := plan.target.rollback_states) < needed:
+            notify(
+                f"Memory is short, so a round tries {longest} of the head's guesses instead of {needed}. "
+                "A lower --ctx-size would leave more for them."
+            )
+        return plan
+
+    def _with_slots(self, plan: Plan, draft: Header | None, spare: int) -> Plan:
+        """Adds slots and cells for further requests, within `spare` bytes."""
+        target, asked = plan.target, self._loading.parallel
+        if asked == 1 or not target.kernels or target.offloaded_layers or is_recurrent(self._target.skeleton):
+            return plan
+        size, caches = target.context_size, self._caches(plan, draft)
+        # Each slot keeps the target's states for a head, for a whole context.
+        head = size * self._target.count("embedding_length") * 4 * len(target.taps)
+
+        @functools.cache
+        def growth(slots: int, cells: int) -> int:
+            """In bytes. It is not in proportion to the cells, since a sliding window takes its own for each slot."""
+            return self._caches(enlarged(plan, slots, cells), draft) - caches + (slots - 1) * head
+
+        def wanted(slots: int) -> int:
+            return harmless_cells(self._target, size, (slots - 1) * min(size, CELLS_PER_REQUEST))
+
+        most, least = DEFAULT_PARALLEL
+        if asked is None and growth(most, wanted(most)) > spare:
+            asked = next((slots for slots in range(least, 1, -1) if growth(slots, 0) <= spare), 1)
+        slots = asked or most
+        if growth(slots, cells := wanted(slots)) > spare:
+            steps = range(CACHE_STEP, cells, CACHE_STEP)
+            cells = CACHE_STEP * bisect.bisect(steps, spare, key=lambda step: growth(slots, step))
+        return replace(enlarged(plan, slots, cells), needs=plan.needs + Footprint(cache=growth(slots, cells)))
+
+    def _caches(self, plan: Plan, draft: Header | None) -> int:
+        """The bytes of the target's KV cache, and of the draft's unless that is on a GPU."""
+        beside = footprint(draft, plan.draft).cache if draft and plan.draft and not plan.draft.offloaded_layers else 0
+        return footprint(self._target, plan.target).cache + beside
+
+    def _offload(
+        self, file: Header, placement: Placement, asked: int | None, among: list[Device], share_left: float
+    ) -> tuple[Placement, Footprint, int]:
+        """The placement with its devices, what stays in this machine's memory, and the bytes that go to devices."""
+        whole, layers = footprint(file, placement), file.layers
+        if asked is None:
+            room = sum(self._free(device) * share_left - whole.scratch for device in among)
+            asked = max(0, int(layers * room / (whole.weights + whole.cache)))
+        moved = layers if asked < 0 else min(asked, layers)
+        embeddings = file.tensors["token_embd.weight"].size if "token_embd.weight" in file.tensors else 0
+        kept = 1 - moved / layers
+        weights = 0 if placement.mapped else int(embeddings + kept * (whole.weights - embeddings))
+        placement = replace(placement, offloaded_layers=moved, devices=tuple(among) if moved else ())
+        away = int((1 - kept) * (whole.weights + whole.cache))
+        return placement, Footprint(weights, int(kept * whole.cache), whole.scratch), away
+
+    def _refusal(self, least: Plan, available: int) -> str:
+        needs, loading = least.needs, self._loading
+        remedies = ["free some memory", "use a smaller model or quantisation"]
+        remedies += ["lower --ctx-size"] if loading.context_size else []
+        remedies += [] if loading.mmap else ["pass --mmap to read the weights from disk, slowly"]
+        return (
+            f"{self._target.path.name} needs {in_words(needs.total)} of memory, and {in_words(available)} is "
+            f"available: {in_words(needs.weights)} for weights, {in_words(needs.cache)} for a "
+            f"{least.target.cache_type} cache of {least.target.context_size:,} tokens and "
+            f"{in_words(needs.scratch)} to work in. {', '.join(remedies[:-1]).capitalize()}, or {remedies[-1]}."
+        )
+
+
+def enlarged(plan: Plan, slots: int, cells: int) -> Plan:
+    """With that many slots and extra cells. A draft whose context had to shrink gets fewer."""
+    target, draft = replace(plan.target, slots=slots, extra_cells=cells), plan.draft
+    if draft:
+        whole = max(draft.context_size, min(target.context_size, LARGEST_CONTEXT))
+        share = 0 if draft.offloaded_layers else cells * draft.context_size // whole
+        draft = replace(draft, slots=slots, extra_cells=share)
+    return Plan(target, draft, plan.needs)
+
+
+def original_context(model: Header) -> int:
+    return (model.count("rope.scaling.original_context_length") or model.trained_context) // CACHE_STEP * CACHE_STEP
+
+
+def has_long_rope(model: Header) -> bool:
+    return any(name.endswith("rope_factors_long.weight") for name in model.tensors)
+
+
+def harmless_cells(model: Header, context_size: int, extra_cells: int) -> int:
+    """As many of the extra cells as leave the model's text alone.
+
+    With LongRoPE, as in Phi, llama.cpp changes every rotation once the KV cache outgrows the original context.
+    """
+    original = original_context(model)
+    if context_size > original or not has_long_rope(model):
+        return extra_cells
+    return min(extra_cells, original - context_size)
+
+
+def for_drafting(placement: Placement, model: Header) -> Placement:
+    """It scores only the common part of its vocabulary."""
+    return replace(
+        placement, common_tokens=max(COMMON_AT_LEAST, int(COMMON_SHARE * model.vocab_size)), taps=(), adapters=()
+    )
+
+
+def differences(wanted: Plan, fullest: Plan, plan: Plan) -> Iterator[str]:
+    """`wanted` is for the target alone, and `fullest` has all that speculation would like."""
+    if plan.target.context_size != wanted.target.context_size:
+        yield f"the context is {plan.target.context_size:,} tokens instead of {wanted.target.context_size:,}"
+    if plan.target.cache_type != wanted.target.cache_type:
+        yield f"the cache is quantised to {plan.target.cache_type}"
+    if fullest.draft and not plan.draft:
+        yield "the draft model is dropped"
+    elif plan.draft and plan.draft != fullest.draft:
+        yield f"the draft's context is {plan.draft.context_size:,} tokens, kept as {plan.draft.cache_type}"
+    if fullest.target.with_mtp and not plan.target.with_mtp:
+        yield "multi-token prediction is off"

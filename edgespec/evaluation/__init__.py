@@ -1,0 +1,1 @@
+"""Measures speed and tests exactness: the work of `bench`, `check` and `simulate`."""

@@ -1,0 +1,1 @@
+"""A llama.cpp context's KV cache, as slots."""

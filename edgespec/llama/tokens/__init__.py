@@ -1,0 +1,1 @@
+"""Vocabularies, and how two of them compare."""

@@ -1,0 +1,109 @@
+"""Answers a file of requests, as the server would answer each of them."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from edgespec import Stream
+from edgespec.chat.accents import composed_json
+from edgespec.engine.stream import Multiplexer, Update
+from edgespec.errors import SetupError
+from edgespec.progress import Progress
+from edgespec.server.apis.body import MAX_BODY_BYTES
+from edgespec.server.batch.files import BatchFiles, Line
+from edgespec.server.completion import Completion
+from edgespec.server.errors import ApiError
+from edgespec.server.service import Service
+
+STAGE = "Requests"
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+
+
+@dataclass(eq=False)
+class Job:
+    line: Line
+    completion: Completion
+    streams: list[Stream] = field(default_factory=list)  # that are open
+    has_failed: bool = False
+
+
+def completion_of(service: Service, line: Line) -> Completion:
+    if not line.text:
+        raise ApiError(400, f"It is longer than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
+    try:
+        fields = composed_json(json.loads(line.text.decode()))
+    except (ValueError, RecursionError) as error:
+        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise ApiError(
+            400, f"It is not JSON in UTF-8: {reason}. Put one object on each line.", None, "invalid_json"
+        ) from error
+    if not line.custom_id:
+        raise ApiError(400, "It must be an object whose custom_id is a text.", "custom_id")
+    if line.owner != line.number:
+        message = f"Line {line.owner} has the custom_id {line.custom_id!r} too. Give each line its own."
+        raise ApiError(400, message, "custom_id", "duplicate_custom_id")
+    if fields.get("method") != "POST":
+        raise ApiError(400, 'Its method must be "POST".', "method")
+    if not isinstance(route := fields.get("url"), str) or route not in ROUTES:
+        raise ApiError(400, f"Its url must be {' or '.join(ROUTES)}.", "url", "invalid_url")
+    completion = Completion(service, route, json.dumps(fields.get("body")).encode())
+    if completion.is_streamed:
+        raise ApiError(400, "A reply in a file cannot be streamed. Leave out stream.", "stream")
+    return completion
+
+
+class Batch:
+    def __init__(self, service: Service, files: BatchFiles, progress: Progress) -> None:
+        self._service, self._files, self._progress = service, files, progress
+
+    def run(self) -> None:
+        choices = self._choices()
+        with Multiplexer[Job]() as reader:
+            while True:
+                while len(reader.streams) < self._service.engine.parallel and (choice := next(choices, None)):
+                    reader.add(*choice)
+                self._show_progress()
+                if not reader.streams:
+                    return
+                for job, update in reader.step():
+                    if update.has_ended:
+                        self._end_choice(job, update)
+
+    def _choices(self) -> Iterator[tuple[Stream, Job]]:
+        """A line is looked at only when there is room for it."""
+        for line in self._files.unanswered():
+            try:
+                job = Job(line, completion_of(self._service, line))
+            except Exception as error:
+                self._write_error(line, error)
+                self._show_progress()
+                continue
+            while job.completion.has_unopened and not job.has_failed:
+                try:
+                    job.streams.append(job.completion.open_next()[1])
+                except Exception as error:
+                    self._fail(job, error)
+                else:
+                    yield job.streams[-1], job
+
+    def _end_choice(self, job: Job, update: Update) -> None:
+        job.streams.remove(update.stream)
+        if update.error:
+            self._fail(job, update.error)
+        elif not (job.streams or job.completion.has_unopened or job.has_failed):
+            self._files.write_response(job.line, job.completion.shape.whole(job.completion.replies))
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        if not job.has_failed:
+            job.has_failed = True
+            self._write_error(job.line, error)
+            for stream in job.streams:
+                stream.cancel()
+
+    def _write_error(self, line: Line, error: Exception) -> None:
+        if isinstance(error, SetupError | MemoryError):
+            raise error  # the job stops, so that the next run can still answer this line
+        self._files.write_error(line, ApiError.of(error))
+
+    def _show_progress(self) -> None:
+        self._progress(STAGE, self._files.answered, self._files.total)

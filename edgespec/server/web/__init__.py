@@ -1,0 +1,1 @@
+"""The socket, the routes, the queue and the metrics."""

@@ -1,0 +1,77 @@
+"""What a request must pass before it is looked at."""
+
+import ipaddress
+import secrets
+import socket
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from edgespec.server.apis.body import MAX_BODY_BYTES
+from edgespec.server.errors import ApiError
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    hosts: tuple[str, ...] = ()  # names by which the server may be called, beside its own
+    origins: tuple[str, ...] = ()  # of web pages that may call it; "*" is all
+    beyond_loopback: bool = False
+
+    def knows_host(self, header: str) -> bool:
+        """A web page can point a name of its own at this machine. It cannot do that with an address."""
+        try:
+            name = urlsplit(f"//{header}").hostname or ""
+            own = ["localhost", *([socket.gethostname()] if self.beyond_loopback else []), *self.hosts]
+            if {name, header.lower()} & {host.lower() for host in own} or "*" in own:
+                return True
+            return ipaddress.ip_address(name).is_loopback or self.beyond_loopback
+        except ValueError:
+            return False
+
+    def check(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
+        if not self.knows_host(host := headers.get("host", "")):
+            raise ApiError(403, f"This server does not answer to {host!r}. Start it with --allow-host for that name.")
+        if (origin := headers.get("origin")) is not None and not {origin, "*"} & set(self.origins):
+            raise ApiError(403, f"Pages from {origin!r} may not call this server. Start it with --allow-origin.")
+        if self.api_key and scope["path"] not in ("/health", "/v1/health"):
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+            if not any(secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in keys):
+                message = "Send the server's key as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
+                raise ApiError(401, message, code="invalid_api_key")
+
+
+def response_to(error: ApiError, path: str) -> JSONResponse:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
+    is_anthropics = path.removeprefix("/v1").startswith("/messages")
+    return JSONResponse(error.anthropic_body() if is_anthropics else error.body(), error.status, headers)
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._access.check(scope)
+        except ApiError as error:
+            return await response_to(error, scope["path"])(scope, receive, send)
+        await self._app(scope, receive, send)
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)

@@ -1,1 +1,0 @@
-"""What `check`, `bench`, `simulate` and `make-draft` compute."""
