@@ -12,6 +12,7 @@ from edgespec.replies import Chunk, Logprob, Reply, Stats
 from edgespec.settings import Loading, Sampling, Speculation
 
 if TYPE_CHECKING:
+    from edgespec.chat.prompt import Prompt
     from edgespec.engine.api import Engine, load
     from edgespec.engine.stream import Stream
 
@@ -23,6 +24,7 @@ __all__ = [
     "Loading",
     "Logprob",
     "Message",
+    "Prompt",
     "PromptTooLongError",
     "Reply",
     "Sampling",

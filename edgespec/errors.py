@@ -12,7 +12,7 @@ class SettingsError(EdgespecError, ValueError):
 class PromptTooLongError(EdgespecError):
     """A prompt leaves no room for a reply in the context."""
 
-    _sizes: tuple[int, int] | None = None  # for the server: its tokens or a lower bound, and the context's
+    sizes: tuple[int, int] | None = None  # its tokens or a lower bound, and the context's
 
 
 class SetupError(EdgespecError):

@@ -160,17 +160,16 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CodeSampling(Sampling):
-    """With what editors ask of llama-server. It is no part of the public interface."""
+class CodeCompletion:
+    """What editors ask of llama-server."""
 
     infill: bool = False  # llama.cpp's sampler of that name comes last
     least_indent: int = 0  # a line with less ends the reply
     patience: float | None = None  # seconds after the first token, from which the next new line ends the reply
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.infill and (self.json_schema is not None or self.grammar is not None):
-            raise SettingsError("`samplers` has infill, which could break the schema or the grammar. Leave one out.")
+    @property
+    def limits_lines(self) -> bool:
+        return bool(self.least_indent) or self.patience is not None
 
 
 @dataclass(frozen=True, kw_only=True)

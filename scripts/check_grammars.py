@@ -14,7 +14,8 @@ from llama_source import source_folder
 from llguidance import LLTokenizer
 
 from edgespec import EdgespecError, Sampling
-from edgespec.sampling.grammar import GrammarConstraint, GrammarError, grammar_of, reply_schema
+from edgespec.sampling.grammar import GrammarError, grammar_of, reply_schema
+from edgespec.sampling.matcher import GrammarConstraint
 
 # Of C++: a raw string, an ordinary one, a comment, a name, or a sign.
 LEXEME = re.compile(

@@ -12,6 +12,7 @@ import numpy as np
 
 from edgespec.cli import bench_runs, files
 from edgespec.engine.api import Engine
+from edgespec.engine.core import EngineCore
 from edgespec.engine.loading.loader import Models
 from edgespec.evaluation.bench import Prompt
 from edgespec.settings import Loading, Sampling, Speculation
@@ -77,7 +78,7 @@ def main() -> None:
             target, *drafts = (
                 pad_vocabulary(p, Path(scratch, f"{n}.gguf"), size) for n, p in enumerate([target, *drafts])
             )
-        with Engine(models := Models(target, next(iter(drafts), None), Loading(), print)) as engine:
+        with Engine(EngineCore(models := Models(target, next(iter(drafts), None), Loading(), print))) as engine:
             sampling = Sampling(temperature=args.temp, max_tokens=128, seed=0)
             totals = profile(engine, models.target.context, bench_runs.read_prompts(args.prompts), sampling)
 

@@ -17,6 +17,7 @@ from simulation import MACHINES, Recording, Simulation, Top
 from edgespec.cli import bench_runs, files
 from edgespec.cli.bench_report import show_tables, table_of
 from edgespec.engine.api import Engine
+from edgespec.engine.core import EngineCore
 from edgespec.engine.loading.loader import Models
 from edgespec.llama.context import LlamaModel
 from edgespec.sampling.sampler import top_ids
@@ -41,7 +42,7 @@ def tops(model: LlamaModel, prompt: list[int], reply: list[int]) -> list[Top]:
 def record(args: argparse.Namespace) -> None:
     target, (draft,) = files.find_models(args.model, args.draft)
     recordings = []
-    with Engine(models := Models(target, draft, Loading(parallel=1), print)) as engine:
+    with Engine(EngineCore(models := Models(target, draft, Loading(parallel=1), print))) as engine:
         for prompt in bench_runs.read_prompts(args.prompts):
             tokens = engine.encode(prompt.messages)
             reply = engine.generate(tokens, Sampling(temperature=0, max_tokens=128), Speculation())

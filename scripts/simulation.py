@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting, Token
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.lookup import Lookup
@@ -130,7 +131,7 @@ class Simulation:
         for recording in recordings:
             sampler = Sampler(Sampling(temperature=0, max_tokens=len(recording.target)), coupled=True)
             drafting = Drafting(self.drafters if length is None else self.drafters[:1], length)
-            requests.append(Request(recording.prompt.copy(), sampler, drafting, Times(self.clock)))
+            requests.append(Request(Prompt(tuple(recording.prompt)), sampler, drafting, Times(self.clock)))
             scheduler.add(requests[-1])
         while not all(request.is_over for request in requests):
             scheduler.step()

@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 
+from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.lookahead import Lookahead
@@ -98,7 +99,9 @@ class FakeEngine:
 
     def request(self, prompt, sampling, coupled=True, stats=None, stop_after=None):
         drafting = Drafting(self._drafters, self._length) if self._drafters else Drafting()
-        return Request(list(prompt), Sampler(sampling, coupled), drafting, StopAfter(stop_after), stats or Stats())
+        return Request(
+            Prompt(tuple(prompt)), Sampler(sampling, coupled), drafting, StopAfter(stop_after), stats or Stats()
+        )
 
     def run_together(self, requests):
         for request in requests:

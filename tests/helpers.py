@@ -1,4 +1,5 @@
 from edgespec.engine.api import Engine
+from edgespec.engine.core import EngineCore
 from edgespec.engine.loading.loader import Models
 from edgespec.message import Message
 from edgespec.settings import Loading, Sampling, Speculation
@@ -12,8 +13,10 @@ class OpenEngine(Engine):
     """Shows its insides. It has one slot unless told otherwise, so that a test knows where a text is."""
 
     def __init__(self, target, draft=None, notify=print, parallel=1, **loading):
-        super().__init__(models := Models(target, draft, Loading(parallel=parallel, **loading), notify))
-        self.models, self.vocabulary, self.scheduler = models, models.vocabulary, self._driver.scheduler
+        models = Models(target, draft, Loading(parallel=parallel, **loading), notify)
+        super().__init__(core := EngineCore(models))
+        self.core, self.models, self.vocabulary = core, models, models.vocabulary
+        self.driver, self.scheduler = core._driver, core._driver.scheduler
         models.planner.time_step = lambda *_: None  # or a tiny model's rounds would not be worth planning
         self.slot, self.draft_slot = models.target.slots[0], models.draft and models.draft.slots[0]
 

@@ -50,11 +50,12 @@ class Scripted(OpenEngine):
         self.notices, self.turns, self.prompts = [], ["Hello."], []
         super().__init__(path, None, self.notices.append, **loading)
         self._run, self.models.target.run = self.models.target.run, self._run_scripted
+        self._submit, self.core.submit = self.core.submit, self._submit_noted
         self._pieces = [self.vocabulary.written(token) for token in range(self.vocabulary.size)]
 
-    def stream(self, prompt, *settings, **options):
-        stream = super().stream(prompt, *settings, **options)
-        self.prompts.append(self._text_of(stream._request.text).decode())
+    def _submit_noted(self, request):
+        stream = self._submit(request)
+        self.prompts.append(self._text_of(request.prompt.tokens).decode())
         return stream
 
     def _text_of(self, tokens):
@@ -87,8 +88,8 @@ class Scripted(OpenEngine):
 @contextmanager
 def serving_in_process(engine, api_key=None, **settings):
     settings = {"options": ChatOptions()} | settings
-    service = Service(engine, "scripted", Sampling(temperature=0, max_tokens=400), Speculation(), **settings)
-    queue = jobs.Jobs(engine.parallel, 16, metrics.Metrics(engine))
+    service = Service(engine.core, "scripted", Sampling(temperature=0, max_tokens=400), Speculation(), **settings)
+    queue = jobs.Jobs(engine.parallel, 16, metrics.Metrics(engine.core))
     server = listening.Server(app.make_app(service, queue, guards.Access(api_key)), queue, 30)
     with listening.listen("127.0.0.1", 0) as socket, ExitStack() as stack:
         url, key = f"http://127.0.0.1:{socket.getsockname()[1]}", api_key or "-"

@@ -15,7 +15,8 @@ from edgespec.chat.calls.grammar import CallGrammar
 from edgespec.chat.reply_form import ReplyForm
 from edgespec.errors import SettingsError
 from edgespec.model import shared_length
-from edgespec.sampling.grammar import GrammarConstraint, GrammarError, grammar_of, lark_grammar, reply_schema
+from edgespec.sampling.grammar import GrammarError, grammar_of, lark_grammar, reply_schema
+from edgespec.sampling.matcher import GrammarConstraint
 from edgespec.sampling.sampler import Constraint, Mask
 from edgespec.settings import Sampling
 

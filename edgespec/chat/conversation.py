@@ -3,10 +3,11 @@
 import bisect
 from collections.abc import Callable, Sequence
 
+from edgespec.chat.prompt import Prompt
 from edgespec.errors import PromptTooLongError
 from edgespec.message import Message
 
-Encode = Callable[[Sequence[Message]], list[int]]  # raises PromptTooLongError
+Encode = Callable[[Sequence[Message]], Prompt]  # raises PromptTooLongError
 # What stays of the context when turns must go. All of it is read again, so it pays to make room for many turns at once.
 KEPT_SHARE = 0.5
 
@@ -40,12 +41,12 @@ class Conversation:
         self.start = min(self._start_before.pop(cut, self.start), earlier[-1] if earlier else 0)
         return taken
 
-    def prompt(self, encode: Encode, context_size: int, reply_tokens: int) -> list[int]:
+    def prompt(self, encode: Encode, context_size: int, reply_tokens: int) -> Prompt:
         """With room for a reply of that many tokens, if leaving out old turns can make it."""
 
         def fits(start: int, size: float) -> bool:
             try:
-                return len(encode(self.window(start))) + reply_tokens <= size
+                return len(encode(self.window(start)).tokens) + reply_tokens <= size
             except PromptTooLongError:
                 return False
 
@@ -53,8 +54,8 @@ class Conversation:
         if (later := self.questions(start + 1)) and not fits(start, context_size):
             first_to_fit = bisect.bisect(later, False, key=lambda index: fits(index, KEPT_SHARE * context_size))
             start = later[min(first_to_fit, len(later) - 1)]
-        tokens = encode(self.window(start))
+        prompt = encode(self.window(start))
         if start > self.start:
             self._start_before.setdefault(later[-1], self.start)
         self.start = start
-        return tokens
+        return prompt

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from edgespec.chat.scanner import start_of_unfinished
-from edgespec.settings import CodeSampling
+from edgespec.settings import CodeCompletion
 
 
 def utf8_decoder() -> codecs.IncrementalDecoder:
@@ -35,8 +35,8 @@ class StopStrings:
 class LineLimits:
     """Ends a completion of code at a line that leaves its block, or at a new line once the time is up."""
 
-    def __init__(self, sampling: CodeSampling) -> None:
-        self._least_indent, self._patience = sampling.least_indent, sampling.patience
+    def __init__(self, code: CodeCompletion) -> None:
+        self._least_indent, self._patience = code.least_indent, code.patience
         self._indent: int | None = None  # of a line after the first, while it has nothing else
         self.are_reached = False
 

@@ -4,15 +4,15 @@ from edgespec.chat.detokenizer import LineLimits, StopStrings, utf8_decoder
 from edgespec.chat.reply_form import ReplyForm
 from edgespec.chat.reply_parser import Parsed, ReplyParser
 from edgespec.message import ToolCall
-from edgespec.settings import CodeSampling, Sampling
+from edgespec.settings import CodeCompletion, Sampling
 
 
 class ReplyText:
     """Stop strings apply to the text. That is all that the model writes, or the answer alone if a program reads it."""
 
-    def __init__(self, sampling: Sampling, form: ReplyForm | None) -> None:
+    def __init__(self, sampling: Sampling, form: ReplyForm | None, code: CodeCompletion | None = None) -> None:
         self._decoder, self._stops = utf8_decoder(), StopStrings(sampling.stop)
-        self._lines = LineLimits(sampling) if isinstance(sampling, CodeSampling) else None
+        self._lines = LineLimits(code) if code and code.limits_lines else None
         self._parser = ReplyParser(form) if form else None
         self._is_inline = not form or form.keeps_reasoning_inline(sampling)
         marks = form.marks if form and form.is_thinking and form.begun is None else None

@@ -125,8 +125,8 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     from edgespec.evaluation.bench import alternate, speed
 
     prompts = bench_runs.read_prompts(flags["prompts"] or bench_runs.BUILT_IN)
-    target, drafts = bench_runs.find_drafts(flags["model"], flags["drafts"] or ["auto"])
-    loading = opening.with_defaults(flags["model"], target, sampling, loading)[1]
+    spec = opening.find_spec(flags["model"], "none", loading, Speculation())
+    target, drafts = spec.target, bench_runs.find_drafts(spec.target, flags["drafts"] or ["auto"])
     own = own_methods(target, next(iter(drafts), None))
     kernel_choices = [flags["only_kernels"]] if flags["only_kernels"] else list(LABELS)
     planned = {
@@ -143,7 +143,9 @@ def bench(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             # Settings without a draft share the first draft's process, and leave its draft unused.
             kernels, draft = key = setting.kernels, setting.draft or next(iter(drafts), None)
             if key not in engines:
-                process = bench_runs.engine_process(target, draft, dataclasses.replace(loading, kernels=kernels))
+                process = bench_runs.engine_process(
+                    dataclasses.replace(spec.with_loading(kernels=kernels), draft=draft)
+                )
                 engines[key] = processes.enter_context(process)
             runners[name] = engines[key].runner(sampling, setting.speculation(speculation))
         results = alternate(runners, prompts, flags["repeats"], progress)

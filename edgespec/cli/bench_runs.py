@@ -5,18 +5,19 @@ import multiprocessing
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from edgespec import Engine
 from edgespec.chat.accents import composed
 from edgespec.cli import aborts, files, opening
 from edgespec.drafters.registry import OF_A_DRAFT
+from edgespec.engine.loading.spec import ModelSpec
 from edgespec.errors import EdgespecError
 from edgespec.evaluation.bench import Prompt, Runner
 from edgespec.llama.files.header import Header
-from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.settings import Sampling, Speculation
 from edgespec.store.draft_kinds import has_mtp
 from edgespec.store.drafts import best_of_kind
 
@@ -25,12 +26,12 @@ HEADLINE = 14
 EXAMPLE = '{"id": "hello", "category": "chat", "messages": [{"role": "user", "content": "Hello"}]}'
 
 
-def find_drafts(model: str, names: Sequence[str]) -> tuple[Path, list[Path]]:
-    """The target's file and the drafts'. "auto" stands for the draft that `run` would take, if any."""
-    target, found = files.find_models(model, *(name for name in names if name != "auto"))
+def find_drafts(target: Path, names: Sequence[str]) -> list[Path]:
+    """The name "auto" stands for the draft that `run` would take, if any."""
+    _, found = files.find_models(str(target), *(name for name in names if name != "auto"))
     if "auto" in names and not has_mtp(Header(target)) and (best := best_of_kind(target, OF_A_DRAFT)):
         found.append(best)
-    return target, list(dict.fromkeys(found))
+    return list(dict.fromkeys(found))
 
 
 def read_prompts(path: Path | None) -> list[Prompt]:
@@ -55,11 +56,11 @@ def read_prompts(path: Path | None) -> list[Prompt]:
     return prompts
 
 
-def serve(pipe: Connection, target: Path, draft: Path | None, loading: Loading) -> None:
+def serve(pipe: Connection, spec: ModelSpec) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     try:
-        aborts.report(loading.rpc)
-        with opening.open_engine(target, draft, replace(loading, parallel=1), quiet=True) as engine:
+        aborts.report(spec.loading.rpc)
+        with Engine(opening.open_engine(spec.with_loading(parallel=1), quiet=True)) as engine:
             pipe.send(None)
             while True:
                 method, arguments = pipe.recv()
@@ -100,11 +101,11 @@ class RemoteEngine:
 
 
 @contextmanager
-def engine_process(target: Path, draft: Path | None, loading: Loading) -> Iterator[RemoteEngine]:
+def engine_process(spec: ModelSpec) -> Iterator[RemoteEngine]:
     """Loads the models in a new process."""
     spawn = multiprocessing.get_context("spawn")
     pipe, theirs = spawn.Pipe()
-    process = spawn.Process(target=serve, args=(theirs, target, draft, loading), daemon=True)
+    process = spawn.Process(target=serve, args=(theirs, spec), daemon=True)
     process.start()
     theirs.close()
     try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edgespec import EdgespecError, Loading, Message, Sampling, SettingsError, Speculation
-from edgespec.cli import aborts, opening, options, terminal
+from edgespec.cli import opening, options, terminal
 from edgespec.settings import check_range
 
 if TYPE_CHECKING:
@@ -48,11 +48,9 @@ def check(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     from edgespec.evaluation import check as proof
 
     order = proof.Order(read_prompts(flags["prompts"]), sampling, speculation.methods, flags["samples"])
-    models = opening.find_pair(flags["model"], flags["draft"], speculation)
-    aborts.report(loading.rpc)
-    loading = opening.with_defaults(flags["model"], models[0], sampling, loading)[1]
+    spec = opening.find_spec(flags["model"], flags["draft"], loading, speculation)
     with terminal.progress_bars(passing=True) as progress:
-        comparisons, sampled = proof.check(*models, loading, order, terminal.notify, progress)
+        comparisons, sampled = proof.check(spec, order, terminal.notify, progress)
     terminal.write(f"{text_table(comparisons)}\n\n{frequency_table(sampled)}\n\n")
     terminal.write(verdict(comparisons, sampled) + "\n")
 

@@ -2,20 +2,21 @@
 
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from edgespec.chat.messages import is_text
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
-from edgespec.cli import aborts, opening, options, terminal
+from edgespec.cli import opening, options, terminal
 from edgespec.cli.prompt import read_prompt
 from edgespec.errors import SettingsError
 from edgespec.message import Message
 from edgespec.settings import Loading, Sampling, Speculation
 
 if TYPE_CHECKING:
-    from edgespec import Engine
+    from edgespec.engine.core import EngineCore
 
 EXAMPLES = options.examples(
     "run smollm2:1.7b --draft smollm2:135m",
@@ -57,19 +58,20 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
         raise SettingsError("--json prints one answer. Give a prompt with -p, -f or a pipe.")
 
     from edgespec.cli import display
+    from edgespec.engine.engine_request import EngineRequest
+    from edgespec.engine.stream import whole_reply
     from edgespec.sampling.grammar import grammar_of
 
     grammar_of(sampling)  # a bad one is refused before any model is pulled or loaded
-    models = opening.find_pair(flags["model"], flags["draft"], speculation, may_switch=prompt is None)
-    aborts.report(loading.rpc)
-    sampling, loading, system = opening.with_defaults(flags["model"], models[0], sampling, loading)
+    spec = opening.find_spec(flags["model"], flags["draft"], loading, speculation, may_switch=prompt is None)
+    sampling, system = spec.sampling(sampling, options.given_flags()), spec.defaults.messages
     if flags["system"] is not None:
         system = [Message("system", flags["system"]), *(message for message in system if message.role != "system")]
     system = [] if flags["raw"] else system
     with ExitStack() as resources:
 
-        def open_engine() -> "Engine":
-            return resources.enter_context(opening.open_engine(*models, loading))
+        def open_engine() -> "EngineCore":
+            return resources.enter_context(opening.open_engine(spec))
 
         if prompt is None:
             from edgespec.chat.conversation import Conversation
@@ -80,12 +82,13 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
             converse(chat, loading.rpc)
             return
         engine = open_engine()
-        tokens = engine.encode(prompt if flags["raw"] else [*system, Message("user", prompt)], options=chat_options)
+        prepared = engine.prepare(prompt if flags["raw"] else [*system, Message("user", prompt)], chat_options)
+        request = EngineRequest(prepared, sampling, speculation)
         if flags["as_json"]:
-            terminal.write(json.dumps(display.as_json(engine.generate(tokens, sampling, speculation))) + "\n")
+            terminal.write(json.dumps(display.as_json(whole_reply(engine.submit(request)))) + "\n")
         else:
             shown = display.Display(not flags["raw"])
-            shown.show(stream := engine.stream(tokens, sampling, speculation, on_reading=shown.reading))
+            shown.show(stream := engine.submit(replace(request, on_reading=shown.reading)))
             terminal.tell(display.summary(stream.reply))
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edgespec import Loading, SettingsError, Speculation
-from edgespec.cli import aborts, opening, options, terminal
+from edgespec.cli import opening, options, terminal
 from edgespec.planner import theory
 from edgespec.settings import MAX_DRAFT_LENGTH, check_range
 
@@ -72,9 +72,7 @@ def costs(model: str | None, draft: str | None, step_cost: float | None, gamma: 
     step_cost = STEP_COST if step_cost is None else step_cost
     if not model:
         return step_cost, [1.0] * (MAX_DRAFT_LENGTH + 1)
-    models = opening.find_pair(model, draft or "none", Speculation())
-    aborts.report()
-    with opening.open_engine(*models, Loading(parallel=1)) as engine:
+    with opening.open_engine(opening.find_spec(model, draft or "none", Loading(parallel=1), Speculation())) as engine:
         seconds = engine.time_passes(max(gamma, LONGEST_MEASURED) + 1)
     if engine.draft and "draft" not in seconds:
         raise SettingsError(

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from edgespec.chat.prompt import Prompt
 from edgespec.decoding.tree import Node
 from edgespec.decoding.verify import verify
-from edgespec.drafters.base import Drafter, Guesses, Opening
+from edgespec.drafters.base import Drafter, Guesses
 from edgespec.model import Branch, Feed, Logits, Slot
 from edgespec.replies import BONUS, PLAIN, RECOVERED
 from edgespec.sampling.sampler import Sampler
@@ -37,9 +38,9 @@ class Drafting:
         if self.length is not None or not any(method.size for method in self.methods):
             self.unassisted = FALLBACKS_AFTER
 
-    def follow(self, opening: Opening) -> None:
+    def follow(self, prompt: Prompt) -> None:
         for drafter in self.drafters:
-            drafter.follow(opening)
+            drafter.follow(prompt)
 
     def drop(self, drafter: Drafter, text: list[int], error: Exception) -> None:
         """For the rest of the reply."""

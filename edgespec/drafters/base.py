@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from edgespec.chat.options import NO_OPTIONS, ChatOptions
+from edgespec.chat.prompt import Prompt
 from edgespec.errors import EdgespecError
-from edgespec.message import Message
 from edgespec.model import Logits, Slot
 from edgespec.sampling.sampler import Distribution, NoChoiceError, Sampler
 
@@ -31,14 +30,6 @@ class Question(NamedTuple):
     path: Path
     sampler: Sampler
     margin: float  # the chance of reaching the node, in multiples of the chance at which a step of this drafter pays
-
-
-class Opening(NamedTuple):
-    """Of a request's text."""
-
-    length: int  # of its prompt
-    messages: Sequence[Message] | None  # that the prompt was made from
-    options: ChatOptions = NO_OPTIONS  # likewise
 
 
 class Drafter(ABC):
@@ -77,7 +68,7 @@ class Drafter(ABC):
         """The drafter for the request in this slot of the target. One that follows no single text can serve all."""
         return self
 
-    def follow(self, opening: Opening) -> None:  # noqa: B027 - optional
+    def follow(self, prompt: Prompt) -> None:  # noqa: B027 - optional
         """After `for_slot`, and again if the request's prompt is replaced."""
 
     def release(self, text: list[int]) -> None:  # noqa: B027 - optional

@@ -6,8 +6,9 @@ tokens. Its guesses are offered as the target's tokens, with no probabilities, s
 
 from contextlib import suppress
 
+from edgespec.chat.prompt import Prompt
 from edgespec.chat.template import ChatTemplate, Rendered
-from edgespec.drafters.base import Guesses, Opening, Path, Question, modest_guesses
+from edgespec.drafters.base import Guesses, Path, Question, modest_guesses
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.retokenizer import Retokenizer
 from edgespec.drafters.translation import Translation, Vocabularies
@@ -28,8 +29,8 @@ class Bridge(DraftModel):
         self._vocabularies, self._template = vocabularies, template
         super().__init__(pool, len(vocabularies.target.pieces), size)
 
-    def follow(self, opening: Opening) -> None:
-        self._opening = opening
+    def follow(self, prompt: Prompt) -> None:
+        self._prompt = prompt
         self._own: Retokenizer | None = None
         self._start = self._read = 0  # of the target's tokens: where the text that is retokenised begins, and ends
         self._answer: tuple[tuple[int, Path], Guesses] | None = None  # for a length of text and a path
@@ -44,7 +45,7 @@ class Bridge(DraftModel):
 
     def _reset(self) -> None:
         super()._reset()
-        self.follow(Opening(0, None))
+        self.follow(Prompt(()))
 
     def _wanted(self, question: Question) -> list[int] | None:
         _, text, path, sampler, margin = question
@@ -52,7 +53,7 @@ class Bridge(DraftModel):
         if not (rows := self._runner.rows_after(history)):
             return history
         whole, target = [*text, *path], self._vocabularies.target
-        end = target.vocabulary.end_of_turn if self._opening.messages else target.vocabulary.eos
+        end = target.vocabulary.end_of_turn if self._prompt.messages else target.vocabulary.eos
         count = SAMPLED if sampler.settings.temperature else RANKED
         last = whole[-1] if len(whole) > self._start else None
         try:
@@ -81,7 +82,8 @@ class Bridge(DraftModel):
 
     def _begin(self) -> Retokenizer:
         """Without messages, or a template that takes them, the draft reads the target's prompt as text."""
-        draft, (length, messages, options) = self._vocabularies.draft, self._opening
+        draft, length = self._vocabularies.draft, len(self._prompt.tokens)
+        messages, options = self._prompt.messages, self._prompt.options
         prompt, self._start = Rendered("", None), 0
         if messages and self._template:
             with suppress(EdgespecError):

@@ -1,38 +1,26 @@
 """The library: `load`, and the Engine that it returns."""
 
+import logging
 import os
-import weakref
-from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence, Sized
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, overload
 
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
-from edgespec.engine import timing
-from edgespec.engine.driver import Driver
-from edgespec.engine.loading.defaults import defaults_of
-from edgespec.engine.loading.loader import Models
-from edgespec.engine.output import TextOutput
-from edgespec.engine.prompt_tokens import form_of
-from edgespec.engine.prompts import Messages, Prompt, PromptEncoder
-from edgespec.engine.request import Request
-from edgespec.engine.samplers import sampler_for
-from edgespec.engine.scheduler import Activity, Scheduler
+from edgespec.chat.prompt import Prompt
+from edgespec.engine.core import EngineCore
+from edgespec.engine.engine_request import EngineRequest
+from edgespec.engine.loading.spec import ModelSpec
+from edgespec.engine.prompt_encoder import Messages, Promptable
 from edgespec.engine.stream import Multiplexer, Stream
+from edgespec.engine.token_lists import TokenLists
 from edgespec.errors import PromptTooLongError, SettingsError
 from edgespec.message import Message
 from edgespec.progress import Progress, no_progress
-from edgespec.replies import Reply, Stats
-from edgespec.settings import (
-    Loading,
-    Sampling,
-    Speculation,
-    check_count,
-    check_function,
-    check_type,
-)
-from edgespec.store import names
+from edgespec.replies import Reply
+from edgespec.settings import Loading, Sampling, Speculation, check_function, check_type
 
+log = logging.getLogger("edgespec")
 LOADING, SAMPLING, SPECULATION = Loading(), Sampling(), Speculation()
 Samplings = Sampling | Sequence[Sampling]  # for all prompts, or one for each
 
@@ -48,31 +36,19 @@ def load(
     """Loads a model, by its path or by any name that `edgespec run` takes. A named one is pulled if need be.
 
     `draft` is a second such model, None, or "auto" for the best one on this machine. `on_notice` hears what was
-    chosen for you, and `on_progress` a stage's name, how much of it is done, and its size.
+    chosen for you; without it, that is logged as a warning. `on_progress` hears a stage's name, how much of it is done,
+    and its size.
     """
     check_type("model", model, str | os.PathLike, "a path or a name")
     check_type("draft", draft, str | os.PathLike | None, "a path, a name or None")
     check_type("loading", loading, Loading, "an edgespec.Loading")
     check_function("on_notice", on_notice)
     check_function("on_progress", on_progress)
-    progress, named = on_progress or no_progress, [] if draft is None or draft in ("auto", "none") else [draft]
-    target, *drafts = names.fetch([os.fspath(name) for name in (model, *named)], progress)
-    chosen: Path | Literal["auto"] | None = drafts[0] if drafts else "auto" if draft == "auto" else None
-    defaults, notify = defaults_of(os.fspath(model), target), on_notice or (lambda _: None)
-    if defaults.messages or defaults.sampling:
+    progress, notify = on_progress or no_progress, on_notice or log.warning
+    spec = ModelSpec.find(os.fspath(model), "none" if draft is None else os.fspath(draft), loading, progress)
+    if spec.defaults.messages or spec.defaults.sampling:
         notify(f"{model} has its own sampling or system prompt. Only the command line uses those.")
-    return load_files(target, chosen, defaults.filled(loading), notify, progress)
-
-
-def load_files(
-    target: Path,
-    draft: Path | Literal["auto"] | None,
-    loading: Loading,
-    notify: Callable[[str], None],
-    progress: Progress,
-) -> "Engine":
-    """For the command line, which has found them. It is no part of the public interface."""
-    return Engine(Models(target, draft, loading, notify, progress))
+    return Engine(EngineCore.load(spec, notify, progress))
 
 
 class Engine:
@@ -81,15 +57,12 @@ class Engine:
     Any thread may call it. Up to `parallel` replies are generated at once, and share each pass of the model.
     """
 
-    def __init__(self, models: Models) -> None:
-        self._models = models
-        self.model: Path = models.file.path
-        self.draft: Path | None = models.draft_path
-        self.context_size: int = models.target.context_size
-        self.parallel: int = len(models.target.slots)
-        self._driver = Driver(Scheduler(models.prefix_cache, models.planner))
-        self._free = weakref.finalize(self, models.close)
-        self._free.atexit = False  # another thread may be in the middle of a pass
+    def __init__(self, core: EngineCore) -> None:
+        self._core, self._token_lists = core, TokenLists()
+        self.model: Path = core.model
+        self.draft: Path | None = core.draft
+        self.context_size: int = core.context_size
+        self.parallel: int = core.parallel
 
     def __enter__(self) -> "Engine":
         return self
@@ -99,20 +72,20 @@ class Engine:
 
     def close(self) -> None:
         """Frees the models. Replies that other threads are waiting for are cancelled first."""
-        self._driver.close(self._free)
+        self._core.close()
 
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: str | Sequence[int], sampling: Sampling = ..., speculation: Speculation = ...
+        self, prompt: str | Sequence[int] | Prompt, sampling: Sampling = ..., speculation: Speculation = ...
     ) -> Reply: ...
     @overload
     def generate(
-        self, prompt: Sequence[str | Sequence[int]], sampling: Samplings = ..., speculation: Speculation = ...
+        self, prompt: Sequence[str | Sequence[int] | Prompt], sampling: Samplings = ..., speculation: Speculation = ...
     ) -> list[Reply]: ...
     def generate(
-        self, prompt: Sequence[Any], sampling: Samplings = SAMPLING, speculation: Speculation = SPECULATION
+        self, prompt: Sequence[Any] | Prompt, sampling: Samplings = SAMPLING, speculation: Speculation = SPECULATION
     ) -> Reply | list[Reply]:
-        """Continues a text, or a list of token ids, without the chat template. A list of those gets a list."""
+        """Continues a text, a list of token ids or a Prompt, without the chat template. A list of those gets a list."""
         return self._answer(prompt, is_list_of_prompts(prompt), sampling, speculation, NO_OPTIONS)
 
     @overload
@@ -152,13 +125,13 @@ class Engine:
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: Promptable,
         sampling: Sampling = SAMPLING,
         speculation: Speculation = SPECULATION,
         *,
         options: ChatOptions = NO_OPTIONS,
         on_reading: Callable[[int, int], None] | None = None,
-        make_room: Callable[[int], Prompt | None] | None = None,
+        make_room: Callable[[int], Promptable | None] | None = None,
     ) -> Stream:
         """As `generate` for a text or token ids, and as `chat` for messages. Bad input is refused here, at once.
 
@@ -167,57 +140,50 @@ class Engine:
         """
         check_type("sampling", sampling, Sampling, "an edgespec.Sampling")
         check_type("speculation", speculation, Speculation, "an edgespec.Speculation")
-        check_type("options", options, ChatOptions, "an edgespec.ChatOptions")
         check_function("on_reading", on_reading)
         check_function("make_room", make_room)
-        models, vocabulary = self._models, self._models.vocabulary
 
-        def shorter(length: int) -> list[int] | None:
-            prompt = make_room(length) if make_room else None
+        def shorter(length: int) -> Prompt | None:
+            given = make_room(length) if make_room else None
             try:
-                return None if prompt is None else models.prompts.encode(prompt, options)
+                return None if given is None else self.prepare(given, options=options)
             except PromptTooLongError:
                 return None
 
-        with self._driver.reading():
-            tokens = models.prompts.encode(prompt, options)
-            form = form_of(tokens)
-            prediction = models.prompts.encode_prediction(speculation.prediction or "")
-            sampler = sampler_for(models, sampling, speculation, form)
-            reply = Reply(len(tokens), stats=Stats(kernels=models.target.kernels))
-            output = TextOutput(reply, vocabulary, sampling, prediction, form)
-        drafting = models.speculator.drafting(speculation, bool(sampler.constraint), prediction)
-        request = Request(tokens, sampler, drafting, output, reply.stats, on_reading, shorter if make_room else None)
-        return Stream(self, self._driver, request, output)
+        prepared, room = self.prepare(prompt, options=options), shorter if make_room else None
+        return self._core.submit(EngineRequest(prepared, sampling, speculation, on_reading=on_reading, make_room=room))
 
-    def encode(self, prompt: Prompt, *, options: ChatOptions = NO_OPTIONS) -> list[int]:
-        """The tokens that the model would read. Raises PromptTooLongError if they leave no room for a reply."""
+    def prepare(self, prompt: Promptable, *, options: ChatOptions = NO_OPTIONS) -> Prompt:
+        """What the model would read, for `generate` or `stream`. Raises PromptTooLongError if no reply would fit."""
         check_type("options", options, ChatOptions, "an edgespec.ChatOptions")
-        with self._driver.reading():
-            return self._models.prompts.encode(prompt, options)
+        return self._core.prepare(self._token_lists.restore(prompt), options)
+
+    def encode(self, prompt: Promptable, *, options: ChatOptions = NO_OPTIONS) -> list[int]:
+        """The tokens of what `prepare` returns."""
+        return self._token_lists.of(self.prepare(prompt, options=options))
 
     def decode(self, tokens: Sequence[int]) -> str:
         check_type("tokens", tokens, Sized, "a list of token ids")
-        with self._driver.reading():
-            pieces = map(self._models.vocabulary.piece, self._models.prompts.token_ids(tokens))
-            return b"".join(pieces).decode(errors="replace")
+        return self._core.decode(tokens)
 
     def forget(self) -> None:
         """Empties the caches and the drafters' memories, as if no text had been seen."""
-        with self._driver.alone():
-            self._models.forget()
+        self._core.forget()
 
     def time_passes(self, widest: int = 8) -> dict[str, list[float]]:
         """Seconds for a pass of the "target" over 1 to `widest` tokens, and of a "draft" model (no head) over one."""
-        check_count("`widest`", widest, 1, min(timing.WIDEST, self.context_size - 1))
-        with self._driver.alone():
-            return timing.time_passes(self._models.target, self._models.draft, widest)
+        return self._core.time_passes(widest)
 
     def _answer(
-        self, prompt: Sequence[Any], is_list: bool, sampling: Samplings, speculation: Speculation, options: ChatOptions
+        self,
+        prompt: Any,  # noqa: ANN401 - one prompt, or a list of them
+        is_list: bool,
+        sampling: Samplings,
+        speculation: Speculation,
+        options: ChatOptions,
     ) -> Reply | list[Reply]:
         # A bad one is refused before any work.
-        prompts = [self.encode(one, options=options) for one in (prompt if is_list else [prompt])]
+        prompts = [self.prepare(one, options=options) for one in (prompt if is_list else [prompt])]
         samplings: Sequence[Any] = (
             sampling if is_list and isinstance(sampling, list | tuple) else [sampling] * len(prompts)
         )
@@ -239,16 +205,4 @@ class Engine:
 
 def is_list_of_prompts(given: object) -> bool:
     is_list = isinstance(given, list | tuple) and bool(given)
-    return is_list and isinstance(given[0], str | list | tuple)  # type: ignore[index]
-
-
-def activity_of(engine: Engine) -> Activity:
-    """For the server's metrics. It is no part of the public interface."""
-    return engine._driver.scheduler.activity()
-
-
-@contextmanager
-def prompts_of(engine: Engine) -> Iterator[PromptEncoder]:
-    """For the server's routes that deal in tokens. It is no part of the public interface."""
-    with engine._driver.reading():
-        yield engine._models.prompts
+    return is_list and isinstance(given[0], str | list | tuple | Prompt)  # type: ignore[index]

@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgespec.chat.reply_form import ReplyForm
 from edgespec.chat.reply_parser import Parsed
 from edgespec.chat.reply_text import ReplyText
 from edgespec.decoding.round import Token
 from edgespec.drafters.prediction import count_kept
+from edgespec.engine.engine_request import EngineRequest
 from edgespec.llama.tokens.vocabulary import Vocabulary
 from edgespec.replies import PLAIN, Chunk, Logprob, Piece, Reply
 from edgespec.sampling.sampler import top_ids
-from edgespec.settings import Sampling
 
 
 class Step(NamedTuple):
@@ -30,11 +29,10 @@ class Step(NamedTuple):
 class TextOutput:
     """The thread that runs the scheduler pushes, and the reply's reader takes."""
 
-    def __init__(
-        self, reply: Reply, vocabulary: Vocabulary, sampling: Sampling, prediction: list[int], form: ReplyForm | None
-    ) -> None:
+    def __init__(self, reply: Reply, vocabulary: Vocabulary, request: EngineRequest, prediction: list[int]) -> None:
+        sampling, form = request.sampling, request.prompt.form
         self.reply, self._vocabulary, self._prediction = reply, vocabulary, prediction
-        self._text, self._likeliest = ReplyText(sampling, form), sampling.logprobs
+        self._text, self._likeliest = ReplyText(sampling, form, request.code), sampling.logprobs
         self._spelled = vocabulary.controls_in([*sampling.stop, *(form.texts if form else ())])
         self.ready: deque[Step] = deque()
         self._first: float | None = None

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting, Round, Token
-from edgespec.engine.prompt_tokens import PromptTokens, opening_of
 from edgespec.errors import EdgespecError
 from edgespec.model import Logits, Slot, rewind
 from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
@@ -26,15 +26,16 @@ class Output(Protocol):
 class Request:
     """Only the thread that runs the scheduler changes it, but any thread may cancel it or read it."""
 
-    text: list[int]  # the prompt, and then the committed tokens
+    prompt: Prompt
     sampler: Sampler
     drafting: Drafting
     output: Output
     stats: Stats = field(default_factory=Stats)
     on_reading: Callable[[int, int], None] | None = None  # hears how much of a long prompt is read, and its length
     # Is told the reply's length when the context is full, and may return a shorter prompt to go on from.
-    make_room: Callable[[int], list[int] | None] | None = None
+    make_room: Callable[[int], Prompt | None] | None = None
 
+    text: list[int] = field(init=False)  # the prompt, and then the committed tokens
     slot: Slot | None = None  # while it runs
     finish_reason: str | None = None
     error: Exception | None = None
@@ -44,7 +45,7 @@ class Request:
     _to_read: int = 0  # tokens of the prompt that is being read
 
     def __post_init__(self) -> None:
-        self._set_text(self.text, [])
+        self._set_text(self.prompt, [])
 
     @property
     def is_over(self) -> bool:
@@ -66,8 +67,9 @@ class Request:
 
     @property
     def to_checkpoint(self) -> int:
-        """Tokens that its slot has to read until then; negative once it is past, or if there is none."""
-        return self._checkpoint - len(self.slot.tokens) if self.slot and self._checkpoint else -1
+        """Tokens that its slot has to read until the next one; negative if there is none."""
+        read = len(self.slot.tokens) if self.slot else len(self.text)
+        return next((length - read for length in self.prompt.checkpoints if length >= read), -1)
 
     @contextmanager
     def failing_alone(self, failures: type[Exception]) -> Iterator[None]:
@@ -80,7 +82,7 @@ class Request:
     def begin(self, slot: Slot, now: float) -> None:
         self.slot, self._to_read = slot, len(rewind(slot, self.text))
         self.drafting.begin(slot)
-        self.drafting.follow(self._opening)
+        self.drafting.follow(self.prompt)
         if self._started is None:
             self._started, self.stats.prompt_tokens_read = now, self._to_read
 
@@ -144,13 +146,11 @@ class Request:
     def _shorten_prompt(self, context_size: int) -> None:
         reply = self.text[self.sampler.prompt_length :]
         prompt = self.make_room(len(reply)) if self.make_room else None
-        if prompt and len(prompt) + len(reply) < context_size:
+        if prompt and len(prompt.tokens) + len(reply) < context_size:
             self._set_text(prompt, reply)
         else:
             self.finish_reason = "length"
 
-    def _set_text(self, prompt: list[int], reply: list[int]) -> None:
-        made = PromptTokens.of(prompt)
-        self._opening, self._checkpoint = opening_of(prompt), made.checkpoint if made else 0
-        self.text, self.sampler.prompt_length = prompt + reply, len(prompt)
-        self.drafting.follow(self._opening)
+    def _set_text(self, prompt: Prompt, reply: list[int]) -> None:
+        self.prompt, self.text, self.sampler.prompt_length = prompt, [*prompt.tokens, *reply], len(prompt.tokens)
+        self.drafting.follow(prompt)

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from edgespec.chat.calls.grammar import enforced
 from edgespec.chat.constraint import constraint_of
 from edgespec.chat.reply_form import ReplyForm
+from edgespec.engine.engine_request import EngineRequest
 from edgespec.engine.loading.loader import Models
 from edgespec.sampling import infill
 from edgespec.sampling.grammar import reply_schema
 from edgespec.sampling.sampler import Sampler
-from edgespec.settings import CodeSampling, Sampling, Speculation, check_range, is_coupled
+from edgespec.settings import check_range, is_coupled
 
 
-def sampler_for(models: Models, sampling: Sampling, speculation: Speculation, form: ReplyForm | None) -> Sampler:
+def sampler_for(models: Models, request: EngineRequest) -> Sampler:
+    sampling, form = request.sampling, request.prompt.form
     vocabulary, last_step = models.vocabulary, None
     check_range("A token of `logit_bias`", max(sampling.logit_bias, default=0), 0, vocabulary.size - 1)
     constraint = constraint_of(sampling, form, vocabulary)
@@ -21,13 +23,13 @@ def sampler_for(models: Models, sampling: Sampling, speculation: Speculation, fo
         models.notify_once(notice)
     if sampling.json_schema is not None and (left_out := reply_schema(sampling).left_out):
         models.notify_once(f"The reply follows its schema, except for this: {'; '.join(left_out)[:300]}")
-    if isinstance(sampling, CodeSampling) and sampling.infill:
+    if request.code.infill:
         last_step = functools.partial(
             infill.narrow, piece=vocabulary.piece, is_end=vocabulary.is_end, end_of_turn=vocabulary.end_of_turn
         )
     breakers = vocabulary.breakers(tuple(sampling.dry_sequence_breakers)) if sampling.dry_multiplier else None
     banned = vocabulary.suppressed + (vocabulary.ends if sampling.ignore_eos else [])
-    return Sampler(sampling, is_coupled(speculation, sampling), constraint, banned, last_step, breakers)
+    return Sampler(sampling, is_coupled(request.speculation, sampling), constraint, banned, last_step, breakers)
 
 
 def notices_for(models: Models, form: ReplyForm) -> Iterator[str]:

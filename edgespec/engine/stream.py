@@ -77,6 +77,13 @@ class Stream:
         return self._output.finish(request.finish_reason or "length")
 
 
+def whole_reply(stream: Stream) -> Reply:
+    """Reads it to its end."""
+    for _ in stream:
+        pass
+    return stream.reply
+
+
 class Update(NamedTuple):
     stream: Stream
     chunks: list[Chunk]

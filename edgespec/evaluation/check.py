@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Literal
 
+from edgespec.chat.prompt import Prompt
 from edgespec.engine.api import Engine
+from edgespec.engine.core import EngineCore
 from edgespec.engine.loading.loader import Models
-from edgespec.engine.prompt_tokens import opening_of
+from edgespec.engine.loading.spec import ModelSpec
 from edgespec.evaluation import frequencies
 from edgespec.evaluation.texts import PLAIN, Difference, find_difference, fresh_reply
 from edgespec.message import Message
 from edgespec.progress import Progress
 from edgespec.replies import Reply, Stats
-from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.settings import Sampling, Speculation
 
 CHAIN = 4  # the planner may find that nothing pays, so a chain of this length is drafted as well
 
@@ -37,17 +37,15 @@ class Order:
 
 
 def check(
-    target: Path,
-    draft: Path | Literal["auto"] | None,
-    loading: Loading,
+    spec: ModelSpec,
     order: Order,
     notify: Callable[[str], None],
     progress: Progress,
 ) -> tuple[list[Comparison], list[frequencies.Sampled]]:
-    models = Models(target, draft, replace(loading, parallel=1), notify, progress)
-    with Engine(models) as engine:
-        has_template = bool(loading.chat_template or models.file.chat_template)
-        prompts = [(name, engine.encode(m if has_template else m[-1].content)) for name, m in order.prompts]
+    models = Models(spec.target, spec.draft, replace(spec.loading, parallel=1), notify, progress)
+    with Engine(EngineCore(models)) as engine:
+        has_template = bool(spec.loading.chat_template or models.file.chat_template)
+        prompts = [(name, engine.prepare(m if has_template else m[-1].content)) for name, m in order.prompts]
         ways = [Speculation(methods=order.methods)]
         if "lookahead" not in (order.methods or ()):
             ways.append(replace(ways[0], draft_length=CHAIN))
@@ -65,21 +63,20 @@ def check(
                     )
         progress("Comparing texts", len(prompts), len(prompts))
         prompt, tokens = least_certain_place(replies)
-        text = (prompt + tokens)[: models.target.context_size - frequencies.LENGTH]
-        opening = opening_of(prompt)
+        text = [*prompt.tokens, *tokens][: models.target.context_size - frequencies.LENGTH]
         drafters = models.speculator.chosen(ways[-1])
         slot, seed = models.target.slots[0], order.sampling.seed or 0
         return comparisons, frequencies.sample(
-            slot, drafters, opening, text, order.samples, seed, lambda *counts: progress("Sampling", *counts)
+            slot, drafters, prompt, text, order.samples, seed, lambda *counts: progress("Sampling", *counts)
         )
 
 
-def least_certain_place(replies: list[tuple[list[int], Reply]]) -> tuple[list[int], list[int]]:
+def least_certain_place(replies: list[tuple[Prompt, Reply]]) -> tuple[Prompt, list[int]]:
     """The prompt and the start of a reply after which the target has most choice, so that a bias shows best."""
     places = (
         (sum(entry.top[0].logprob for entry in reply.logprobs[at : at + frequencies.LENGTH]), prompt, reply.tokens, at)
         for prompt, reply in replies
         for at in range(max(1, len(reply.tokens)))
     )
-    _, prompt, tokens, at = min(places)
+    _, prompt, tokens, at = min(places, key=lambda place: place[0])
     return prompt, tokens[:at]

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting
-from edgespec.drafters.base import Drafter, Guesses, Opening, Path
+from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.output import TokenList
 from edgespec.engine.request import Request
@@ -44,15 +45,15 @@ def remembered(target: Slot) -> FunctionModel:
 class RememberedDrafter(Drafter):
     """Gives the distribution that it has for the rejection rule. The coupled rule is exact for those draws too."""
 
-    def __init__(self, drafter: Drafter, target: Slot, opening: Opening) -> None:
+    def __init__(self, drafter: Drafter, target: Slot, prompt: Prompt) -> None:
         self._drafter, self._target, self.name = drafter.for_slot(target), target, drafter.name
-        self._opening = opening
+        self._prompt = prompt
         self._guesses: dict[tuple[Path, Path], Guesses] = {}
 
     def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
         if (key := (tuple(text), path)) not in self._guesses:
             self._target.feed(rewind(self._target, text)[:-1], 0)  # as it would be in a real round
-            self._drafter.follow(self._opening)  # anew, since this text need not continue the last one
+            self._drafter.follow(self._prompt)  # anew, since this text need not continue the last one
             self._guesses[key] = self._drafter.guess(text, path, Sampler(SAMPLING, coupled=False))
         return self._guesses[key]
 
@@ -79,7 +80,7 @@ def sequence_probs(model: FunctionModel, text: list[int]) -> dict[Path, float]:
 def sample(
     target: Slot,
     drafters: Sequence[Drafter],
-    opening: Opening,
+    prompt: Prompt,
     text: list[int],
     samples: int,
     seed: int,
@@ -90,14 +91,16 @@ def sample(
     probs = sequence_probs(model, text)
     scheduler = Scheduler(PrefixCache(model), Planner(Experience()))
     model.slots[0].feed(text[:-1], 0)
-    methods = [RememberedDrafter(drafter, target, opening) if drafter.size else drafter for drafter in drafters]
+    methods = [RememberedDrafter(drafter, target, prompt) if drafter.size else drafter for drafter in drafters]
     seeds = np.random.default_rng(seed)
     for rule in ("rejection", "coupled"):
         counts: Counter[Path] = Counter()
         stats = Stats(rounds=1)  # a reply's very first token is not drafted
         for done in range(samples):
             sampler = Sampler(replace(SAMPLING, seed=int(seeds.integers(2**63))), rule == "coupled")
-            scheduler.run(Request(text.copy(), sampler, Drafting(methods, LENGTH), tokens := TokenList(), stats))
+            scheduler.run(
+                Request(Prompt(tuple(text)), sampler, Drafting(methods, LENGTH), tokens := TokenList(), stats)
+            )
             counts[tuple(tokens)] += 1
             progress(len(results) * samples + done + 1, 2 * samples)
         results.append(Sampled(rule, measure_fit(counts, probs), stats))

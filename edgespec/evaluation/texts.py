@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from edgespec.chat.prompt import Prompt
 from edgespec.engine.api import Engine
 from edgespec.engine.loading.loader import Models
 from edgespec.model import rewind, shared_length
@@ -26,19 +27,19 @@ class Difference:
     is_rounding: bool
 
 
-def fresh_reply(engine: Engine, prompt: list[int], sampling: Sampling, speculation: Speculation) -> Reply:
+def fresh_reply(engine: Engine, prompt: Prompt, sampling: Sampling, speculation: Speculation) -> Reply:
     engine.forget()
     return engine.generate(prompt, sampling, speculation)
 
 
 def find_difference(
-    engine: Engine, models: Models, prompt: list[int], sampling: Sampling, plain: Reply, drafted: Reply
+    engine: Engine, models: Models, prompt: Prompt, sampling: Sampling, plain: Reply, drafted: Reply
 ) -> Difference | None:
     """`models` are the engine's."""
     if drafted.tokens == plain.tokens:
         return None
     position, vocabulary = shared_length(plain.tokens, drafted.tokens), models.vocabulary
-    history = [*prompt, *plain.tokens[:position]]
+    history = [*prompt.tokens, *plain.tokens[:position]]
     fresh_reply(engine, prompt, replace(sampling, max_tokens=position + 1), PLAIN)  # the same passes round alike
     slot = models.target.slots[0]
     logits = slot.feed(rewind(slot, history), 1)[0]

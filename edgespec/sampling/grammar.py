@@ -6,16 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from edgespec.errors import SetupError
-from edgespec.model import shared_length
 from edgespec.sampling import schemas
-from edgespec.sampling.sampler import Mask, NoChoiceError
+from edgespec.sampling.sampler import NoChoiceError
 from edgespec.settings import Sampling
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
 MAX_SOURCE = 1 << 18  # characters
 MAX_PARTS = 1000  # objects, or rules and groups. Each may hold the next, and llguidance overflows its stack near 2,000
@@ -23,9 +20,6 @@ MAX_PARTS = 1000  # objects, or rules and groups. Each may hold the next, and ll
 MAX_ITEMS = 1000  # optional ones in a row, repeats in one pattern, or properties of one object
 PROPERTY_LISTS = ("properties", "required")
 LENIENT = {"lenient": True, "coerce_one_of": True}
-# Of llguidance's parser, for one mask. A grammar that is read a character at a time needs more than the usual 50,000.
-MAX_STEPS = 20_000_000
-REMEMBERED = 64  # masks: those of one round's nodes
 
 
 class GrammarError(NoChoiceError):
@@ -147,46 +141,3 @@ def refusal(what: str, reason: str) -> GrammarError:
     return GrammarError(
         f"The {what} cannot be used: {''.join([first, *causes[:1]])[:300]}. Correct it, or simplify it."
     )
-
-
-class GrammarConstraint:
-    """Serves one reply. What it allows depends only on the tokens that it is given, so rejected ones leave no trace."""
-
-    def __init__(self, grammar: str, tokenizer: "LLTokenizer", ends: list[int], is_gbnf: bool = False) -> None:
-        from llguidance import LLParserLimits
-
-        limits = LLParserLimits(step_max_items=MAX_STEPS) if is_gbnf else None
-        self._untouched = matchers()(tokenizer, grammar, log_level=0, limits=limits)
-        self._matcher, self._ends, self._is_gbnf = self._untouched.deep_copy(), ends, is_gbnf
-        self._consumed: list[int] | None = None  # None while the matcher is new
-        self._masks: dict[tuple[int, ...], Mask | str] = {}  # a text is the reason why there is no mask
-        self.allowed([])
-
-    def allowed(self, reply: list[int]) -> Mask | None:
-        if reply and reply[-1] in self._ends:
-            return None
-        if (key := tuple(reply)) not in self._masks:
-            if len(self._masks) == REMEMBERED:
-                del self._masks[next(iter(self._masks))]
-            self._masks[key] = self._compute(reply)
-        if isinstance(mask := self._masks[key], str):
-            raise refusal("schema or grammar", mask)
-        return mask
-
-    def _compute(self, reply: list[int]) -> Mask | str:
-        was_new, consumed = self._consumed is None, self._consumed or []
-        if (shared := shared_length(consumed, reply)) < len(consumed):
-            self._matcher.rollback(len(consumed) - shared)
-        self._matcher.consume_tokens(reply[shared:])
-        self._consumed = reply
-        mask: Mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
-        if not self._matcher.is_error():
-            # A rule such as !</think> also matches an end token, which would cut the grammar short.
-            if self._is_gbnf and not self._matcher.is_accepting() and np.count_nonzero(mask) > len(self._ends):
-                mask[self._ends] = False
-            return mask
-        # A matcher never recovers from an error. Rejected guesses also count towards its limits, so only the failure
-        # of a new one says something about this reply.
-        reason, self._matcher, self._consumed = self._matcher.get_error(), self._untouched.deep_copy(), None
-        reason = "it leaves no way to go on, as when a rule can never end" if "NoExtension" in reason else reason
-        return reason if was_new else self._compute(reply)

@@ -10,6 +10,7 @@ import numpy as np
 
 from edgespec.engine import timing
 from edgespec.engine.api import Engine
+from edgespec.engine.core import EngineCore
 from edgespec.engine.loading.loader import Models
 from edgespec.errors import EdgespecError, SettingsError
 from edgespec.llama.context import LlamaModel
@@ -107,7 +108,7 @@ def make_draft(
     disk.check_room("The draft", source.stat().st_size * (2 if kind else 1), output.parent)
 
     models = Models(source, None, Loading(context_size=CONTEXT, threads=threads), notify)
-    with Engine(models) as engine:
+    with Engine(EngineCore(models)) as engine:
         progress("Writing examples", 0, 1)
         has_template = bool(models.file.chat_template)
         examples, held_out = (write_examples(engine, has_template, p) for p in (SEARCH_PROMPTS, HELD_OUT_PROMPTS))

@@ -34,12 +34,13 @@ class Completion:
         self.choices = len(prompts) * self._n
         if self.choices > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts may be at most {MAX_CHOICES}. Ask for fewer.", "n")
-        self._sampling, self._speculation = body.sampling(service), body.speculation(service.speculation)
+        self._sampling = body.sampling(service)
         self._check_logprobs()
         options = body.chat_options(service.options)
-        self._prompts = [self._engine.encode(prompt, options=options) for prompt in prompts]
+        prepared = [self._engine.prepare(prompt, options) for prompt in prompts]
+        self._requests = [body.request(prompt, self._sampling, service) for prompt in prepared]
         self.is_streamed = bool(body.stream)
-        self.shape = body.shape(service, self._sampling, self._prompts)
+        self.shape = body.shape(service, self._sampling, prepared)
         self.replies: list[Reply] = []  # of the choices that have been opened
 
     @property
@@ -52,7 +53,7 @@ class Completion:
         prompt, offset = divmod(index, self._n)
         if offset and sampling.seed is not None:
             sampling = replace(sampling, seed=(sampling.seed + offset) % 2**64)
-        stream = self._engine.stream(self._prompts[prompt], sampling, self._speculation)
+        stream = self._engine.submit(replace(self._requests[prompt], sampling=sampling))
         self.replies.append(stream.reply)
         return index, stream
 

@@ -26,7 +26,7 @@ class ApiError(Exception):
             return error
         if isinstance(error, PromptTooLongError):
             too_long = ApiError(400, str(error), code="context_length_exceeded")
-            too_long.sizes = error._sizes
+            too_long.sizes = error.sizes
             return too_long
         if isinstance(error, EdgespecError):
             status = 400 if is_the_requests_fault or isinstance(error, GrammarError) else 500

@@ -4,9 +4,10 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from edgespec import ChatOptions, Engine, Message, Sampling, Speculation
+from edgespec import ChatOptions, Message, Sampling, Speculation
 from edgespec.chat.messages import length_of
 from edgespec.chat.options import NO_OPTIONS
+from edgespec.engine.core import EngineCore
 
 MAX_KEPT, MAX_KEPT_CHARACTERS = 256, 32 << 20
 
@@ -32,7 +33,7 @@ class Conversations:
 class Service:
     """A loaded model, with the settings that a request gets unless it says otherwise."""
 
-    engine: Engine
+    engine: EngineCore
     name: str
     sampling: Sampling
     speculation: Speculation

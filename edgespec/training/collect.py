@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting, Token
 from edgespec.drafters.forced import Forced
 from edgespec.engine.caching.prefix_cache import PrefixCache
@@ -86,11 +87,11 @@ class Recording:
         task = self.task
         if task.answers:
             sampling = replace(ANSWERING, temperature=0) if task.held_out else replace(ANSWERING, seed=task.number)
-            self.request = Request(task.tokens.copy(), Sampler(sampling, coupled=True), Drafting(), self)
+            self.request = Request(Prompt(tuple(task.tokens)), Sampler(sampling, coupled=True), Drafting(), self)
         else:
             sampling = Sampling(temperature=0, max_tokens=len(task.tokens))
             sampler = Sampler(sampling, True, Dictation(task.tokens[1:], self.vocabulary.size))
-            self.request = Request(task.tokens[:1], sampler, Drafting([Forced()], MAX_OUTPUTS - 1), self)
+            self.request = Request(Prompt(tuple(task.tokens[:1])), sampler, Drafting([Forced()], MAX_OUTPUTS - 1), self)
         self.first_scored = len(self.request.text) - 1
 
     @property

@@ -6,6 +6,7 @@ import pytest
 
 from edgespec.chat.conversation import Conversation
 from edgespec.chat.messages import parse_messages
+from edgespec.chat.prompt import Prompt
 from edgespec.cli.chat import saved
 from edgespec.errors import EdgespecError, PromptTooLongError
 from edgespec.message import Message
@@ -16,7 +17,7 @@ SYSTEM = Message("system", "S" * 10)
 def encode(messages):
     if len(tokens := list("".join(message.content for message in messages).encode())) >= 100:
         raise PromptTooLongError
-    return tokens
+    return Prompt(tuple(tokens))
 
 
 def talk(*questions):
@@ -26,8 +27,8 @@ def talk(*questions):
 
 def test_the_oldest_turns_go_and_the_system_prompt_stays():
     conversation = talk(*(letter * 5 for letter in "abcdefgh"))
-    assert len(conversation.prompt(encode, 100, 15)) == 85 and conversation.start == 0
-    assert bytes(conversation.prompt(encode, 100, 16)) == b"SSSSSSSSSSggggg.....hhhhh"
+    assert len(conversation.prompt(encode, 100, 15).tokens) == 85 and conversation.start == 0
+    assert bytes(conversation.prompt(encode, 100, 16).tokens) == b"SSSSSSSSSSggggg.....hhhhh"
     assert len(conversation.messages) == 16
 
 
@@ -40,7 +41,7 @@ def test_a_message_that_can_never_fit_costs_no_turn():
 
 def test_undoing_a_turn_brings_back_those_that_it_pushed_out():
     conversation = talk("a", "b" * 40, "c" * 60)
-    assert len(conversation.prompt(encode, 100, 10)) == 70
+    assert len(conversation.prompt(encode, 100, 10).tokens) == 70
     conversation.take_back()
     assert conversation.window(conversation.start) == conversation.messages and len(conversation.turns) == 4
 

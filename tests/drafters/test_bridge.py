@@ -11,6 +11,7 @@ from helpers import AUTO, EIGHT, PLAIN, ask
 from tiny_models import TOKENS
 
 from edgespec import EdgespecError, Message, Sampling, Speculation
+from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting
 from edgespec.drafters.base import Opening, Question
 from edgespec.drafters.bridge import Bridge
@@ -135,7 +136,7 @@ def share_guessed(target, draft, draft_model, text):
             return super().push(token)
 
     sampler = Sampler(Sampling(temperature=0, max_tokens=len(tokens) - 1), coupled=True)
-    request = Request(tokens[:1], sampler, Drafting([bridge], 4), Output())
+    request = Request(Prompt(tuple(tokens[:1])), sampler, Drafting([bridge], 4), Output())
     Scheduler(PrefixCache(knowing(target, text)), Planner(Experience())).run(request)
     assert request.text == tokens
     return sources.count("draft") / (sources.count("draft") + sources.count("recovered") + sources.count("plain") - 1)

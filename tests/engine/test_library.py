@@ -150,14 +150,14 @@ def test_an_abandoned_stream_never_blocks_later_calls_and_can_still_be_finished(
         assert abandoned[0].reply.tokens == engine.generate("text 0", long).tokens
         del abandoned, stream
         engine.generate("hi", short)
-        assert engine._driver.scheduler.requests() == []
+        assert engine._core._driver.scheduler.requests() == []
 
 
 def test_one_call_takes_a_list_of_prompts_and_they_share_passes(small, kernels):
     prompts = [f"{n}, {n + 1}, {n + 2}," for n in range(10, 130, 10)]
-    steps = small._driver.steps
+    steps = small._core._driver.steps
     replies = small.generate(prompts, TWENTY, OFF)
-    assert small._driver.steps - steps < 60
+    assert small._core._driver.steps - steps < 60
     assert [reply.text for reply in replies] == [small.generate(prompt, TWENTY).text for prompt in prompts]
     seeded = [Sampling(seed=seed, max_tokens=12) for seed in range(2)]
     chats = small.chat(["Tell a story.", [{"role": "user", "content": "Tell a story."}]], seeded)

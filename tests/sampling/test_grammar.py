@@ -9,7 +9,8 @@ import pytest
 from helpers import AUTO, EIGHT, PLAIN, OpenEngine, ask, check_refusal
 from measure_constraints import CASES
 
-from edgespec.sampling.grammar import GrammarConstraint, GrammarError, grammar_of
+from edgespec.sampling.grammar import GrammarError, grammar_of
+from edgespec.sampling.matcher import GrammarConstraint
 from edgespec.settings import Sampling, Speculation
 
 

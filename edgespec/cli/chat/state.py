@@ -6,10 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from edgespec import ChatOptions, Engine, Message, Reply, Sampling, Speculation
+from edgespec import ChatOptions, Message, Reply, Sampling, Speculation
 from edgespec.chat.conversation import Conversation
+from edgespec.chat.prompt import Prompt
 from edgespec.cli import display, terminal
 from edgespec.cli.display import Display
+from edgespec.engine.core import EngineCore
+from edgespec.engine.engine_request import EngineRequest
+from edgespec.errors import PromptTooLongError
 
 REPLY_SHARE = 0.125  # of the context, that is free when a reply starts. A longer one makes more room as it goes
 
@@ -21,7 +25,7 @@ class Answer(NamedTuple):
 
 @dataclass
 class Chat:
-    open_engine: Callable[[], Engine]
+    open_engine: Callable[[], EngineCore]
     conversation: Conversation
     sampling: Sampling
     speculation: Speculation
@@ -36,17 +40,16 @@ class Chat:
     last_reply: Reply | None = None
 
     @functools.cached_property
-    def engine(self) -> Engine:
+    def engine(self) -> EngineCore:
         """If it cannot be opened, it is tried again when it is next needed."""
         return self.open_engine()
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
+    def encode(self, messages: Sequence[Message]) -> Prompt:
         prompt = "".join(message.content for message in messages) if self.raw else messages
-        return self.engine.encode(prompt, options=self.options)
+        return self.engine.prepare(prompt, self.options)
 
     def check(self, speculation: Speculation) -> None:
-        """Refuses what these models cannot do. A stream does no work until it is read."""
-        self.engine.stream([0], self.sampling, speculation)
+        self.engine.check(self.sampling, speculation)
 
     def ask(self, text: str) -> None:
         turns = self.conversation.turns
@@ -67,14 +70,10 @@ class Chat:
             room = min(int(REPLY_SHARE * self.engine.context_size), self.sampling.max_tokens or 1 << 30)
             prompt = self._prompt(room)
             shown = Display(not self.raw, self.by_source)
-            stream = self.engine.stream(
-                prompt,
-                self.sampling,
-                self.speculation,
-                options=self.options,
-                on_reading=shown.reading,
-                make_room=self._make_room,
+            request = EngineRequest(
+                prompt, self.sampling, self.speculation, on_reading=shown.reading, make_room=self._make_room
             )
+            stream = self.engine.submit(request)
             self.answer = Answer(stream.reply, shown)
             shown.show(stream)
         except KeyboardInterrupt:
@@ -88,7 +87,7 @@ class Chat:
             self.last_reply = answer.reply
             terminal.tell(display.summary(answer.reply))
 
-    def _prompt(self, reply_tokens: int) -> list[int]:
+    def _prompt(self, reply_tokens: int) -> Prompt:
         conversation, before = self.conversation, len(self.conversation.questions(self.conversation.start))
         prompt = conversation.prompt(self.encode, self.engine.context_size, reply_tokens)
         if dropped := before - len(conversation.questions(conversation.start)):
@@ -101,7 +100,10 @@ class Chat:
             )
         return prompt
 
-    def _make_room(self, reply_tokens: int) -> list[int] | None:
+    def _make_room(self, reply_tokens: int) -> Prompt | None:
         start = self.conversation.start
-        prompt = self._prompt(reply_tokens + 1)
+        try:
+            prompt = self._prompt(reply_tokens + 1)
+        except PromptTooLongError:
+            return None
         return prompt if self.conversation.start > start else None

@@ -12,7 +12,7 @@ from edgespec.drafters.source import Loaded, Runner, Source
 from edgespec.engine.caching import disk_cache
 from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.loading.memory_plan import MemoryPlanner, Plan, for_drafting, has_long_rope
-from edgespec.engine.prompts import PromptEncoder, chat_template_of
+from edgespec.engine.prompt_encoder import PromptEncoder, chat_template_of
 from edgespec.errors import SettingsError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION, Kernels
 from edgespec.llama import rpc, runtime

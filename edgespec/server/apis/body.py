@@ -14,14 +14,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from edgespec import ChatOptions, Sampling, Speculation
 from edgespec.chat.messages import parse_content, parse_text
 from edgespec.chat.options import NO_OPTIONS
-from edgespec.engine.api import prompts_of
-from edgespec.engine.prompts import Prompt
+from edgespec.chat.prompt import Prompt
+from edgespec.engine.engine_request import EngineRequest
+from edgespec.engine.prompt_encoder import Promptable
 from edgespec.sampling.grammar import enforceable
 from edgespec.server.apis.idle_fields import is_idle
 from edgespec.server.apis.shape import Shape
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
-from edgespec.settings import SAMPLERS, CodeSampling
+from edgespec.settings import SAMPLERS, CodeCompletion
 
 MAX_BODY_BYTES = 4 << 20
 MAX_CHOICES, MAX_STOPS = 128, 16
@@ -109,6 +110,8 @@ class Body(Fields):
     dry_penalty_last_n: int | None = None
     dry_sequence_breakers: Any = None
     samplers: Any = None
+    cache_prompt: bool | None = None
+    cache_salt: str | None = None  # as in vLLM
     n_indent: Annotated[int, Field(ge=0)] | None = None
     t_max_predict_ms: float | None = None
     grammar: str | None = None
@@ -120,13 +123,13 @@ class Body(Fields):
         """For each prompt."""
         return 1
 
-    def prompts(self, service: Service) -> Sequence[Prompt]:
+    def prompts(self, service: Service) -> Sequence[Promptable]:
         raise NotImplementedError
 
     def chat_options(self, defaults: ChatOptions) -> ChatOptions:
         return NO_OPTIONS
 
-    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> Shape:
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
         raise NotImplementedError
 
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
@@ -155,12 +158,26 @@ class Body(Fields):
         given |= {"max_tokens": self._limit(), "grammar": self.grammar or None, "json_schema": self._schema()}
         given["logit_bias"] = biases_of(self.logit_bias, service)
         given |= self.own_settings(service.sampling) | settings_of_samplers(self.samplers)
-        given |= {"least_indent": self.n_indent or None}
-        given |= {"patience": self.t_max_predict_ms / 1000} if (self.t_max_predict_ms or 0) > 0 else {}  # type: ignore[operator]
         settings = vars(service.sampling) | {name: value for name, value in given.items() if value is not None}
         if self.seed is not None:
             settings["seed"] = None if self.seed == -1 else self.seed % 2**64
-        return (Sampling if settings.keys() == vars(service.sampling).keys() else CodeSampling)(**settings)
+        return Sampling(**settings)
+
+    def request(self, prompt: Prompt, sampling: Sampling, service: Service) -> EngineRequest:
+        milliseconds = self.t_max_predict_ms or 0
+        code = CodeCompletion(
+            infill="infill" in (names_of_samplers(self.samplers) or ()),
+            least_indent=self.n_indent or 0,
+            patience=milliseconds / 1000 if milliseconds > 0 else None,
+        )
+        return EngineRequest(
+            prompt,
+            sampling,
+            self.speculation(service.speculation),
+            code=code,
+            cache_salt=self.cache_salt or "",
+            reuses_cache=self.cache_prompt is not False,
+        )
 
     def speculation(self, defaults: Speculation) -> Speculation:
         if not self.prediction:
@@ -180,15 +197,20 @@ class Body(Fields):
         return next(iter(exact.values()), None)
 
 
-def settings_of_samplers(given: object) -> dict[str, Any]:
+def names_of_samplers(given: object) -> list[str] | None:
     if given is None:
-        return {}
+        return None
     names = given.split(";") if isinstance(given, str) else given
     if not isinstance(names, list) or names != [name for name in SAMPLERS if name in names]:
         message = f"samplers must be some of {', '.join(SAMPLERS)}, in that order. No other order is supported."
         raise ApiError(400, message, "samplers")
-    off = {field: value for name in SAMPLERS if name not in names for field, value in SAMPLERS[name].items()}
-    return off | ({"infill": True} if "infill" in names else {})
+    return names
+
+
+def settings_of_samplers(given: object) -> dict[str, Any]:
+    if (names := names_of_samplers(given)) is None:
+        return {}
+    return {field: value for name in SAMPLERS if name not in names for field, value in SAMPLERS[name].items()}
 
 
 def stops_of(given: object, name: str) -> tuple[str, ...] | None:
@@ -207,15 +229,14 @@ def biases_of(given: object, service: Service) -> dict[int, float]:
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise refusal
     biases: dict[int, float] = {}
-    with prompts_of(service.engine) as encoder:
-        for key, bias in pairs:
-            if bias is not False and not (type(bias) in (int, float) and -100 <= bias <= 100):
-                raise refusal
-            if type(key) is int or (isinstance(given, dict) and re.fullmatch("-?[0-9]{1,18}", key)):
-                tokens = [int(key)]
-            else:
-                tokens = encoder.vocabulary.encode_text(parse_text(key, "logit_bias"))
-            biases |= dict.fromkeys(tokens, -100 if bias is False else bias)
+    for key, bias in pairs:
+        if bias is not False and not (type(bias) in (int, float) and -100 <= bias <= 100):
+            raise refusal
+        if type(key) is int or (isinstance(given, dict) and re.fullmatch("-?[0-9]{1,18}", key)):
+            tokens = [int(key)]
+        else:
+            tokens = service.engine.tokenize(parse_text(key, "logit_bias"), "logit_bias")
+        biases |= dict.fromkeys(tokens, -100 if bias is False else bias)
     return biases
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from edgespec import ChatOptions, Message, Sampling
 from edgespec.chat.messages import parse_messages
-from edgespec.engine.prompt_tokens import form_of
+from edgespec.chat.prompt import Prompt
 from edgespec.server.apis.body import Choices, Fields
 from edgespec.server.apis.chat_body import ConversationBody
 from edgespec.server.apis.openai_shapes import ChatShape
@@ -61,8 +61,8 @@ class ChatBody(ConversationBody):
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         return {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
-    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> ChatShape:
-        form, is_wanted_inline = form_of(prompts[0]), (self.reasoning_format or service.reasoning_format) == "none"
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> ChatShape:
+        form, is_wanted_inline = prompts[0].form, (self.reasoning_format or service.reasoning_format) == "none"
         is_inline = is_wanted_inline and bool(form and form.keeps_reasoning_inline(sampling))
         with_usage = bool(self.stream_options and self.stream_options.include_usage)
         return ChatShape(service.name, self.choices, sampling.logprobs is not None, with_usage, is_inline)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from edgespec import Sampling
-from edgespec.engine.api import prompts_of
+from edgespec.chat.prompt import Prompt
 from edgespec.server.apis.body import Body, Choices
 from edgespec.server.apis.openai_shapes import CompletionShape
 from edgespec.server.apis.shape import Shape
@@ -33,7 +33,7 @@ class CompletionBody(Body):
         limit = {} if self.limits() else {"max_tokens": defaults.max_tokens or COMPLETION_TOKENS}
         return limit | {"logprobs": self.logprobs}
 
-    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> Shape:
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
         with_usage = bool(self.stream_options and self.stream_options.include_usage)
         return CompletionShape(service.name, self.choices, sampling.logprobs is not None, with_usage)
 
@@ -47,5 +47,5 @@ def prompt_of(given: object, service: Service) -> str | list[int]:
         raise ApiError(
             400, "prompt must be a text, a list of whole numbers as token ids, or a list of those.", "prompt"
         )
-    with prompts_of(service.engine) as encoder:
-        return encoder.vocabulary.start * isinstance(given[0], str) + encoder.encode_mixed(given, "prompt", True)
+    start = service.engine.special_tokens.start * isinstance(given[0], str)
+    return start + service.engine.tokenize(given, "prompt", parse_controls=True)

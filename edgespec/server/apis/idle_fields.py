@@ -6,7 +6,7 @@ WITHOUT_EFFECT = frozenset({
     "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control", "context_management",
     "parallel_tool_calls",
     # How llama-server goes about its work, and what it reports on the way.
-    "cache_prompt", "id_slot", "slot_id", "n_cache_reuse", "n_keep", "n_discard", "backend_sampling", "verbose",
+    "id_slot", "slot_id", "n_cache_reuse", "n_keep", "n_discard", "backend_sampling", "verbose",
     "timings_per_token", "return_progress", "sse_ping_interval", "t_max_prompt_ms",
     # Ollama's. A prompt is never cut to fit, so num_ctx could not change a reply.
     "keep_alive", "num_ctx", "num_keep", "num_batch", "num_thread", "num_gpu", "main_gpu", "use_mmap", "numa",

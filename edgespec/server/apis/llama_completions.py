@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from edgespec import Chunk, Logprob, Reply, Sampling
-from edgespec.engine.api import prompts_of
-from edgespec.engine.prompts import PromptEncoder
+from edgespec.chat.prompt import Prompt
+from edgespec.engine.core import EngineCore
 from edgespec.server.apis.body import Choices
 from edgespec.server.apis.completions import CompletionBody
 from edgespec.server.apis.openai_shapes import LEAST_LOGPROB, text_of
@@ -50,7 +51,7 @@ class LlamaBody(CompletionBody):
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
         return {"logprobs": self.n_probs or self.logprobs or None}
 
-    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> Shape:
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
         return LlamaShape(self, service, sampling, prompts)
 
     @property
@@ -64,7 +65,7 @@ class EitherBody(LlamaBody):
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
         return (CompletionBody if self.model else LlamaBody).own_settings(self, defaults)
 
-    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> Shape:
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
         return (CompletionBody if self.model else LlamaBody).shape(self, service, sampling, prompts)
 
 
@@ -81,23 +82,23 @@ class InfillBody(LlamaBody):
 
     def prompts(self, service: Service) -> list[str | list[int]]:
         """It is laid out as llama-server lays it out. What lies furthest from the cursor gives way."""
-        with prompts_of(service.engine) as encoder:
-            marks, size = encoder.vocabulary.infill_marks, service.engine.context_size
-            if not marks.keys() >= {"pre", "suf", "mid"}:
-                message = f"{service.name} has no tokens for filling in the middle. Serve a model for code that has."
-                raise ApiError(501, message, code="not_supported")
-            line = encoder.encode_mixed(self.prompt or "", "prompt", False)
-            prefix = encoder.encode_mixed(self.input_prefix, "input_prefix", False)
-            suffix = encoder.encode_mixed(self.input_suffix, "input_suffix", False)
-            others, start = self._other_files(encoder), encoder.vocabulary.start
+        engine, size = service.engine, service.engine.context_size
+        marks, start = engine.special_tokens.infill, engine.special_tokens.start
+        if not marks.keys() >= {"pre", "suf", "mid"}:
+            message = f"{service.name} has no tokens for filling in the middle. Serve a model for code that has."
+            raise ApiError(501, message, code="not_supported")
+        line = engine.tokenize(self.prompt or "", "prompt")
+        prefix = engine.tokenize(self.input_prefix, "input_prefix")
+        suffix = engine.tokenize(self.input_suffix, "input_suffix")
+        others = self._other_files(engine)
         quarter = min(NEAR_THE_CURSOR, size // 2) // 4
         room = size - 4 * quarter - 2 * max(1, min(self.limits().values(), default=0)) - max(0, len(line) - quarter)
         kept = last(others, room), last(prefix, 3 * quarter), suffix[: max(0, quarter - 2 - len(line))]
         self._is_truncated = kept != (others, prefix, suffix)
         return [[*kept[0], *start, marks["pre"], *kept[1], *line, marks["suf"], *kept[2], marks["mid"]]]
 
-    def _other_files(self, encoder: PromptEncoder) -> list[int]:
-        marks, encode = encoder.vocabulary.infill_marks, encoder.vocabulary.encode_text
+    def _other_files(self, engine: EngineCore) -> list[int]:
+        marks, encode = engine.special_tokens.infill, partial(engine.tokenize, place="input_extra")
 
         def heading(name: str) -> list[int]:
             return [marks["sep"], *encode(f"{name}\n")] if "sep" in marks else encode("\n\n--- snippet ---\n\n")
@@ -115,7 +116,7 @@ def last(tokens: list[int], count: int) -> list[int]:
 
 
 class LlamaShape(Shape):
-    def __init__(self, body: LlamaBody, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> None:
+    def __init__(self, body: LlamaBody, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> None:
         self._body, self._service, self._sampling, self._prompts = body, service, sampling, prompts
         self._counts: Counter[int] = Counter()  # of each choice's chunks
 
@@ -131,8 +132,8 @@ class LlamaShape(Shape):
         events = [event] if chunks and not self._body.only_reads else []
         return events + ([self._result(index, finished, is_whole=False)] if finished else [])
 
-    def _prompt(self, index: int) -> list[int]:
-        return self._prompts[index // self._body.choices]
+    def _prompt(self, index: int) -> Sequence[int]:
+        return self._prompts[index // self._body.choices].tokens
 
     def _result(self, index: int, reply: Reply, is_whole: bool) -> Json:
         body, stats, engine = self._body, reply.stats, self._service.engine

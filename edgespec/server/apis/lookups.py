@@ -5,9 +5,6 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from edgespec.chat.template import Rendered
-from edgespec.engine.api import prompts_of
-from edgespec.errors import SetupError
 from edgespec.server.apis.body import Fields, parse
 from edgespec.server.apis.chat_completions import ChatBody
 from edgespec.server.apis.llama_completions import settings_of
@@ -29,58 +26,48 @@ class Tokens(Fields):
 
 
 def tokenize(service: Service, data: bytes) -> Json:
-    def with_piece(token: int) -> Json:
-        piece = encoder.vocabulary.written(token)
+    def with_piece(token: int, piece: bytes) -> Json:
         is_text = piece.decode(errors="ignore").encode() == piece
         return {"id": token, "piece": piece.decode() if is_text else list(piece)}
 
-    body = parse(Text, data)
-    with prompts_of(service.engine) as encoder:
-        tokens = encoder.vocabulary.start * body.add_special
-        tokens += encoder.encode_mixed(body.content, "content", body.parse_special)
-        return {"tokens": list(map(with_piece, tokens)) if body.with_pieces else tokens}
+    body, engine = parse(Text, data), service.engine
+    tokens = engine.special_tokens.start * body.add_special
+    tokens += engine.tokenize(body.content, "content", body.parse_special)
+    if not body.with_pieces:
+        return {"tokens": tokens}
+    return {"tokens": list(map(with_piece, tokens, engine.pieces(tokens, with_controls=True)))}
 
 
 def detokenize(service: Service, data: bytes) -> Json:
-    with prompts_of(service.engine) as encoder:
-        tokens = encoder.token_ids(parse(Tokens, data).tokens)
-        return {"content": b"".join(map(encoder.vocabulary.written, tokens)).decode(errors="replace")}
-
-
-def rendered(service: Service, body: ChatBody | MessagesBody | ResponsesBody) -> Rendered:
-    with prompts_of(service.engine) as encoder:
-        return encoder.render(body.prompts(service)[0], body.chat_options(service.options))
+    return {"content": service.engine.decode(parse(Tokens, data).tokens, with_controls=True)}
 
 
 def apply_template(service: Service, data: bytes) -> Json:
-    return {"prompt": rendered(service, parse(ChatBody, data)).text}
+    body = parse(ChatBody, data)
+    return {"prompt": service.engine.render(body.prompts(service)[0], body.chat_options(service.options))}
 
 
 def count_tokens(kind: type[ChatBody | MessagesBody | ResponsesBody], service: Service, data: bytes) -> Json:
-    """Also of a conversation that would not fit."""
-    with prompts_of(service.engine) as encoder:
-        count = len(encoder.vocabulary.encode(rendered(service, parse(kind, data))))
+    body = parse(kind, data)
+    count = service.engine.count_tokens(body.prompts(service)[0], body.chat_options(service.options))
     return {"input_tokens": count} | ({} if kind is MessagesBody else {"object": "response.input_tokens"})
 
 
 def properties(service: Service, _: bytes) -> Json:
-    engine = service.engine
-    with prompts_of(engine) as encoder:
-        vocabulary = encoder.vocabulary
-        try:
-            template = encoder.template.source
-        except SetupError:
-            template = ""
-        settings = settings_of(service.sampling, engine.context_size)
-        return {
-            "default_generation_settings": {"n_ctx": engine.context_size, "params": settings},
-            **{"total_slots": engine.parallel, "model_alias": service.name, "model_path": service.name},
-            **{"bos_token": vocabulary.spelling(vocabulary.bos), "eos_token": vocabulary.spelling(vocabulary.eos)},
-            "chat_template": template,
-            "chat_template_caps": dict.fromkeys(("supports_tools", "supports_tool_calls"), bool(template)),
-            "modalities": {"vision": False, "audio": False},
-            "build_info": f"edgespec {version('edgespec')}",
-        }
+    engine, template = service.engine, service.engine.chat_template
+    settings = settings_of(service.sampling, engine.context_size)
+    return {
+        "default_generation_settings": {"n_ctx": engine.context_size, "params": settings},
+        "total_slots": engine.parallel,
+        "model_alias": service.name,
+        "model_path": service.name,
+        "bos_token": engine.special_tokens.bos,
+        "eos_token": engine.special_tokens.eos,
+        "chat_template": template or "",
+        "chat_template_caps": dict.fromkeys(("supports_tools", "supports_tool_calls"), bool(template)),
+        "modalities": {"vision": False, "audio": False},
+        "build_info": f"edgespec {version('edgespec')}",
+    }
 
 
 LOOKUPS: dict[tuple[str, str], Callable[[Service, bytes], Json]] = {

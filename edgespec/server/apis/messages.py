@@ -8,6 +8,7 @@ from pydantic import Field
 
 from edgespec import ChatOptions, EdgespecError, Message, Reply, Sampling, ToolCall
 from edgespec.chat.messages import parse_arguments, parse_content, parse_text, with_results_matched
+from edgespec.chat.prompt import Prompt
 from edgespec.chat.tools import parse_tools
 from edgespec.server.apis.body import Fields, stops_of
 from edgespec.server.apis.chat_body import ConversationBody
@@ -83,7 +84,7 @@ class MessagesBody(ConversationBody):
         formats = {"output_config": (self.output_config or OutputConfig()).format, "output_format": self.output_format}
         return super().schemas() | {name: format.definition for name, format in formats.items() if format}
 
-    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> Shape:
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
         return MessagesShape(service.name)
 
 

@@ -10,6 +10,7 @@ from pydantic import Field
 from edgespec import ChatOptions, EdgespecError, Message, Reply, Sampling, ToolCall
 from edgespec.chat.history import joined
 from edgespec.chat.messages import ROLES, parse_arguments, parse_content, parse_text, with_results_matched
+from edgespec.chat.prompt import Prompt
 from edgespec.sampling.grammar import enforceable
 from edgespec.server.apis.body import Fields, Limit
 from edgespec.server.apis.chat_body import ConversationBody
@@ -84,7 +85,7 @@ class ResponsesBody(ConversationBody):
             enforceable(format.definition, "schema in `text.format`", is_strict=True)
         return super().schemas() | {"text": format.definition or {"type": "object"}}
 
-    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[list[int]]) -> Shape:
+    def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
         return ResponsesShape(self, service, sampling, self._conversation)
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
 
-from edgespec import Engine
-from edgespec.engine.api import activity_of
+from edgespec.engine.core import EngineCore
 from edgespec.engine.stream import Update
 
 SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
@@ -15,7 +14,7 @@ OUTCOMES = ("stop", "length", "tool_calls", "cancelled", "error")
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineCore) -> None:
         self._engine, self.registry = engine, CollectorRegistry()
 
         def counter(name: str, meaning: str, labels: Iterable[str] = ()) -> Counter:
@@ -23,8 +22,8 @@ class Metrics:
 
         running = Gauge("edgespec_requests_running", "Requests that have a slot.", registry=self.registry)
         waiting = Gauge("edgespec_requests_waiting", "Requests that wait for a slot.", registry=self.registry)
-        running.set_function(lambda: activity_of(engine).running)
-        waiting.set_function(lambda: activity_of(engine).waiting)
+        running.set_function(lambda: engine.activity().running)
+        waiting.set_function(lambda: engine.activity().waiting)
         self.ended = counter("requests", "Requests that have ended.", ["outcome"])
         for outcome in OUTCOMES:
             self.ended.labels(outcome)
@@ -43,7 +42,7 @@ class Metrics:
 
     def collect(self) -> Iterable[Metric]:
         meaning = "Times that a request was set aside because the KV cache was full."
-        return [CounterMetricFamily("edgespec_preemptions", meaning, activity_of(self._engine).preemptions)]
+        return [CounterMetricFamily("edgespec_preemptions", meaning, self._engine.activity().preemptions)]
 
 
 class Meter:

@@ -1,22 +1,22 @@
-"""Turns whatever a caller gives as a prompt into tokens that fit the context."""
+"""Turns whatever a caller gives as a prompt into a Prompt that fits the context."""
 
 import functools
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import replace
 
 from edgespec.chat import tools
 from edgespec.chat.messages import is_text, length_of, parse_messages, parse_text
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
+from edgespec.chat.prompt import Prompt
 from edgespec.chat.template import ChatTemplate, Rendered
-from edgespec.drafters.base import Opening
-from edgespec.engine.prompt_tokens import PromptTokens
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError, SetupError
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
-from edgespec.settings import check_range
+from edgespec.settings import check_range, check_type
 
 Messages = Sequence[Message | Mapping[str, object]]
-Prompt = str | Sequence[int] | Messages
+Promptable = str | Sequence[int] | Messages | Prompt
 BEYOND_THE_USUAL = 8  # tokens that options may add to the end of a prompt, as when they switch reasoning off
 
 
@@ -41,22 +41,23 @@ class PromptEncoder:
     def template(self) -> ChatTemplate:
         return chat_template_of(self._file, self._own_template)
 
-    def encode(self, prompt: Prompt, options: ChatOptions = NO_OPTIONS) -> list[int]:
+    def encode(self, given: Promptable, options: ChatOptions = NO_OPTIONS) -> Prompt:
         """A conversation goes through the chat template. A string is taken as it is, control tokens included."""
-        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-            raise SettingsError(f"A prompt is a text, or a list of messages or token ids, not {type(prompt).__name__}.")
-        if prompt and not isinstance(prompt, str) and not isinstance(prompt[0], numbers.Integral):
-            return self._encode_conversation(prompt, options)
-        made = PromptTokens.of(prompt)
-        if options not in (NO_OPTIONS, made and made.opening.options):
+        if isinstance(given, Prompt):
+            if options not in (NO_OPTIONS, given.options):
+                raise SettingsError("`options` differ from those that the prompt was made with. Give the messages.")
+            return replace(given, tokens=self._fitting(given.tokens))
+        if isinstance(given, bytes) or not isinstance(given, Sequence):
+            raise SettingsError(f"A prompt is a text, or a list of messages or token ids, not {type(given).__name__}.")
+        if given and not isinstance(given, str) and not isinstance(given[0], numbers.Integral):
+            return self._encode_conversation(given, options)
+        if options != NO_OPTIONS:
             raise SettingsError("`options` are for the chat template, which a text or token ids skip. Give messages.")
-        if isinstance(prompt, str):
-            if not is_text(prompt):
-                raise EdgespecError("The prompt holds a lone surrogate, which is not text. Remove it.")
-            return self._tokens_of(Rendered(prompt, None))
-        self._check_length(len(prompt))
-        ids = self.token_ids(prompt)
-        return PromptTokens(ids, made.opening, made.form, made.checkpoint) if made else ids
+        if not isinstance(given, str):
+            return Prompt(self._fitting(given))
+        if not is_text(given):
+            raise EdgespecError("The prompt holds a lone surrogate, which is not text. Remove it.")
+        return Prompt(self._tokens_of(Rendered(given, None)))
 
     def render(self, messages: Sequence[Message], options: ChatOptions) -> Rendered:
         self._check_characters(sum(map(length_of, messages)) + tools.length_of(options.listed_tools), "conversation")
@@ -82,24 +83,30 @@ class PromptEncoder:
             check_range("A token id", token, 0, self.vocabulary.size - 1)
         return ids
 
-    def _encode_conversation(self, items: Sequence[object], options: ChatOptions) -> PromptTokens:
+    def _encode_conversation(self, items: Sequence[object], options: ChatOptions) -> Prompt:
         if len(items) >= self._context_size:  # spares the template
             raise self._too_long(f"The conversation has {len(items):,} messages", len(items))
         rendered = self.render(messages := parse_messages(list(items)), options)
         tokens = self._tokens_of(rendered)
-        checkpoint = max(0, len(tokens) - self._unsure_end) if self._needs_checkpoints else 0
-        return PromptTokens(tokens, Opening(len(tokens), messages, options), rendered.form, checkpoint)
+        checkpoints = (len(tokens) - self._unsure_end,) if self._needs_checkpoints else ()
+        checkpoints = tuple(length for length in checkpoints if length > 0)
+        return Prompt(tokens, messages=tuple(messages), options=options, form=rendered.form, checkpoints=checkpoints)
 
     @functools.cached_property
     def _unsure_end(self) -> int:
         """Tokens at the end of a prompt, that the next turn's may spell differently."""
         return len(self.vocabulary.encode_following(self.template.generation_prompt)) + BEYOND_THE_USUAL
 
-    def _tokens_of(self, rendered: Rendered) -> list[int]:
+    def _tokens_of(self, rendered: Rendered) -> tuple[int, ...]:
         self._check_characters(len(rendered.text), "prompt")
         tokens = self.vocabulary.encode(rendered)
         self._check_length(len(tokens))
-        return tokens
+        return tuple(tokens)
+
+    def _fitting(self, tokens: Sequence[object]) -> tuple[int, ...]:
+        check_type("tokens", tokens, Sized, "a list of token ids")
+        self._check_length(len(tokens))
+        return tuple(self.token_ids(tokens))
 
     def _check_length(self, tokens: int) -> None:
         if not tokens:
@@ -117,5 +124,5 @@ class PromptEncoder:
             f"{problem}, which leaves no room for a reply in a context of {self._context_size:,} tokens. "
             "Shorten it, or raise --ctx-size."
         )
-        error._sizes = tokens, self._context_size
+        error.sizes = tokens, self._context_size
         return error

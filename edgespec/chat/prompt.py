@@ -1,0 +1,26 @@
+"""What a model is given to continue."""
+
+from dataclasses import KW_ONLY, dataclass, field
+
+from edgespec.chat.options import NO_OPTIONS, ChatOptions
+from edgespec.chat.reply_form import ReplyForm
+from edgespec.message import Message
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Tokens, with the conversation that they spell. It is no sequence, so that no copy can keep the tokens alone."""
+
+    tokens: tuple[int, ...]
+    _: KW_ONLY
+    messages: tuple[Message, ...] | None = None  # None for a text or token ids
+    options: ChatOptions = NO_OPTIONS
+    form: ReplyForm | None = field(default=None, repr=False)
+    # Lengths at which the next turn's prompt will still match this one, for a cache that cannot be cut back to them.
+    checkpoints: tuple[int, ...] = ()
+
+    @property
+    def binds_reply(self) -> bool:
+        """Whether its tokens alone would get a reply without the tools' grammar, or past the limit on reasoning."""
+        form = self.form
+        return bool(form and (form.formats or (form.budget is not None and (form.is_thinking or form.may_think))))

@@ -1,0 +1,139 @@
+"""The engine's interface. The library, the command line and the server use loaded models through this alone."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from edgespec.chat.options import NO_OPTIONS, ChatOptions
+from edgespec.chat.prompt import Prompt
+from edgespec.engine import timing
+from edgespec.engine.driver import Driver
+from edgespec.engine.engine_request import EngineRequest
+from edgespec.engine.loading.loader import Models
+from edgespec.engine.loading.spec import ModelSpec
+from edgespec.engine.output import TextOutput
+from edgespec.engine.prompt_encoder import Promptable
+from edgespec.engine.request import Request
+from edgespec.engine.samplers import sampler_for
+from edgespec.engine.scheduler import Activity, Scheduler
+from edgespec.engine.stream import Stream
+from edgespec.errors import SetupError
+from edgespec.message import Message
+from edgespec.progress import Progress, no_progress
+from edgespec.replies import Reply, Stats
+from edgespec.settings import Sampling, Speculation, check_count
+
+
+class SpecialTokens(NamedTuple):
+    start: list[int]  # that the model wants before a text
+    bos: str
+    eos: str
+    infill: Mapping[str, int]  # by llama.cpp's names: pre, suf, mid, rep and sep
+
+
+class EngineCore:
+    """Any thread may call it. Up to `parallel` replies are generated at once, and share each pass of the model."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self.model: Path = models.file.path
+        self.draft: Path | None = models.draft_path
+        self.context_size: int = models.target.context_size
+        self.parallel: int = len(models.target.slots)
+        self._driver = Driver(Scheduler(models.prefix_cache, models.planner))
+        self._free = weakref.finalize(self, models.close)
+        self._free.atexit = False  # another thread may be in the middle of a pass
+
+    @staticmethod
+    def load(spec: ModelSpec, notify: Callable[[str], None], progress: Progress = no_progress) -> "EngineCore":
+        return EngineCore(Models(spec.target, spec.draft, spec.loading, notify, progress))
+
+    def __enter__(self) -> "EngineCore":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the models. Replies that other threads are waiting for are cancelled first."""
+        self._driver.close(self._free)
+
+    def prepare(self, given: Promptable, options: ChatOptions = NO_OPTIONS) -> Prompt:
+        """Raises PromptTooLongError if it leaves no room for a reply."""
+        with self._driver.reading():
+            return self._models.prompts.encode(given, options)
+
+    def submit(self, request: EngineRequest) -> Stream:
+        """Its prompt comes from `prepare`. Bad settings are refused here, and work begins when the stream is read."""
+        models, prompt = self._models, request.prompt
+        with self._driver.reading():
+            prediction = models.prompts.encode_prediction(request.speculation.prediction or "")
+            sampler = sampler_for(models, request)
+            reply = Reply(len(prompt.tokens), stats=Stats(kernels=models.target.kernels))
+            output = TextOutput(reply, models.vocabulary, request, prediction)
+        drafting = models.speculator.drafting(request.speculation, bool(sampler.constraint), prediction)
+        running = Request(prompt, sampler, drafting, output, reply.stats, request.on_reading, request.make_room)
+        return Stream(self, self._driver, running, output)
+
+    def check(self, sampling: Sampling, speculation: Speculation) -> None:
+        """Refuses settings that these models cannot follow."""
+        self.submit(EngineRequest(Prompt((0,)), sampling, speculation))
+
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        """The text of a conversation's prompt."""
+        with self._driver.reading():
+            return self._models.prompts.render(messages, options).text
+
+    def count_tokens(self, messages: Sequence[Message], options: ChatOptions) -> int:
+        """Also of a conversation that would not fit."""
+        with self._driver.reading():
+            return len(self._models.vocabulary.encode(self._models.prompts.render(messages, options)))
+
+    def tokenize(self, given: object, place: str, parse_controls: bool = False) -> list[int]:
+        """A text, or a list of texts and token ids, without a start token. `place` names it in an error."""
+        with self._driver.reading():
+            return self._models.prompts.encode_mixed(given, place, parse_controls)
+
+    def pieces(self, tokens: Iterable[object], with_controls: bool = False) -> list[bytes]:
+        with self._driver.reading():
+            vocabulary = self._models.vocabulary
+            spell = vocabulary.written if with_controls else vocabulary.piece
+            return list(map(spell, self._models.prompts.token_ids(list(tokens))))
+
+    def decode(self, tokens: Iterable[object], with_controls: bool = False) -> str:
+        return b"".join(self.pieces(tokens, with_controls)).decode(errors="replace")
+
+    @functools.cached_property
+    def special_tokens(self) -> SpecialTokens:
+        with self._driver.reading():
+            words = self._models.vocabulary
+            return SpecialTokens(words.start, words.spelling(words.bos), words.spelling(words.eos), words.infill_marks)
+
+    @property
+    def chat_template(self) -> str | None:
+        """Its Jinja source, if there is one that can be used."""
+        with self._driver.reading():
+            try:
+                return self._models.prompts.template.source
+            except SetupError:
+                return None
+
+    def notify(self, notice: str) -> None:
+        """Tells the user, unless that was done lately."""
+        self._models.notify_once(notice)
+
+    def activity(self) -> Activity:
+        return self._driver.scheduler.activity()
+
+    def forget(self) -> None:
+        """Empties the caches and the drafters' memories, as if no text had been seen."""
+        with self._driver.alone():
+            self._models.forget()
+
+    def time_passes(self, widest: int) -> dict[str, list[float]]:
+        """Seconds for a pass of the "target" over 1 to `widest` tokens, and of a "draft" model (no head) over one."""
+        check_count("`widest`", widest, 1, min(timing.WIDEST, self.context_size - 1))
+        with self._driver.alone():
+            return timing.time_passes(self._models.target, self._models.draft, widest)

@@ -1,0 +1,63 @@
+"""What to load: from the names that a user gives to files and settings."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from edgespec.drafters.registry import OF_A_DRAFT
+from edgespec.engine.loading.defaults import Defaults, defaults_of
+from edgespec.progress import Progress, no_progress
+from edgespec.settings import Loading, Sampling, Speculation, check_draft, may_use_draft
+from edgespec.store import drafts, names
+
+Draft = Path | Literal["auto"] | None  # "auto" is the best one on this machine
+ANY_METHOD = Speculation()
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Plain data, so that it can be handed to another process. `EngineCore.load` loads it."""
+
+    name: str  # by which the model was called
+    target: Path
+    draft: Draft = None
+    loading: Loading = field(default_factory=Loading)  # with the model's own settings filled in
+    defaults: Defaults = field(default_factory=Defaults)
+
+    @staticmethod
+    def find(
+        model: str,
+        draft: str,
+        loading: Loading,
+        progress: Progress = no_progress,
+        speculation: Speculation = ANY_METHOD,
+        may_switch: bool = False,
+    ) -> "ModelSpec":
+        """Pulls what the machine lacks. `draft` is a name, "auto" or "none".
+
+        A draft that no method of `speculation` uses is left out, unless it was named and the methods `may_switch`.
+        """
+        check_draft(speculation, draft != "none")
+        is_named = draft not in ("auto", "none") and (may_use_draft(speculation) or may_switch)
+        target, *named = names.fetch([model, draft] if is_named else [model], progress)
+        chosen: Draft = next(iter(named), None)
+        if draft == "auto" and may_use_draft(speculation):
+            kinds = set(speculation.methods or ()) & set(OF_A_DRAFT) - {"draft"}
+            chosen = drafts.best_of_kind(target, kinds) if kinds else "auto"
+        defaults = defaults_of(model, target)
+        return ModelSpec(model, target, chosen, defaults.filled(loading), defaults)
+
+    @property
+    def label(self) -> str:
+        """Its name without any folder, as clients are told it."""
+        name = os.path.basename(self.name) if os.path.exists(self.name) else self.name
+        return os.fsencode(name).decode(errors="replace")
+
+    def sampling(self, given: Sampling, stated: Collection[str]) -> Sampling:
+        """The model's own settings hold, except for the fields that the user has `stated`."""
+        return replace(given, **{name: value for name, value in self.defaults.sampling.items() if name not in stated})
+
+    def with_loading(self, **changes: object) -> "ModelSpec":
+        return replace(self, loading=replace(self.loading, **changes))  # type: ignore[arg-type]
