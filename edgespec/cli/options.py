@@ -186,8 +186,8 @@ reasoning = group(
     click.option("--chat-template-kwargs", metavar="JSON", callback=parse_variables,
                  help="Further variables for the chat template."),
 )
-reasoning_format = click.option("--reasoning-format", type=click.Choice(["none", "deepseek", "auto"]), default="none",
-                                help="deepseek or auto sends reasoning as reasoning_content, not in content.")
+reasoning_format = click.option("--reasoning-format", type=click.Choice(["auto", "deepseek", "none"]), default="auto",
+                                help="auto and deepseek keep reasoning apart from the answer; none leaves it in.")
 cache_dir = group(
     click.option("--cache-dir", type=click.Path(path_type=Path, readable=False), metavar="DIR",
                  help="Keep prompts that were read here, for later runs. The files hold their text."),
