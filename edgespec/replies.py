@@ -49,6 +49,7 @@ class Chunk:
     content: str = ""
     reasoning_content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()  # each with the next piece of its arguments
+    content_logprobs: tuple[Logprob, ...] = ()  # of the tokens that wrote `content`
 
     @property
     def ends_round(self) -> bool:
@@ -94,6 +95,7 @@ class Reply:
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # that are whole
     stop_string: str | None = None  # that ended it
+    content_logprobs: list[Logprob] = field(default_factory=list)  # those of `logprobs` whose tokens wrote `content`
 
     @property
     def message(self) -> Message:

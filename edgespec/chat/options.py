@@ -26,13 +26,13 @@ class ChatOptions:
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None  # tokens
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # further variables of the template
-    continue_final_message: bool = True  # if that is the assistant's
+    continue_final_message: bool | None = None  # if that is the assistant's. None continues only an unfinished one
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tools", parse_tools(self.tools))
-        for name in ("parallel_tool_calls", "continue_final_message"):
-            check_type(name, getattr(self, name), bool, "true or false")
-        check_type("reasoning", self.reasoning, bool | None, "True, False or None")
+        check_type("parallel_tool_calls", self.parallel_tool_calls, bool, "true or false")
+        for name in ("reasoning", "continue_final_message"):
+            check_type(name, getattr(self, name), bool | None, "True, False or None")
         check_count("`reasoning_budget`", self.reasoning_budget, 0)
         if self.reasoning_effort is not None:
             check_choice("`reasoning_effort`", self.reasoning_effort, tuple(EFFORTS))

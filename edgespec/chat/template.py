@@ -79,7 +79,8 @@ class ChatTemplate:
         given = [escaper.message(reasoning.apart(m, opened) if m.role == "assistant" else m) for m in messages]
         tools, variables = list(map(escaper.tool, options.listed_tools)), escaper.value(self._variables(options))
 
-        last = given[-1] if options.continue_final_message and given and given[-1].role == "assistant" else None
+        may_continue = options.continue_final_message is not False
+        last = given[-1] if may_continue and given and given[-1].role == "assistant" else None
         if last and last.tool_calls:
             raise EdgespecError("`messages` end with a tool call. Add its result, as a message with the role tool.")
         if last and last.content:
