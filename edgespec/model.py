@@ -46,14 +46,21 @@ class Feed(NamedTuple):
         return self.outputs - 1 - row, branch[::-1]
 
 
+@dataclass(frozen=True)
+class CacheTraits:
+    """What a model's KV cache can do. The defaults are those of ordinary attention."""
+
+    can_fork: bool = True  # it can hold several slots, and the branches of a tree
+    max_rollback: int | None = None  # tokens of the last pass that it can take back; None is any number
+    can_cut_anywhere: bool = True  # if not, going back to an earlier token may mean reading the text again
+
+
 class Model(Protocol):
     vocab_size: int
     context_size: int  # tokens in one slot, at most
     cache_size: int  # cells of the KV cache, which all slots share
     chunk: int  # tokens in one pass, at most
-    # None if a slot can be cut anywhere. A recurrent model has one slot, takes no branches, and can take back only
-    # this many tokens of its last pass, or return to its checkpoint.
-    max_rollback: int | None
+    cache: CacheTraits
 
     @property
     def slots(self) -> Sequence["Slot"]: ...

@@ -29,9 +29,15 @@ CACHE_TYPES = ("f16", "q8_0")
 # llama.cpp's samplers in their usual order, each with the settings that switch it off.
 SAMPLERS: dict[str, dict[str, float]] = {
     "penalties": {"repeat_last_n": 0},
-    **{"dry": {"dry_multiplier": 0}, "top_n_sigma": {"top_n_sigma": -1}, "top_k": {"top_k": 0}},
-    **{"typ_p": {"typical_p": 1}, "top_p": {"top_p": 1}, "min_p": {"min_p": 0}, "xtc": {"xtc_probability": 0}},
-    **{"temperature": {"temperature": 1}, "infill": {}},
+    "dry": {"dry_multiplier": 0},
+    "top_n_sigma": {"top_n_sigma": -1},
+    "top_k": {"top_k": 0},
+    "typ_p": {"typical_p": 1},
+    "top_p": {"top_p": 1},
+    "min_p": {"min_p": 0},
+    "xtc": {"xtc_probability": 0},
+    "temperature": {"temperature": 1},
+    "infill": {},
 }
 # llama.cpp's usual types. Those left out need an importance matrix.
 WEIGHT_TYPES = (
@@ -104,6 +110,7 @@ class Sampling:
     grammar: str | None = None  # likewise, in GBNF
     repeat_last_n: int = 64  # tokens that the three penalties count; -1 is all
     ignore_eos: bool = False  # the model cannot end the reply
+    min_tokens: int = 0  # the model cannot end the reply before it has this many
     # These are llama.cpp's samplers of the same names. Each is off at its default.
     typical_p: float = 1.0
     top_n_sigma: float = -1.0
@@ -142,6 +149,7 @@ class Sampling:
         self._check_further_samplers()
         check_count("`seed`", self.seed, 0, 2**64 - 1)
         check_count("`max_tokens`", self.max_tokens, 1)
+        check_count("`min_tokens`", self.min_tokens, 0, self.max_tokens or math.inf)
         if "" in self.stop:
             raise SettingsError("`stop` must not be empty: it would end every reply before it starts.")
 

@@ -96,7 +96,7 @@ def assess(path: Path) -> Rows:
 def guarantee(file: "ModelFile", placement: "Placement") -> Rows:
     """As far as the file shows. The statistics of a reply say whether it held."""
     from edgespec.llama import runtime
-    from edgespec.llama.files.model_file import is_recurrent
+    from edgespec.llama.cache.traits import traits_of
     from edgespec.store.draft_gains import FAST_TYPES
 
     kernels, slow = placement.kernels, [kind for kind in file.weight_types if kind not in FAST_TYPES]
@@ -104,7 +104,7 @@ def guarantee(file: "ModelFile", placement: "Placement") -> Rows:
     yield "kernels", kernels.chosen_set() + rest if kernels else f"llama.cpp's own: {runtime.start()}"
     obstacles = {
         "it runs on llama.cpp's own kernels, where speculation also gains little": slow or not kernels,
-        "it has recurrent layers, so its drafts are short chains": is_recurrent(file.skeleton),
+        "it has recurrent layers, so its drafts are short chains": not traits_of(file.skeleton).can_fork,
         "some layers run on a GPU": placement.offloaded_layers,
     }
     reasons = "; ".join(reason for reason, holds in obstacles.items() if holds)

@@ -120,13 +120,13 @@ class DraftRunner:
             return None
         self._model.expect(unread)
         self._ngrams.learn(history, len(unread))
-        if self._model.max_rollback is not None:
-            return self._recurrent_feed(slot, history)
+        if self._model.cache.max_rollback is not None:
+            return self._feed_within_rollback(slot, history)
         padding = self._ngrams.continuation(history, max(0, width - len(unread)))
         tokens = unread + padding[: self._model.context_size - len(history)]
         return Feed(slot, tokens, len(tokens) if len(tokens) <= width else min(len(tokens), self._wanted_rows))
 
-    def _recurrent_feed(self, slot: Slot, history: list[int]) -> Feed:
+    def _feed_within_rollback(self, slot: Slot, history: list[int]) -> Feed:
         if len(slot.tokens) <= (safe := self._committed - self._wanted_rows + 1) and len(history) > self._committed:
             # Drafted tokens are about to enter a state that cannot simply be cut.
             slot.feed(history[len(slot.tokens) : safe], outputs=0)

@@ -74,7 +74,17 @@ class EngineCore:
             reply = Reply(len(prompt.tokens), stats=Stats(kernels=models.target.kernels))
             output = TextOutput(reply, models.vocabulary, request, prediction)
         drafting = models.speculator.drafting(request.speculation, bool(sampler.constraint), prediction)
-        running = Request(prompt, sampler, drafting, output, reply.stats, request.on_reading, request.make_room)
+        running = Request(
+            prompt,
+            sampler,
+            drafting,
+            output,
+            reply.stats,
+            on_reading=request.on_reading,
+            make_room=request.make_room,
+            cache_salt=request.cache_salt,
+            reuses_cache=request.reuses_cache,
+        )
         return Stream(self, self._driver, running, output)
 
     def check(self, sampling: Sampling, speculation: Speculation) -> None:

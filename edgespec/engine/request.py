@@ -34,6 +34,8 @@ class Request:
     on_reading: Callable[[int, int], None] | None = None  # hears how much of a long prompt is read, and its length
     # Is told the reply's length when the context is full, and may return a shorter prompt to go on from.
     make_room: Callable[[int], Prompt | None] | None = None
+    cache_salt: str = ""  # only requests with the same salt share prefixes
+    reuses_cache: bool = True  # if not, all of its prompt is read
 
     text: list[int] = field(init=False)  # the prompt, and then the committed tokens
     slot: Slot | None = None  # while it runs

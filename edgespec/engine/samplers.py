@@ -29,7 +29,9 @@ def sampler_for(models: Models, request: EngineRequest) -> Sampler:
         )
     breakers = vocabulary.breakers(tuple(sampling.dry_sequence_breakers)) if sampling.dry_multiplier else None
     banned = vocabulary.suppressed + (vocabulary.ends if sampling.ignore_eos else [])
-    return Sampler(sampling, is_coupled(request.speculation, sampling), constraint, banned, last_step, breakers)
+    return Sampler(
+        sampling, is_coupled(request.speculation, sampling), constraint, banned, last_step, breakers, vocabulary.ends
+    )
 
 
 def notices_for(models: Models, form: ReplyForm) -> Iterator[str]:

@@ -96,8 +96,8 @@ class Scheduler:
     def _plan(self, running: list[Request]) -> Pass:
         """First each reply's sure token, then pieces of prompts, and then guesses in the places that are left."""
         plan, readers, width = Pass(), [], 0
-        # A recurrent state can be rolled back only within a pass of one sure token and its guesses.
-        most_unread = MAX_TREE if self._target.max_rollback is None else 1
+        # A cache with a limit can be rolled back only within a pass of one sure token and its guesses.
+        most_unread = MAX_TREE if self._target.cache.max_rollback is None else 1
         for request in running:
             if request.stats.rounds and request.unread <= min(most_unread, self._target.chunk // 2 - width):
                 plan.rounds[request] = request.next_round()

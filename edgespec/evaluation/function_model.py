@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from edgespec.model import Feed, Logits, Slot
+from edgespec.model import CacheTraits, Feed, Logits, Slot
 
 
 class FunctionModel:
     chunk = 128
-    max_rollback: int | None = None
+    cache = CacheTraits()
     batch_invariant = keeps_branches = True
 
     def __init__(

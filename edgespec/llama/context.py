@@ -12,8 +12,9 @@ from edgespec.llama import adapters, runtime
 from edgespec.llama.attached import Attached
 from edgespec.llama.cache.sequences import MAX_BRANCHES, BatchToken, Sequences
 from edgespec.llama.cache.slot import LlamaSlot
+from edgespec.llama.cache.traits import traits_of
 from edgespec.llama.files.header import Header
-from edgespec.llama.files.model_file import is_recurrent, load_model
+from edgespec.llama.files.model_file import load_model
 from edgespec.llama.heads.trace import Taps, Trace, view
 from edgespec.llama.placement import Placement, make_model_context, model_params
 from edgespec.llama.threads import ThreadPool
@@ -55,17 +56,17 @@ class LlamaModel:
             resources.callback(llama_cpp.llama_batch_free, self._batch)
             self._resources = resources.pop_all()
         self.vocabulary = Vocabulary(llama_cpp.llama_model_get_vocab(self.model), file.tokens)
-        self.max_rollback: int | None = llama_cpp.llama_n_rs_seq(self.context) if is_recurrent(self.model) else None
+        self.cache = traits_of(self.model, llama_cpp.llama_n_rs_seq(self.context))
         self.window: int = llama_cpp.llama_model_n_swa(self.model)
         self.kernels = self.attached.name
         self.attached.follow(llama_cpp.llama_get_memory(self.context))
         self._taps = Taps(self.model, self.context, placement.taps) if placement.taps else None
-        self._make_slots(placement.slots if self.max_rollback is None else 1)
+        self._make_slots(placement.slots if self.cache.can_fork else 1)
 
     @property
     def batch_invariant(self) -> bool:
         # The operations of recurrent layers are ggml's, and nothing is known of their order of summation.
-        return self.attached.ran_everything and not self.placement.offloaded_layers and self.max_rollback is None
+        return self.attached.ran_everything and not self.placement.offloaded_layers and self.cache.can_fork
 
     @property
     def keeps_branches(self) -> bool:
@@ -147,7 +148,7 @@ class LlamaModel:
         llama_cpp.llama_set_abort_callback(self.context, callback, None)
         status: int = llama_cpp.llama_decode(self.context, self._batch)
         llama_cpp.llama_set_abort_callback(self.context, llama_cpp.ggml_abort_callback(), None)
-        if status == ABORTED and self.max_rollback is not None:
+        if status == ABORTED and self.cache.max_rollback is not None:
             self.slots[0].truncate(0)  # only some of its layers have moved on
         return status
 

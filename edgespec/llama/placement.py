@@ -12,12 +12,13 @@ from edgespec.kernels.loader import Kernels
 from edgespec.llama import runtime
 from edgespec.llama.adapters import Adapters
 from edgespec.llama.cache.sequences import sequences_for
+from edgespec.llama.cache.traits import traits_of
 from edgespec.llama.cache.window import CACHE_STEP, WindowCache, WindowSize, take_over
 from edgespec.llama.devices import Device, as_list
 from edgespec.llama.files.header import Header
-from edgespec.llama.files.model_file import ModelFile, is_recurrent
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.heads import head_formats
-from edgespec.model import MAX_OUTPUTS
+from edgespec.model import MAX_OUTPUTS, CacheTraits
 
 TRIAL_STEP = 16_384  # tokens of context; even without memory for its tensors, a huge one takes much
 CACHE_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
@@ -62,13 +63,13 @@ def model_params(placement: Placement) -> Any:  # noqa: ANN401 - a ctypes struct
     return params
 
 
-def context_params(placement: Placement, recurrent: bool) -> Any:  # noqa: ANN401 - a ctypes structure
+def context_params(placement: Placement, traits: CacheTraits) -> Any:  # noqa: ANN401 - a ctypes structure
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = max(placement.cache_size, placement.chunk)
     params.n_batch = params.n_ubatch = placement.chunk
-    params.n_seq_max = 1 if recurrent else sequences_for(placement.slots)  # each would need a state of its own
+    params.n_seq_max = sequences_for(placement.slots) if traits.can_fork else 1
     params.n_outputs_max = params.n_outputs_max_per_seq = max(MAX_OUTPUTS, params.n_seq_max)  # as llama.cpp demands
-    params.n_rs_seq = placement.rollback_states if recurrent else 0
+    params.n_rs_seq = traits.max_rollback or 0
     params.n_threads = params.n_threads_batch = placement.threads
     params.type_k = params.type_v = CACHE_TYPES[placement.cache_type]
     # Without these two, one-token passes round differently from wider ones, and trees are refused.
@@ -101,17 +102,17 @@ class ModelContext(NamedTuple):
 
 def make_model_context(file: Header, model: int, placement: Placement) -> ModelContext:
     """For a whole language model. Its layers with a sliding window get a small KV cache, where that can be had."""
-    recurrent = is_recurrent(model)
+    traits = traits_of(model, placement.rollback_states)
     size = WindowSize(llama_cpp.llama_model_n_swa(model), placement.slots, placement.chunk)
-    if not recurrent and size.pays(placement.cache_size):
-        params = context_params(placement, recurrent)
+    if traits.can_fork and size.pays(placement.cache_size):
+        params = context_params(placement, traits)
         params.swa_full, params.n_seq_max = False, size.windows
         params.n_outputs_max = max(params.n_outputs_max, size.windows)
         context, call = make_context(file, model, params)
         if window_cache := take_over(context, size, sequences_for(placement.slots)):
             return ModelContext(context, call, window_cache)
         llama_cpp.llama_free(context)
-    return ModelContext(*make_context(file, model, context_params(placement, recurrent)), None)
+    return ModelContext(*make_context(file, model, context_params(placement, traits)), None)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ class Speculator:
 
     def drafting(self, speculation: Speculation, constrained: bool = False, prediction: Sequence[int] = ()) -> Drafting:
         """For one request."""
-        drafters, length, rollback = self.chosen(speculation), speculation.draft_length, self._target.max_rollback
+        drafters, length = self.chosen(speculation), speculation.draft_length
+        rollback = self._target.cache.max_rollback
         if prediction:
             drafters.insert(sum(bool(drafter.size) for drafter in drafters), Prediction(list(prediction)))
         if speculation.drafter:

@@ -22,10 +22,10 @@ class Forecast:
 
 class TreeBuilder:
     def __init__(self, round: Round) -> None:
-        rollback = round.slot.model.max_rollback
-        self.round, self.takes_branches = round, rollback is None
+        cache = round.slot.model.cache
+        self.round, self.takes_branches = round, cache.can_fork
         self.keeps_branches = round.slot.model.keeps_branches
-        self.places = min(round.room, rollback or MAX_TREE - len(round.unread))  # that it may still fill
+        self.places = min(round.room, cache.max_rollback or MAX_TREE - len(round.unread))  # that it may still fill
         self.trunk_end = round.root
         self.forecasts: dict[Node, Forecast] = {}
         self.carried: list[str] = []  # drafters whose riders are in the tree

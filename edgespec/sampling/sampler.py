@@ -212,7 +212,9 @@ class Sampler:
         banned: Sequence[int] = (),
         last_step: Callable[[Distribution], Distribution] | None = None,
         breakers: Breakers | None = None,
+        ends: Sequence[int] = (),
     ) -> None:
+        """The `ends` are banned until the reply has its least number of tokens."""
         self.settings, self.constraint, self._last_step, self._breakers = settings, constraint, last_step, breakers
         self.prompt_length = 0  # where the reply begins in a history
         self.coupled = coupled or settings.temperature == 0
@@ -220,11 +222,14 @@ class Sampler:
         self._key = int(seeds.generate_state(1, np.uint64)[0])
         self.draft_rng, self.verify_rng = (np.random.default_rng(seed) for seed in seeds.spawn(2))
         self._bias = {**settings.logit_bias, **dict.fromkeys(banned, BANNED)}
+        self._ends = np.array(ends, np.intp)
         self._biased_ids = np.array(list(self._bias), np.intp)
         self._biases = np.array(list(self._bias.values()), np.float32)
 
     def distribution(self, logits: Logits, history: Sequence[int]) -> Distribution:
-        choices = to_distribution(self._biased(logits), history, self.settings, self.allowed(history), self._breakers)
+        choices = to_distribution(
+            self._biased(logits, history), history, self.settings, self.allowed(history), self._breakers
+        )
         return self._last_step(choices) if self._last_step else choices
 
     def allowed(self, history: Sequence[int]) -> Mask | None:
@@ -281,9 +286,12 @@ class Sampler:
         return ranking(choices.ids[order].tolist(), scores[order].tolist())
 
     def _adjusted(self, logits: Logits, history: Sequence[int]) -> Logits:
-        return adjust(self._biased(logits), history, self.settings, self.allowed(history), self._breakers)
+        return adjust(self._biased(logits, history), history, self.settings, self.allowed(history), self._breakers)
 
-    def _biased(self, logits: Logits) -> Logits:
+    def _biased(self, logits: Logits, history: Sequence[int]) -> Logits:
+        if 0 <= len(history) - self.prompt_length < self.settings.min_tokens:
+            logits = logits.copy()
+            logits[self._ends[self._ends < len(logits)]] += BANNED
         if len(self._biases):
             known, logits = self._biased_ids < len(logits), logits.copy()  # a draft may have fewer tokens
             logits[self._biased_ids[known]] += self._biases[known]

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from edgespec.chat.template import Rendered
 from edgespec.engine.loading.memory_plan import MemoryPlanner, harmless_cells
 from edgespec.errors import EdgespecError
+from edgespec.llama.cache.traits import traits_of
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.files.header import Header
-from edgespec.llama.files.model_file import ModelFile, is_recurrent
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
 from edgespec.model import MAX_OUTPUTS
 from edgespec.progress import Progress
@@ -106,7 +107,7 @@ def load_side_by_side(target: ModelFile, length: int, threads: int | None) -> Ll
         placement = replace(placement, context_size=length, slots=count, extra_cells=extra_cells)
         return LlamaModel(target, replace(placement, taps=taps_for(target), with_mtp=False))
 
-    for count in () if is_recurrent(target.skeleton) else SIDE_BY_SIDE[:-1]:
+    for count in SIDE_BY_SIDE[:-1] if traits_of(target.skeleton).can_fork else ():
         with suppress(EdgespecError):
             return load(count)
     return load(1)

@@ -90,8 +90,8 @@ class Models:
             self._load_drafters(plan, draft_file if plan.draft else None, resources)
             for worker in workers:
                 worker.notice_silence()
-            cuts_anywhere = self.target.max_rollback is None and not self.target.window
-            self.prompts = PromptEncoder(self.file, loading.chat_template, self.target.context_size, not cuts_anywhere)
+            needs_checkpoints, size = not self.target.cache.can_cut_anywhere, self.target.context_size
+            self.prompts = PromptEncoder(self.file, loading.chat_template, size, needs_checkpoints)
             self._resources = resources.pop_all()
 
     def close(self) -> None:

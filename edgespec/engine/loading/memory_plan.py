@@ -15,15 +15,17 @@ from edgespec.drafters.draft_runner import LARGEST_CONTEXT
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import adapters, devices, runtime
+from edgespec.llama.cache.traits import traits_of
 from edgespec.llama.cache.window import CACHE_STEP
 from edgespec.llama.devices import Device
 from edgespec.llama.files.header import Header
-from edgespec.llama.files.model_file import ModelFile, is_recurrent
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.heads.head_formats import MEDUSA, is_head
 from edgespec.llama.heads.trace import LAST_STATE
 from edgespec.llama.placement import Footprint, Placement, footprint
 from edgespec.machine import cpu, memory
 from edgespec.machine.memory import in_words
+from edgespec.model import CacheTraits
 from edgespec.settings import MAX_CONTEXT, Loading
 from edgespec.store import draft_kinds
 
@@ -91,9 +93,13 @@ class MemoryPlanner:
             sizes = f"{in_words(needed)} is needed and {in_words(available)} is available"
             remedy = " A lower --ctx-size would leave more for the draft." * (plan.draft != fullest.draft)
             notify(f"Memory is short: {sizes}, so {', and '.join(changes)}.{remedy}")
-        if plan.target.rollback_states and is_recurrent(self._target.skeleton):
+        if plan.target.rollback_states and self._cache.max_rollback is not None:
             return self._with_rollback(plan, draft if plan.draft else None, available - plan.needs.total, notify)
         return self._with_slots(plan, draft, int(PARALLEL_SHARE * (available - plan.needs.total)))
+
+    @functools.cached_property
+    def _cache(self) -> CacheTraits:
+        return traits_of(self._target.skeleton)
 
     def _ladder(self, largest: int | None, cache_type: str | None) -> list[tuple[int, str]]:
         steps = ((min(size, largest or size), cache_type or usual) for size, usual in LADDER)
@@ -161,7 +167,7 @@ class MemoryPlanner:
         """With what the target itself must keep for its drafters. Also returns the bytes that go to devices."""
         taps = (LAST_STATE,) if with_mtp else taps
         placement = replace(alone.target, rollback_states=ROLLBACK_STATES, taps=taps, with_mtp=with_mtp)
-        if not (taps or placement.offloaded_layers or is_recurrent(self._target.skeleton)):
+        if not (taps or placement.offloaded_layers or self._cache.max_rollback is not None):
             return replace(alone, target=placement), 0
         placement, here, away = self._offload(self._target, placement, placement.offloaded_layers, self._shared, 1.0)
         return Plan(placement, None, here + Footprint(scratch=RESERVE)), away
@@ -199,7 +205,7 @@ class MemoryPlanner:
     def _with_slots(self, plan: Plan, draft: Header | None, spare: int) -> Plan:
         """Adds slots and cells for further requests, within `spare` bytes."""
         target, asked = plan.target, self._loading.parallel
-        if asked == 1 or not target.kernels or target.offloaded_layers or is_recurrent(self._target.skeleton):
+        if asked == 1 or not target.kernels or target.offloaded_layers or not self._cache.can_fork:
             return plan
         size, caches = target.context_size, self._caches(plan, draft)
         # Each slot keeps the target's states for a head, for a whole context.

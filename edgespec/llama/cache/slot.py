@@ -68,7 +68,7 @@ class LlamaSlot(Slot):
         self.is_unsettled = False
 
     def can_cut_to(self, length: int) -> bool:
-        return length >= self._least and (self.model.max_rollback is None or length == len(self.tokens))
+        return length >= self._least and (self.model.cache.max_rollback is None or length == len(self.tokens))
 
     def reach(self, length: int) -> int:
         return super().reach(length) or (
@@ -100,7 +100,7 @@ class LlamaSlot(Slot):
                 slot.settle()
 
     def checkpoint(self) -> None:
-        if self.model.max_rollback is None:
+        if self.model.cache.max_rollback is None:
             return
         size = llama_cpp.llama_state_seq_get_size_ext(self._context, self.number, RECURRENT_PART)
         state = (ctypes.c_uint8 * size)()
@@ -124,7 +124,7 @@ class LlamaSlot(Slot):
             self.tokens.copy(),
             mmap.mmap(-1, size, access=mmap.ACCESS_COPY),
             hidden,
-            self.model.max_rollback is None and not has_lost_cells,
+            self.model.cache.max_rollback is None and not has_lost_cells,
         )
         written = llama_cpp.llama_state_seq_get_data(self._context, as_bytes(saved.state), size, self.number)
         return saved if written == size else None

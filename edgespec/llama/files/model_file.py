@@ -40,10 +40,6 @@ def load_model(path: Path, params: Any, progress: Callable[[float], None] = lamb
     raise EdgespecError(f"Cannot load {path}: {reason}. {remedy}")
 
 
-def is_recurrent(model: int) -> bool:
-    return bool(llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model))
-
-
 class ModelFile(Header):
     def __init__(self, path: Path, may_be_head: bool = False) -> None:
         super().__init__(path)

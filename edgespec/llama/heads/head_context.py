@@ -14,7 +14,7 @@ from edgespec.llama.files.header import Header
 from edgespec.llama.files.model_file import load_model
 from edgespec.llama.heads.trace import view
 from edgespec.llama.placement import Placement, context_params, head_cells, make_context, model_params
-from edgespec.model import MAX_OUTPUTS, Logits, States
+from edgespec.model import MAX_OUTPUTS, CacheTraits, Logits, States
 
 DECODE, ENCODE = llama_cpp.LLAMA_PROCESS_TYPE_DECODE, llama_cpp.LLAMA_PROCESS_TYPE_ENCODE
 NO_FREE_CELL = 1  # llama_process's status
@@ -43,7 +43,7 @@ class HeadContext:
         self._vocab_size = file.vocab_size
         self._attached = Attached(placement, file.vocab_size)
         with ExitStack() as resources:
-            params = context_params(self.placement, recurrent=False)
+            params = context_params(self.placement, CacheTraits())
             params.ctx_type, params.ctx_other, params.n_seq_max = self.context_type, target.context, placement.slots
             with self._attached.loading():
                 if twin:

@@ -1,0 +1,12 @@
+"""What the KV cache of a llama.cpp model can do. Nothing else asks whether a model is recurrent."""
+
+import llama_cpp
+
+from edgespec.model import CacheTraits
+
+
+def traits_of(model: int, rollback_states: int = 0) -> CacheTraits:
+    """`model` is a llama_model, with or without its weights. `rollback_states` are copies of a recurrent state."""
+    if llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model):
+        return CacheTraits(can_fork=False, max_rollback=rollback_states, can_cut_anywhere=False)
+    return CacheTraits(can_cut_anywhere=not llama_cpp.llama_model_n_swa(model))
