@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from edgespec.chat.calls.format import Notation
 from edgespec.chat.calls.grammar import CallGrammar
 from edgespec.chat.reply_form import ReplyForm
 from edgespec.errors import SettingsError
 from edgespec.model import shared_length
-from edgespec.sampling.grammar import GrammarError, grammar_of, lark_grammar, reply_schema
+from edgespec.sampling.grammar import GrammarError, answer_rule, grammar_of, lark_grammar
 from edgespec.sampling.matcher import GrammarConstraint
 from edgespec.sampling.sampler import Constraint, Mask
 from edgespec.settings import Sampling
@@ -61,7 +60,7 @@ def constraint_of(sampling: Sampling, form: ReplyForm | None, words: Words) -> C
         ways = [lark.calls(format, tools, form.options.may_call_several) for format in form.formats]
         if sampling.json_schema is not None and not form.options.must_call:
             opening = lark.literal(form.marks.answer_opening if form.marks and form.begun is None else "")
-            ways.append(f"{opening} {lark.json(reply_schema(sampling).schema, Notation())}")
+            ways.append(f"{opening} {answer_rule(lark.lark, sampling)}")
         is_bound, grammar = (
             bool(grammar) or form.options.must_call,
             lark_grammar(lark.text(" | ".join(ways)), "schemas in `tools`"),

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from edgespec.chat.calls.grammar import enforced
+from edgespec.chat.calls.argument_grammar import enforced
 from edgespec.chat.constraint import constraint_of
 from edgespec.chat.reply_form import ReplyForm
 from edgespec.engine.engine_request import EngineRequest

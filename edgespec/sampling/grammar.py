@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from edgespec.errors import SetupError
 from edgespec.sampling import schemas
+from edgespec.sampling.lark import Lark
 from edgespec.sampling.sampler import NoChoiceError
 from edgespec.settings import Sampling
 
@@ -63,6 +64,12 @@ def _enforceable(source: str) -> Enforced:
 
 def reply_schema(sampling: Sampling) -> Enforced:
     return enforceable(sampling.json_schema or {}, "JSON schema")
+
+
+def answer_rule(lark: Lark, sampling: Sampling) -> str:
+    """An expression for an answer that follows `sampling.json_schema`."""
+    options = json_layout(", ", ": ") | LENIENT
+    return lark.rule(f"%json {json.dumps(reply_schema(sampling).schema | {'x-guidance': options})}")
 
 
 def grammar_of(sampling: Sampling, token_of: Callable[[str], int] = lambda _: 0) -> str | None:

@@ -16,9 +16,8 @@ from edgespec.chat.calls.format import (
     PYTHON_LIST,
     TAGGED_JSON,
     CallFormat,
-    Notation,
-    Pairs,
 )
+from edgespec.chat.calls.notation import Notation, Pairs
 from edgespec.chat.calls.parser import read_calls
 from edgespec.chat.jinja import Json
 from edgespec.chat.tools import Tool

@@ -5,58 +5,17 @@
 The arguments are one object in some notation, or pairs of a key and a value between tags.
 """
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+from edgespec.chat.calls.notation import JSON, Notation, Pairs
 from edgespec.chat.jinja import Json
 
 # In a fixed text, these stand for what the model chooses: an id for the call, and the call's number.
 ID, INDEX = "\x01", "\x02"
 ID_LENGTH = 9  # Mistral's templates take no other
 HOLES = {ID: f"[a-zA-Z0-9]{{{ID_LENGTH}}}", INDEX: "[0-9]{1,3}"}
-BARE_KEY = r"[\w$@.-]+"
-
-
-@dataclass(frozen=True)
-class Notation:
-    """Of a value. The default is JSON."""
-
-    comma: str = ", "
-    colon: str = ": "
-    is_python: bool = False  # single quotes, True, False and None may stand in for JSON's
-    delimiter: str = ""  # on both sides of a string that has no escapes. Keys then have none
-
-    @property
-    def is_json(self) -> bool:
-        return not (self.is_python or self.delimiter)
-
-    def key(self, name: str) -> str:
-        return (name if self.delimiter and re.fullmatch(BARE_KEY, name) else self.write(name)) + self.colon
-
-    def write(self, value: object) -> str:
-        if isinstance(value, dict):
-            return "{" + self.comma.join(self.key(key) + self.write(item) for key, item in value.items()) + "}"
-        if isinstance(value, list):
-            return "[" + self.comma.join(map(self.write, value)) + "]"
-        if isinstance(value, str) and self.delimiter:
-            return self.delimiter + value + self.delimiter
-        return repr(value) if self.is_python and not isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """KEY value_open VALUE value_close, with a separator before each further key."""
-
-    separator: str
-    value_open: str
-    value_close: str
-    nothing: str  # stands between the name and the end of a call that has no arguments, in place of both texts
-    # Around a string, which then has no quotes and no escapes. Without them it is a value like any other.
-    string_open: str = ""
-    string_close: str = ""
 
 
 @dataclass(frozen=True)
@@ -66,7 +25,7 @@ class CallFormat:
     call_end: str
     between: str | None  # None if a reply has at most one call
     closing: str = ""
-    notation: Notation = Notation()
+    notation: Notation = JSON
     pairs: Pairs | None = None
     gap: str = "\n\n"  # between a reply's content and its calls
     sorts_keys: bool = False
@@ -102,13 +61,7 @@ class CallFormat:
     def _call(self, name: str, arguments: Json) -> str:
         if not (pairs := self.pairs):
             return name + self.after_name + self.notation.write(arguments) + self.call_end
-
-        def value_of(value: Any) -> str:  # noqa: ANN401 - any JSON
-            if isinstance(value, str) and pairs.string_close:
-                return pairs.string_open + value + pairs.string_close
-            return pairs.value_open + self.notation.write(value) + pairs.value_close
-
-        written = pairs.separator.join(key + value_of(value) for key, value in arguments.items())
+        written = pairs.write(arguments, self.notation)
         return name + (self.after_name + written + self.call_end if arguments else pairs.nothing)
 
 
