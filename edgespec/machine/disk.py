@@ -5,6 +5,7 @@ import re
 import secrets
 import shutil
 import socket
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ import psutil
 
 from edgespec.errors import EdgespecError
 from edgespec.machine.memory import in_words
+
+ABANDONED_AFTER = 600  # seconds since a scratch file last changed
 
 
 def check_room(what: str, needed: float, folder: Path, alternative: str = "") -> None:
@@ -39,17 +42,33 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
+def own_prefix(prefix: str) -> str:
+    """Of this machine's scratch paths. Their names go on with the number of the process."""
+    return f"{prefix}{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"
+
+
+def sweep(folder: Path, prefix: str, is_alone: bool = False) -> None:
+    """Removes the scratch paths that killed runs left. All are such if the caller `is_alone`, as under a lock."""
+    for path in folder.glob(f"{prefix}*"):
+        with suppress(OSError):
+            if is_alone or is_abandoned(path, prefix):
+                remove(path)
+
+
+def is_abandoned(path: Path, prefix: str) -> bool:
+    """Another machine's processes cannot be seen. But a scratch file is written in one go, so its age tells."""
+    if not (name := re.fullmatch(r"(.*-)(\d{1,9})-[0-9a-f]{8}", path.name)):
+        return False
+    if name[1] == own_prefix(prefix) and not psutil.pid_exists(int(name[2])):
+        return True
+    return path.is_file() and time.time() - path.stat().st_mtime > ABANDONED_AFTER
+
+
 @contextmanager
 def scratch_in(folder: Path, prefix: str) -> Iterator[Path]:
-    """A path for the caller to make, as a file or a folder. It is removed afterwards, wherever a signal lands.
-
-    Its name tells the machine and the process, so that a later run can remove what a killed one left.
-    """
-    prefix += f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"
-    for path in folder.glob(f"{prefix}*"):
-        if (owner := re.match(r"(\d{1,9})-", path.name.removeprefix(prefix))) and not psutil.pid_exists(int(owner[1])):
-            remove(path)
-    scratch = folder / f"{prefix}{os.getpid()}-{secrets.token_hex(4)}"
+    """A path for the caller to make, as a file or a folder. It is removed afterwards, wherever a signal lands."""
+    sweep(folder, prefix)
+    scratch = folder / f"{own_prefix(prefix)}{os.getpid()}-{secrets.token_hex(4)}"
     try:
         yield scratch
     finally:

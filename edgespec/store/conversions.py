@@ -5,7 +5,6 @@ A file appears under its name only once it is whole.
 
 import functools
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,6 +28,7 @@ from edgespec.store.hub_names import HubName
 
 DEFAULT, DEFAULT_FOR_MXFP4 = "q4_k_m", "mxfp4_moe"  # the second copies MXFP4 experts, where others round them again
 UNQUANTISED = ("f16", "bf16")
+SCRATCH = ".pull-"
 QUANTISED_SHARE = 0.55  # of the 16-bit file's size, at most
 
 
@@ -127,13 +127,9 @@ def workspace(progress: Progress) -> Iterator[Path]:
     """Holds the store's lock, and gives the path of a scratch folder, which is made only when a conversion starts."""
     models_folder().mkdir(parents=True, exist_ok=True)
     with taking_turns(progress):
-        for abandoned in models_folder().glob(".pull-*"):  # by a pull that was killed
-            shutil.rmtree(abandoned)
-        scratch = models_folder() / f".pull-{os.getpid()}"
-        try:
+        disk.sweep(models_folder(), SCRATCH, is_alone=True)
+        with disk.scratch_in(models_folder(), SCRATCH) as scratch:
             yield scratch
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def check_room(origin: str, kind: str | None, weight_bytes: int, download_bytes: int = 0) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION
+from edgespec.machine import disk
 from edgespec.machine.child import run_python
 from edgespec.progress import Progress
 from edgespec.store.checkpoints import Checkpoint
@@ -62,8 +63,8 @@ def run(
     on_line: Callable[[str], None],
 ) -> str | None:
     """The converter sees only links to the checkpoint's files. So it finds no code or pickles, and changes nothing."""
-    with tempfile.TemporaryDirectory(prefix="edgespec-") as name:
-        scratch = Path(name)
+    with disk.scratch_in(Path(tempfile.gettempdir()), "edgespec-") as scratch:  # the store's disk may have no links
+        scratch.mkdir(0o700)
         (links := scratch / "links" / checkpoint.name).mkdir(parents=True)
         for file, path in checkpoint.files.items():
             (links / file).symlink_to(path.absolute())

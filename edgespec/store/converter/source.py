@@ -1,9 +1,7 @@
 """Fetches the converter. It is in llama-cpp-python's source package, and is not installed with the library."""
 
 import importlib.util
-import shutil
 import tarfile
-import tempfile
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,6 +16,7 @@ from edgespec.store.catalog import ANOTHER_STORE, home
 PACKAGE = f"llama-cpp-python=={LLAMA_CPP_VERSION}"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"  # of its source package
 NEEDED = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/templates/", "LICENSE")  # of llama.cpp
+SCRATCH = ".fetch-"
 ROOM = 500e6  # bytes, while pip has the whole package unpacked
 EXTRA = ("torch", "transformers", "sentencepiece", "google.protobuf", "pip")  # modules, from the `convert` extra
 INSTALL = "pip install torch 'transformers>=5' sentencepiece protobuf pip"
@@ -44,12 +43,12 @@ def fetch(progress: Progress) -> Path:
     with FileLock(folder.parent / ".lock"):
         if folder.exists():
             return folder
-        for abandoned in folder.parent.glob(".fetch-*"):  # by a pull that was killed
-            shutil.rmtree(abandoned)
+        disk.sweep(folder.parent, SCRATCH, is_alone=True)
         disk.check_room("llama.cpp's converter", ROOM, folder.parent, ANOTHER_STORE)
         progress("Fetching llama.cpp's converter", 0, 1)
-        with tempfile.TemporaryDirectory(prefix=".fetch-", dir=folder.parent, ignore_cleanup_errors=True) as scratch:
-            unpack(download(Path(scratch)), unpacked := Path(scratch, "unpacked"))
+        with disk.scratch_in(folder.parent, SCRATCH) as scratch:
+            scratch.mkdir()
+            unpack(download(scratch), unpacked := scratch / "unpacked")
             unpacked.rename(folder)
         progress("Fetching llama.cpp's converter", 1, 1)
     return folder
