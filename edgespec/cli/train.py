@@ -46,7 +46,7 @@ def train(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
 
     from edgespec.cli import bench_runs
     from edgespec.machine import disk
-    from edgespec.store import catalog, local, ollama
+    from edgespec.store import catalog, local
 
     if flags["output"]:
         disk.check_is_new(flags["output"])
@@ -63,7 +63,7 @@ def train(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
         target=target, draft=next(iter(drafts), None), material=Material(prompts, texts), work=work, **given
     )
     aborts.report()
-    with ollama.explaining(target), terminal.progress_bars() as progress:
+    with terminal.progress_bars() as progress:
         result = training.train(order, lambda message: terminal.tell(message, ""), progress)
     if result:
         report(result)

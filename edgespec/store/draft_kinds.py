@@ -5,7 +5,6 @@ from pathlib import Path
 from edgespec.drafters.registry import method_for
 from edgespec.llama.files import architectures
 from edgespec.llama.files.header import Header
-from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.heads.head_formats import (
     ASSISTANT,
     DFLASH,
@@ -18,7 +17,7 @@ from edgespec.llama.heads.head_formats import (
     kv_heads,
 )
 from edgespec.llama.heads.trace import LAST_STATE
-from edgespec.store import ollama
+from edgespec.store.model_files import open_model, read_header
 from edgespec.store.trained import fingerprint, name_of, record_of
 
 
@@ -30,9 +29,8 @@ def method_of(draft: Header) -> str:
 
 def open_draft(path: Path) -> Header:
     """Checked by llama.cpp, if it is to run there. The caller closes it."""
-    with ollama.explaining(path):
-        header = Header(path)
-        return header if header.architecture == MEDUSA else ModelFile(path, may_be_head=True)
+    header = read_header(path)
+    return header if header.architecture == MEDUSA else open_model(path, may_be_head=True)
 
 
 def depth_of(target: Header) -> int:

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -127,9 +127,14 @@ def in_ollama() -> Iterator[LocalModel]:
             name = name.removeprefix("library/") if host in ("registry.ollama.ai", "ollama.com") else f"{host}/{name}"
             with suppress(*UNREADABLE):
                 layers = json.loads(manifest.read_bytes())["layers"]
-                (digest,) = (layer["digest"] for layer in layers if layer["mediaType"] == OLLAMA_MODEL)
-                if (blob := folder / "blobs" / str(digest).replace(":", "-")).is_file():
+                (weights,) = (layer for layer in layers if layer["mediaType"] == OLLAMA_MODEL)
+                if (blob := blob_of(weights, folder / "blobs")).is_file():
                     yield LocalModel(name, blob, OLLAMA, manifest=manifest)
+
+
+def blob_of(layer: Mapping[str, object], blobs: Path) -> Path:
+    """The file that a layer in one of Ollama's manifests stands for."""
+    return blobs / str(layer["digest"]).replace(":", "-")
 
 
 def in_lm_studio() -> Iterator[LocalModel]:

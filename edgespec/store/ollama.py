@@ -17,6 +17,7 @@ from edgespec.store.local import UNREADABLE
 class Modelfile:
     system: str | None = None
     template: str | None = None  # in Go's language
+    built_in: str = ""  # its RENDERER and PARSER, in words. They name code of Ollama's for the prompt and the reply
     parameters: dict[str, Any] = field(default_factory=dict)
     messages: list[Any] = field(default_factory=list)
     adapters: list[Path] = field(default_factory=list)
@@ -28,8 +29,13 @@ def modelfile_of(name: str, path: Path) -> Modelfile:
     manifest = next((m.manifest for m in local.in_ollama() if m.path == path and m.name.lower() in names), None)
     found = Modelfile()
     try:
-        for layer in json.loads(manifest.read_bytes())["layers"] if manifest else ():
-            blob = path.with_name(str(layer["digest"]).replace(":", "-"))
+        parts = json.loads(manifest.read_bytes()) if manifest else {}
+        if (config := parts.get("config")) and config.get("digest"):
+            settings = json.loads(local.blob_of(config, path.parent).read_bytes())
+            named = (f"{key.upper()} {settings[key]}" for key in ("renderer", "parser") if settings.get(key))
+            found.built_in = " and ".join(named)
+        for layer in parts.get("layers", ()):
+            blob = local.blob_of(layer, path.parent)
             match layer["mediaType"].rpartition(".")[2]:
                 case "system":
                     found.system = blob.read_text("utf-8")
@@ -44,6 +50,17 @@ def modelfile_of(name: str, path: Path) -> Modelfile:
     except (*UNREADABLE, AttributeError) as error:
         raise SetupError(f"Cannot read a part of Ollama's {name}: {error}. Pull or create it again there.") from error
     return found
+
+
+def why_no_template(path: Path) -> str | None:
+    """For a file without a chat template: the reason, if it is that Ollama has code in the template's place."""
+    for model in local.in_ollama():
+        if model.path == path and (built_in := modelfile_of(model.name, path).built_in):
+            return (
+                f"Ollama's {model.name} has no chat template, only the {built_in}, which is code inside Ollama. Give a "
+                "template with --chat-template-file, or pull a GGUF file of the model from the hub, or use --raw."
+            )
+    return None
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from edgespec.machine import cpu, disk
 from edgespec.progress import Progress
 from edgespec.settings import Loading
 from edgespec.store import draft_kinds, drafts, gguf_files, trained
+from edgespec.store.model_files import open_model
 from edgespec.training import material, room
 from edgespec.training.corpus import Corpus
 from edgespec.training.distill import Distilled
@@ -60,7 +61,7 @@ class Result:
 
 def train(order: Order, notify: Callable[[str], None], progress: Progress) -> Result | None:
     with ExitStack() as resources:
-        target = resources.enter_context(closing(ModelFile(order.target)))
+        target = resources.enter_context(closing(open_model(order.target)))
         draft = None
         if order.draft:
             draft = resources.enter_context(closing(drafts.open_checked(target, order.draft, needs_same_tokens=True)))

@@ -12,6 +12,7 @@ from edgespec.llama.files.header import Header
 from edgespec.message import Message
 from edgespec.settings import SAMPLERS, Loading, Sampling
 from edgespec.store import ollama
+from edgespec.store.model_files import read_header
 
 SAME_NAMES = "top_k", "top_p", "min_p"
 # Fields of Sampling, by their names under general.sampling and in a Modelfile.
@@ -51,8 +52,7 @@ class Defaults:
 def defaults_of(name: str, path: Path) -> Defaults:
     """`name` is what the model was called by, since one file may have several Modelfiles."""
     defaults = Defaults()
-    with ollama.explaining(path):
-        read_file(defaults, header := Header(path))
+    read_file(defaults, header := read_header(path))
     read_modelfile(defaults, ollama.modelfile_of(name, path), header)
     return defaults
 
@@ -82,10 +82,21 @@ def read_modelfile(defaults: Defaults, modelfile: ollama.Modelfile, header: Head
     system = [Message("system", modelfile.system)] if modelfile.system else []
     defaults.messages = system + parse_messages(modelfile.messages)
     defaults.loading["lora"] = dict.fromkeys(modelfile.adapters, 1.0)
-    has_own = bool(header.metadata("tokenizer.chat_template"))
-    # Ollama writes this template for a model that was given none.
-    if modelfile.template and not (has_own and modelfile.template.strip() == "{{ .Prompt }}"):
+    read_template(defaults, modelfile, has_own=bool(header.metadata("tokenizer.chat_template")))
+
+
+def read_template(defaults: Defaults, modelfile: ollama.Modelfile, has_own: bool) -> None:
+    """Where it sets no template, the file's own is used. A file without one is refused at its first conversation."""
+    source = modelfile.template or ""
+    is_placeholder = "".join(source.split()) == "{{.Prompt}}"  # which Ollama writes for a model that was given none
+    if not source or (is_placeholder and (has_own or modelfile.built_in)):
+        return
+    if modelfile.built_in:
+        reason = f"it comes with the {modelfile.built_in}"
+    else:
         try:
-            defaults.loading["chat_template"] = ollama_template.to_jinja(modelfile.template)
+            defaults.loading["chat_template"] = ollama_template.to_jinja(source)
+            return
         except UntranslatableError as error:
-            defaults.left_out.append(f"its TEMPLATE ({error})" + ", in whose place the file's own is used" * has_own)
+            reason = str(error)
+    defaults.left_out.append(f"its TEMPLATE ({reason})" + ", in whose place the file's own is used" * has_own)
