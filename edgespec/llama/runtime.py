@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import logging
 import os
 import signal
@@ -9,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from ctypes import c_char_p, c_void_p
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -121,6 +123,24 @@ def start() -> Kernels | KernelsUnavailableError:
         return Kernels(LIBRARY, cpu_backend(), VERSION)
     except KernelsUnavailableError as error:
         return error
+    finally:
+        withhold_amx()  # last, because our kernels bring a list of their own
+
+
+def withhold_amx() -> None:
+    """Takes AMX off the list of buffer types to which llama.cpp offers weights. ggml's other repacking stays.
+
+    GCC 12 drops most of the tile configuration of ggml's AMX kernels, which then crash. Nothing tells such a build from
+    a sound one, short of running it.
+    """
+    if not (address := cpu_function(b"ggml_backend_dev_get_extra_bufts")):
+        return
+    cpu = function("ggml_backend_dev_by_name", c_void_p, c_char_p)(b"CPU")
+    types = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(cpu)  # a static array that ends with null
+    name_of = function("ggml_backend_buft_name", c_char_p, c_void_p)
+    kept = [kind for kind in itertools.takewhile(bool, types) if name_of(kind) != b"AMX"]
+    for index, kind in enumerate([*kept, None]):
+        types[index] = kind
 
 
 def has_lazy_caches() -> bool:
@@ -128,18 +148,22 @@ def has_lazy_caches() -> bool:
     return sys.platform == "linux" and isinstance(start(), Kernels)
 
 
+def cpu_function(name: bytes) -> int:
+    """The address of a function of the CPU backend, which may be a library that ggml loaded by itself. 0 if none."""
+    registry = function("ggml_backend_reg_by_name", c_void_p, c_char_p)(b"CPU")
+    look_up = function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+    return int((registry and look_up(registry, name)) or 0)
+
+
 def cpu_backend() -> ctypes.CDLL:
     """ggml tries each variant, and those that lose may stay in memory. The one in use has the registry's functions."""
-    in_use = function("ggml_backend_reg_by_name", ctypes.c_void_p, ctypes.c_char_p)(b"CPU")
-    look_up = function("ggml_backend_reg_get_proc_address", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
-    address = look_up(in_use, b"ggml_threadpool_new") if in_use else None
-    variants = loaded_backends("cpu-")
-    return next((v for v in variants if ctypes.cast(v.ggml_threadpool_new, ctypes.c_void_p).value == address), LIBRARY)
+    address, variants = cpu_function(b"ggml_threadpool_new"), loaded_backends("cpu-")
+    return next((v for v in variants if ctypes.cast(v.ggml_threadpool_new, c_void_p).value == address), LIBRARY)
 
 
 @functools.cache  # keeps the callback alive
 def on_abort(handler: Callable[[str], None]) -> object:
     """Has `handler` called when one of llama.cpp's assertions fails. The process aborts if it returns."""
-    callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(lambda message: handler(message.decode(errors="replace")))
-    function("ggml_set_abort_callback", ctypes.c_void_p, type(callback))(callback)
+    callback = ctypes.CFUNCTYPE(None, c_char_p)(lambda message: handler(message.decode(errors="replace")))
+    function("ggml_set_abort_callback", c_void_p, type(callback))(callback)
     return callback

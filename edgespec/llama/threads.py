@@ -1,10 +1,9 @@
 """The threads that compute passes. Without OpenMP, as on a Mac, ggml would otherwise start them anew for each pass."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_uint32, c_void_p
+from ctypes import POINTER, c_bool, c_int, c_uint32, c_void_p
 
-from edgespec.llama import devices
-from edgespec.llama.runtime import function
+from edgespec.llama.runtime import cpu_function, function, start
 from edgespec.settings import MAX_THREADS
 
 # After a pass, a thread spins for this many times 131,072 turns, and then sleeps. That is a few milliseconds at most,
@@ -25,27 +24,22 @@ class PoolParams(ctypes.Structure):
     )
 
 
-def of_the_cpu(name: bytes) -> int:
-    """The address of a function of the CPU backend, which may be a library that ggml loaded by itself."""
-    (cpu,) = devices.of_kind(devices.CPU)
-    registry = function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(cpu.handle)
-    return int(function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)(registry, name))
-
-
 class ThreadPool:
     """A target and its drafters share one, since they take turns. With OpenMP, ggml uses OpenMP's threads."""
 
     def __init__(self, threads: int) -> None:
-        new = ctypes.CFUNCTYPE(c_void_p, POINTER(PoolParams))(of_the_cpu(b"ggml_threadpool_new"))
+        start()
+        new = ctypes.CFUNCTYPE(c_void_p, POINTER(PoolParams))(cpu_function(b"ggml_threadpool_new"))
         self._pool: int | None = new(PoolParams(n_threads=threads, poll=POLL))
 
     def serve_context(self, context: int) -> None:
         function("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)(context, self._pool, self._pool)
 
     def serve_backend(self, backend: int) -> None:
-        ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(of_the_cpu(b"ggml_backend_cpu_set_threadpool"))(backend, self._pool)
+        set_pool = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(cpu_function(b"ggml_backend_cpu_set_threadpool"))
+        set_pool(backend, self._pool)
 
     def close(self) -> None:
         """Once all that it serves are freed."""
         pool, self._pool = self._pool, None
-        ctypes.CFUNCTYPE(None, c_void_p)(of_the_cpu(b"ggml_threadpool_free"))(pool)
+        ctypes.CFUNCTYPE(None, c_void_p)(cpu_function(b"ggml_threadpool_free"))(pool)

@@ -16,8 +16,8 @@ from edgespec.llama import devices, runtime
 from edgespec.llama.attached import Attached
 from edgespec.llama.files.header import Header
 from edgespec.llama.placement import Placement
-from edgespec.llama.runtime import function
-from edgespec.llama.threads import ThreadPool, of_the_cpu
+from edgespec.llama.runtime import cpu_function, function
+from edgespec.llama.threads import ThreadPool
 from edgespec.model import Logits, States
 
 MATRICES = ("fc.weight", "up.weight", "heads.weight", "output.weight")
@@ -129,5 +129,5 @@ class MedusaHeads:
 
 def packing_buffer_type(cpu: devices.Device) -> int:
     """Ours is the first of the CPU's extra ones."""
-    address = of_the_cpu(b"ggml_backend_dev_get_extra_bufts")
+    address = cpu_function(b"ggml_backend_dev_get_extra_bufts")
     return int(ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(cpu.handle)[0])

@@ -101,7 +101,7 @@ struct Isa {
 extern const Isa kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeon, kNeonDot, kNeonI8mm;
 
 // Whether weights are fetched from several pages at once; see compute/prefetch.h.
-#if defined(__x86_64__) && !defined(EDGESPEC_NO_BRANCHES)  // llvm-mca reads only loops without branches
+#if defined(__x86_64__)
 extern const bool kSpreadsPrefetches;
 #else
 constexpr bool kSpreadsPrefetches = false;
