@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from edgespec.errors import SetupError
 from edgespec.message import Message
 from edgespec.progress import Progress, no_progress
 from edgespec.replies import Reply, Stats
+from edgespec.sampling.mask_threads import MaskThreads, ThreadedConstraint
 from edgespec.settings import Sampling, Speculation, check_count
 
 
@@ -43,7 +45,10 @@ class EngineCore:
         self.context_size: int = models.target.context_size
         self.parallel: int = len(models.target.slots)
         self._driver = Driver(Scheduler(models.prefix_cache, models.planner))
-        self._free = weakref.finalize(self, models.close)
+        self._mask_threads, resources = MaskThreads(), ExitStack()
+        resources.callback(models.close)
+        resources.callback(self._mask_threads.close)
+        self._free = weakref.finalize(self, resources.close)
         self._free.atexit = False  # another thread may be in the middle of a pass
 
     @staticmethod
@@ -85,6 +90,8 @@ class EngineCore:
             cache_salt=request.cache_salt,
             reuses_cache=request.reuses_cache,
         )
+        if sampler.constraint and self.parallel > 1 and not running.runs_alone:
+            sampler.constraint = ThreadedConstraint(sampler.constraint, self._mask_threads)
         return Stream(self, self._driver, running, output)
 
     def check(self, sampling: Sampling, speculation: Speculation) -> None:

@@ -1,7 +1,7 @@
 """All that belongs to one reply while it is generated."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,9 +10,12 @@ from edgespec.decoding.round import Drafting, Round, Token
 from edgespec.errors import EdgespecError
 from edgespec.model import Logits, Slot, rewind
 from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
+from edgespec.sampling.mask_threads import MaskPendingError, ThreadedConstraint
 from edgespec.sampling.sampler import Sampler
 
 PAUSED_AFTER = 8  # rounds whose tokens no reader has come for
+# Seconds that one pass waits for a request's masks: beside other requests, and when only a newcomer could be held up.
+PATIENCE, PATIENCE_ALONE = 0.02, 0.25
 
 
 class Output(Protocol):
@@ -107,6 +110,21 @@ class Request:
             with self.failing_alone(Exception):
                 self.on_reading(self._to_read - self.unread, self._to_read)
 
+    def has_mask(self, is_alone: bool) -> bool:
+        """Whether its next token can be chosen now. If not, it sits out this pass."""
+        if not isinstance(masks := self.sampler.constraint, ThreadedConstraint):
+            return True
+        masks.be_patient(PATIENCE_ALONE if is_alone else PATIENCE)
+        is_ready = masks.is_ready(self.text[self.sampler.prompt_length :])
+        if not is_ready and not is_alone:
+            masks.give_way()
+        return is_ready
+
+    def wait_for_mask(self) -> None:
+        """For a moment, while no request has anything else to do."""
+        if isinstance(masks := self.sampler.constraint, ThreadedConstraint):
+            masks.wait(PATIENCE)
+
     def next_round(self) -> Round:
         assert self.slot
         limit = self.sampler.settings.max_tokens or self.slot.model.context_size
@@ -124,7 +142,7 @@ class Request:
         if self.unseen_rounds is not None:
             self.unseen_rounds += 1
         self.error = self.error or round.error
-        with self.failing_alone(EdgespecError):
+        with self.failing_alone(EdgespecError), suppress(MaskPendingError):  # the rest waits for a later round
             for token in () if self.error else round.tokens(logits):
                 self._append(token)
                 if self.finish_reason:

@@ -49,6 +49,8 @@ class Scheduler:
         running, began = self.admission.running.copy(), self._clock()
         plan = self._plan(running)
         if not (feeds := [*(round.feed() for round in plan.rounds.values()), *plan.pieces]):
+            for request in running:
+                request.wait_for_mask()
             return
         shape = shape_of(feeds)
         self._cache.make_room(shape.width)
@@ -98,7 +100,7 @@ class Scheduler:
         plan, readers, width = Pass(), [], 0
         # A cache with a limit can be rolled back only within a pass of one sure token and its guesses.
         most_unread = MAX_TREE if self._target.cache.max_rollback is None else 1
-        for request in running:
+        for request in [request for request in running if request.has_mask(is_alone=len(running) == 1)]:
             if request.stats.rounds and request.unread <= min(most_unread, self._target.chunk // 2 - width):
                 plan.rounds[request] = request.next_round()
                 plan.context += len(request.text)

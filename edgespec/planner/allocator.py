@@ -22,29 +22,16 @@ from edgespec.decoding.tree import Node
 from edgespec.drafters.base import Drafter
 from edgespec.planner.acceptance import Candidate
 from edgespec.planner.costs import MAX_WIDTH, Curve
-from edgespec.planner.draft_steps import DraftStep, DraftStepper
+from edgespec.planner.draft_steps import DraftStepper
+from edgespec.planner.draft_worth import DraftPrices, steps_worth_taking
 from edgespec.planner.experience import TARGET, Experience
 from edgespec.planner.rebuilds import Shape
-from edgespec.planner.tree_builder import Forecast, TreeBuilder
+from edgespec.planner.tree_builder import Forecast, Tip, TreeBuilder
 
 LEAST_PRICE = 0.04  # of a node: for the Python that handles it, and because the cheapest-looking width is often luck
-LEAST_GAIN = 0.03  # tokens, of asking a drafter that knows its answer already
 FALLING = 0.5  # what each of a request's nodes is expected to be worth, as a share of the one before
 SHARING = 5  # further nodes of a request, at most, that share the price of a step; later ones would add nearly nothing
 WORTH_A_PROBE = 0.65  # of its price: such a node may try a width whose cost is not trusted
-USUAL_BACKLOG = 6  # tokens
-EXPECTED_REPLY = 128  # tokens still to come, at least, over which a drafter's catching up is spread
-RUNNER_UP = 0.6  # the chance that the second guess is right where a doubtful first is not, times the hit rate
-SPREAD = 0.65  # of a guess's chance around its mean, as a share of the widest that is possible
-
-
-class Tip(NamedTuple):
-    """A node whose followers have not been guessed yet."""
-
-    tree: TreeBuilder
-    node: Node
-    chance: float  # that the target reaches it
-    worth: float  # in tokens; never more than its parent's
 
 
 class Offer(NamedTuple):
@@ -174,66 +161,18 @@ class Allocator:
         costs = self._experience.costs[name]
         own = costs.curve(sum(len(tip.tree.round.text) for tip, _ in among))
         padded = own.cheap_width(costs.rebuilds.seconds) if own and len(among) == 1 else 0
-        if not (asks := self._worth_asking(name, among, own, padded)):
+        # Until it has been timed, a drafter costs what the target would at its size.
+        curve, rate = (own, self._rate) if own else (self.curve, self._rate * among[0][1].size)
+        prices = DraftPrices(costs, curve, rate, padded, self._experience.hit_rates[name].value, self._price())
+        if not (steps := steps_worth_taking(among, prices)):
             return
-        answers = self.stepper.ask(asks, costs, padded)
+        answers = self.stepper.ask(steps, costs, padded)
         for tip, _ in among:
             if guesses := answers.get(tip.tree.round):
                 forecast = tip.tree.forecasts[tip.node]
                 forecast.offers = {name: guesses, **forecast.offers}
                 forecast.candidates = self._experience.calibration.merge(forecast.offers)
                 forecast.consulted.append(name)
-
-    def _worth_asking(
-        self, name: str, among: list[tuple[Tip, Drafter]], own: Curve | None, padded: int
-    ) -> list[DraftStep]:
-        # Until it has been timed, a drafter costs what the target would at its size.
-        curve, rate = (own, self._rate) if own else (self.curve, self._rate * among[0][1].size)
-        costs, hit_rate = self._experience.costs[name], self._experience.hit_rates[name].value
-        step_price = rate * costs.steps * curve.seconds(max(padded, len(among))) / len(among)
-        break_even = (self._price() + step_price) / max(0.01, min(hit_rate, 0.8))
-        free, useful = [], []
-        for tip, drafter in among:
-            round, known = tip.tree.round, tip.tree.forecasts[tip.node].candidates
-            gain = self._gain(tip.chance, known[0].chance if known else 0, hit_rate, step_price)
-            if gain <= LEAST_GAIN or (unread := drafter.unread(round.text, tip.node.path)) is None:
-                continue
-            ask = DraftStep(round, drafter, tip.node, unread, tip.chance / break_even)
-            if not unread:
-                free.append(ask)
-            elif gain > step_price / len(among):
-                # Falling a few tokens behind happens again and again. A longer backlog is read once, for the reply.
-                usual = min(unread, USUAL_BACKLOG)
-                good_guesses_to_come = hit_rate * min(round.room, EXPECTED_REPLY + round.drafting.generated)
-                gain -= rate * (curve.seconds(unread) - curve.seconds(usual)) / max(1, good_guesses_to_come)
-                useful.append((gain, usual, ask))
-        useful.sort(key=lambda entry: -entry[0])
-        gains = itertools.accumulate(gain for gain, _, _ in useful)
-        widths = itertools.accumulate(usual for _, usual, _ in useful)
-        profits = [0.0]
-        for count, (gain, width) in enumerate(zip(gains, widths, strict=True), 1):
-            seconds = curve.seconds(width := max(width, padded)) + costs.rebuilds.cost(Shape(width, count, count))
-            profits.append(gain - rate * costs.steps * seconds)
-        return free + [ask for _, _, ask in useful[: profits.index(max(profits))]]
-
-    def _gain(self, chance: float, known: float, hit_rate: float, step_price: float) -> float:
-        """The tokens that a better guess adds, where the best guess so far is right with chance `known`."""
-        price = self._price()
-
-        def surplus(reached: float) -> float:
-            """Of a node reached with this chance, and of the chain that would be drafted after it."""
-            total = max(0.0, reached - price)
-            while total and (following := reached * min(hit_rate, 0.8)) > price + step_price:
-                total, reached = total + following - price - step_price, following
-            return total
-
-        # A drafter knows when it is sure, so its guesses are worth more than guesses of the average chance.
-        right = known + (1 - known) * hit_rate
-        spread = SPREAD * math.sqrt(right * (1 - right) * hit_rate)
-        doubtful = right - spread
-        runner_up = surplus(chance * min(doubtful, RUNNER_UP * (1 - doubtful) * hit_rate))
-        better = (surplus(chance * min(1, right + spread)) + surplus(chance * doubtful) + runner_up) / 2
-        return better - surplus(chance * known)
 
     def _prune(self) -> None:
         """Cuts back to the best width, where nodes ran out before a step of the staircase had paid for itself."""

@@ -1,6 +1,7 @@
 """One request's tree while the allocator grows it."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from edgespec.decoding.round import Round
 from edgespec.decoding.tree import Node
@@ -47,3 +48,12 @@ class TreeBuilder:
 
     def can_grow_after(self, node: Node) -> bool:
         return self.places > 0 and not (node.path and self.round.drafting.is_end(node.token))
+
+
+class Tip(NamedTuple):
+    """A node whose followers have not been guessed yet."""
+
+    tree: TreeBuilder
+    node: Node
+    chance: float  # that the target reaches it
+    worth: float  # in tokens; never more than its parent's
