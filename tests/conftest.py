@@ -9,6 +9,7 @@ import threading
 from contextlib import ExitStack, closing, contextmanager
 
 import pytest
+import warm_python
 from helpers import OpenEngine
 from mock_hub import MockHub
 from screens import Terminal
@@ -24,7 +25,8 @@ from edgespec.store import catalog
 from edgespec.store.conversions import pull
 
 STORE = catalog.home()  # real models are pulled here once, and kept
-EDGESPEC = [sys.executable, "-m", "edgespec"]
+EDGESPEC = [warm_python.PYTHON, "-m", "edgespec"]
+COLD_EDGESPEC = [sys.executable, "-m", "edgespec"]  # for a test that looks at the process itself, by its id
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # For pytest's workers. Some tests have more threads than cores, and OpenMP would spin for milliseconds at each barrier.
@@ -50,6 +52,12 @@ def own_cores(request):
         if worker and hasattr(os, "sched_setaffinity") and request.path.parent.name != "kernels":
             cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
             stack.enter_context(on_cores(cores[int(worker.removeprefix("gw")) % len(cores) :: workers]))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_launches():
+    with warm_python.serving():
         yield
 
 
@@ -164,8 +172,8 @@ def chat(tmp_path):
     """Starts a greedy chat on a pseudo-terminal, and waits for its prompt."""
     with ExitStack() as stack:
 
-        def start(*arguments, **environment):
-            command = [*EDGESPEC, "run", *map(str, arguments)]
+        def start(*arguments, cold=False, **environment):
+            command = [*(COLD_EDGESPEC if cold else EDGESPEC), "run", *map(str, arguments)]
             command += [] if "--temp" in command else ["--temp", "0"]
             terminal = stack.enter_context(closing(Terminal(command, tmp_path, environment)))
             terminal.opening = terminal.wait()
