@@ -12,9 +12,28 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from llama_source import build_server
+from scripts.llama_source import build_server
 
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+DRAFT = ["--spec-type", "draft-simple"]
+EAGLE = ["--spec-type", "draft-eagle3"]
+LOOKUP = ["--spec-type", "ngram-simple"]
+SPECULATION = {
+    "plain": [],
+    "draft": DRAFT,
+    "draft-if-sure": [*DRAFT, "--spec-draft-n-max", "8", "--spec-draft-p-min", "0.75"],
+    "eagle-1": [*EAGLE, "--spec-draft-n-max", "1"],
+    "eagle-3": [*EAGLE, "--spec-draft-n-max", "3"],
+    "eagle-if-sure": [*EAGLE, "--spec-draft-p-min", "0.75"],
+    "lookup": LOOKUP,
+    "lookup-short": [*LOOKUP, "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "3"],
+}
+# Flash attention is llama-server's default, but on some CPUs a short context is faster without.
+SERVER_SETTINGS = {
+    name + suffix: ["--flash-attn", flash, *flags]
+    for name, flags in SPECULATION.items()
+    for suffix, flash in (("", "off"), ("-flash", "on"))
+}
 
 
 def command_for(model: Path, threads: int, context: int, slots: int = 1) -> list[str]:

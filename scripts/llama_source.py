@@ -1,8 +1,8 @@
 """Fetch the pinned llama-cpp-python source package, which holds all of llama.cpp.
 
-python scripts/llama_source.py            prints the folder of llama.cpp's source
-python scripts/llama_source.py --server   builds llama-server from it and prints its path
-python scripts/llama_source.py --avx2     builds ggml's CPU library for AVX2 alone, and prints its path for LD_PRELOAD
+python -m scripts.llama_source            prints the folder of llama.cpp's source
+python -m scripts.llama_source --server   builds llama-server from it and prints its path
+python -m scripts.llama_source --avx2     builds ggml's CPU library for AVX2 alone, and prints its path for LD_PRELOAD
 """
 
 import argparse

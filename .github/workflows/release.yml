@@ -26,7 +26,7 @@ jobs:
         run: python -m cibuildwheel --output-dir wheelhouse
       - name: Build llama-cpp-python
         run: |
-          python scripts/build_wheels.py --prepare build/llama-cpp-python
+          python -m scripts.release.build_wheels --prepare build/llama-cpp-python
           python -m cibuildwheel --config-file packaging/llama-cpp-python.toml --output-dir wheelhouse build/llama-cpp-python
       - name: Install them
         run: |

@@ -3,7 +3,6 @@
 import functools
 import random
 
-import llama_source
 import numpy as np
 import pytest
 from fakes import FakeModel
@@ -29,6 +28,7 @@ from edgespec.llama.tokens.token_table import TokenTable
 from edgespec.planner.experience import Experience
 from edgespec.planner.planner import Planner
 from edgespec.sampling.sampler import Sampler
+from scripts import llama_source
 
 KINDS = ["llama-bpe", "starcoder", "llama-spm", "gemma-4"]  # two with byte-level BPE, and two with byte fallback
 PAIRS = [("llama-bpe", "starcoder"), ("starcoder", "llama-bpe"), ("llama-spm", "starcoder"), ("llama-bpe", "llama-spm")]

@@ -3,7 +3,6 @@
 import json
 import re
 
-import llama_source
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
@@ -17,6 +16,7 @@ from edgespec.llama.files import architectures
 from edgespec.model import Branch
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling, Speculation
+from scripts import llama_source
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 140).tolist()
 FEW = list(range(261, 269))

@@ -1,15 +1,15 @@
 """Each kind of published head gives the guesses that llama-server makes from the same files."""
 
-import compare_heads
-import llama_source
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 from tiny_heads import write_pair
 from tiny_models import TOKENS
 
+from scripts import head_guesses, llama_source
+
 pytestmark = pytest.mark.skipif(
-    not llama_source.server_path().exists(), reason="llama-server is not built: python scripts/llama_source.py --server"
+    not llama_source.server_path().exists(), reason="llama-server is not built: python -m scripts.llama_source --server"
 )
 PROMPT = np.random.default_rng(0).integers(5, len(TOKENS), 70).tolist()
 WINDOW = {"attention.sliding_window": 24, "attention.sliding_window_pattern": [True, False]}
@@ -45,9 +45,9 @@ CASES = {
 def test_the_guesses_are_llama_servers(tmp_path, variant, family, length, first, options):
     """With F32 weights, two programs round so nearly alike that hardly any tie turns."""
     pair = write_pair(tmp_path, variant, family, kind=Kind.F32, **options)
-    rounds = compare_heads.rounds_of_server(*pair, PROMPT, length, 40)
+    rounds = head_guesses.rounds_of_server(*pair, PROMPT, length, 40)
     assert len({round.guesses for round in rounds}) > 10
     for kernels in ("auto", "stock"):
-        same, near_ties, different = compare_heads.compare(*pair, rounds, kernels, 0.98, first)
+        same, near_ties, different = head_guesses.compare(*pair, rounds, kernels, 0.98, first)
         print(f"{kernels}: {same} the same, {near_ties} near ties, {different} differ")
         assert different == 0 and same > 80 and near_ties <= 0.02 * same

@@ -12,7 +12,8 @@ import cmake
 import ninja
 import numpy as np
 import pytest
-from llama_source import CACHE, ROOT
+
+from scripts.llama_source import CACHE, ROOT
 
 IS_X86 = platform.machine() in ("x86_64", "AMD64")
 SANITIZE = (

@@ -6,12 +6,13 @@ from dataclasses import replace
 import gguf
 import kernel_driver
 import kernel_reference as reference
-import llama_source
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import block_diag
+
+from scripts import llama_source
 
 # Where the half-precision scale, and min, lie in each type's block.
 HALVES = {

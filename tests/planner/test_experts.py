@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 import pytest
-from simulation import MACHINES, Simulation
 from test_planner import CODE, POEM, VOCAB, recording
 
 from edgespec.llama.files.experts import size_read
@@ -12,6 +11,7 @@ from edgespec.llama.files.header import Header
 from edgespec.planner.costs import DENSE, Costs, prior_of
 from edgespec.planner.experience import TARGET
 from edgespec.store import drafts
+from scripts.planner.simulation import MACHINES, Simulation
 
 EXPERT = 3 * 256 * 512 * 34 // 32  # bytes, in one layer
 

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 from helpers import ask
-from simulation import MACHINES, Recording, Simulation
 
 from edgespec.drafters.base import Guesses
 from edgespec.planner.acceptance import Calibration
@@ -13,6 +12,7 @@ from edgespec.planner.allocator import Allocator
 from edgespec.planner.cost_cache import CostCache
 from edgespec.planner.costs import Costs
 from edgespec.planner.experience import TARGET
+from scripts.planner.simulation import MACHINES, Recording, Simulation
 
 VOCAB = 2000
 CODE, POEM, NOISE = 0.9, 0.5, 0.0  # how often the draft is right

@@ -5,7 +5,6 @@ import itertools
 import llama_cpp
 import numpy as np
 import pytest
-from simulation import MACHINES, PASS, Simulation
 from test_planner import CODE, NOISE, POEM, VOCAB, measured_costs, recording
 
 from edgespec.model import Branch, Feed
@@ -13,6 +12,7 @@ from edgespec.planner.cost_cache import CostCache
 from edgespec.planner.costs import Curve
 from edgespec.planner.experience import TARGET
 from edgespec.planner.rebuilds import Rebuilds, shape_of
+from scripts.planner.simulation import MACHINES, PASS, Simulation
 
 
 def with_rebuilds(machine, cost, draft_size=0.11):

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 import jsonschema
 import openai
-from agent_task import STEPS, SYSTEM, TOOLS
-from llama_server import command_for, serving, serving_edgespec
-from llama_source import source_folder
 
 import edgespec
 from edgespec.cli import files
 from edgespec.machine import cpu
+from scripts.llama_server import command_for, serving, serving_edgespec
+from scripts.llama_source import source_folder
+from scripts.measure.agent_task import STEPS, SYSTEM, TOOLS
 
 CONTEXT, REPLY_TOKENS = 8192, 128
 PEERS = {

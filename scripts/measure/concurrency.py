@@ -20,15 +20,15 @@ from functools import partial
 from pathlib import Path
 
 import httpx
-import llama_server
-import measure_server
-from compare_llama_server import SERVER_SETTINGS
-from llama_source import source_folder
 
 from edgespec import Message
 from edgespec.chat.messages import as_json
 from edgespec.cli import bench_runs, files, terminal
 from edgespec.machine import cpu
+from scripts import llama_server
+from scripts.llama_server import SERVER_SETTINGS
+from scripts.llama_source import source_folder
+from scripts.measure.server import serving
 
 Server = Callable[[], AbstractContextManager[str]]  # gives the URL of its API
 Conversation = Sequence[Message]
@@ -89,7 +89,7 @@ def decode_speed(answers: Sequence[Answer], at_once: bool) -> float:
 
 @contextmanager
 def edgespec_server(flags: list[str]) -> Iterator[str]:
-    with measure_server.serving(flags) as client:
+    with serving(flags) as client:
         yield str(client.base_url).rstrip("/")
 
 

@@ -1,7 +1,7 @@
 """Records a target's and a draft's outputs once, and replays them against the planner on simulated machines.
 
-python scripts/replay_planner.py record smollm2:1.7b smollm2:135m recording.json
-python scripts/replay_planner.py replay recording.json
+python -m scripts.planner.replay record smollm2:1.7b smollm2:135m recording.json
+python -m scripts.planner.replay replay recording.json
 """
 
 import argparse
@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-from simulation import MACHINES, Recording, Simulation, Top
 
 from edgespec.cli import bench_runs, files
 from edgespec.cli.bench_report import show_tables, table_of
@@ -22,6 +21,7 @@ from edgespec.engine.loading.loader import Models
 from edgespec.llama.context import LlamaModel
 from edgespec.sampling.sampler import top_ids
 from edgespec.settings import Loading, Sampling, Speculation
+from scripts.planner.simulation import MACHINES, Recording, Simulation, Top
 
 TUNING_PROMPTS = Path(__file__).with_name("tuning_prompts.jsonl")  # the benchmark's are kept for measuring
 

@@ -1,6 +1,6 @@
 """Renders conversations with every chat template in llama.cpp's source, and compares with llama-server.
 
-python scripts/check_templates.py smollm2:135m     any model will do: it lends its vocabulary
+python -m scripts.check.templates smollm2:135m     any model will do: it lends its vocabulary
 """
 
 import argparse
@@ -10,13 +10,12 @@ import urllib.error
 from contextlib import closing
 from pathlib import Path
 
-import llama_source
-from llama_server import post, serving
-
 from edgespec.chat.messages import parse_messages
 from edgespec.cli import files
 from edgespec.errors import EdgespecError
 from edgespec.llama.files.model_file import ModelFile
+from scripts import llama_source
+from scripts.llama_server import post, serving
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 TURNS = [

@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from llama_source import ROOT, source_folder
+from scripts.llama_source import ROOT, source_folder
 
 ARCHITECTURES = ("x86_64", "aarch64")
 # ggml's CPU backends that are built. One for SME needs GCC 14, and the others left out are near to one of these.

@@ -1,13 +1,9 @@
 """Compares a head's guesses with those that llama-server makes from the same two files.
 
-python scripts/compare_heads.py TARGET HEAD [--draft-length N]
-
 llama-server writes a greedy reply, and its log shows each batch that it verifies. edgespec's drafter is then asked for
-its best guess at each place of each of those batches. The exit status is 1 if any differs by more than a near tie
-on the stock kernels. edgespec's own round quantised products differently, which may reorder a lattice's candidates.
+its best guess at each place of each of those batches.
 """
 
-import argparse
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,17 +11,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from llama_server import command_for, post, serving
-
 from edgespec.engine.loading.loader import Models
 from edgespec.llama.files.header import Header
 from edgespec.model import rewind
 from edgespec.sampling.sampler import Sampler
-from edgespec.settings import KERNELS, Loading, Sampling
+from edgespec.settings import Loading, Sampling
 from edgespec.store.draft_kinds import method_of
+from scripts.llama_server import command_for, post, serving
 
 CONTEXT = 1024
-PROMPT = "Write a function that merges two sorted lists, and then explain step by step why it takes linear time."
 TYPES = {"dflash": "draft-dflash", "eagle": "draft-eagle3", "nextn": "draft-mtp", "assistant": "draft-mtp"}
 TOKEN = re.compile(r"(\d+): id = +(\d+) \(.*?\), pos = +(\d+), [^\n]*output = (\d)", re.S)
 
@@ -100,25 +94,3 @@ def compare(target: Path, head: Path, rounds: list[Round], kernels: str, tie: fl
                 else:
                     different += 1
     return Agreement(same, near_ties, different)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("target", type=Path)
-    parser.add_argument("head", type=Path)
-    parser.add_argument("--draft-length", type=int, default=7, help="for a block head, the guesses of its first block")
-    parser.add_argument("--tokens", type=int, default=64, help="of the reply")
-    parser.add_argument("--prompt", default=PROMPT)
-    parser.add_argument(
-        "--tie", type=float, default=0.9, help="the share of the best guess's chance that is a near tie"
-    )
-    options = parser.parse_args()
-    rounds = rounds_of_server(options.target, options.head, options.prompt, options.draft_length, options.tokens)
-    found = {kernels: compare(options.target, options.head, rounds, kernels, options.tie) for kernels in KERNELS}
-    for kernels, (same, near_ties, different) in found.items():
-        print(f"--kernels {kernels}: {len(rounds)} rounds, {same} the same, {near_ties} near ties, {different} differ")
-    raise SystemExit(not rounds or found["stock"].different > 0)
-
-
-if __name__ == "__main__":
-    main()

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from llama_server import LOOPBACK, serving_edgespec
-from llama_source import source_folder
+from scripts.llama_server import LOOPBACK, serving_edgespec
+from scripts.llama_source import source_folder
 
 TOPICS = (
     *("basic", "chat_completion", "compat_anthropic", "compat_oai_responses", "completion", "ctx_shift", "ignore_eos"),

@@ -1,6 +1,6 @@
 """Installs the wheels of build_wheels.py without a compiler, and runs them: here, and on emulated CPUs.
 
-install   times the installation into FOLDER, which scripts/compare_release.py can then compare with a native build
+install   times the installation into FOLDER, which `scripts.compare release` can then set beside a native build
 x86       runs that installation under qemu-user as a Haswell, and as a Nehalem, which has no AVX2
 arm       installs into FOLDER's ARM Python under qemu-user, and runs as the CPUs of a Raspberry Pi 4 and 5
 
@@ -16,16 +16,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from llama_source import ROOT
-
 from edgespec.cli import files
+from scripts.llama_source import ROOT
 
 ARM_SYSTEM = "/usr/aarch64-linux-gnu"  # Debian's libraries for cross-compiling
 
 
 def wheels(wheelhouse: Path, architecture: str) -> list[Path]:
     if len(found := list(wheelhouse.glob(f"*{architecture}.whl"))) != 2:
-        raise SystemExit(f"{wheelhouse} needs the two wheels for {architecture}. Run scripts/build_wheels.py.")
+        raise SystemExit(
+            f"{wheelhouse} needs the two wheels for {architecture}. Run python -m scripts.release.build_wheels"
+        )
     return found
 
 

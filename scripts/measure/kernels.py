@@ -34,8 +34,9 @@ from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu
 from edgespec.model import MAX_OUTPUTS, Slot
+from scripts.llama_source import ROOT
 
-DOCS = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
+DOCS = sorted((ROOT / "docs").glob("*.md"))
 
 
 class Work:

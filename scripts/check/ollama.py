@@ -1,6 +1,6 @@
 """Has Ollama create a model for each template in Go's language, and compares its prompts with edgespec's.
 
-python scripts/check_ollama.py smollm2:135m *.gotmpl     any model will do; `ollama` must be on the path
+python -m scripts.check.ollama smollm2:135m *.gotmpl     any model will do; `ollama` must be on the path
 
 `ollama show --template NAME` prints a model's template. The script runs an Ollama of its own, with a temporary store.
 """
@@ -13,14 +13,13 @@ import urllib.error
 from contextlib import closing
 from pathlib import Path
 
-from check_templates import CONVERSATIONS, SYSTEM, TURNS, differing_parts
-from llama_server import free_port, post, running
-
 from edgespec.chat.messages import parse_messages
 from edgespec.chat.options import ChatOptions
 from edgespec.cli import files
 from edgespec.engine.loading.defaults import defaults_of
 from edgespec.llama.files.model_file import ModelFile
+from scripts.check.templates import CONVERSATIONS, SYSTEM, TURNS, differing_parts
+from scripts.llama_server import free_port, post, running
 
 # Also a reply to continue, two messages in a row from the user, and a late system message.
 CASES = [*CONVERSATIONS, TURNS[:2], [TURNS[0], TURNS[2]], [SYSTEM, *TURNS[:2], SYSTEM, TURNS[2]]]

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from llama_source import ROOT, abi_check_command, pinned_version, source_folder
+from scripts.llama_source import ROOT, abi_check_command, pinned_version, source_folder
 
 # Lists whose entries matter, each with its file and the pattern of an entry.
 LISTS = {

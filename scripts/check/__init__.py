@@ -1,0 +1,1 @@
+"""Whether edgespec agrees with llama.cpp and Ollama, on their own material."""

@@ -1,0 +1,1 @@
+"""How fast one part of edgespec is."""

@@ -1,0 +1,1 @@
+"""The wheels, the pin of llama.cpp, and the generated files that are committed."""
