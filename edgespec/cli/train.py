@@ -46,7 +46,7 @@ def train(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
 
     from edgespec.cli import bench_runs
     from edgespec.machine import disk
-    from edgespec.store import catalog, local
+    from edgespec.store import local
 
     if flags["output"]:
         disk.check_is_new(flags["output"])
@@ -58,7 +58,7 @@ def train(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     from edgespec.training.material import Material
 
     given = {name: flags[name] for name in ("kind", "output", "minutes", "tokens", "threads")}
-    work = flags["work"] or catalog.home() / "training"
+    work = flags["work"] or training.usual_work_folder()
     order = training.Order(
         target=target, draft=next(iter(drafts), None), material=Material(prompts, texts), work=work, **given
     )

@@ -1,15 +1,24 @@
-"""What the target said and thought, on disk. Every kind of drafter learns from the same folder."""
+"""What the target said and thought, on disk. Every kind of drafter learns from the same folder.
+
+It may hold the user's own text, so only its owner may read it.
+"""
 
 import json
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
+
+from edgespec.errors import EdgespecError
+from edgespec.machine import disk
 
 VERSION = 1
 TOP = 16  # of the target's likeliest tokens, at each position
+SCRATCH = ".unfinished-"
 
 
 @dataclass(frozen=True)
@@ -55,11 +64,48 @@ class Corpus:
         return {int(path.stem.split("-")[1]) for path in self.files()}
 
     def add(self, number: int, held_out: bool, example: Example) -> None:
-        with (scratch := self.folder / "unfinished").open("wb") as file:
+        name = f"{'held' if held_out else 'train'}-{number:08}-{example.scored.sum()}.npz"
+        with disk.replacing(self.folder / name, SCRATCH) as file:
             np.savez(file, **{field.name: getattr(example, field.name) for field in fields(example)})
-        os.replace(scratch, self.folder / f"{'held' if held_out else 'train'}-{number:08}-{example.scored.sum()}.npz")
 
     def note(self, seconds: float) -> None:
         self.seconds = seconds
-        (scratch := self.folder / "unfinished").write_text(json.dumps({"seconds": seconds}))
-        os.replace(scratch, self._manifest)
+        with disk.replacing(self._manifest, SCRATCH) as file:
+            file.write(json.dumps({"seconds": seconds}).encode())
+
+
+@contextmanager
+def opened_corpus(folder: Path) -> Iterator[Corpus]:
+    """For this run alone."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        make_private(folder)
+    except PermissionError as error:
+        raise EdgespecError(
+            f"Cannot keep the corpus in {folder} from other users: {error.strerror}. Give --work a folder of yours."
+        ) from error
+    try:
+        with FileLock(folder / "lock", timeout=0, mode=0o600):
+            disk.sweep(folder, SCRATCH, is_alone=True)
+            yield Corpus(folder)
+    except Timeout:
+        raise EdgespecError(
+            f"Another `edgespec train` is at work in {folder}. Wait for it, or give another --work."
+        ) from None
+
+
+def make_private(folder: Path) -> None:
+    """Its files too, since a copy of one keeps its permissions."""
+    folder.chmod(0o700)
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):  # another run has just renamed it
+            if path.is_file() and not path.is_symlink() and path.stat().st_mode & 0o077:
+                path.chmod(0o600)
+
+
+def make_all_private(work: Path) -> None:
+    """The corpora in a folder. It may hold other things too, and other users' corpora, which all stay as they are."""
+    for folder in work.glob("[0-9a-f]" * 16):
+        with suppress(OSError):
+            if not folder.is_symlink() and any(folder.glob("*-*-*.npz")):
+                make_private(folder)

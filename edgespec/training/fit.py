@@ -1,14 +1,14 @@
 """Fits a student to the corpus within a time, and can go on after an interruption."""
 
-import os
 import time
 from pathlib import Path
 
 import torch
 
+from edgespec.machine import disk
 from edgespec.progress import Progress
 from edgespec.training.batches import Batch, groups, join, shuffled_groups
-from edgespec.training.corpus import Corpus
+from edgespec.training.corpus import SCRATCH, Corpus
 from edgespec.training.student import Student
 
 BATCH_TOKENS = {"cpu": 768, "mps": 4096, "cuda": 8192}
@@ -92,6 +92,5 @@ class Trainer:
 
     def _save(self) -> None:
         state = {"student": self._student.state_dict(), "optimizer": self._optimizer.state_dict()}
-        with (scratch := self._checkpoint.with_suffix(".unfinished")).open("wb") as file:
+        with disk.replacing(self._checkpoint, SCRATCH) as file:
             torch.save(state | {"counts": (self.seconds, self.progress, self.tokens)}, file)
-        os.replace(scratch, self._checkpoint)

@@ -32,6 +32,11 @@ class Material:
     prompts: Sequence[Sequence[Message]] = ()
     texts: Sequence[str] = ()
 
+    @property
+    def is_own(self) -> bool:
+        """Otherwise the built-in prompts are used."""
+        return bool(self.prompts or self.texts)
+
     def key(self, target: ModelFile) -> str:
         """Names its corpus. A model with a merged LoRA has its base's fingerprint, so the name counts too."""
         identity = corpus.VERSION, trained.fingerprint(target), target.metadata("general.name"), self
@@ -76,8 +81,7 @@ def write_corpus(
         sources += [
             (given(start + text[at : at + PASSAGE_TOKENS]), False) for at in range(0, len(text) - 2, PASSAGE_TOKENS)
         ]
-    is_built_in = not material.prompts and not material.texts
-    if is_built_in:
+    if not material.is_own:
         sources = [(functools.partial(encode, [Message("user", text)], length), True) for text in prompts.built_in()]
     if len(sources) < 2:
         raise EdgespecError(
@@ -85,7 +89,7 @@ def write_corpus(
         )
 
     def follow_up(reply: str, seed: int) -> list[int] | None:
-        text = prompts.about(reply, seed) if is_built_in else None
+        text = None if material.is_own else prompts.about(reply, seed)
         return encode([Message("user", text)], length) if text else None
 
     with closing(load_side_by_side(target, length, threads)) as model:

@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 
 from edgespec.engine.loading.loader import Models
 from edgespec.errors import EdgespecError
@@ -17,10 +16,10 @@ from edgespec.llama.files.model_file import ModelFile
 from edgespec.machine import cpu, disk
 from edgespec.progress import Progress
 from edgespec.settings import Loading
-from edgespec.store import draft_kinds, drafts, gguf_files, trained
+from edgespec.store import catalog, draft_kinds, drafts, gguf_files, trained
 from edgespec.store.model_files import open_model
 from edgespec.training import material, room
-from edgespec.training.corpus import Corpus
+from edgespec.training.corpus import Corpus, make_all_private, opened_corpus
 from edgespec.training.distill import Distilled
 from edgespec.training.eagle import Eagle
 from edgespec.training.fit import Trainer
@@ -59,7 +58,13 @@ class Result:
     trial: Trial
 
 
+def usual_work_folder() -> Path:
+    return catalog.home() / "training"
+
+
 def train(order: Order, notify: Callable[[str], None], progress: Progress) -> Result | None:
+    for work in {order.work, usual_work_folder()}:
+        make_all_private(work)
     with ExitStack() as resources:
         target = resources.enter_context(closing(open_model(order.target)))
         draft = None
@@ -101,21 +106,11 @@ def train(order: Order, notify: Callable[[str], None], progress: Progress) -> Re
                     "The draft does not fit in memory beside its target. Free some, and run this again."
                 )
             trial = try_out(models, corpus, progress)
+        if order.material.is_own:  # weights can give away the text that they were fitted to
+            made.chmod(0o600)
         made.replace(order.output)
         checkpoint.unlink()
         return Result(before, acceptance, trial)
-
-
-@contextmanager
-def opened_corpus(folder: Path) -> Iterator[Corpus]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / "lock", timeout=0):
-            yield Corpus(folder)
-    except Timeout:
-        raise EdgespecError(
-            f"Another `edgespec train` is at work in {folder}. Wait for it, or give another --work."
-        ) from None
 
 
 @contextmanager
