@@ -2,14 +2,14 @@
 
 import json
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import click
 
 from edgespec.cli import options, terminal
 from edgespec.errors import EdgespecError
-from edgespec.llama.files.parts import parts_of
+from edgespec.llama.files.parts import paths_of
 
 
 @click.command(
@@ -84,25 +84,20 @@ def list_models(of_catalog: bool, as_json: bool) -> None:
 
 def local_rows() -> list[dict[str, object]]:
     from edgespec.store import drafts, local
+    from edgespec.store.outlines import Outlines
 
     rows: list[dict[str, object]] = []
-    pairs = drafts.pairs(models := list(local.models()))
-    for model in models:
-        size = sum(os.path.getsize(model.path.with_name(part)) for part in parts_of(model.path.name))
-        purpose = trained_for(model.path) if model.owner == local.OWN and model.name.endswith(".gguf") else None
-        row = {"name": model.name, "size": size, "owner": model.owner, "trained": purpose}
-        rows.append(row | {"draft": pairs.get(os.path.realpath(model.path)), "path": str(model.path)})
+    pairs = drafts.pairs(models := local.models())
+    with closing(Outlines()) as outlines:
+        for model in models:
+            size, purpose = sum(map(os.path.getsize, paths_of(model.path))), None
+            with suppress(EdgespecError):  # a damaged file is listed all the same, so that it can be removed
+                is_loose = model.owner == local.OWN and model.name.endswith(".gguf")
+                if is_loose and (outline := outlines.of(model.path)) and outline.record:
+                    purpose = f"{outline.record.kind} for {outline.record.target_name}"
+            row = {"name": model.name, "size": size, "owner": model.owner, "trained": purpose}
+            rows.append(row | {"draft": pairs.get(os.path.realpath(model.path)), "path": str(model.path)})
     return rows
-
-
-def trained_for(path: Path) -> str | None:
-    from edgespec.llama.files.header import Header
-    from edgespec.store.trained import record_of
-
-    with suppress(EdgespecError):  # a damaged file is listed all the same, so that it can be removed
-        if record := record_of(Header(path)):
-            return f"{record.kind} for {record.target_name}"
-    return None
 
 
 def catalog_rows() -> list[dict[str, object]]:

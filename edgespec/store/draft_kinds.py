@@ -17,6 +17,7 @@ from edgespec.llama.heads.head_formats import (
     kv_heads,
 )
 from edgespec.llama.heads.trace import LAST_STATE
+from edgespec.llama.tokens.vocabulary_match import first_difference
 from edgespec.store.model_files import open_model, read_header
 from edgespec.store.trained import fingerprint, name_of, record_of
 
@@ -74,6 +75,14 @@ def why_no_states(target: Header) -> str | None:
     if target.architecture in architectures.WITH_LAYER_INPUTS:
         return None
     return f"llama.cpp does not show the hidden states of {target.architecture} models"
+
+
+def why_not(target: Header, draft: Header, needs_same_tokens: bool = False) -> str | None:
+    if reason := mismatch(target, draft):
+        return reason
+    if method_of(draft) == "draft" and not needs_same_tokens:
+        return None
+    return (difference := first_difference(target, draft)) and f"the vocabularies differ: {difference}"
 
 
 def mismatch(target: Header, draft: Header) -> str | None:

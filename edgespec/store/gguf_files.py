@@ -13,8 +13,10 @@ from edgespec.llama.files.header import Header
 Metadata = dict[str, tuple[Any, list[gguf.GGUFValueType]]]
 Tensors = dict[str, tuple[NDArray[Any], gguf.GGMLQuantizationType]]
 TYPES = {
-    **{str: gguf.GGUFValueType.STRING, bool: gguf.GGUFValueType.BOOL},
-    **{int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32},
+    str: gguf.GGUFValueType.STRING,
+    bool: gguf.GGUFValueType.BOOL,
+    int: gguf.GGUFValueType.UINT32,
+    float: gguf.GGUFValueType.FLOAT32,
 }
 
 

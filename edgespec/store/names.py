@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.files.parts import parts_of
+from edgespec.llama.files.parts import parts_of, paths_of
 from edgespec.progress import Progress
 from edgespec.settings import WEIGHT_TYPES
 from edgespec.store import catalog, checkpoints, folders, hub_names, local, published
@@ -138,7 +138,7 @@ def removable_files(name: str) -> list[Path]:
     model = next((model for model in own if model.path == path), None) or find_named(name, own)
     source, files = None if model else source_of(name), []
     if model:
-        files = [model.path.with_name(part) for part in parts_of(model.path.name)]
+        files = paths_of(model.path)
     elif isinstance(source, HubName):
         # NAME.gguf.VERSION.part
         begun = {p: p.relative_to(source.folder).as_posix() for p in source.folder.rglob("*.gguf*")}
@@ -161,7 +161,7 @@ def heads_left_by(files: Collection[Path]) -> list[Path]:
         own = {other.file: other.path for other in beside if other.owner == local.OWN}
         needed = {head for other in beside for head in published.heads_for(other.file, own)}
         paths = [own[head] for head in published.heads_for(model.file, own) if head not in needed]
-        heads += [path.with_name(part) for path in paths for part in parts_of(path.name)]
+        heads += [part for path in paths for part in paths_of(path)]
         if published.kind_of(model.file) is None and all(published.kind_of(o.file) is not None for o in beside):
             heads += unfinished_heads(model.path)
     return list(dict.fromkeys(heads))

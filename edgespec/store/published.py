@@ -4,11 +4,10 @@ A head's file does not say which model it is for. As in llama.cpp, its name and 
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from edgespec.llama.files.parts import parts_of
-from edgespec.store import local
 from edgespec.store.hub_names import HEAD_MARKS, QUANT, bits_of, quantisation_of
 from edgespec.store.local import LocalModel
 
@@ -51,9 +50,9 @@ def on_the_hub(target: Path, models: Iterable[LocalModel]) -> LocalModel | None:
     return next((model for model in models if model.repository and os.path.realpath(model.path) == real), None)
 
 
-def heads_beside(target: Path) -> list[Path]:
-    """The heads on this machine from the target's repository, best first. It reads no file, and never downloads."""
-    if not (model := on_the_hub(target, models := local.models())):
+def heads_beside(target: Path, models: Sequence[LocalModel]) -> list[Path]:
+    """The heads among `models` from the target's repository, best first. It reads no file, and never downloads."""
+    if not (model := on_the_hub(target, models)):
         return []
     repository = str(model.repository).lower()
     # If several programs have a file, the copy in the target's own snapshot comes last, and so wins.

@@ -10,9 +10,14 @@ from conftest import EDGESPEC
 from helpers import check_refusal
 from huggingface_hub import constants
 
-from edgespec.store.published import heads_beside, heads_for, lone_head
+from edgespec.store import local, published
+from edgespec.store.published import heads_for, lone_head
 
 NAME = "hf.co/maker/m-GGUF"
+
+
+def heads_beside(target):
+    return published.heads_beside(target, local.models())
 
 
 @pytest.mark.parametrize(

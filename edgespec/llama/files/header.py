@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import weakref
+import zlib
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,14 +15,12 @@ from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError
 from edgespec.llama import runtime
-from edgespec.llama.files.parts import parts_of
+from edgespec.llama.files.parts import paths_of
 from edgespec.llama.runtime import function
 
 # By GGUF's number for each type.
-INTEGERS: dict[int, Any] = {
-    **{0: ctypes.c_uint8, 1: ctypes.c_int8, 2: ctypes.c_uint16, 3: ctypes.c_int16, 4: ctypes.c_uint32},
-    **{5: ctypes.c_int32, 7: ctypes.c_bool, 10: ctypes.c_uint64, 11: c_int64},
-}
+INTEGERS: dict[int, Any] = {0: ctypes.c_uint8, 1: ctypes.c_int8, 2: ctypes.c_uint16, 3: ctypes.c_int16}
+INTEGERS |= {4: ctypes.c_uint32, 5: ctypes.c_int32, 7: ctypes.c_bool, 10: ctypes.c_uint64, 11: c_int64}
 SCALARS = INTEGERS | {6: ctypes.c_float, 12: ctypes.c_double}
 STRING, ARRAY = 8, 9
 TOKENS = b"tokenizer.ggml.tokens"
@@ -30,6 +29,10 @@ TOO_NEW = (
     f"It may be too new for edgespec's llama.cpp, which is that of llama-cpp-python {runtime.VERSION}. "
     "Upgrade edgespec, or choose another model."
 )
+
+
+class FlawedFileError(EdgespecError):
+    """The file's content is at fault, so it would fail in the same way again."""
 
 
 class Tensor(NamedTuple):
@@ -75,9 +78,9 @@ class Parsed:
             read = function("gguf_init_from_file", c_void_p, c_char_p, InitParams)
             self._gguf = read(os.fsencode(path), InitParams(no_alloc=True))
         if not self._gguf:
-            raise EdgespecError(
-                f"Cannot load {path}: {call.reason}. {TOO_NEW if 'ggml type' in call.reason else DAMAGED}"
-            )
+            if "ggml type" in call.reason:
+                raise FlawedFileError(f"Cannot load {path}: {call.reason}. {TOO_NEW}")
+            raise EdgespecError(f"Cannot load {path}: {call.reason}. {DAMAGED}")
         weakref.finalize(self, function("gguf_free", None, c_void_p), self._gguf)
 
         self.tensors: dict[str, Tensor] = {}
@@ -91,7 +94,7 @@ class Parsed:
             needed = offset + size
         self.size = path.stat().st_size
         if self.size < needed:
-            raise EdgespecError(f"{path} is truncated: it has {self.size:,} of {needed:,} bytes. Download it again.")
+            raise FlawedFileError(f"{path} is truncated: it has {self.size:,} of {needed:,} bytes. Download it again.")
 
     def metadata(self) -> dict[str, str | list[int]]:
         """Single values as llama.cpp spells them, and arrays of integers. Other arrays are left empty."""
@@ -134,7 +137,7 @@ class Header:
     """A model's, with all parts of a split one."""
 
     def __init__(self, path: Path) -> None:
-        paths = [path.with_name(name) for name in parts_of(path.name)] if path.name else [path]
+        paths = paths_of(path)
         if missing := [part for part in paths if len(paths) > 1 and not part.exists()]:
             raise EdgespecError(f"{missing[0]} is missing. A split model needs all {len(paths)} parts in one folder.")
         self.path = paths[0]
@@ -202,8 +205,8 @@ class Header:
 
     @functools.cached_property
     def token_hashes(self) -> bytes:
-        """An int64 for each token, which holds within this process. Models of one vocabulary share one copy."""
-        return interned(np.fromiter(map(hash, self.tokens), np.int64).tobytes())
+        """An int64 for each token. Models of one vocabulary share one copy."""
+        return interned(np.fromiter(map(zlib.crc32, self.tokens), np.int64).tobytes())
 
     @functools.cached_property
     def weight_types(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """The names of a model that is split over several files, as llama-gguf-split writes them."""
 
 import re
+from pathlib import Path
 
 
 def parts_of(name: str) -> list[str]:
@@ -8,3 +9,7 @@ def parts_of(name: str) -> list[str]:
     if not (split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)) or not int(split[2]):
         return [name]
     return [f"{split[1]}-{number:05}-of-{split[2]}.gguf" for number in range(1, int(split[2]) + 1)]
+
+
+def paths_of(model: Path) -> list[Path]:
+    return [model.with_name(name) for name in parts_of(model.name)] if model.name else [model]
