@@ -19,6 +19,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("EDGESPEC_DEV_CACHE", Path.home() / ".cache" / "edgespec-dev"))
+# GCC 12 believes that _tile_loadconfig reads 8 of its 64 bytes, and drops the stores to the others. ggml then crashes.
+AMX_BARRIER = """#ifdef __AMX_TILE__
+#include <immintrin.h>
+#define _tile_loadconfig(p) do { __asm__ volatile("" : : "r"(p) : "memory"); _tile_loadconfig(p); } while (0)
+#endif
+"""
 
 
 def pinned_version() -> str:
@@ -60,31 +66,38 @@ def abi_check_command(source: Path, program: Path) -> list[str | Path]:
     return ["c++", *flags, ROOT / "tests/kernels/check_abi.cpp", "-o", program]
 
 
-def server_path() -> Path:
-    """Where llama-server is once it has been built."""
-    return CACHE / f"llama-server-{pinned_version()}-{cpu_key()}" / "bin" / "llama-server"
+def build(folder: Path, target: str, *options: str) -> None:
+    """One that was interrupted goes on where it stopped."""
+    programs = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # the test extra has CMake and Ninja
+    if not (cmake := shutil.which("cmake", path=programs)):
+        raise SystemExit("Building llama.cpp needs CMake. Run pip install -e '.[test]'.")
+    if ninja := shutil.which("ninja", path=programs):
+        options += ("-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}")
+    if not (folder / "build.ninja").exists() and not (folder / "Makefile").exists():
+        run(cmake, "-S", source_folder(), "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *options)
+    run(cmake, "--build", folder, "--target", target, "--parallel", str(os.cpu_count()))
 
 
 def build_server() -> Path:
     """llama.cpp's own release build for this CPU, less the parts that need the network."""
-    server = server_path()
-    build = server.parent.parent
-    if not server.exists():
+    folder = CACHE / f"llama-server-{pinned_version()}-{cpu_key()}"
+    if not (server := folder / "bin" / "llama-server").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (header := folder / "amx_barrier.h").exists():  # a newer one would have everything compiled again
+            header.write_text(AMX_BARRIER, "utf-8")
         off = ["LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_OPENSSL", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI"]
-        run("cmake", "-S", source_folder(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", *(f"-D{o}=OFF" for o in off))
-        run("cmake", "--build", build, "--target", "llama-server", "--parallel", str(os.cpu_count()))
+        build(folder, "llama-server", f'-DCMAKE_CXX_FLAGS=-include "{header}"', *(f"-D{name}=OFF" for name in off))
     return server
 
 
 def build_avx2_library() -> Path:
     """With it, the stock kernels and llama-server run as they would on a CPU that has nothing newer than AVX2."""
-    build = CACHE / f"ggml-avx2-{pinned_version()}"
-    library = build / "bin" / "libggml-cpu.so"
+    folder = CACHE / f"ggml-avx2-{pinned_version()}"
+    library = folder / "bin" / "libggml-cpu.so"
     if not library.exists():
         on = [f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")]
         off = [f"-D{name}=OFF" for name in ("GGML_NATIVE", "LLAMA_BUILD_COMMON")]
-        run("cmake", "-S", source_folder(), "-B", build, "-DCMAKE_BUILD_TYPE=Release", *on, *off)
-        run("cmake", "--build", build, "--target", "ggml-cpu", "--parallel", str(os.cpu_count()))
+        build(folder, "ggml-cpu", *on, *off)
     return library
 
 

@@ -6,11 +6,9 @@ from gguf import GGMLQuantizationType as Kind
 from tiny_heads import write_pair
 from tiny_models import TOKENS
 
-from scripts import head_guesses, llama_source
+from scripts import head_guesses
 
-pytestmark = pytest.mark.skipif(
-    not llama_source.server_path().exists(), reason="llama-server is not built: python -m scripts.llama_source --server"
-)
+pytestmark = [pytest.mark.extended, pytest.mark.peer]
 PROMPT = np.random.default_rng(0).integers(5, len(TOKENS), 70).tolist()
 WINDOW = {"attention.sliding_window": 24, "attention.sliding_window_pattern": [True, False]}
 SOME = list(range(300, 44, -2))

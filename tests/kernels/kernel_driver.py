@@ -40,9 +40,13 @@ def build(*options):
     return str(folder / "driver")
 
 
+def is_emulated(name):
+    return IS_X86 and name in EMULATED
+
+
 def command_for(name):
     """The command that runs an instruction set: natively with sanitizers, or else emulated."""
-    if name in EMULATED and IS_X86:
+    if is_emulated(name):
         if not (shutil.which(CROSS_COMPILER) and shutil.which("qemu-aarch64")):
             assert not os.environ.get("CI"), "CI must test the ARM kernels"
             pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")

@@ -36,7 +36,11 @@ each_kind = pytest.mark.parametrize("kind", HALVES, ids=lambda kind: kind.name)
 each_cache = pytest.mark.parametrize("kind", [Kind.F16, Kind.Q8_0], ids=lambda kind: kind.name)
 
 
-@pytest.fixture(scope="module", params=kernel_driver.SETS)
+def with_marks(name):
+    return pytest.param(name, marks=[pytest.mark.extended] * kernel_driver.is_emulated(name))
+
+
+@pytest.fixture(scope="module", params=[*map(with_marks, kernel_driver.SETS)])
 def driver(request):
     driver = kernel_driver.Driver(request.param)
     yield driver
@@ -227,6 +231,7 @@ def test_requests_whose_cells_are_shuffled_together_get_the_bits_that_they_get_a
     assert not np.array_equal(driver.attend(mixed), alone)  # in the cache's own order, the sums round differently
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(not kernel_driver.IS_X86, reason="emulates ARM on x86")
 @pytest.mark.parametrize("name", kernel_driver.EMULATED)
 def test_an_arm_cpu_is_offered_the_sets_that_it_has(name):
