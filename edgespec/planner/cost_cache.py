@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from edgespec.machine import disk
 from edgespec.planner.costs import DENSE, HEARSAY, MAX_WIDTH, WIDE, Costs, Curve
 from edgespec.planner.rebuilds import Rebuilds
 
@@ -38,14 +39,12 @@ class CostCache:
             for band, curve in costs.curves.items()
             if curve.shape
         }
-        scratch = self._path.with_suffix(f".{os.getpid()}")
+        stored = {"version": VERSION, "seconds": seconds, "rebuild": costs.rebuilds.seconds}
         with suppress(OSError):
             if seconds:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-                scratch.write_text(
-                    json.dumps({"version": VERSION, "seconds": seconds, "rebuild": costs.rebuilds.seconds})
-                )
-                scratch.replace(self._path)
+                with disk.replacing(self._path, ".costs-") as file:
+                    file.write(json.dumps(stored).encode())
                 for old in sorted(self._path.parent.iterdir(), key=os.path.getmtime)[:-MAX_FILES]:
                     old.unlink()
 

@@ -1,15 +1,37 @@
 """What the planner has learned about one target and its drafters. It outlives a reply, and holds no text."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from statistics import median_low
 
 from edgespec.planner.acceptance import Calibration, Yield
 from edgespec.planner.costs import Costs, Curve
-from edgespec.planner.overhead import Overhead
 
 TARGET = "target"
 HOPED_HIT_RATE = 0.62
 HOPED_RIDE = 0.4
 HOPED_PROFIT = {False: 0.08, True: 0.4}  # by whether a round has a small costly drafter
+SAMPLES = 16  # rounds, before which planning counts as free
+TRIAL_SHARE = 0.003  # of the time, for rounds that are planned only to find out
+
+
+class Overhead:
+    """The seconds of a step outside the passes of any model.
+
+    Planning takes under a millisecond a round, which on a small target is more than doubtful guesses gain. So where
+    rounds have not been worth their planning, a lone request is planned only when a free drafter is fairly sure of the
+    next token, and now and then to see whether that has changed.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = 0.0  # that a planned round takes more than a plain one
+        self._samples = {is_planned: deque[float](maxlen=SAMPLES) for is_planned in (False, True)}
+        self._count = 0
+
+    def record(self, is_planned: bool, seconds: float) -> None:
+        self._samples[is_planned].append(seconds)
+        self._count += 1
+        if self._count % SAMPLES == 0 and len(self._samples[True]) == SAMPLES:
+            self.seconds = max(0.0, median_low(self._samples[True]) - median_low(self._samples[False] or [0.0]))
 
 
 class Experience:

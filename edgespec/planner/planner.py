@@ -9,9 +9,8 @@ from edgespec.planner.acceptance import Yield
 from edgespec.planner.allocator import Allocator
 from edgespec.planner.costs import MAX_WIDTH, Clock, Curve
 from edgespec.planner.draft_steps import DraftStepper
-from edgespec.planner.experience import TARGET, Experience
+from edgespec.planner.experience import TARGET, TRIAL_SHARE, Experience
 from edgespec.planner.fixed import draft_chains
-from edgespec.planner.overhead import TRIAL_SHARE
 from edgespec.planner.rebuilds import Shape
 from edgespec.planner.tree_builder import Forecast, TreeBuilder
 
@@ -83,7 +82,7 @@ class Planner:
         self.experience.record_pass(len(rounds), sum(len(round.decided) for round in rounds), passes)
 
     def _is_worth_planning(self, round: Round, curve: Curve) -> bool:
-        """See overhead.py."""
+        """See Overhead, in experience.py."""
         experience, plain = self.experience, curve.seconds(1)
         overhead = experience.overhead.seconds / plain
         self._profit = experience.profits[any(0 < drafter.size < SMALL for drafter in round.drafters)]

@@ -25,6 +25,7 @@ from edgespec.progress import Progress
 from edgespec.sampling.sampler import softmax
 from edgespec.selfdraft import cut, search
 from edgespec.settings import Loading, Sampling, Speculation
+from edgespec.store.model_files import open_model
 
 SEARCH_PROMPTS = (
     "Why is the sea salty?",
@@ -99,7 +100,7 @@ def make_draft(
     notify: Callable[[str], None],
 ) -> Report:
     """Drops a quarter of the layers unless told otherwise, and requantises to `kind` if that is given."""
-    with closing(ModelFile(source)) as file:
+    with closing(open_model(source)) as file:
         layers = cut.count_layers(file)
     drops = max(1, layers // 4) if drops is None else drops
     if not 1 <= drops <= layers - 2:
@@ -115,7 +116,7 @@ def make_draft(
         progress("Writing examples", 1, 1)
     placement, skipper = replace(models.target.placement, slots=1, extra_cells=0), Skipper()
     with (
-        closing(ModelFile(source)) as file,
+        closing(open_model(source)) as file,
         closing(LlamaModel(file, replace(placement, watcher=skipper.callback))) as target,
     ):
         dropped = find_layers(target, skipper, examples, layers, drops, progress)

@@ -15,6 +15,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gguf
 import llama_cpp
 import pytest
 
@@ -195,9 +196,10 @@ def test_what_a_signal_handler_raises_inside_llama_cpp_reaches_the_caller(tiny, 
 
 
 def test_the_kernels_run_although_the_program_loaded_a_model_of_its_own_first(tiny, kernels):
+    """That model has float weights, which ggml never gives to its faulty AMX kernels."""
     program = f"""
 import edgespec, llama_cpp
-own = llama_cpp.Llama({str(tiny())!r}, verbose=False)
+own = llama_cpp.Llama({str(tiny(kind=gguf.GGMLQuantizationType.F32))!r}, verbose=False)
 print(edgespec.load({str(tiny())!r}, None).generate("hi", edgespec.Sampling(max_tokens=2)).stats.batch_invariant)
 own.eval([5, 6])"""
     assert subprocess.check_output([sys.executable, "-c", program]) == b"True\n"
