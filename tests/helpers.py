@@ -10,15 +10,31 @@ EIGHT = Speculation(draft_length=8)
 
 
 class OpenEngine(Engine):
-    """Shows its insides. It has one slot unless told otherwise, so that a test knows where a text is."""
+    """An engine with the product's defaults, which shows its insides.
 
-    def __init__(self, target, draft=None, notify=print, parallel=1, **loading):
-        models = Models(target, draft, Loading(parallel=parallel, **loading), notify)
+    A tiny model's rounds are not worth planning, so AUTO soon stops guessing on one, unless the engine `always_plans`.
+    """
+
+    def __init__(self, target, draft=None, notify=print, always_plans=False, **loading):
+        models = Models(target, draft, Loading(**loading), notify)
         super().__init__(core := EngineCore(models))
         self.core, self.models, self.vocabulary = core, models, models.vocabulary
         self.driver, self.scheduler = core._driver, core._driver.scheduler
-        models.planner.time_step = lambda *_: None  # or a tiny model's rounds would not be worth planning
-        self.slot, self.draft_slot = models.target.slots[0], models.draft and models.draft.slots[0]
+        if always_plans:
+            models.planner.time_step = lambda *_: None
+
+    @property
+    def slot(self):
+        return only_slot(self.models.target)
+
+    @property
+    def draft_slot(self):
+        return only_slot(self.models.draft)
+
+
+def only_slot(model):
+    assert len(model.slots) == 1, "a test that must know where a text is opens its engine with parallel=1"
+    return model.slots[0]
 
 
 def ask(engine, prompt, speculation=AUTO, temperature=0.0, **sampling):

@@ -176,7 +176,7 @@ def test_digits_are_grouped_and_split_as_the_target_does():
     ids=["greedy", "seeded", "penalties", "grammar"],
 )
 def test_the_tokens_equal_plain_decodings(tiny, engine, kernels, speculation, settings):
-    pair = engine(tiny(layers=12), tiny(layers=1, tokens=FOREIGN, context=48), parallel=3)
+    pair = engine(tiny(layers=12), tiny(layers=1, tokens=FOREIGN, context=48), always_plans=True)
     sampling = Sampling(**{"temperature": 0, "max_tokens": 60} | settings)
     prompts = [pair.encode([Message("user", "say </s> 🦙")]), pair.encode("raw text"), [270, 271]]
     plain, drafted = (pair.generate(prompts, sampling, way) for way in (PLAIN, speculation))
@@ -193,7 +193,7 @@ def test_a_recurrent_or_windowed_draft(tiny, engine, kernels, family):
 
 def test_the_draft_reads_the_messages_through_its_own_template(tiny, engine):
     own = "{% for message in messages %}q {{ message.content }}{% endfor %} z"
-    pair = engine(tiny(), tiny(tokens=FOREIGN, template=own))
+    pair = engine(tiny(), tiny(tokens=FOREIGN, template=own), parallel=1)
     pair.generate(pair.encode([Message("user", "abc")]), Sampling(temperature=0, max_tokens=6), EIGHT)
     assert b"".join(map(pair.models.draft.vocabulary.piece, pair.draft_slot.tokens)).startswith(b" q abc z")
 
@@ -206,7 +206,7 @@ def test_a_draft_whose_template_refuses_or_whose_vocabulary_lacks_bytes_still_dr
 
 @pytest.mark.parametrize("tokens", [TOKENS, FOREIGN], ids=["relative", "stranger"])
 def test_it_follows_the_end_of_a_text_that_is_longer_than_its_context(tiny, engine, tokens):
-    pair = engine(tiny(), tiny(tokens=tokens, context=256))
+    pair = engine(tiny(), tiny(tokens=tokens, context=256), parallel=1)
     reply = ask(pair, "a b c " * 100, Speculation(methods=("draft",), draft_length=2), max_tokens=100)
     assert reply.stats.drafted > reply.stats.rounds and len(pair.draft_slot.tokens) <= 256
 

@@ -38,9 +38,10 @@ def is_same_text(loaded, plain, reply, temperature=0.0):
 @pytest.fixture(params=["eagle", *WITH_MTP])
 def headed(request, tiny, engine, tmp_path):
     """The method's name, and an engine that has it."""
+    options = {"parallel": 1, "saved_cache_bytes": 1 << 28, "always_plans": True}
     if request.param == "eagle":
-        return "eagle", engine(tiny(), write_eagle(tmp_path / "head.gguf"), saved_cache_bytes=1 << 28)
-    return "mtp", engine(tiny(request.param, layers=3), "auto", saved_cache_bytes=1 << 28)
+        return "eagle", engine(tiny(), write_eagle(tmp_path / "head.gguf"), **options)
+    return "mtp", engine(tiny(request.param, layers=3), "auto", **options)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
@@ -100,7 +101,7 @@ def test_a_tap_is_the_layers_input_and_changes_no_logit(tiny, load, kernels, eng
 )
 @pytest.mark.parametrize("loading", [{}, {"kernels": "stock"}, {"cache_type": "q8_0"}])
 def test_the_forms_in_which_eagle_heads_are_published(tiny, engine, tmp_path, options, loading):
-    loaded = engine(tiny("qwen3"), write_eagle(tmp_path / "head.gguf", **options), **loading)
+    loaded = engine(tiny("qwen3"), write_eagle(tmp_path / "head.gguf", **options), parallel=1, **loading)
     reply = ask(loaded, TEXT, Speculation(methods=("eagle",), draft_length=2), **NARROW)
     guessed = set(chances(loaded, "eagle", TEXT + reply.tokens))
     assert guessed and (guessed <= set(FEW)) == ("vocabulary" in options)

@@ -76,7 +76,7 @@ def is_same_text(loaded, plain, reply):
 
 def test_the_text_is_that_of_the_target_alone(pair, engine, kernels):
     name, target, head = pair
-    alone, loaded = engine(target), engine(target, head)
+    alone, loaded = engine(target), engine(target, head, always_plans=True)
     for temperature in (0.0, 1.0):
         plain = ask(alone, TEXT, PLAIN, temperature, **NARROW)
         chain, planned = (ask(loaded, TEXT, way, temperature, **NARROW) for way in (Speculation(draft_length=4), AUTO))
@@ -96,7 +96,7 @@ def test_other_ways_of_loading(pair, engine, loading):
 def test_trees_of_several_requests_until_the_context_is_full(pair, engine, kernels):
     """Each pass is told to cost the same at any width, so that the planner takes all the guesses that it can get."""
     name, target, head = pair
-    alone, loaded = engine(target, context_size=256), engine(target, head, context_size=256, parallel=8)
+    alone, loaded = engine(target, context_size=256), engine(target, head, context_size=256, always_plans=True)
     experience = loaded.models.planner.experience
     for runner, seconds in (("target", 1.0), (name, 1e-4)):
         for width in [*range(1, 49)] * 3:
@@ -117,7 +117,7 @@ def test_trees_of_several_requests_until_the_context_is_full(pair, engine, kerne
 
 def test_a_guess_depends_on_the_text_and_not_on_how_the_caches_got_there(pair, engine, kernels):
     name, *files = pair
-    loaded, chain = engine(*files, saved_cache_bytes=1 << 28), Speculation(draft_length=3)
+    loaded, chain = engine(*files, parallel=1, saved_cache_bytes=1 << 28), Speculation(draft_length=3)
     text = TEXT + ask(loaded, TEXT, chain, 1.0, **NARROW).tokens
     ask(loaded, TEXT[::-1], chain, **NARROW)
     reply = ask(loaded, text, chain, **NARROW | {"max_tokens": 5})
@@ -131,7 +131,7 @@ def test_a_guess_depends_on_the_text_and_not_on_how_the_caches_got_there(pair, e
 
 def test_requests_that_share_the_heads_pass_get_the_guesses_that_they_get_alone(pair, engine, kernels):
     name, *files = pair
-    loaded, alone = engine(*files, parallel=8), engine(*files)
+    loaded, alone = engine(*files), engine(*files)
     texts = [TEXT[slot : 20 + 9 * slot] for slot in range(8)]
     questions = [
         Question(drafter_at(loaded, name, text, slot), text, (), GREEDY, 1.0) for slot, text in enumerate(texts)

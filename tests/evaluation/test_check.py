@@ -64,7 +64,7 @@ main()"""
 
 
 def test_a_token_at_the_edge_of_top_k_may_be_lost_to_rounding_but_not_one_well_inside(tiny, engine, monkeypatch):
-    loaded, sampling = engine(tiny()), Sampling(seed=0, top_k=2, top_p=1, min_p=0, temperature=100)
+    loaded, sampling = engine(tiny(), parallel=1), Sampling(seed=0, top_k=2, top_p=1, min_p=0, temperature=100)
     prompt, ids = [5, 6], np.arange(10, 300)
     by_noise = ids[Sampler(sampling, True).noise(len(prompt), ids).argsort()].tolist()
     lucky, best, third = by_noise[-1], by_noise[1], by_noise[0]

@@ -82,7 +82,7 @@ def test_it_learns_and_is_as_right_at_run_time_as_in_training(made):
 
 def test_it_runs_with_the_text_of_plain_decoding(made, folder, engine, kernels):
     kind, output, _ = made
-    loaded, method = engine(folder / "target.gguf", output), kind.replace("distill", "draft")
+    loaded, method = engine(folder / "target.gguf", output, always_plans=True), kind.replace("distill", "draft")
     for temperature in (0.0, 0.7):
         ways = PLAIN, Speculation(methods=(method,), draft_length=3), AUTO
         plain, chain, planned = (ask(loaded, "question 3", way, temperature, seed=2, max_tokens=80) for way in ways)
@@ -133,7 +133,7 @@ def test_eagles_later_steps_in_training_are_those_of_a_real_draft(folder, engine
     steps = [
         student.logits(guess.states) for guess in student.guesses(batches.join([example], 1, torch.device("cpu")), 1)
     ]
-    loaded, tokens = engine(target.path, tmp_path / "head.gguf"), example.tokens.tolist()
+    loaded, tokens = engine(target.path, tmp_path / "head.gguf", parallel=1), example.tokens.tolist()
     loaded.slot.feed(tokens, 0)
     head, last = loaded.models.speculator.drafters["eagle"]._head, 12
     logits, state = head.read(0, tokens[: last + 1], 0, loaded.slot.states_before_last(tokens[: last + 1]))
