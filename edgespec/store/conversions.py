@@ -6,11 +6,11 @@ A file appears under its name only once it is whole.
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from huggingface_hub.constants import HF_HUB_CACHE
+from huggingface_hub import constants
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.files.header import Header
@@ -18,58 +18,94 @@ from edgespec.llama.files.quantize import quantize
 from edgespec.machine import disk
 from edgespec.progress import Progress, no_progress
 from edgespec.settings import WEIGHT_TYPES
-from edgespec.store import checkpoints, convert_smollm2, folders, hub_checkpoints, hub_names
+from edgespec.store import checkpoints, convert_smollm2, folders, hub, hub_checkpoints, hub_names, pins
 from edgespec.store.catalog import ANOTHER_STORE, Entry, models_folder
-from edgespec.store.checkpoints import INDEX, Checkpoint
+from edgespec.store.checkpoints import CONFIG, INDEX, Checkpoint
 from edgespec.store.converter import process, source
 from edgespec.store.folders import FolderName
-from edgespec.store.hub import taking_turns
+from edgespec.store.hub import Revision
 from edgespec.store.hub_names import HubName
 
 DEFAULT, DEFAULT_FOR_MXFP4 = "q4_k_m", "mxfp4_moe"  # the second copies MXFP4 experts, where others round them again
 UNQUANTISED = ("f16", "bf16")
 SCRATCH = ".pull-"
+ADDRESS_KEY = "general.source.repo_url"
 QUANTISED_SHARE = 0.55  # of the 16-bit file's size, at most
 
 
-def pull_repository(name: HubName, sizes: dict[str, int], progress: Progress) -> Path:
-    """`sizes` are those of the repository's files. The result lies where a GGUF file of the repository would."""
+def pull_repository(name: HubName, latest: Revision, progress: Progress) -> Path:
+    """The result lies where a GGUF file of the repository would. Types from other weights are made again with it."""
     repository, kind = name.repository, kind_of(name.tag, name.repository)
     source.check_extra(repository)
     with workspace(progress) as scratch:
         if found := made_already(name.folder, kind):
-            return found[0]
-        commit = hub_checkpoints.latest_commit(repository)
-        index = hub_checkpoints.download(repository, sizes.keys() & {INDEX}, no_progress, commit).get(INDEX)
-        settings, weights = checkpoints.settings_files(sizes), checkpoints.weight_files(repository, sizes, index)
-        missing = set(weights) - set(hub_checkpoints.cached(repository, weights, commit))
-        check_room(repository, kind, sum(sizes[file] for file in weights), sum(sizes[file] for file in missing))
-        converter = source.fetch(progress)
-        files = hub_checkpoints.download(repository, settings, progress, commit)
-        checkpoint = Checkpoint(repository, repository.split("/")[1], files)
-        if missing:
-            process.check(converter, checkpoint, progress)
-        checkpoint = replace(checkpoint, files=files | hub_checkpoints.download(repository, weights, progress, commit))
+            return file_in(name.folder, found)
+        checkpoint = fetch_begun(name, latest, kind, progress) or fetch(name, latest, kind, progress)
         checkpoints.check_is_whole(checkpoint)
-        metadata = {"general.source.repo_url": f"https://huggingface.co/{repository}"}
-        made, kind = make(converter, checkpoint, kind, metadata, scratch, progress)
-        return publish(made, file_in(name.folder, kind))
+        state = folders.as_uuid([(file, hub_checkpoints.version_of(path)) for file, path in checkpoint.files.items()])
+        record = {ADDRESS_KEY: f"https://huggingface.co/{repository}", folders.STATE_KEY: state}
+        stale = outdated(name.folder, record, ADDRESS_KEY)
+        downloaded = {path for path in stale.values() if path.name in latest.files or pins.read(path)}
+        for each in (*(other for other, path in stale.items() if path not in downloaded), kind):
+            made, made_kind = make(checkpoint, each, record, scratch, progress)
+            path = publish(made, file_in(name.folder, made_kind))
+        return path
+
+
+def fetch_begun(name: HubName, latest: Revision, kind: str | None, progress: Progress) -> Checkpoint | None:
+    """Goes on with a stopped download of an earlier revision, if there is one and the hub still has that."""
+    commit = pins.read(name.folder / CONFIG)
+    if commit and commit != latest.commit and hub_checkpoints.cached(name.repository, [CONFIG], commit):
+        with suppress(hub.GoneError):
+            return fetch(name, hub.at(name.repository, commit), kind, progress)
+    return None
+
+
+def fetch(name: HubName, revision: Revision, kind: str | None, progress: Progress) -> Checkpoint:
+    repository, commit, sizes = name.repository, revision.commit, revision.files
+    index = hub_checkpoints.download(repository, sizes.keys() & {INDEX}, no_progress, commit).get(INDEX)
+    settings, weights = checkpoints.settings_files(sizes), checkpoints.weight_files(repository, sizes, index)
+    missing = set(weights) - set(hub_checkpoints.cached(repository, weights, commit))
+    check_room(repository, kind, sum(sizes[file] for file in weights), sum(sizes[file] for file in missing))
+    converter = source.fetch(progress)
+    files = hub_checkpoints.download(repository, settings, progress, commit)
+    checkpoint = Checkpoint(repository, repository.split("/")[1], files)
+    if missing:
+        process.check(converter, checkpoint, progress)
+    pins.write(name.folder / CONFIG, commit)
+    files = files | hub_checkpoints.download_weights(revision, weights, progress)
+    pins.forget(name.folder / CONFIG)  # if it cannot be converted, a later revision may
+    return replace(checkpoint, files=files)
 
 
 def pull_folder(name: FolderName, progress: Progress) -> Path:
-    """It converts again if the folder's files have changed, and the result replaces the earlier one of its type."""
+    """If the folder's files have changed, each type that was made from it is made again."""
     kind, checkpoint = kind_of(name.tag, str(name.path)), folders.read(name)
     with workspace(progress) as scratch:
         record = folders.record_of(name, checkpoint)
         place = folders.place_for(checkpoint.name, record)
-        for path in made_already(place, kind):
-            if folders.recorded(path, folders.STATE_KEY) == record[folders.STATE_KEY]:
-                return path
+        stale, kind = outdated(place, record, folders.FOLDER_KEY), made_already(place, kind) or kind
+        if kind and not stale and folders.recorded(file_in(place, kind), folders.STATE_KEY):
+            return file_in(place, kind)
         source.check_extra(checkpoint.origin)
         checkpoints.check_is_whole(checkpoint)
-        check_room(checkpoint.origin, kind, checkpoint.size)
-        made, kind = make(source.fetch(progress), checkpoint, kind, record, scratch, progress)
-        return publish(made, file_in(place, kind))
+        # The type that was asked for comes last, since a name without a type means the latest conversion.
+        for each in (*(other for other in stale if other != kind), kind):
+            made, made_kind = make(checkpoint, each, record, scratch, progress)
+            if folders.record_of(name, folders.read(name)) != record:
+                raise EdgespecError(f"{name.path} changed while it was converted. Pull it again once it is saved.")
+            path = publish(made, file_in(place, made_kind))
+        return path
+
+
+def outdated(place: Path, record: dict[str, str], origin_key: str) -> dict[str, Path]:
+    """The files, by their types, that were converted from the same origin when it had other weights or settings."""
+    return {
+        kind: path
+        for kind in WEIGHT_TYPES
+        if folders.recorded(path := file_in(place, kind), origin_key) == record[origin_key]
+        and folders.recorded(path, folders.STATE_KEY) != record[folders.STATE_KEY]
+    }
 
 
 def pull(entry: Entry, progress: Progress) -> Path:
@@ -77,7 +113,8 @@ def pull(entry: Entry, progress: Progress) -> Path:
     with workspace(progress) as scratch:
         if entry.path.exists():
             return entry.path
-        files, converted = download(entry, progress), scratch / "converted"
+        files = hub_checkpoints.download_once(entry.repository, convert_smollm2.FILES, progress)
+        converted = scratch / "converted"
         # The converted file, and the final one beside it.
         needed = files["model.safetensors"].stat().st_size * (2 if entry.kind in UNQUANTISED else 1 + QUANTISED_SHARE)
         disk.check_room(f"Making {entry.name}", needed, models_folder(), ANOTHER_STORE)
@@ -95,15 +132,6 @@ def pull(entry: Entry, progress: Progress) -> Path:
         return publish(quantised(converted, entry.kind, progress, imatrix), entry.path)
 
 
-def download(entry: Entry, progress: Progress) -> dict[str, Path]:
-    """It needs no network once the files are in the cache."""
-    files = hub_checkpoints.cached(entry.repository, convert_smollm2.FILES)
-    if len(files) == len(convert_smollm2.FILES):
-        return files
-    hub_checkpoints.latest_commit(entry.repository)  # to fail early
-    return hub_checkpoints.download(entry.repository, convert_smollm2.FILES, progress)
-
-
 def kind_of(tag: str | None, origin: str) -> str | None:
     """None leaves the choice until the weights are known."""
     if tag and tag.lower() not in WEIGHT_TYPES:
@@ -117,16 +145,16 @@ def file_in(place: Path, kind: str) -> Path:
     return place / f"{place.name if is_plain else 'model'}-{kind.upper()}.gguf"
 
 
-def made_already(place: Path, kind: str | None) -> list[Path]:
-    paths = (file_in(place, each) for each in ([kind] if kind else [DEFAULT, DEFAULT_FOR_MXFP4]))
-    return [path for path in paths if path.exists()]
+def made_already(place: Path, kind: str | None) -> str | None:
+    """The type of the file that would serve, if there is one."""
+    kinds = [kind] if kind else [DEFAULT, DEFAULT_FOR_MXFP4]
+    return next((each for each in kinds if file_in(place, each).exists()), None)
 
 
 @contextmanager
 def workspace(progress: Progress) -> Iterator[Path]:
     """Holds the store's lock, and gives the path of a scratch folder, which is made only when a conversion starts."""
-    models_folder().mkdir(parents=True, exist_ok=True)
-    with taking_turns(progress):
+    with hub.taking_turns(progress):
         disk.sweep(models_folder(), SCRATCH, is_alone=True)
         with disk.scratch_in(models_folder(), SCRATCH) as scratch:
             yield scratch
@@ -136,7 +164,7 @@ def check_room(origin: str, kind: str | None, weight_bytes: int, download_bytes:
     """For the download, the converted file, and the quantised one beside that."""
     needed = weight_bytes * (1 if kind in UNQUANTISED else 1 + QUANTISED_SHARE)
     if download_bytes:
-        (cache := Path(HF_HUB_CACHE)).mkdir(parents=True, exist_ok=True)
+        (cache := Path(constants.HF_HUB_CACHE)).mkdir(parents=True, exist_ok=True)
         if cache.stat().st_dev == models_folder().stat().st_dev:
             needed += download_bytes
         else:
@@ -145,14 +173,12 @@ def check_room(origin: str, kind: str | None, weight_bytes: int, download_bytes:
 
 
 def make(
-    converter: Path,
-    checkpoint: Checkpoint,
-    kind: str | None,
-    metadata: dict[str, str],
-    scratch: Path,
-    progress: Progress,
+    checkpoint: Checkpoint, kind: str | None, metadata: dict[str, str], scratch: Path, progress: Progress
 ) -> tuple[Path, str]:
     """Returns the finished file, which is in `scratch`, and its type."""
+    disk.remove(scratch)  # what the last type left
+    check_room(checkpoint.origin, kind, checkpoint.size)
+    converter = source.fetch(progress)
     scratch.mkdir()
     converted = scratch / "converted"
     if kind in UNQUANTISED:

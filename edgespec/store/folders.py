@@ -53,8 +53,12 @@ def read(folder: FolderName) -> Checkpoint:
 
 
 def record_of(folder: FolderName, checkpoint: Checkpoint) -> dict[str, str]:
-    """The metadata of a file that is converted from the folder as it is now."""
-    state = [(file, path.stat().st_size, path.stat().st_mtime_ns) for file, path in checkpoint.files.items()]
+    """The metadata of a file that is converted from the folder as it is now.
+
+    A copy may keep a file's size and its time of modification, but never the time of its last change.
+    """
+    files = {file: path.stat() for file, path in checkpoint.files.items()}
+    state = [(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for file, status in files.items()]
     return {FOLDER_KEY: as_uuid(folder.path.resolve()), STATE_KEY: as_uuid(state)}
 
 

@@ -47,9 +47,8 @@ def stamps_of(*models: Path) -> tuple[Stamp, ...]:
 
 def checksum(content: bytes) -> bytes:
     """It covers the versions, so a file of any other one counts as damaged."""
-    return (
-        hashlib.sha256(repr((VERSION, version("edgespec"), LLAMA_CPP_VERSION)).encode() + content).hexdigest().encode()
-    )
+    versions = repr((VERSION, version("edgespec"), LLAMA_CPP_VERSION)).encode()
+    return hashlib.sha256(versions + content).hexdigest().encode()
 
 
 class HeaderCache:

@@ -87,6 +87,8 @@ def is_model(file: str) -> bool:
 
 def name_for(repository: str, file: str, files: Iterable[str]) -> HubName:
     """The shortest name that means `file`."""
-    quants = QUANT.findall(file)
-    short = HubName(repository, quants[-1].upper() if quants else file)
-    return short if short.choose(files) == file else HubName(repository, file)
+    if quant := quantisation_of(file):
+        alike = (other for other in files if quant in other.upper())  # a repository may have hundreds
+        if HubName(repository, quant).choose(alike) == file:
+            return HubName(repository, quant)
+    return HubName(repository, file)

@@ -70,6 +70,13 @@ def gguf_files(folder: Path) -> list[str]:
     return sorted(file for file in files if parts_of(file)[0] == file and files.issuperset(parts_of(file)))
 
 
+def downloaded_files(folder: Path) -> dict[Path, str]:
+    """Those in the store's copy of a repository, each with its model. An unfinished one is NAME.gguf.VERSION.part."""
+    files = {path: path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    files = {path: file.rsplit(".", 2)[0] if file.endswith(".part") else file for path, file in files.items()}
+    return {path: parts_of(file)[0] for path, file in files.items() if file.lower().endswith(".gguf")}
+
+
 def from_repository(repository: str, folder: Path, files: list[str], owner: str) -> Iterator[LocalModel]:
     for file in files:
         yield LocalModel(str(hub_names.name_for(repository, file, files)), folder / file, owner, repository, file)

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.files.parts import parts_of, paths_of
+from edgespec.llama.files.parts import paths_of
 from edgespec.progress import Progress
 from edgespec.settings import WEIGHT_TYPES
-from edgespec.store import catalog, checkpoints, folders, hub_names, local, published
+from edgespec.store import catalog, checkpoints, folders, hub_names, local, pins, published
 from edgespec.store.catalog import Entry, models_folder
 from edgespec.store.hub_names import HubName
 from edgespec.store.local import LocalModel
@@ -78,15 +78,15 @@ def pull(name: str, progress: Progress) -> Path:
     if source and (model := find_named(name, own_or_hub)):
         return model.path
 
-    from edgespec.store import conversions, hub  # slow to import
+    from edgespec.store import conversions, downloads, hub  # slow to import
 
     if isinstance(source, HubName):
-        files = hub.list_files(source.repository)
+        files = (revision := hub.latest(source.repository)).files
         if is_converted(source, files):
-            return conversions.pull_repository(source, files, progress)
+            return conversions.pull_repository(source, revision, progress)
         if not HubName(source.repository).choose(files) and (head := published.lone_head(source.tag, files)):
             source = HubName(source.repository, head)
-        return hub.download(source, files, progress)
+        return downloads.download(source, revision, progress)
     if source:
         return conversions.pull(source, progress)
     if folder := folders.parse(name):
@@ -102,21 +102,24 @@ def pull_head(model: Path, progress: Progress) -> Path | None:
     if not (known := published.on_the_hub(model, local.models())) or not known.repository:
         return None
 
-    from edgespec.store import hub  # slow to import
+    from edgespec.store import downloads, hub  # slow to import
 
-    files = hub.list_files(known.repository)
+    # A head is trained on a model's weights. In the Hugging Face cache, a snapshot's folder has its commit's name.
+    commit = known.folder.name if pins.COMMIT.fullmatch(known.folder.name) else pins.read(known.path)
+    files = (revision := hub.latest_with(known.repository, known.file, commit)).files
     if known.file not in files or not (heads := published.heads_for(known.file, files)):  # a conversion is not there
         return None
     name = HubName(known.repository, heads[0])
     copies = (other for other in local.models() if (other.repository, other.file) == (name.repository, name.tag))
-    return next((copy.path for copy in copies), None) or hub.download(name, files, progress)
+    return next((copy.path for copy in copies), None) or downloads.download(name, revision, progress)
 
 
 def unfinished_heads(model: Path) -> list[Path]:
     """Stopped downloads of heads from its repository."""
     known = published.on_the_hub(model, local.models())
-    begun = HubName(known.repository).folder.rglob("*.part") if known and known.repository else ()
-    return [path for path in begun if published.kind_of(path.name.rsplit(".", 2)[0]) is not None]
+    begun = local.downloaded_files(HubName(known.repository).folder) if known and known.repository else {}
+    heads = {head for path, head in begun.items() if path.suffix == ".part" and published.kind_of(head) is not None}
+    return [path for path, head in begun.items() if head in heads]
 
 
 def is_converted(name: HubName, files: Collection[str]) -> bool:
@@ -140,10 +143,9 @@ def removable_files(name: str) -> list[Path]:
     if model:
         files = paths_of(model.path)
     elif isinstance(source, HubName):
-        # NAME.gguf.VERSION.part
-        begun = {p: p.relative_to(source.folder).as_posix() for p in source.folder.rglob("*.gguf*")}
-        begun = {p: file.rsplit(".", 2)[0] if file.endswith(".part") else file for p, file in begun.items()}
-        files = [p for p, file in begun.items() if parts_of(file)[0] == source.choose(begun.values())]
+        begun = local.downloaded_files(source.folder)
+        chosen = source.choose(begun.values())
+        files = [path for path, model in begun.items() if model == chosen]
     if files:
         return files
     if other := find_named(name, models):
@@ -170,6 +172,7 @@ def heads_left_by(files: Collection[Path]) -> list[Path]:
 def remove(files: list[Path]) -> None:
     for file in files:
         file.unlink(missing_ok=True)
+        pins.forget(file)
         with suppress(OSError):  # a folder that is not empty stays
             for folder in file.relative_to(models_folder()).parents[:-1]:
                 (models_folder() / folder).rmdir()

@@ -13,3 +13,8 @@ def parts_of(name: str) -> list[str]:
 
 def paths_of(model: Path) -> list[Path]:
     return [model.with_name(name) for name in parts_of(model.name)] if model.name else [model]
+
+
+def without_part(name: str) -> str:
+    """The name that the model would have if it were not split."""
+    return re.sub(r"-\d{5}-of-\d{5}(?=\.gguf\Z)", "", name)

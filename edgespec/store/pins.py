@@ -1,0 +1,35 @@
+"""Records from which commit of its repository a model in the store comes, or is being downloaded."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from edgespec.machine import disk
+from edgespec.store import catalog
+
+COMMIT = re.compile("[0-9a-f]{40}")
+
+
+def record_of(model: Path) -> Path:
+    """It may be deleted. A stopped download then goes on with the latest commit, and keeps what is unchanged there."""
+    name = os.path.relpath(model, catalog.models_folder())
+    return catalog.home() / "revisions" / hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+
+
+def read(model: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        if COMMIT.fullmatch(commit := record_of(model).read_text()):
+            return commit
+    return None
+
+
+def write(model: Path, commit: str) -> None:
+    record_of(model).parent.mkdir(parents=True, exist_ok=True)
+    with disk.replacing(record_of(model), ".revision-") as file:
+        file.write(commit.encode())
+
+
+def forget(model: Path) -> None:
+    record_of(model).unlink(missing_ok=True)
