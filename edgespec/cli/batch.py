@@ -31,7 +31,9 @@ from edgespec.cli import opening, options, terminal
 @options.generation
 @options.verbose
 def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
-    """Answer a file of requests in the format of OpenAI's Batch API. Run it again to finish an interrupted job.
+    """Answer a file of requests in the format of OpenAI's Batch API.
+
+    Run it again to finish an interrupted job, and to retry lines that were too long or met a server error.
 
     \b
     Each line is an object like this one, and `body` is what the server takes:
@@ -39,17 +41,28 @@ def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     """
     loading, settings = options.settings_from(Loading, flags), opening.request_settings(flags)
 
+    from edgespec.server.batch import authors
     from edgespec.server.batch.files import BatchFiles
     from edgespec.server.batch.runner import Batch
 
     with closing(BatchFiles(flags["requests"], flags["replies"])) as files:
+        spec = opening.find_spec(flags["model"], flags["draft"], loading, settings.speculation)
+        with terminal.progress_bars(passing=True) as progress:
+            author = authors.author_of(spec, progress)
+        authors.check_is_the_same(author, spec.target, files.authors, flags["replies"])
         if files.answered:
             terminal.tell(f"{files.answered:,} of {files.total:,} lines were answered before.")
-        if files.answered < files.total:
-            with (
-                opening.open_service(flags, loading, settings) as service,
-                terminal.progress_bars(logged=True) as progress,
-            ):
-                Batch(service, files, progress).run()
+        if files.retried:
+            lines = "1 line that failed is" if files.retried == 1 else f"{files.retried:,} lines that failed are"
+            terminal.tell(f"{lines} tried again.")
+        try:
+            if files.answered < files.total:
+                with (
+                    opening.open_service(spec, flags, settings) as service,
+                    terminal.progress_bars(logged=True) as progress,
+                ):
+                    Batch(service, files, author.digest, progress).run()
+        finally:
+            files.remove_replaced_errors()
         errors = f", {files.failed:,} of them with an error" * bool(files.failed)
         terminal.tell(f"All {files.total:,} lines are answered in {flags['replies']}{errors}.", "")

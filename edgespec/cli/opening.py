@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgespec import ChatOptions, Loading, Sampling, Speculation
 from edgespec.cli import aborts, options, terminal
@@ -15,7 +15,11 @@ if TYPE_CHECKING:
     from edgespec.engine.loading.spec import ModelSpec
     from edgespec.server.service import Service
 
-RequestSettings = tuple[Sampling, Speculation, ChatOptions]
+
+class RequestSettings(NamedTuple):
+    sampling: Sampling
+    speculation: Speculation
+    options: ChatOptions
 
 
 def find_spec(
@@ -60,16 +64,15 @@ def suggest_draft(path: Path) -> None:
 def request_settings(flags: Mapping[str, Any]) -> RequestSettings:
     """What a request gets where it does not say otherwise. Wrong flags are refused here, before anything is opened."""
     sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
-    return sampling, speculation, options.settings_from(ChatOptions, flags)
+    return RequestSettings(sampling, speculation, options.settings_from(ChatOptions, flags))
 
 
 @contextmanager
-def open_service(flags: Mapping[str, Any], loading: Loading, settings: RequestSettings) -> Iterator["Service"]:
+def open_service(spec: "ModelSpec", flags: Mapping[str, Any], settings: RequestSettings) -> Iterator["Service"]:
     """For a command that takes OpenAI's requests."""
     from edgespec.server.service import Service
 
     sampling, speculation, chat_options = settings
-    spec = find_spec(flags["model"], flags["draft"], loading, speculation)
     sampling, opening = spec.sampling(sampling, options.given_flags()), spec.defaults.messages
     with open_engine(spec) as engine:
         engine.check(sampling, speculation)

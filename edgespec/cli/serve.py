@@ -71,7 +71,8 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             terminal.notify(f"There is no --api-key, so whoever can reach {address}:{port} can use this server.")
         origins = tuple(origin.rstrip("/") for origin in flags["origins"])
         access = guards.Access(flags["api_key"], (flags["host"], *flags["hosts"]), origins, exposed)
-        with opening.open_service(flags, loading, settings) as service:
+        spec = opening.find_spec(flags["model"], flags["draft"], loading, settings.speculation)
+        with opening.open_service(spec, flags, settings) as service:
             queue = jobs.Jobs(service.engine.parallel, flags["max_queue"], metrics.Metrics(service.engine))
             server = listening.Server(app.make_app(service, queue, access), queue, flags["client_timeout"])
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"

@@ -4,13 +4,13 @@ import json
 import random
 import subprocess
 import time
-import unicodedata
 from contextlib import closing
 
 import openai
 import pytest
-from conftest import EDGESPEC
+from conftest import COLD_EDGESPEC
 from helpers import check_refusal
+from warm_python import PYTHON
 
 import edgespec
 from edgespec.server.batch.files import BatchFiles
@@ -32,6 +32,10 @@ def texts(path):
     return {reply["custom_id"]: reply["response"]["body"]["choices"] for reply in read(path) if reply["response"]}
 
 
+def outcomes(path):
+    return sorted((reply["custom_id"], reply["error"] and reply["error"]["code"]) for reply in read(path))
+
+
 @pytest.fixture
 def files(tmp_path):
     return tmp_path / "mes requêtes.jsonl", tmp_path / "replies.jsonl"
@@ -41,10 +45,10 @@ def files(tmp_path):
 def batch(cli, tiny, files):
     model = tiny()
 
-    def run(*lines):
+    def run(*lines, flags=(), model=model):
         if lines:
             files[0].write_text("".join(f"{line}\n" for line in lines), "utf-8")
-        return cli("batch", model, "-i", files[0], "-o", files[1])
+        return cli("batch", model, "-i", files[0], "-o", files[1], *flags)
 
     run.model = model
     return run
@@ -96,9 +100,7 @@ def test_a_bad_line_gets_an_error_with_its_number_once_and_the_job_goes_on(batch
 def test_lines_that_are_added_or_corrected_are_answered_by_the_next_run(batch, files):
     batch(request("a"), request("b", temperature=9))
     batch(request("new"), request("a"), request("b"))
-    assert sorted((r["custom_id"], bool(r["error"])) for r in read(files[1])) == [
-        *(("a", False), ("b", False), ("b", True), ("new", False))
-    ]
+    assert outcomes(files[1]) == [("a", None), ("b", None), ("new", None)]
 
 
 def test_a_new_line_cannot_take_the_custom_id_of_an_answered_one(batch, files):
@@ -166,7 +168,7 @@ def test_killed_at_random_moments_it_loses_and_repeats_nothing(batch, files, ker
     expected, size = texts(replies), replies.stat().st_size
     replies.write_bytes(b"")
     for share in sorted(rng.uniform(0, 0.8) for _ in range(5)):
-        command = [*EDGESPEC, "batch", batch.model, "-i", requests, "-o", replies]
+        command = [*COLD_EDGESPEC, "batch", batch.model, "-i", requests, "-o", replies]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
             while replies.stat().st_size < share * size and process.poll() is None:
                 time.sleep(0.001)
@@ -176,9 +178,87 @@ def test_killed_at_random_moments_it_loses_and_repeats_nothing(batch, files, ker
     assert len(read(replies)) == 600 and texts(replies) == expected and errors == list(range(1, 601, 10))
 
 
-def test_an_accent_apart_from_its_letter_gives_the_same_reply_under_its_own_id(batch, files):
-    apart = unicodedata.normalize("NFD", "é")
-    assert batch(request("é"), unicodedata.normalize("NFD", request("é"))).returncode == 0
+def test_no_text_of_a_line_is_normalised(batch, files):
+    words = ["\ufa19", "\u795e", "\u2126", "\u037e", "e\u0301", "\u00e9"]
+    schema = {"type": "object", "properties": {word: {"const": word} for word in words}, "required": words}
+    bound = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+    prompts = [request(word, "/v1/completions") for word in words]
+    batch(request("schema", max_tokens=400, logit_bias={}, **bound), *prompts)
     replies = {reply["custom_id"]: reply["response"]["body"] for reply in read(files[1])}
-    assert replies["é"]["usage"]["prompt_tokens"] == replies[apart]["usage"]["prompt_tokens"]
-    assert replies["é"]["choices"] == replies[apart]["choices"]
+    assert json.loads(replies["schema"]["choices"][0]["message"]["content"]) == {word: word for word in words}
+    with edgespec.load(batch.model, None) as engine:
+        assert [replies[word]["usage"]["prompt_tokens"] for word in words] == [len(engine.encode(w)) for w in words]
+
+
+def test_reasoning_is_apart_from_the_answer_unless_a_flag_says_otherwise(batch, files, tiny):
+    model = tiny(template="{% for m in messages %}{{ m.content }}{% endfor %}<think>\n")
+    line, messages = request("a", max_tokens=30, reasoning_budget_tokens=5), []
+    for flags in ((), ("--reasoning-format", "none")):
+        files[1].unlink(missing_ok=True)
+        batch(line, flags=flags, model=model)
+        messages.append(texts(files[1])["a"][0]["message"])
+    apart, inline = messages
+    assert apart["reasoning_content"] and apart["content"] and "think>" not in apart["content"]
+    assert f"{apart['reasoning_content']}\n</think>" in inline["content"] and "reasoning_content" not in inline
+
+
+def test_a_line_that_was_too_long_is_tried_again_and_keeps_one_line(batch, files):
+    lines = [request(name, "/v1/completions", prompt="a " * size) for name, size in (("a", 1), ("b", 80), ("c", 300))]
+    batch(*lines, request("hot", temperature=9), flags=("-c", 64))
+    files[1].rename(stored := files[1].with_name("elsewhere"))
+    files[1].symlink_to(stored)
+    stored.chmod(0o640)
+    kept = [reply for reply in read(stored) if reply["custom_id"] in ("a", "hot")]
+    assert "2 lines that failed are tried again" in batch(flags=("-c", 256)).stderr
+    too_long, bad = ("c", "context_length_exceeded"), ("hot", "invalid_request")
+    assert outcomes(stored) == [("a", None), ("b", None), too_long, bad] and "256" in stored.read_text()
+    assert "1 of them with an error" in batch().stderr
+    assert outcomes(stored) == [("a", None), ("b", None), ("c", None), bad] and read(stored)[:2] == kept
+    assert files[1].is_symlink() and stored.stat().st_mode & 0o777 == 0o640
+
+
+FAILING = """
+from edgespec import EdgespecError
+from edgespec.cli.main import main
+from edgespec.engine.output import TextOutput
+
+def fail(*_):
+    raise {error}("It broke.")
+
+TextOutput.finish = fail
+main()
+"""
+
+
+@pytest.mark.parametrize("error", ["RuntimeError", "EdgespecError"])
+def test_a_line_that_the_engine_failed_on_is_tried_again(batch, files, error):
+    files[0].write_text(request("a"), "utf-8")
+    command = [PYTHON, "-c", FAILING.format(error=error), "batch", batch.model, "-i", files[0], "-o", files[1]]
+    subprocess.run(command, capture_output=True, check=True)
+    assert outcomes(files[1]) == [("a", "server_error")]
+    assert batch().returncode == 0 and outcomes(files[1]) == [("a", None)]
+
+
+def test_a_second_try_that_is_killed_at_any_point_loses_and_repeats_nothing(batch, files):
+    batch(*(request(name, "/v1/completions", prompt="a " * 80) for name in "ab"), flags=("-c", 64))
+    errors = files[1].read_bytes()
+    batch()
+    first, second = files[1].read_bytes().splitlines(keepends=True)
+    for added in (first[:50], first, first + second[:-1], first + second):
+        files[1].write_bytes(errors + added)
+        assert "All 2 lines are answered" in (said := batch().stderr) and "error" not in said
+        assert outcomes(files[1]) == [("a", None), ("b", None)]
+        assert files[1].read_bytes().startswith(added[: added.rfind(b"\n") + 1])
+
+
+def test_another_model_is_refused_whatever_it_is_called(batch, files, tiny, tmp_path):
+    batch(request("a"))
+    before, moved = files[1].read_bytes(), batch.model.rename(tmp_path / "moved.gguf")
+    changed = bytearray(moved.read_bytes())
+    changed[len(changed) // 2] ^= 1
+    batch.model.write_bytes(changed)
+    check_refusal(batch(), 1, "another model", "another path")
+    check_refusal(batch(request("a"), request("b"), model=tiny(seed=1)), 1, "another model", batch.model.name)
+    check_refusal(batch(model=moved, flags=("--lora", tiny())), 1, "another model")
+    assert files[1].read_bytes() == before
+    assert batch(model=moved, flags=("--draft", moved)).returncode == 0 and set(texts(files[1])) == {"a", "b"}

@@ -2,26 +2,35 @@
 
 A reply's id is "batch_req_v1_" and then its request's key: a digest of the request's line, and a count of the equal
 lines before it. So the output alone says what is done, also after lines have been added or corrected.
+
+While a job runs, the output only grows. An error that a later line replaces is taken out when the run ends, or by the
+next run if this one is killed.
 """
 
 import codecs
 import hashlib
 import json
+import os
+import shutil
 import sqlite3
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
+from edgespec.chat.messages import is_text
 from edgespec.errors import EdgespecError
+from edgespec.machine import disk
 from edgespec.server.apis.body import MAX_BODY_BYTES
 from edgespec.server.apis.shape import Json
+from edgespec.server.batch.authors import Author
 from edgespec.server.errors import ApiError
 
 ID_PREFIX = "batch_req_v1_"
 LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
 ANOTHER_OUTPUT = "Give another path with -o."
+TRIED_AGAIN = ("context_length_exceeded", "server_error")  # the same line may succeed on another run
 
 
 class Line(NamedTuple):
@@ -30,6 +39,7 @@ class Line(NamedTuple):
     text: bytes  # empty if it is longer than the limit
     custom_id: str | None
     owner: int  # the number of the line that this custom_id belongs to: the one that has a response, or else the first
+    earlier_error: str | None  # as JSON
 
 
 def lines_of(file: IO[str]) -> Iterator[tuple[int, bytes | None]]:
@@ -65,8 +75,10 @@ class BatchFiles:
                 self._read_requests()
                 self._output = resources.enter_context(replies.open("a+b", buffering=0))
                 self._lock()
-                self.answered = self.failed = 0
+                self.authors: set[Author] = set()  # of the responses that were there
                 self._read_replies()
+                self.answered, self.failed = self._count("is_done"), self._count("is_done AND error NOT NULL")
+                self.retried = self._count("NOT is_done AND error NOT NULL")
             except sqlite3.Error as error:
                 raise EdgespecError(
                     f"Cannot keep a copy of {requests}: {error}. Set TMPDIR to a folder with room."
@@ -79,36 +91,66 @@ class BatchFiles:
     def unanswered(self) -> Iterator[Line]:
         same_id = "SELECT number FROM lines AS other WHERE other.custom_id = lines.custom_id"
         owner = f"COALESCE(({same_id} AND has_response = 1), ({same_id} ORDER BY number), number)"
-        query = f"SELECT number, key, text, custom_id, {owner} FROM lines WHERE NOT is_done"
+        query = f"SELECT number, key, text, custom_id, {owner}, error FROM lines WHERE NOT is_done"
         return map(Line._make, self._table.execute(f"{query} ORDER BY number"))
 
-    def write_response(self, line: Line, body: Any) -> None:  # noqa: ANN401 - a response's JSON
-        self._write(line, {"status_code": 200, "request_id": body["id"], "body": body}, None)
+    def write_response(self, line: Line, body: Json, model_digest: str | None) -> None:
+        response = {"status_code": 200, "request_id": body["id"], "model_digest": model_digest, "body": body}
+        self._write(line, response, None)
 
     def write_error(self, line: Line, error: ApiError) -> None:
         code = error.code or ("server_error" if error.status >= 500 else "invalid_request")
         message = f"Line {line.number}: {error.message}"
         self._write(line, None, {"code": code, "message": message, "param": error.param, "line": line.number})
 
+    def remove_replaced_errors(self) -> None:
+        """Nothing can be written after this. The output is replaced in one step, so a kill leaves it whole."""
+        if not self._table.execute("SELECT 1 FROM replaced").fetchone():
+            return
+        path, place = self._path.resolve(), 0
+        if sys.platform == "win32":  # which replaces no open file. Elsewhere, the lock must last
+            self._output.close()
+        with disk.replacing(path, ".edgespec-") as new:
+            with path.open("rb") as old:
+                for line in old:
+                    if not self._table.execute("SELECT 1 FROM replaced WHERE place = ?", [place]).fetchone():
+                        new.write(line)
+                    place += len(line)
+            new.flush()
+            os.fsync(new.fileno())
+            shutil.copymode(path, new.name)
+        self._output.close()
+
     def _write(self, line: Line, response: Json | None, error: Json | None) -> None:
+        self.answered += 1
+        self.failed += bool(error)
+        if json.dumps(error) == line.earlier_error:
+            return
         custom_id = line.custom_id if line.owner == line.number else None
         reply = {"id": ID_PREFIX + line.key, "custom_id": custom_id, "response": response, "error": error}
         data = memoryview(f"{json.dumps(reply)}\n".encode())
         while data:
             data = data[self._output.write(data) :]
-        self.answered += 1
-        self.failed += bool(error)
+        self._replace_error_of(line.key)
+
+    def _replace_error_of(self, key: str) -> None:
+        self._table.execute("REPLACE INTO replaced SELECT place FROM lines WHERE key = ? AND error NOT NULL", [key])
+
+    def _count(self, condition: str) -> int:
+        return int(self._table.execute(f"SELECT COUNT(*) FROM lines WHERE {condition}").fetchone()[0])
 
     def _read_requests(self) -> None:
         self._table.executescript(
             """
             PRAGMA cache_size = -256;
             CREATE TABLE lines (
-                number INTEGER PRIMARY KEY, key UNIQUE, text, custom_id, is_done DEFAULT 0, has_response DEFAULT 0
+                number INTEGER PRIMARY KEY, key UNIQUE, text, custom_id, is_done DEFAULT 0, has_response DEFAULT 0,
+                error, place  -- of its latest line in the output, and the byte at which that begins
             );
             CREATE INDEX by_custom_id ON lines (custom_id);
             CREATE INDEX with_response ON lines (custom_id, has_response);
             CREATE TABLE digests (digest PRIMARY KEY, count);
+            CREATE TABLE replaced (place PRIMARY KEY);
             """
         )
         self.total = 0
@@ -135,6 +177,8 @@ class BatchFiles:
 
             try:
                 fcntl.flock(self._output, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.path.samestat(os.fstat(self._output.fileno()), self._path.stat()):
+                    raise BlockingIOError  # the other has just replaced the file
             except BlockingIOError:
                 raise EdgespecError(f"Another `edgespec batch` is writing {self._path}. Wait for it to end.") from None
 
@@ -150,25 +194,32 @@ class BatchFiles:
                 if not line.endswith(b"\n"):
                     break
                 if start.strip():
-                    self._mark_done(line)
+                    self._note(line, whole)
                 whole += len(line)
         self._output.truncate(whole)
 
-    def _mark_done(self, line: bytes) -> None:
+    def _note(self, line: bytes, place: int) -> None:
         try:
             reply = json.loads(line)
-            key, has_failed = reply["id"].removeprefix(ID_PREFIX), bool(reply["error"])
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise self._foreign() from error
-        update = "UPDATE lines SET is_done = 1, has_response = ? WHERE key = ? AND NOT is_done"
-        if self._table.execute(update, [not has_failed, key]).rowcount:
-            self.answered += 1
-            self.failed += has_failed
-        elif not has_failed:  # a bad line may have been corrected since
+            key, error = reply["id"].removeprefix(ID_PREFIX), reply["error"]
+            is_done, custom_id = not error or error["code"] not in TRIED_AGAIN, reply.get("custom_id")
+            if not error:
+                self.authors.add(Author(str(reply["response"]["body"]["model"]), reply["response"].get("model_digest")))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as cause:
+            raise self._foreign() from cause
+        self._replace_error_of(key)
+        update = (
+            "UPDATE lines SET is_done = ?, has_response = ?, error = ?, place = ? WHERE key = ? AND NOT has_response"
+        )
+        if self._table.execute(update, [is_done, not error, json.dumps(error) if error else None, place, key]).rowcount:
+            return
+        if not error:
             raise EdgespecError(
-                f"{self._path} answers {reply.get('custom_id')!r}, and {self._requests} has no such line, or has "
-                f"changed it. {ANOTHER_OUTPUT}"
+                f"{self._path} answers {custom_id!r}, and {self._requests} has no such line, or has changed it. "
+                f"{ANOTHER_OUTPUT}"
             )
+        if isinstance(custom_id, str) and is_text(custom_id):  # its line may have been corrected since
+            self._table.execute("REPLACE INTO replaced SELECT ? FROM lines WHERE custom_id = ?", [place, custom_id])
 
     def _foreign(self) -> EdgespecError:
         return EdgespecError(f"{self._path} holds something that `edgespec batch` did not write. {ANOTHER_OUTPUT}")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from edgespec import Stream
-from edgespec.chat.accents import composed_json
 from edgespec.engine.stream import Multiplexer, Update
 from edgespec.errors import SetupError
 from edgespec.progress import Progress
@@ -31,7 +30,7 @@ def completion_of(service: Service, line: Line) -> Completion:
     if not line.text:
         raise ApiError(400, f"It is longer than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
     try:
-        fields = composed_json(json.loads(line.text.decode()))
+        fields = json.loads(line.text.decode())
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise ApiError(
@@ -53,8 +52,8 @@ def completion_of(service: Service, line: Line) -> Completion:
 
 
 class Batch:
-    def __init__(self, service: Service, files: BatchFiles, progress: Progress) -> None:
-        self._service, self._files, self._progress = service, files, progress
+    def __init__(self, service: Service, files: BatchFiles, model_digest: str | None, progress: Progress) -> None:
+        self._service, self._files, self._model_digest, self._progress = service, files, model_digest, progress
 
     def run(self) -> None:
         choices = self._choices()
@@ -75,35 +74,36 @@ class Batch:
             try:
                 job = Job(line, completion_of(self._service, line))
             except Exception as error:
-                self._write_error(line, error)
+                self._write_error(line, error, is_the_lines_fault=True)
                 self._show_progress()
                 continue
             while job.completion.has_unopened and not job.has_failed:
                 try:
                     job.streams.append(job.completion.open_next()[1])
                 except Exception as error:
-                    self._fail(job, error)
+                    self._fail(job, error, is_the_lines_fault=True)
                 else:
                     yield job.streams[-1], job
 
     def _end_choice(self, job: Job, update: Update) -> None:
         job.streams.remove(update.stream)
         if update.error:
-            self._fail(job, update.error)
+            self._fail(job, update.error, is_the_lines_fault=False)
         elif not (job.streams or job.completion.has_unopened or job.has_failed):
-            self._files.write_response(job.line, job.completion.shape.whole(job.completion.replies))
+            body = job.completion.shape.whole(job.completion.replies)
+            self._files.write_response(job.line, body, self._model_digest)
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, job: Job, error: Exception, is_the_lines_fault: bool) -> None:
         if not job.has_failed:
             job.has_failed = True
-            self._write_error(job.line, error)
+            self._write_error(job.line, error, is_the_lines_fault)
             for stream in job.streams:
                 stream.cancel()
 
-    def _write_error(self, line: Line, error: Exception) -> None:
+    def _write_error(self, line: Line, error: Exception, is_the_lines_fault: bool) -> None:
         if isinstance(error, SetupError | MemoryError):
             raise error  # the job stops, so that the next run can still answer this line
-        self._files.write_error(line, ApiError.of(error))
+        self._files.write_error(line, ApiError.of(error, is_the_lines_fault))
 
     def _show_progress(self) -> None:
         self._progress(STAGE, self._files.answered, self._files.total)
