@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from edgespec import Engine
-from edgespec.chat.accents import composed
+from edgespec.chat.messages import parse_messages
 from edgespec.cli import aborts, files, opening
 from edgespec.drafters.registry import OF_A_DRAFT
 from edgespec.engine.loading.spec import ModelSpec
@@ -44,13 +44,13 @@ def read_prompts(path: Path | None) -> list[Prompt]:
             continue
         try:
             fields = json.loads(line)
-            if not (messages := tuple(files.as_messages(fields["messages"]))):
+            if not (messages := tuple(parse_messages(fields["messages"]))):
                 raise ValueError("it has no messages")
         except (EdgespecError, ValueError, KeyError, TypeError, RecursionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise EdgespecError(f"{path}, line {number}: {problem}. Each line must look like {EXAMPLE}") from error
         name, category = fields.get("id", f"line-{number}"), fields.get("category", "all")
-        prompts.append(Prompt(composed(str(name)), composed(str(category)), messages))
+        prompts.append(Prompt(str(name), str(category), messages))
     if not prompts:
         raise EdgespecError(f"{path} has no prompts. Each line must look like {EXAMPLE}")
     return prompts

@@ -2,15 +2,11 @@
 
 import io
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from edgespec.chat.accents import composed
-from edgespec.chat.messages import parse_messages
 from edgespec.cli import terminal
 from edgespec.errors import EdgespecError
-from edgespec.message import Message
 
 MAX_TEXT_BYTES = 16 << 20
 
@@ -37,14 +33,9 @@ def read_text_file(path: Path) -> str:
         raise EdgespecError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from error
 
 
-def as_messages(items: object) -> list[Message]:
-    """From a file's JSON."""
-    return [replace(message, content=composed(message.content)) for message in parse_messages(items)]
-
-
 def as_prompt(text: str) -> str:
     """Blank lines around a text are the editor's, not the author's."""
-    lines = composed(text).split("\n")
+    lines = text.split("\n")
     filled = [number for number, line in enumerate(lines) if line.strip()]
     return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
 

@@ -14,7 +14,6 @@ from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
 from edgespec import settings
-from edgespec.chat.accents import composed, composed_json
 from edgespec.chat.options import EFFORTS, ChatOptions
 from edgespec.cli import files, terminal
 from edgespec.drafters.registry import METHODS
@@ -101,12 +100,12 @@ def read_template(_context: click.Context, _option: click.Parameter, path: Path 
     if path and not (source := files.read_text_file(path)).strip():
         raise EdgespecError(f"{path} is empty. Give a file with a Jinja chat template.")
     # Blank lines after the last statement are the editor's, and would end up in every prompt.
-    return re.sub(r"%}\s+\Z", "%}", composed(source)) if path else None
+    return re.sub(r"%}\s+\Z", "%}", source) if path else None
 
 
 def read_schema(_context: click.Context, _option: click.Parameter, path: Path | None) -> object:
     try:
-        if path and not isinstance(schema := composed_json(json.loads(files.read_text_file(path))), dict):
+        if path and not isinstance(schema := json.loads(files.read_text_file(path)), dict):
             raise ValueError("it is not an object")
     except (ValueError, RecursionError) as error:
         raise EdgespecError(f'{path} is not a JSON schema: {error}. A small one is {{"type": "object"}}') from error
@@ -174,7 +173,7 @@ constraints = group(
     click.option("--json-schema-file", "json_schema", type=TEXT_FILE, callback=read_schema,
                  help="Replies are JSON that follows this schema."),
     click.option("--grammar-file", "grammar", type=TEXT_FILE, help="Replies follow this GBNF grammar.",
-                 callback=lambda _context, _option, path: path and composed(files.read_text_file(path))),
+                 callback=lambda _context, _option, path: path and files.read_text_file(path)),
 )
 reasoning = group(
     click.option("--reasoning", type=click.Choice(list(SWITCHES)), default="auto",

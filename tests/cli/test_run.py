@@ -43,7 +43,7 @@ def test_kernels_stock_and_verbose(cli, tiny):
 
 def test_a_prompt_is_the_same_from_a_flag_a_pipe_and_a_file_as_people_save_it(cli, tiny, tmp_path):
     model, file = tiny(), tmp_path / "ma requête.txt"
-    file.write_bytes("\ufeff\r\ncafe\u0301\r\n  au lait\r\n \r\n".encode())
+    file.write_bytes("\ufeff\r\ncafé\r\n  au lait\r\n \r\n".encode())
     ways = [(("-p", "café\n  au lait"), b""), ((), "café\n  au lait\n".encode()), (("-f", file), b"")]
     answers = [json.loads(cli("run", model, *flags, *GREEDY, "--json", stdin=stdin).stdout) for flags, stdin in ways]
     assert len({(answer["prompt_tokens"], answer["text"]) for answer in answers}) == 1
@@ -173,7 +173,7 @@ def test_output_to_a_full_disk(tiny):
 
 def test_a_chat_template_file_replaces_the_models_own(cli, tiny, tmp_path):
     model, file = tiny(template=None), tmp_path / "modèle de chat.jinja"
-    file.write_bytes("\ufeff{% for m in messages %}\r\nsa\u0301y {{ m.content }}{% endfor %}\r\n\r\n\r\n".encode())
+    file.write_bytes("\ufeff{% for m in messages %}\r\nsáy {{ m.content }}{% endfor %}\r\n\r\n\r\n".encode())
     ways = ("-p", "hi", "--chat-template-file", file), ("-p", "sáy hi", "--raw")
     templated, raw = (json.loads(cli("run", model, *way, *GREEDY, "--json").stdout) for way in ways)
     assert (templated["prompt_tokens"], templated["tokens"]) == (raw["prompt_tokens"], raw["tokens"])

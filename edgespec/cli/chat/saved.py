@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from edgespec.chat.messages import as_json
+from edgespec.chat.messages import as_json, parse_messages
 from edgespec.chat.options import ChatOptions
 from edgespec.cli import files
 from edgespec.errors import EdgespecError
@@ -104,7 +104,7 @@ def load(path: Path) -> list[Message]:
 def messages_in(chat: object, path: Path) -> list[Message]:
     """Also takes a plain list of messages, and a request for a chat completion."""
     try:
-        return files.as_messages(chat.get("messages") if isinstance(chat, dict) else chat)
+        return parse_messages(chat.get("messages") if isinstance(chat, dict) else chat)
     except EdgespecError as error:
         raise EdgespecError(f"{path} is not a chat. {error}") from error
 
