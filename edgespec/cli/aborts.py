@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from edgespec.cli import terminal
 
 
-def report(workers: Sequence[str] = (), rescue: Callable[[str, bool], None] | None = None) -> None:
-    """`rescue` gets the message, and whether a worker was lost. It shows the message, and need not return."""
+def report(workers: Sequence[str] = (), rescue: Callable[[str], None] | None = None) -> None:
+    """`rescue` gets the message, and shows it."""
     from edgespec.llama import rpc, runtime
 
     first = threading.Lock()
@@ -22,7 +22,7 @@ def report(workers: Sequence[str] = (), rescue: Callable[[str, bool], None] | No
             else:
                 message = f"llama.cpp stopped: {reason}. The model's file is damaged or not supported; try another."
             if rescue:
-                rescue(message, bool(lost))
+                rescue(message)
             else:
                 print(end="\n" * sys.stdout.isatty(), flush=True)
                 terminal.complain(message)

@@ -2,12 +2,14 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TextIO
 
-from edgespec import Chunk, Reply, Stream
+from edgespec import Chunk, Reply, Sampling, Stream
+from edgespec.chat.prompt import Prompt
 from edgespec.cli import terminal
-from edgespec.cli.markdown import Highlighter
+from edgespec.cli.markdown import Highlighter, Line, dimmed
 from edgespec.cli.screen import RESET, Screen, sgr
 from edgespec.progress import Progress
 
@@ -17,9 +19,14 @@ COLOURS = defaultdict(
 )
 
 
-def as_json(reply: Reply) -> dict[str, object]:
+def can_be_inline(prompt: Prompt, sampling: Sampling) -> bool:
+    """Whether the reply's text will have its reasoning. That of a reply under a schema is the answer alone."""
+    return not prompt.form or prompt.form.keeps_reasoning_inline(sampling)
+
+
+def as_json(reply: Reply, is_inline: bool) -> dict[str, object]:
     return {
-        "text": reply.text,
+        "text": reply.text if is_inline else reply.content,
         "content": reply.content,
         "reasoning_content": reply.reasoning_content,
         "tokens": reply.tokens,
@@ -51,24 +58,52 @@ def summary(reply: Reply) -> str:
     parts.append(f"{len(reply.tokens) / stats.rounds:.2f} tokens/pass")
     parts.append(f"{reply.stats.kernels} kernels{'' if reply.stats.batch_invariant else ' (not batch-invariant)'}")
     if reply.finish_reason != "stop":
-        parts.append("limit reached" if reply.finish_reason else "interrupted")
+        when = " before the answer" * bool(reply.reasoning_content and not reply.content)
+        parts.append(("limit reached" if reply.finish_reason else "interrupted") + when)
     return f"[{', '.join(parts)}]"
 
 
-class Display:
-    """Of one reply: a bar while its prompt is read, then its text."""
+class Pane:
+    """Streamed text on stdout or stderr. It is styled only where the terminal shows styles."""
 
-    def __init__(self, markdown: bool, by_source: bool = False) -> None:
-        styled = terminal.is_styled(sys.stdout)
-        self._by_source = by_source and styled
-        wanted = styled and markdown and not by_source
-        self._screen = Screen(sys.stdout, Highlighter()) if wanted else None
+    def __init__(self, output: TextIO, style: Callable[[str, bool], Line] | None) -> None:
+        self._output = output
+        self._screen = Screen(output, style) if style and terminal.is_styled(output) else None
+        self.in_line = False
+
+    def write(self, text: str, more_at_once: bool, colour: str = "") -> None:
+        self.in_line = not text.endswith("\n") if text else self.in_line
+        if self._screen:
+            self._screen.write(text, more_at_once)
+        elif colour:
+            print(sgr(colour), text.translate(terminal.VISIBLE), RESET, sep="", end="", file=self._output, flush=True)
+        elif text:
+            terminal.write(text, self._output)
+
+    def end_line(self) -> None:
+        if self._screen:
+            self._screen.end_line()
+        elif self.in_line:
+            terminal.write("\n", self._output)
+        self.in_line = False
+
+
+class Display:
+    """Of one reply: a bar while its prompt is read, then its reasoning on stderr, and its answer on stdout.
+
+    If it `is_inline`, stdout gets all that the model wrote, with the marks around the reasoning.
+    """
+
+    def __init__(self, markdown: bool, is_inline: bool, by_source: bool = False) -> None:
+        self._is_inline, self._by_source = is_inline, by_source and terminal.is_styled(sys.stdout)
+        self._answer = Pane(sys.stdout, Highlighter().style if markdown and not by_source else None)
+        self._reasoning = Pane(sys.stderr, dimmed)
+        self._is_reasoning = False
         self._bars = ExitStack()
         self._bar: Progress | None = None
-        self._in_line = False
 
     def reading(self, done: int, total: int) -> None:
-        if not self._in_line:
+        if not self._answer.in_line and not self._reasoning.in_line:
             self._bar = self._bar or self._bars.enter_context(terminal.progress_bars(passing=True))
             self._bar(f"Reading {total:,} tokens", done, total)
 
@@ -85,11 +120,9 @@ class Display:
     def make_way(self) -> None:
         """For a message, which should not begin in the middle of a line."""
         self._hide_bar()
-        if self._screen:
-            self._screen.end_line()
-        elif self._in_line and sys.stdout.isatty():
-            terminal.write("\n")
-        self._in_line = self._in_line and not sys.stdout.isatty()
+        self._reasoning.end_line()
+        if sys.stdout.isatty():
+            self._answer.end_line()
 
     @contextmanager
     def _ending(self, reply: Reply) -> Iterator[None]:
@@ -97,18 +130,28 @@ class Display:
             yield
         finally:
             self.make_way()
-        if reply.finish_reason and not sys.stdout.isatty() and not reply.text.endswith("\n"):
+        text = reply.text if self._is_inline else reply.content
+        if reply.finish_reason and not sys.stdout.isatty() and not text.endswith("\n"):
             terminal.write("\n")
 
     def _write(self, chunk: Chunk) -> None:
         self._hide_bar()
-        self._in_line = not chunk.text.endswith("\n") if chunk.text else self._in_line
-        if self._screen:
-            self._screen.write(chunk.text, more_at_once=not chunk.ends_round)
-        elif self._by_source:
-            print(sgr(COLOURS[chunk.source]), chunk.text.translate(terminal.VISIBLE), RESET, sep="", end="", flush=True)
-        elif chunk.text:
-            terminal.write(chunk.text)
+        thoughts, answer = ("", chunk.text) if self._is_inline else (chunk.reasoning_content, chunk.content)
+        if thoughts:
+            self._turn_to(is_reasoning=True)
+        if self._is_reasoning:  # also without text, so that the end of a round is drawn
+            self._reasoning.write(thoughts, not chunk.ends_round)
+        if answer:
+            self._turn_to(is_reasoning=False)
+        if not self._is_reasoning:
+            self._answer.write(answer, not chunk.ends_round, COLOURS[chunk.source] if self._by_source else "")
+
+    def _turn_to(self, is_reasoning: bool) -> None:
+        """The headings tell the two apart where there are no styles."""
+        if is_reasoning != self._is_reasoning:
+            self._is_reasoning = is_reasoning
+            self.make_way()
+            terminal.tell("[reasoning]" if is_reasoning else "[end of reasoning]")
 
     def _hide_bar(self) -> None:
         if self._bar:

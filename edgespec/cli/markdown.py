@@ -14,8 +14,6 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Name, Number, Operator, String, _TokenType, is_token_subtype
 from pygments.util import ClassNotFound
 
-from edgespec.chat import reasoning
-
 Span = tuple[str, str]  # text, and its style as parameters of the terminal's SGR sequence
 DIM, HEADING, CODE = "2", "1;35", "36"
 EMPHASIS = {"strong": "1", "em": "3", "s": "9"}
@@ -34,9 +32,13 @@ class Line(NamedTuple):
     indent: int | None = 0  # of the rows that it wraps onto; None for code, which the terminal wraps
 
 
+def dimmed(text: str, _finished: bool) -> Line:
+    """For reasoning, which is shown as it was written."""
+    return Line([(text, DIM)])
+
+
 class Highlighter:
     def __init__(self) -> None:
-        self._reasoning_ends: str | None = None
         self._fence: str | None = None  # of the open block of code
         self._language = self._carry = ""
 
@@ -44,12 +46,6 @@ class Highlighter:
         """Only a `finished` line has any effect on the next."""
         if self._fence:
             return self._code(text, finished)
-        marks = reasoning.opened_by(text)
-        if end := self._reasoning_ends or (marks and marks.closing):
-            thought, found, rest = text.partition(end)
-            if finished:
-                self._reasoning_ends = None if found else end
-            return Line([(thought + found, DIM), *inline(rest)])
         if fence := re.fullmatch(r"\s*(?:(?:[-*+]|\d+[.)]) +)?(`{3,}|~{3,})\s*([^`\s]*)[^`]*", text):
             if finished:
                 self._fence, self._language, self._carry = fence[1], fence[2].lower(), ""

@@ -1,9 +1,8 @@
 """edgespec run"""
 
 import json
-from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -14,9 +13,6 @@ from edgespec.cli.prompt import read_prompt
 from edgespec.errors import SettingsError
 from edgespec.message import Message
 from edgespec.settings import Loading, Sampling, Speculation
-
-if TYPE_CHECKING:
-    from edgespec.engine.core import EngineCore
 
 EXAMPLES = options.examples(
     "run smollm2:1.7b --draft smollm2:135m",
@@ -38,6 +34,7 @@ EXAMPLES = options.examples(
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @options.constraints
 @options.reasoning
+@options.reasoning_format
 @options.cache_dir
 @options.generation
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streamed text.")
@@ -68,26 +65,23 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     if flags["system"] is not None:
         system = [Message("system", flags["system"]), *(message for message in system if message.role != "system")]
     system = [] if flags["raw"] else system
-    with ExitStack() as resources:
-
-        def open_engine() -> "EngineCore":
-            return resources.enter_context(opening.open_engine(spec))
-
+    wants_inline = flags["reasoning_format"] == "none"
+    with opening.open_engine(spec) as engine:
         if prompt is None:
             from edgespec.chat.conversation import Conversation
             from edgespec.cli.chat.loop import converse
             from edgespec.cli.chat.state import Chat
 
-            chat = Chat(open_engine, Conversation(system), sampling, speculation, flags["raw"], chat_options)
+            chat = Chat(engine, Conversation(system), sampling, speculation, flags["raw"], chat_options, wants_inline)
             converse(chat, loading.rpc)
             return
-        engine = open_engine()
         prepared = engine.prepare(prompt if flags["raw"] else [*system, Message("user", prompt)], chat_options)
         request = EngineRequest(prepared, sampling, speculation)
+        is_inline = wants_inline and display.can_be_inline(prepared, sampling)
         if flags["as_json"]:
-            terminal.write(json.dumps(display.as_json(whole_reply(engine.submit(request)))) + "\n")
+            terminal.write(json.dumps(display.as_json(whole_reply(engine.submit(request)), is_inline)) + "\n")
         else:
-            shown = display.Display(not flags["raw"])
+            shown = display.Display(not flags["raw"], is_inline)
             shown.show(stream := engine.submit(replace(request, on_reading=shown.reading)))
             terminal.tell(display.summary(stream.reply))
 

@@ -7,11 +7,12 @@ differently, the rows from there on are overwritten in place.
 import re
 import shutil
 import time
+from collections.abc import Callable
 from typing import TextIO
 
 from rich.cells import cell_len, chop_cells
 
-from edgespec.cli.markdown import Highlighter, Line
+from edgespec.cli.markdown import Line
 from edgespec.cli.terminal import VISIBLE
 
 RESET, ERASE_REST = "\x1b[0m", "\x1b[K"
@@ -58,8 +59,9 @@ def height_of(row: str, width: int) -> int:
 
 
 class Screen:
-    def __init__(self, output: TextIO, highlighter: Highlighter) -> None:
-        self._output, self._highlighter = output, highlighter
+    def __init__(self, output: TextIO, style: Callable[[str, bool], Line]) -> None:
+        """`style` gets a line, and whether that is finished."""
+        self._output, self._style = output, style
         self._text = ""  # of the line that is not finished
         self._rows = [""]  # what is shown of it
         self._size = shutil.get_terminal_size()
@@ -71,7 +73,7 @@ class Screen:
             self._finish(line)
         if not more_at_once and (started := time.perf_counter()) >= self._next_draw:
             spent = time.thread_time()
-            self._draw(self._highlighter.style(self._text, finished=False))
+            self._draw(self._style(self._text, False))
             self._output.flush()
             self._next_draw = started + min(1.0, (time.thread_time() - spent) / TIME_SHARE)
 
@@ -81,7 +83,7 @@ class Screen:
         self._output.flush()
 
     def _finish(self, text: str) -> None:
-        self._draw(self._highlighter.style(text, finished=True))
+        self._draw(self._style(text, True))
         self._output.write(f"{RESET}\n")
         self._rows, self._size = [""], shutil.get_terminal_size()
 

@@ -1,4 +1,4 @@
-"""Everything that is shown. Generated text goes to stdout, the rest to stderr."""
+"""Everything that is shown. Answers go to stdout, the rest to stderr."""
 
 import logging
 import math
@@ -62,9 +62,11 @@ def complain(message: str) -> None:
     tell(f"Error: {message}", "red")
 
 
-def write(text: str) -> None:
-    sys.stdout.write(text.translate(VISIBLE) if sys.stdout.isatty() else text)
-    sys.stdout.flush()
+def write(text: str, stream: TextIO | None = None) -> None:
+    """To stdout, unless told otherwise."""
+    stream = stream or sys.stdout
+    stream.write(text.translate(VISIBLE) if stream.isatty() else text)
+    stream.flush()
 
 
 def columns(rows: Iterable[Sequence[str]]) -> str:

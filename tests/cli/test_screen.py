@@ -30,7 +30,7 @@ def stream(pieces, width=40, height=100):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shutil.get_terminal_size", lambda: os.terminal_size((width, height)))
         patch.setattr(screen, "TIME_SHARE", float("inf"))  # draws every piece
-        drawing = screen.Screen(output := io.StringIO(), Highlighter())
+        drawing = screen.Screen(output := io.StringIO(), Highlighter().style)
         for piece in pieces:
             drawing.write(piece)
         drawing.end_line()
@@ -90,11 +90,6 @@ def test_plain_prose_is_only_appended():
 def test_a_line_taller_than_the_terminal_is_not_drawn_twice():
     output = stream(["```python\n", *["x = 1; "] * 100, "\n```"], height=6)
     assert text_of(emulate(output, 40, 100)).replace("\n", "").count("x") == 100 and "\x1b[6A" not in output
-
-
-def test_reasoning_is_dimmed():
-    output = stream(["<think>\n*hm*\n</think>Yes"])
-    assert "\x1b[0;2m*hm*" in output and "\x1b[0;2m</think>\x1b[0mYes" in output
 
 
 @pytest.mark.parametrize("around", ["{}", "```sh\n{}\n```", "<think>{}"])

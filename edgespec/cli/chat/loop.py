@@ -8,19 +8,18 @@ from contextlib import suppress
 
 from edgespec import EdgespecError, Message, PromptTooLongError
 from edgespec.cli import aborts, options, terminal
-from edgespec.cli.chat import rescue
+from edgespec.cli.chat import saved
 from edgespec.cli.chat.commands import ALIASES, COMMANDS
 from edgespec.cli.chat.editor import editor, without_block_quotes
 from edgespec.cli.chat.state import Chat
 
 
 def converse(chat: Chat, workers: Sequence[str]) -> None:
-    if not rescue.take_over(chat):
-        chat.check(chat.speculation)  # what cannot work is refused before the user types
-        with suppress(PromptTooLongError):
-            chat.encode([Message("user", "Hello")])
-        terminal.tell("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
-    aborts.report(workers, functools.partial(rescue.rescue, chat))
+    chat.check(chat.speculation)  # what cannot work is refused before the user types
+    with suppress(PromptTooLongError):
+        chat.encode([Message("user", "Hello")])
+    terminal.tell("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
+    aborts.report(workers, functools.partial(rescue, chat))
     try:
         with editor({name: command.words for name, command in COMMANDS.items()}) as read:
             while True:
@@ -29,6 +28,22 @@ def converse(chat: Chat, workers: Sequence[str]) -> None:
         pass
     finally:
         aborts.report(workers)
+
+
+def rescue(chat: Chat, problem: str) -> None:
+    """Saves the chat, with the reply so far, when llama.cpp aborts."""
+    if chat.answer:
+        chat.answer.display.make_way()
+    terminal.complain(problem)
+    messages = chat.conversation.messages + ((chat.answer and chat.answer.messages) or chat.replaced)
+    try:
+        saved.save(path := saved.new_path(), messages, saved.settings_of(chat.sampling, chat.options))
+    except (EdgespecError, OSError) as error:
+        terminal.complain(f"The chat could not be saved, so here it is. {error}")
+        terminal.tell("\n".join(f"{message.role}: {message.content}" for message in messages), "")
+    else:
+        terminal.tell(f"The chat is saved in {path}", "")
+        terminal.tell("To go on, start it again and type /load. Then /retry answers the last message again.", "")
 
 
 def take_line(chat: Chat, read: Callable[[], str]) -> None:

@@ -1,7 +1,6 @@
 """A chat's state, and the taking of one turn."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -22,15 +21,22 @@ class Answer(NamedTuple):
     reply: Reply
     display: Display
 
+    @property
+    def messages(self) -> list[Message]:
+        """None if it was stopped before it said anything."""
+        reply = self.reply
+        return [reply.message] if reply.content or reply.reasoning_content or reply.finish_reason else []
+
 
 @dataclass
 class Chat:
-    open_engine: Callable[[], EngineCore]
+    engine: EngineCore
     conversation: Conversation
     sampling: Sampling
     speculation: Speculation
     raw: bool  # the model continues all the text so far, and no template is used
     options: ChatOptions
+    wants_inline: bool  # reasoning is shown with its marks, as the model wrote it
     by_source: bool = False  # colour each token by where it came from
     attached: list[str] = field(default_factory=list)  # files, which go with the next message
     asked_with_files: Message | None = None
@@ -38,11 +44,6 @@ class Chat:
     replaceable: set[Path] = field(default_factory=set)  # files that /save may write over
     answer: Answer | None = None  # while one is being given
     last_reply: Reply | None = None
-
-    @functools.cached_property
-    def engine(self) -> EngineCore:
-        """If it cannot be opened, it is tried again when it is next needed."""
-        return self.open_engine()
 
     def encode(self, messages: Sequence[Message]) -> Prompt:
         prompt = "".join(message.content for message in messages) if self.raw else messages
@@ -69,7 +70,8 @@ class Chat:
             terminal.hold_typing(True)
             room = min(int(REPLY_SHARE * self.engine.context_size), self.sampling.max_tokens or 1 << 30)
             prompt = self._prompt(room)
-            shown = Display(not self.raw, self.by_source)
+            is_inline = (self.wants_inline or self.by_source) and display.can_be_inline(prompt, self.sampling)
+            shown = Display(not self.raw, is_inline, self.by_source)
             request = EngineRequest(
                 prompt, self.sampling, self.speculation, on_reading=shown.reading, make_room=self._make_room
             )
@@ -80,8 +82,7 @@ class Chat:
             pass
         finally:
             answer, self.answer = self.answer, None
-            if answer and (answer.reply.text or answer.reply.finish_reason):
-                self.conversation.turns.append(Message("assistant", answer.reply.text))
+            self.conversation.turns += answer.messages if answer else []
             terminal.hold_typing(False)
         if answer:
             self.last_reply = answer.reply

@@ -1,0 +1,118 @@
+"""What reaches the model and the reader: files as they are written, and reasoning apart from the answer."""
+
+import json
+import re
+
+import pytest
+
+import edgespec
+from edgespec import Message
+from edgespec.cli import bench_runs
+from edgespec.cli.chat import saved
+
+# Unicode's normal forms rewrite each of the first four, and the first two would then equal the last two.
+WORDS = ["\ufa19", "e\u0301", "\u2126", "\u037e", "\u795e", "\u00e9"]
+TEXT = " ".join(WORDS)
+GREEDY = "--temp", 0
+
+
+def test_a_schema_and_a_grammar_are_not_normalised(cli, tiny, tmp_path):
+    model, schema, grammar = tiny(), tmp_path / "schema.json", tmp_path / "grammar.gbnf"
+    fields = {"type": "object", "properties": {word: {"const": word} for word in WORDS}, "required": WORDS}
+    schema.write_text(json.dumps(fields, ensure_ascii=False), "utf-8")
+    assert json.loads(cli("run", model, "hi", "--json-schema-file", schema).stdout) == {word: word for word in WORDS}
+    grammar.write_text(f'root ::= "{TEXT}"', "utf-8")
+    assert cli("run", model, "hi", "--grammar-file", grammar).stdout == f"{TEXT}\n"
+
+
+def test_a_template_a_file_and_a_pipe_are_not_normalised(cli, tiny, tmp_path):
+    model, template, file = tiny(), tmp_path / "chat.jinja", tmp_path / "prompt.txt"
+    template.write_text(TEXT + "{{ messages[0].content }}", "utf-8")
+    file.write_text(TEXT, "utf-8")
+
+    def answer(*flags, **options):
+        reply = json.loads(cli("run", model, *flags, *GREEDY, "-n", 8, "--json", **options).stdout)
+        return reply["prompt_tokens"], reply["tokens"]
+
+    assert answer("--raw", "-f", file) == answer("--raw", stdin=TEXT.encode()) == answer("--raw", "-p", TEXT)
+    assert answer("--chat-template-file", template, "-p", "hi") == answer("--raw", "-p", f"{TEXT}hi")
+
+
+def test_a_saved_chat_and_a_file_of_prompts_are_not_normalised(tmp_path):
+    turns = [Message("user", f"{TEXT}\r\n\u0301"), Message("assistant", TEXT, reasoning_content=TEXT)]
+    saved.save(tmp_path / "chat.json", turns)
+    assert saved.load(tmp_path / "chat.json") == turns
+    (tmp_path / "prompts").write_text(json.dumps({"id": TEXT, "messages": [{"role": "user", "content": TEXT}]}))
+    (prompt,) = bench_runs.read_prompts(tmp_path / "prompts")
+    assert (prompt.id, prompt.messages[0].content) == (TEXT, TEXT)
+
+
+def reasoning_template(opening, closing):
+    return (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        f"{{{{ '{opening}' + m.reasoning_content + '{closing}' if m.reasoning_content }}}}"
+        "{{ m.content }}<|im_end|>\n{% endfor %}"
+        f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{opening}{{% endif %}}"
+    )
+
+
+LETTERS = "root ::= [a-z]{12}"
+THINKING = *GREEDY, "--reasoning-budget", 8, "-n", 60
+
+
+@pytest.fixture(params=[("<think>", "</think>")], ids=["usual marks"])
+def thinker(request, tiny):
+    """A model whose template opens its reasoning, and the library's reply to "hi"."""
+    model = tiny(template=reasoning_template(*request.param))
+    with edgespec.load(model, None) as engine:
+        sampling = edgespec.Sampling(temperature=0, max_tokens=60)
+        reply = engine.chat("hi", sampling, options=edgespec.ChatOptions(reasoning_budget=8))
+    assert reply.reasoning_content and reply.content and request.param[1] in reply.text
+    return model, reply
+
+
+def test_a_pipe_gets_the_answer_and_stderr_the_reasoning(cli, thinker):
+    model, reply = thinker
+    done = cli("run", model, "hi", *THINKING)
+    assert done.stdout.rstrip("\n") == reply.content.rstrip("\n") and reply.reasoning_content in done.stderr
+    printed = json.loads(cli("run", model, "hi", *THINKING, "--json").stdout)
+    assert (printed["text"], printed["reasoning_content"]) == (reply.content, reply.reasoning_content)
+
+
+def test_a_flag_brings_the_reasoning_back(cli, thinker):
+    model, reply = thinker
+    done = cli("run", model, "hi", *THINKING, "--reasoning-format", "none")
+    assert done.stdout.rstrip("\n") == reply.text.rstrip("\n") and len(done.stderr.splitlines()) == 1
+    assert (
+        json.loads(cli("run", model, "hi", *THINKING, "--reasoning-format", "none", "--json").stdout)["text"]
+        == reply.text
+    )
+
+
+@pytest.mark.parametrize("format", ["auto", "none"])
+def test_reasoning_before_a_bound_answer_is_shown_and_is_no_part_of_it(cli, thinker, tmp_path, format):
+    (grammar := tmp_path / "letters.gbnf").write_text(LETTERS)
+    command = "run", thinker[0], "hi", *THINKING, "--grammar-file", grammar, "--reasoning-format", format
+    done, thoughts = cli(*command), json.loads(cli(*command, "--json").stdout)["reasoning_content"]
+    assert re.fullmatch("[a-z]{12}\n", done.stdout) and thoughts and thoughts in done.stderr
+
+
+def test_a_reply_that_ends_in_its_reasoning_says_so(cli, thinker):
+    done = cli("run", thinker[0], "hi", *GREEDY, "-n", 4)
+    assert not done.stdout.strip() and "limit reached before the answer" in done.stderr
+
+
+@pytest.mark.parametrize("environment", [{}, {"NO_COLOR": "1"}])
+def test_the_chat_shows_reasoning_apart_and_keeps_it_so(chat, thinker, tmp_path, environment):
+    model, reply = thinker
+    terminal = chat(model, *THINKING, **environment)
+    shown = terminal.say("hi")
+    assert re.match(r"\[reasoning\]\n.+\n\[end of reasoning\]\n.+", shown, re.DOTALL) and "think>" not in shown
+    assert bool(re.search(r"\[reasoning\].*\x1b\[0;2m.*\[end of reasoning\]", terminal.raw, re.DOTALL)) == (
+        not environment
+    )
+    terminal.say("/save chat.json")
+    assert saved.load(tmp_path / "chat.json") == [Message("user", "hi"), reply.message]
+    second = terminal.say("more").rpartition("\n")[0]
+    terminal.say("/load chat.json")
+    assert terminal.say("more").rpartition("\n")[0] == second
