@@ -55,6 +55,16 @@ class CacheTraits:
     can_cut_anywhere: bool = True  # if not, going back to an earlier token may mean reading the text again
 
 
+class CacheScope(NamedTuple):
+    """Which of the texts that were read before may serve a request."""
+
+    salt: str = ""  # only those that were read with the same one
+    reuses: bool = True  # if not, none. Its own text still serves later requests
+
+
+UNSALTED = CacheScope()
+
+
 class Model(Protocol):
     vocab_size: int
     context_size: int  # tokens in one slot, at most
@@ -88,6 +98,7 @@ class SavedSlot:
     state: mmap.mmap  # which goes straight back to the system when it is freed
     hidden: States | None  # for a head
     can_be_cut: bool
+    salt: str = ""
 
     @property
     def size(self) -> int:
@@ -100,6 +111,7 @@ class Slot:
     def __init__(self, model: Model, number: int) -> None:
         self.model, self.number = model, number
         self.tokens: list[int] = []
+        self.scope = UNSALTED  # of the request that has it, or had it last
         # A label for each token's cell. Slots that share a prefix have the same labels there, and others nowhere.
         self.cells: list[int] = []
         self._labels = itertools.count(number << 48)
@@ -165,9 +177,10 @@ class SlotPool(Protocol):
 
     model: Model
 
-    def acquire(self, text: list[int]) -> Slot | None: ...
+    def acquire(self, text: list[int], scope: CacheScope = UNSALTED) -> Slot | None: ...
 
-    def release(self, slot: Slot) -> None: ...
+    def release(self, slot: Slot) -> None:
+        """It must hold no guesses, since it may be saved."""
 
     def make_room(self, cells: int) -> bool: ...
 

@@ -4,11 +4,16 @@ from collections import deque
 
 from edgespec.engine.caching.prefix_cache import PrefixCache, cells_in
 from edgespec.engine.request import Request
-from edgespec.model import shared_length
+from edgespec.model import CacheScope, SavedSlot, shared_length
 from edgespec.planner.costs import Clock
 
 HEADROOM = 16  # cells for each request's next tokens; without them a newcomer would be preempted at once
 WORTH_A_WAIT = 8  # tokens of a common prefix that another request is about to read
+
+
+def scope_of(request: Request) -> CacheScope:
+    """Once its prompt has been read, any request may find its text again."""
+    return CacheScope(request.cache_salt, request.reuses_cache or bool(request.stats.rounds))
 
 
 class Admission:
@@ -17,6 +22,7 @@ class Admission:
         self.arrivals: deque[Request] = deque()  # any thread may append
         self.waiting: list[Request] = []  # in the order of arrival, after those that were preempted
         self.running: list[Request] = []  # in the order of admission
+        self.saved: dict[Request, SavedSlot] = {}  # from which waiting requests will go on
         self.preemptions = 0
 
     @property
@@ -44,14 +50,19 @@ class Admission:
         """Frees the slots of requests that are over, or whose readers have left."""
         for request in [request for request in self.running if request.is_over or request.is_paused]:
             self.set_aside(request)
+        if self.saved:
+            self.saved = {request: saved for request, saved in self.saved.items() if not request.is_over}
 
     def set_aside(self, request: Request) -> None:
         if not request.is_over and request not in self.waiting:
             self.waiting.insert(0, request)
         self.running.remove(request)
-        if request.slot:
-            self._cache.release(request.slot)
-        request.leave()
+        slot = request.slot
+        request.leave()  # first, because this cuts off the guesses
+        if slot:
+            if not request.is_over and (saved := self._cache.copy_to_resume(slot)):
+                self.saved[request] = saved
+            self._cache.release(slot)
 
     def _admit(self) -> None:
         self.waiting = [request for request in self.waiting if not request.is_over]
@@ -68,23 +79,26 @@ class Admission:
         # An interrupt may have left a slot without a request.
         for slot in set(self._cache.busy) - {other.slot for other in self.running}:
             self._cache.release(slot)
-        acquired = self._cache.acquire(request.text, sum(other.unread for other in self.running))
+        promised = sum(other.unread for other in self.running)
+        acquired = self._cache.acquire(request.text, scope_of(request), promised, self.saved.get(request))
         assert acquired
         request.begin(acquired, self._clock())
         self.running.append(request)
         self.waiting.remove(request)
+        self.saved.pop(request, None)
         request.get_ready()
         self.retire()
 
     def _follows_another(self, request: Request) -> bool:
         """Whether a running request is still reading a prefix that this one can share."""
-        return any(
+        return scope_of(request).reuses and any(
             shared_length(other.text, request.text[:-1]) >= len(other.text) - other.unread + WORTH_A_WAIT
             for other in self.running
-            if other.unread >= WORTH_A_WAIT
+            if other.unread >= WORTH_A_WAIT and other.cache_salt == request.cache_salt
         )
 
     def _fits(self, request: Request) -> bool:
         if request.runs_alone or self.running[0].runs_alone:
             return False
-        return self._cache.cells_needed(request.text) + HEADROOM * (len(self.running) + 1) <= self.spare_cells
+        needed = self._cache.cells_needed(request.text, scope_of(request))
+        return needed + HEADROOM * (len(self.running) + 1) <= self.spare_cells

@@ -1,5 +1,7 @@
 """A model's weights and its llama.cpp context, behind the Model protocol."""
 
+import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -8,7 +10,7 @@ import llama_cpp
 import numpy as np
 
 from edgespec.errors import EdgespecError, SetupError
-from edgespec.llama import adapters, runtime
+from edgespec.llama import adapters, long_rope, runtime
 from edgespec.llama.attached import Attached
 from edgespec.llama.cache.sequences import MAX_BRANCHES, BatchToken, Sequences
 from edgespec.llama.cache.slot import LlamaSlot
@@ -19,6 +21,7 @@ from edgespec.llama.heads.trace import Taps, Trace, view
 from edgespec.llama.placement import Placement, make_model_context, model_params
 from edgespec.llama.threads import ThreadPool
 from edgespec.llama.tokens.vocabulary import Vocabulary
+from edgespec.machine import cpu
 from edgespec.model import MAX_OUTPUTS, Feed, Logits, PassCancelledError
 
 WATCHED_WIDTH = 17  # a pass of this many tokens or more can be stopped halfway, as kernels/src/ggml/program.cpp knows
@@ -39,6 +42,8 @@ class LlamaModel:
         self.placement = placement
         self.vocab_size = file.vocab_size
         self.context_size, self.cache_size, self.chunk = placement.context_size, placement.cache_size, placement.chunk
+        self.has_long_rope = long_rope.has_long_rope(file)
+        self.rotates_long = long_rope.is_long(file, placement.cache_size)
 
         self.attached = Attached(placement, self.vocab_size)
         with ExitStack() as resources:
@@ -62,6 +67,12 @@ class LlamaModel:
         self.attached.follow(llama_cpp.llama_get_memory(self.context))
         self._taps = Taps(self.model, self.context, placement.taps) if placement.taps else None
         self._make_slots(placement.slots if self.cache.can_fork else 1)
+
+    @functools.cached_property
+    def arithmetic(self) -> object:
+        """Tells apart the builds and machines that may round its keys and values differently."""
+        kernels = self.placement.kernels if self.kernels != "stock" else None
+        return hashlib.sha256(kernels.path.read_bytes()).hexdigest() if kernels else cpu.identity()
 
     @property
     def batch_invariant(self) -> bool:

@@ -1,18 +1,24 @@
 """Prefixes that outlast the process."""
 
+import errno
+import itertools
 import os
 import random
 import signal
 import stat
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from helpers import OpenEngine, ask, check_refusal
 from servers import serving
 from tiny_models import write_eagle
 
-from edgespec.engine.caching import disk_cache
+import edgespec
+from edgespec import Loading, Sampling, Speculation
+from edgespec.engine.caching import disk_cache, model_digest, prefix_files
+from edgespec.llama.files.parts import parts_of
 
 
 @pytest.fixture
@@ -61,6 +67,124 @@ def test_another_model_or_cache_type_gains_nothing(tiny, once):
     assert once(tiny(seed=1), text(0)).stats.prompt_tokens_read > 600
     assert once(path, text(0), cache_type="q8_0").stats.prompt_tokens_read > 600
     assert once(path, text(0)).stats.prompt_tokens_read == 1
+
+
+def overwrite(path, other, how):
+    """With another model, so that the size and the time stay."""
+    before = path.stat()
+    assert other.stat().st_size == before.st_size
+    if how == "rename":
+        other.replace(path)
+    else:
+        with path.open("r+b") as file:
+            file.write(other.read_bytes())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("how", ["rename", "in place"])
+def test_a_model_of_the_same_size_and_time_gains_nothing(tiny, once, monkeypatch, how):
+    monkeypatch.setattr(model_digest, "SETTLED_AFTER", 0)
+    once(path := tiny(), text(0))
+    overwrite(path, tiny(seed=1), how)
+    assert once(path, text(0)).stats.prompt_tokens_read > 600
+
+
+@pytest.mark.parametrize("stage", ["Loading", "Checking"])
+def test_nor_does_one_that_took_the_files_place_while_it_loaded(tiny, once, folder, notices, stage):
+    path, other = tiny(), tiny(seed=1)
+
+    def replace_it(name, *_):
+        if name.startswith(stage) and other.exists():
+            other.replace(path)
+
+    with edgespec.load(path, None, Loading(cache_dir=folder), on_notice=notices.append, on_progress=replace_it) as old:
+        ask(old, text(0), max_tokens=1)
+    assert once(path, text(0)).stats.prompt_tokens_read > 600
+    assert ["changed" in notice for notice in notices] == [True]
+
+
+def test_nothing_is_saved_once_mapped_weights_are_overwritten(tiny, engine, folder, notices):
+    model = engine(path := tiny(), cache_dir=folder, mmap=True)
+    overwrite(path, tiny(seed=1), "in place")
+    ask(model, text(0), max_tokens=1)
+    model.close()
+    assert not list(folder.iterdir()) and ["changed" in notice for notice in notices] == [True]
+
+
+def test_every_part_of_a_split_model_counts(tiny, once):
+    path, other = (tiny(seed=seed, tensors_per_part=12) for seed in (0, 1))
+    assert [once(path, text(0)).stats.prompt_tokens_read > 600 for _ in range(2)] == [True, False]
+    overwrite(*(first.with_name(parts_of(first.name)[1]) for first in (path, other)), "rename")
+    assert once(path, text(0)).stats.prompt_tokens_read > 600
+
+
+def test_a_model_is_hashed_once_and_keeps_its_prefixes_when_it_moves(tiny, once, folder, monkeypatch):
+    def is_hashed(path):
+        stages = set()
+        edgespec.load(path, None, Loading(cache_dir=folder), on_progress=lambda name, *_: stages.add(name)).close()
+        return f"Checking {path.name}" in stages
+
+    once(path := tiny(), text(0))
+    monkeypatch.setattr(model_digest, "SETTLED_AFTER", 0)
+    moved = path.rename(path.with_name("moved.gguf"))
+    assert [is_hashed(moved), is_hashed(moved)] == [True, False]
+    assert once(moved, text(0)).stats.prompt_tokens_read == 1
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen35"])
+@pytest.mark.parametrize("is_followed", [True])
+def test_rejected_guesses_are_not_saved(tiny, once, engine, folder, family, is_followed):
+    model = engine(path := tiny(family, layers=3), cache_dir=folder)
+    wrong = Speculation(drafter=lambda _: [9, 9, 9], draft_length=3)
+    stream = model.stream(
+        prompt := model.encode(text(0)), Sampling(temperature=0, max_tokens=20, ignore_eos=True), wrong
+    )
+    list(itertools.islice(stream, 5))
+    if is_followed:
+        stream.cancel()
+        ask(model, [7], max_tokens=1)
+    model.close()
+    following = [*prompt, *stream.reply.tokens, 7]
+    reply = once(path, following)
+    assert reply.stats.prompt_tokens_read == 2 and reply.tokens == once(path, following, cache_dir=None).tokens
+
+
+@pytest.mark.parametrize("failing", ["read_head", "read", "listdir"])
+def test_a_passing_error_loses_no_file(tiny, once, engine, folder, monkeypatch, notices, failing):
+    once(path := tiny(), text(0))
+    before, model = {file: file.stat().st_ino for file in folder.iterdir()}, engine(path, cache_dir=folder)
+    with monkeypatch.context() as patch:
+        error = OSError(errno.EMFILE, "Too many open files")
+        patch.setattr(os if failing == "listdir" else prefix_files, failing, Mock(side_effect=error))
+        patch.setattr(prefix_files, "write", Mock(side_effect=error))
+        assert ask(model, text(0), max_tokens=1).stats.prompt_tokens_read > 600
+        model.close()
+    assert {file: file.stat().st_ino for file in folder.iterdir()} == before and "Too many open files" in notices[0]
+    assert once(path, text(0)).stats.prompt_tokens_read == 1
+
+
+def test_a_deleted_folder_is_made_again(tiny, once, engine, folder, notices):
+    model = engine(path := tiny(), cache_dir=folder)
+    folder.rmdir()
+    ask(model, text(0), max_tokens=1)
+    model.close()
+    assert once(path, text(0)).stats.prompt_tokens_read == 1
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700 and not notices
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35"])
+def test_a_flipped_bit_in_can_be_cut_heals(tiny, once, folder, family):
+    once(path := tiny(family, layers=3), text(0))
+    for file in folder.iterdir():
+        data = bytearray(file.read_bytes())
+        data[prefix_files.HEADER.size - 1] ^= 1
+        file.write_bytes(data)
+    assert [once(path, text(0)).stats.prompt_tokens_read > 600 for _ in range(2)] == [True, False]
+
+
+def test_a_file_too_long_for_the_context_does_not_keep_its_beginning_out(tiny, once):
+    once(path := tiny(), text(0) + text(1))
+    assert [once(path, text(0), context_size=700).stats.prompt_tokens_read > 600 for _ in range(2)] == [True, False]
 
 
 @pytest.mark.parametrize("place", [0, 8, 12, 44, 2070, 50_000, -1, None], ids=str)

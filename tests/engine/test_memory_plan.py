@@ -9,11 +9,13 @@ from contextlib import ExitStack, closing
 import numpy as np
 import psutil
 import pytest
-from helpers import ask, check_refusal
+from helpers import OpenEngine, ask, check_refusal
 from tiny_heads import write_block_head, write_pair
 
+import edgespec
 from edgespec.engine.loading.memory_plan import RESERVE, MemoryPlanner
 from edgespec.errors import EdgespecError
+from edgespec.llama import devices
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.heads.head_context import make_context
@@ -40,22 +42,41 @@ def plan(pair, notices, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("megabytes", "context", "cache", "draft_context", "words"),
+    ("megabytes", "context", "draft_context", "words"),
     [
-        (800, 4096, "f16", 2144, None),
-        (660, 4096, "f16", 2048, "so the draft's context is 2,048 tokens, kept as q8_0"),
-        (525, 4096, "f16", None, "so the draft model is dropped."),
-        (450, 2048, "f16", None, "the context is 2,048 tokens instead of 4,096, and the draft model is dropped"),
-        (366, 512, "q8_0", None, "512 tokens instead of 4,096, and the cache is quantised to q8_0, and the draft"),
+        (800, 4096, 2144, None),
+        (660, 4096, 1024, "so the draft's context is 1,024 tokens."),
+        (525, 4096, None, "so the draft model is dropped."),
+        (450, 2048, None, "the context is 2,048 tokens instead of 4,096, and the draft model is dropped"),
+        (378, 512, None, "512 tokens instead of 4,096, and the draft"),
     ],
 )
 def test_the_defaults_give_way_step_by_step_and_the_user_is_told(
-    plan, notices, megabytes, context, cache, draft_context, words
+    plan, notices, megabytes, context, draft_context, words
 ):
     found = plan(megabytes)
-    assert (found.target.context_size, found.target.cache_type) == (context, cache)
+    assert (found.target.context_size, found.target.cache_type) == (context, "f16")
     assert (found.draft and found.draft.context_size) == draft_context and found.needs.total <= megabytes * 1e6
     assert [words in notice and f"{megabytes} MB is available" in notice for notice in notices] == [True] * bool(words)
+
+
+def test_the_cache_is_quantised_only_if_that_is_asked_for(plan):
+    plans = [plan(megabytes) for megabytes in range(380, 720, 20)]
+    assert {one.cache_type for found in plans for one in (found.target, found.draft) if one} == {"f16"}
+    with pytest.raises(EdgespecError, match="set `cache_type` to q8_0"):
+        plan(366)
+    assert plan(366, cache_type="q8_0").target.context_size == 512
+    with pytest.raises(EdgespecError, match=r"^(?!.*q8_0)"):  # it would not help
+        plan(300)
+
+
+def test_a_program_without_a_callback_finds_the_notice_in_its_log(tiny, monkeypatch, caplog):
+    with closing(ModelFile(path := tiny())) as file:
+        short = footprint(file, Placement(2048, 1, None)).total + RESERVE - 100_000
+    monkeypatch.setattr(memory, "available", lambda: short)
+    with edgespec.load(path, None, Loading(gpu_layers=0)) as engine:
+        assert engine.context_size == 1024
+    assert [(record.levelname, "1,024 tokens" in record.message) for record in caplog.records] == [("WARNING", True)]
 
 
 def settings_of(plan):
@@ -64,7 +85,7 @@ def settings_of(plan):
 
 def test_neither_a_draft_nor_further_requests_change_the_targets_settings(plan):
     seen = set()
-    for megabytes in range(370, 800, 35):
+    for megabytes in range(380, 800, 35):
         seen.add(alone := settings_of(plan(megabytes, draft=None, parallel=1)))
         assert settings_of(plan(megabytes, parallel=8)) == alone
     assert len(seen) > 3
@@ -129,20 +150,45 @@ def test_the_number_of_slots_and_their_cells_follow_the_memory(plan, kernels):
     assert 4096 < short.target.cache_size == asked.target.cache_size < 5120 and asked.needs.total < 800e6
 
 
-def test_further_slots_do_not_switch_a_model_to_its_rotations_for_long_contexts(tiny, engine, kernels):
+@pytest.fixture
+def long_rope(tiny):
     factors = {f"rope_factors_{kind}.weight": np.full(32, n, np.float32) for kind, n in (("short", 1), ("long", 8))}
-    path = tiny("phi3", metadata={"rope.scaling.original_context_length": 1024}, tensors=factors)
-    alone, shared, long = (engine(path, context_size=size, parallel=n) for size, n in ((512, 1), (512, 8), (2048, 1)))
-    replies = [ask(one, "hello", max_tokens=5, logprobs=0, seed=1).logprobs for one in (alone, shared, long)]
-    assert replies[0] == replies[1] != replies[2] and shared.models.target.cache_size == 1024
+    return tiny("phi3", context=8192, metadata={"rope.scaling.original_context_length": 1024}, tensors=factors)
+
+
+def test_with_long_rope_a_context_gives_the_same_text_or_a_notice(long_rope, engine, kernels, notices):
+    def reply_with(**loading):
+        return ask(engine(long_rope, **loading), "hello", max_tokens=5, logprobs=0, seed=1).logprobs
+
+    short = reply_with(context_size=512, parallel=1)
+    assert short == reply_with(context_size=512, parallel=8) == reply_with(context_size=1024) == reply_with()
+    assert not notices
+    for size in (1025, 0):
+        assert reply_with(context_size=size) != short and "1,024" in notices.pop()
+
+
+def test_a_cached_prefix_serves_every_context_with_its_rotations_and_no_other(long_rope, tmp_path):
+    def read_with(size):
+        with OpenEngine(long_rope, context_size=size, cache_dir=tmp_path / "cache") as engine:
+            return ask(engine, [7] * 300, max_tokens=1).stats.prompt_tokens_read
+
+    assert list(map(read_with, (512, 1024, 1025, 2048))) == [300, 1, 300, 1]
 
 
 def test_what_was_asked_for_is_never_changed(plan):
-    with pytest.raises(EdgespecError, match="lower --ctx-size"):
+    with pytest.raises(EdgespecError, match="lower `context_size`"):
         plan(400, context_size=4096)
-    assert plan(400, cache_type="f16").target.cache_type == "f16"
-    with pytest.raises(EdgespecError, match=r"GB for a q8_0 cache of 16,000,000 tokens.*lower --ctx-size"):
+    assert plan(8000, cache_type="q8_0").target.cache_type == "q8_0"
+    with pytest.raises(EdgespecError, match=r"GB for a cache of 16,000,000 tokens.*lower `context_size`"):
         plan(8000, context_size=16_000_000)
+
+
+@pytest.mark.parametrize("layers", [{"gpu_layers": 99}, {"gpu_layers": -1, "draft_gpu_layers": 3}])
+def test_layers_for_a_gpu_that_is_not_there_run_on_the_cpu(tiny, engine, kernels, notices, monkeypatch, layers):
+    monkeypatch.setattr(devices, "gpus", list)
+    pair = engine(tiny(), tiny(), **layers)
+    assert ask(pair, "hello", max_tokens=2).stats.batch_invariant and not pair.models.draft.placement.offloaded_layers
+    assert ["no GPU" in notice for notice in notices] == [True]
 
 
 def test_nothing_fits_and_no_weights_load(real, engine, monkeypatch):

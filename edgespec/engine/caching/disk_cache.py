@@ -1,12 +1,16 @@
-"""Keeps prefixes in a folder, so that they outlast the process. Several models and processes may share the folder."""
+"""Keeps prefixes in a folder, so that they outlast the process. Several models and processes may share the folder.
 
+A file's name is a hash of its model, and then one of its own head. So a listing finds damage in a head without reading
+the rest of the file.
+"""
+
+import fnmatch
 import hashlib
 import os
-import tempfile
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from edgespec.engine.caching import prefix_files
@@ -18,123 +22,167 @@ from edgespec.model import SavedSlot, Slot, shared_length
 
 WORTH_A_FILE = 256  # tokens that the folder lacks
 GROWTH = 0.25  # by which a text must outgrow its file, so that a long conversation is not written at every turn
-ABANDONED_AFTER = 600  # seconds since a half-written file last changed
 HEX = "[0-9a-f]" * 16
-ANY_FILE, SCRATCH = f"{HEX}-{HEX}.prefix", ".edgespec-prefix-"
+SCRATCH = ".edgespec-prefix-"
 
 
 def prepare(folder: Path) -> None:
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        with disk.scratch_in(folder, SCRATCH) as probe:  # which also removes what killed runs left
+            probe.touch()
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise SetupError(f"Cannot keep a cache in {folder}: {reason}. Give `cache_dir` a folder of yours.") from error
 
 
+def hash_of(identity: object) -> bytes:
+    return hashlib.sha256(repr((prefix_files.VERSION, identity)).encode()).digest()
+
+
+def files_of(folder: Path, model: str = HEX) -> list[Path]:
+    """`model` is the first half of their names."""
+    try:
+        return [folder / name for name in fnmatch.filter(os.listdir(folder), f"{model}-{HEX}.prefix")]
+    except FileNotFoundError:
+        return []
+
+
 class DiskCache:
     """Only the thread that runs the scheduler calls it. Another one does the writing."""
 
-    def __init__(self, folder: Path, capacity: int, identity: object, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        capacity: int,
+        identity: object,
+        is_outdated: Callable[[], bool],
+        notify: Callable[[str], None],
+    ) -> None:
         """`identity` is all that the keys and values depend on, beside the tokens. `capacity` is in bytes."""
-        self._folder, self._capacity, self._notify = folder, capacity, notify
-        self._identity = hashlib.sha256(repr((prefix_files.VERSION, identity)).encode()).digest()
-        self._name = self._identity.hex()[:16]
+        self.folder, self._capacity, self._notify = folder, capacity, notify
+        self._identity, self._is_outdated = identity, is_outdated
+        self._name = hash_of(identity).hex()[:16]
         self._heads: dict[Path, Head] = {}
+        self._unreadable: set[Path] = set()  # at the last try
         self._writer = ThreadPoolExecutor(1, "cache")
-        self._writing: Future[None] = self._writer.submit(self._make_room, 0)
+        self._writing: Future[None] = Future()
+        self._writing.set_result(None)
 
-    def best(self, text: list[int], cached: int, longest: int) -> SavedSlot | None:
+    def best(self, text: list[int], salt: str, cached: int, longest: int) -> SavedSlot | None:
         """The file that has most of the text, if that is well beyond the tokens that are `cached` anyway."""
         if len(text) < cached + WORTH_A_FILE // 2:
             return None
-        gains = {path: usable(head, text) for path, head in self._listed().items() if len(head.tokens) <= longest}
+        gains = {path: usable(head, text) for path, head in self._listed(salt, longest).items()}
         for path in sorted(gains, key=gains.__getitem__, reverse=True):
             if gains[path] < cached + WORTH_A_FILE // 2:
                 break
             try:
-                with path.open("rb") as file:
-                    saved = prefix_files.read(file, self._identity)
-            except (OSError, UnusableFileError):
-                self._discard(path)
+                saved = prefix_files.read(path, self._identity_with(salt))
+            except (OSError, UnusableFileError) as error:
+                self._skip(path, error)
                 continue
+            self._unreadable.discard(path)
             with suppress(OSError):
-                path.touch()
-            return saved
+                os.utime(path)
+            return replace(saved, salt=salt)
         return None
 
     def offer(self, slot: Slot, is_last_chance: bool = False) -> None:
         """It is saved if it has enough that is new, and the last one has been written."""
         if len(tokens := slot.tokens) < WORTH_A_FILE or not self._writing.done():
             return
-        heads = self._listed()
-        held = max((usable(head, [*tokens, -1]) for head in heads.values()), default=0)
+        heads = self._listed(slot.scope.salt, slot.model.context_size)
+        held = max((usable(heads[path], [*tokens, -1]) for path in heads.keys() - self._unreadable), default=0)
         if len(tokens) - held < (WORTH_A_COPY if is_last_chance else max(WORTH_A_FILE, GROWTH * held)):
             return
-        if (size := slot.saved_size()) > min(self._capacity, memory.available() // 2):
-            self._notify(f"A prefix is too large for the cache in {self._folder} or for the memory, and is not kept.")
+        if self._is_outdated():
+            self._notify(f"A model's file has changed since it was loaded, so it adds nothing to {self.folder}.")
+        elif (size := slot.saved_size()) > min(self._capacity, memory.available() // 2):
+            self._notify(f"A prefix is too large for the cache in {self.folder} or for the memory, and is not kept.")
         elif saved := slot.save():
             repeated = [p for p, h in heads.items() if len(h.tokens) - shared_length(h.tokens, tokens) < WORTH_A_COPY]
-            self._writing = self._writer.submit(self._write, saved, size, repeated if saved.can_be_cut else [])
-
-    def clear(self) -> None:
-        """Of this model's files."""
-        self._writing.result()
-        for path in self._folder.glob(f"{self._name}-{HEX}.prefix"):
-            path.unlink(missing_ok=True)
-
-    def close(self, slots: Iterable[Slot]) -> None:
-        for slot in sorted(slots, key=lambda slot: -len(slot.tokens)):
-            self._writing.result()
             with suppress(RuntimeError):  # Python is ending, and starts no more work
-                self.offer(slot, is_last_chance=True)
-        self._writer.shutdown()
+                self._writing = self._writer.submit(self._add, saved, size, repeated if saved.can_be_cut else [])
 
-    def _listed(self) -> dict[Path, Head]:
-        known, self._heads = self._heads, {}
-        for path in self._folder.glob(f"{self._name}-{HEX}.prefix"):
-            try:
-                self._heads[path] = known.get(path) or self._head_of(path)
-            except (OSError, UnusableFileError):
-                self._discard(path)
-        return self._heads
+    def write(self, saved: SavedSlot) -> Path:
+        """At once, and whatever the capacity."""
+        identity = self._identity_with(saved.salt)
+        path = self.folder / f"{self._name}-{prefix_files.label_for(identity, saved)}.prefix"
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        with disk.replacing(path, SCRATCH) as file:
+            prefix_files.write(file, identity, saved)
+        self._unreadable.discard(path)
+        return path
 
-    def _head_of(self, path: Path) -> Head:
-        if not path.is_file() or path.stat().st_uid != os.getuid():  # llama.cpp trusts the state that it is given
-            raise UnusableFileError
-        with path.open("rb") as file:
-            return prefix_files.read_head(file, self._identity)
-
-    def _discard(self, path: Path) -> None:
-        if os.path.exists(path):
-            self._notify(f"The cached prefix {path} is damaged or not this model's, and is skipped.")
-        with suppress(OSError):
-            path.unlink()
-
-    def _write(self, saved: SavedSlot, size: int, repeated: list[Path]) -> None:
-        """The files that it `repeated` go only once it is whole."""
-        path = self._folder / f"{self._name}-{hashlib.sha256(repr(saved.tokens).encode()).hexdigest()[:16]}.prefix"
-        try:
-            self._make_room(size + 4 * len(saved.tokens) + prefix_files.HEADER.size + prefix_files.CHECKSUM.size)
-            with disk.replacing(path, SCRATCH) as file:
-                prefix_files.write(file, self._identity, saved)
-            for old in set(repeated) - {path}:
-                old.unlink(missing_ok=True)
-        except OSError as error:
-            self._notify(f"Cannot write to the cache in {self._folder}: {error.strerror}. Replies go on without it.")
-
-    def _make_room(self, size: int) -> None:
-        """The longest unused files go first, whatever their model."""
+    def make_room(self, size: int) -> None:
+        """For that many bytes. The longest unused files go first, whatever their model."""
         files = {}
-        for path in [*self._folder.glob(ANY_FILE), *self._folder.glob(f"{SCRATCH}*")]:
+        for path in self._files(HEX):
             with suppress(OSError):
-                if not path.name.startswith(SCRATCH):
-                    files[path] = path.stat()
-                elif time.time() - path.stat().st_mtime > ABANDONED_AFTER:
-                    path.unlink()
+                files[path] = path.stat()
         size += sum(file.st_size for file in files.values())
         for path in sorted(files, key=lambda path: files[path].st_mtime):
             if size > self._capacity:
                 with suppress(OSError):
                     path.unlink()
                     size -= files[path].st_size
+
+    def clear(self) -> None:
+        """Of this model's files, with any salt."""
+        self._writing.result()
+        try:
+            for path in files_of(self.folder, self._name):
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            raise SetupError(f"Cannot empty the cache in {self.folder}: {error.strerror}. Delete its files.") from error
+
+    def close(self, slots: Iterable[Slot]) -> None:
+        for slot in sorted(slots, key=lambda slot: -len(slot.tokens)):
+            self._writing.result()
+            self.offer(slot, is_last_chance=True)
+        self._writer.shutdown()
+
+    def _identity_with(self, salt: str) -> bytes:
+        return hash_of((self._identity, salt))
+
+    def _files(self, model: str) -> list[Path]:
+        try:
+            return files_of(self.folder, model)
+        except OSError as error:
+            self._notify(f"Cannot read the cache in {self.folder}: {error.strerror}. Replies go on without it.")
+            return []
+
+    def _listed(self, salt: str, longest: int) -> dict[Path, Head]:
+        known, self._heads = self._heads, {}
+        for path in self._files(self._name):
+            try:
+                head = known.get(path) or prefix_files.read_head(path)
+                if path.stem != f"{self._name}-{head.label}":
+                    raise UnusableFileError
+                self._heads[path] = head
+            except (OSError, UnusableFileError) as error:
+                self._skip(path, error)
+        identity = self._identity_with(salt)
+        return {p: h for p, h in self._heads.items() if h.identity == identity and len(h.tokens) <= longest}
+
+    def _skip(self, path: Path, error: Exception) -> None:
+        """Only a file that is known to be bad is removed. An error of the system may pass."""
+        if isinstance(error, FileNotFoundError):
+            return
+        if isinstance(error, OSError):
+            self._unreadable.add(path)
+            self._notify(f"Cannot read the cached prefix {path}: {error.strerror}. It is skipped this time.")
+            return
+        self._notify(f"The cached prefix {path} is damaged or not this model's, and is skipped.")
+        with suppress(OSError):
+            path.unlink()
+
+    def _add(self, saved: SavedSlot, size: int, repeated: list[Path]) -> None:
+        """The files that it `repeated` go only once it is whole."""
+        try:
+            self.make_room(size + 4 * len(saved.tokens) + prefix_files.HEADER.size + prefix_files.CHECKSUM.size)
+            for old in set(repeated) - {self.write(saved)}:
+                old.unlink(missing_ok=True)
+        except OSError as error:
+            self._notify(f"Cannot write to the cache in {self.folder}: {error.strerror}. Replies go on without it.")

@@ -1,16 +1,18 @@
 """Hands a model's slots to requests, each with as much of its text as has been read before.
 
 A slot keeps its text when its request leaves. It is then idle, and is emptied only when its cells or the slot itself
-are needed. A new request shares the cells of the longest prefix that any slot holds, busy or idle.
+are needed. A new request shares the cells of the longest prefix that any slot holds, busy or idle. Texts with
+different salts share nothing.
 """
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from edgespec.engine.caching.disk_cache import DiskCache
 from edgespec.engine.caching.saved_prefixes import WORTH_A_COPY, SavedPrefixes, usable
-from edgespec.model import Model, SavedSlot, Slot, shared_length
+from edgespec.machine import memory
+from edgespec.model import UNSALTED, CacheScope, Model, SavedSlot, Slot, shared_length
 
 LARGEST_WHILE_BUSY = 256 << 20  # bytes
 
@@ -25,14 +27,25 @@ def shared_cells(first: list[int], second: list[int]) -> int:
     return bisect.bisect(range(min(len(first), len(second))), False, key=lambda at: first[at] != second[at])
 
 
-def reusable(slot: Slot, text: list[int]) -> int:
+def in_common(slot: Slot, text: list[int], scope: CacheScope) -> int:
+    """Tokens of the text that the slot holds, and may share."""
+    return shared_length(slot.tokens, text) if scope.reuses and slot.scope.salt == scope.salt else 0
+
+
+def reusable(slot: Slot, text: list[int], scope: CacheScope) -> int:
     """Tokens of the text that the slot can give. The last one is always read, for its logits."""
-    return slot.reach(min(shared_length(slot.tokens, text), len(text) - 1))
+    return slot.reach(min(in_common(slot, text, scope), len(text) - 1))
 
 
 class PrefixCache:
-    def __init__(self, model: Model, saved_bytes: int = 0, disk: DiskCache | None = None) -> None:
-        self.model, self._disk = model, disk
+    def __init__(
+        self,
+        model: Model,
+        saved_bytes: int = 0,
+        disk: DiskCache | None = None,
+        notify: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.model, self._disk, self._notify = model, disk, notify
         self.saved = SavedPrefixes(saved_bytes)
         self._idle = list(model.slots)  # the longest unused first
 
@@ -40,36 +53,58 @@ class PrefixCache:
     def busy(self) -> list[Slot]:
         return [slot for slot in self.model.slots if slot not in self._idle]
 
-    def cells_needed(self, text: list[int]) -> int:
+    def cells_needed(self, text: list[int], scope: CacheScope) -> int:
         """Beyond those of the busy slots."""
-        source = self._best_source(text)
-        in_common = max((shared_cells(source.cells, slot.cells) for slot in self.busy), default=0)
-        return len(text) - min(reusable(source, text), in_common)
+        source = self._best_source(text, scope)
+        in_use = max((shared_cells(source.cells, slot.cells) for slot in self.busy), default=0)
+        return len(text) - min(reusable(source, text, scope), in_use)
 
-    def acquire(self, text: list[int], promised: int = 0) -> Slot | None:
+    def acquire(
+        self, text: list[int], scope: CacheScope = UNSALTED, promised: int = 0, resumed: SavedSlot | None = None
+    ) -> Slot | None:
         """None if all are busy. The slot may hold more than the text's prefix, and is then still to be rewound.
 
-        `promised` are the cells that the busy slots are yet to fill.
+        `promised` are the cells that the busy slots are yet to fill. `resumed` is from `copy_to_resume`.
         """
         if not self._idle:
             return None
-        source = self._best_source(text)
-        cached = reusable(source, text)
-        entry = self._best_copy(text, cached, promised) if self.saved.entries or self._disk else None
-        is_retry = shared_length(source.tokens, text) == len(text)
-        if not entry and source in self._idle and (is_retry or len(source.tokens) - cached < WORTH_A_COPY):
-            slot = source  # it loses little
+        source = self._best_source(text, scope)
+        shared, cached = in_common(source, text, scope), reusable(source, text, scope)
+        entry = resumed or self._best_copy(text, scope, cached, promised)
+        if not entry and source in self._idle and (shared == len(text) or len(source.tokens) - cached < WORTH_A_COPY):
+            slot = source  # it loses little, or this is a retry
         else:
             slot = min(self._idle, key=lambda slot: (bool(slot.tokens), slot is source))
-            self._fill(slot, text, source, entry)
+            self._save(slot, entry)
+        if entry or slot is not source or not shared:
+            slot.truncate(0)
+        slot.scope = scope
+        if entry:
+            self.make_room(len(entry.tokens), entry)
+            self.saved.restore(entry, slot, text)
+        elif cached and slot is not source:
+            slot.share(source, cached)
         self._idle.remove(slot)
         return slot
 
     def release(self, slot: Slot) -> None:
+        """It must hold no guesses, since it may be saved."""
         if slot not in self._idle:
             self._idle.append(slot)
             if self._disk and self._may_copy(slot):
                 self._disk.offer(slot)
+
+    def copy_to_resume(self, slot: Slot) -> SavedSlot | None:
+        """For a request that leaves its slot unfinished. A model has one slot where reading again may round otherwise.
+
+        Where there are more, the text stays cached in the usual way, and reading it again gives the same bits.
+        """
+        if len(self.model.slots) > 1 or not slot.tokens:
+            return None
+        saved = slot.save() if slot.saved_size() <= memory.available() // 2 else None
+        if not saved and not self.model.batch_invariant:
+            self._notify("Memory is short, so a reply that was set aside is read again. That may change its text.")
+        return saved
 
     def checkpoint(self, slot: Slot) -> None:
         """Its text so far is likely to be wanted again, and it could not be cut back to that."""
@@ -102,30 +137,20 @@ class PrefixCache:
     def close(self) -> None:
         self.saved.clear()
         if self._disk:
-            self._disk.close(self.model.slots)
+            self._disk.close(self._idle)
 
-    def _best_copy(self, text: list[int], cached: int, promised: int) -> SavedSlot | None:
+    def _best_copy(self, text: list[int], scope: CacheScope, cached: int, promised: int) -> SavedSlot | None:
+        if not (scope.reuses and (self.saved.entries or self._disk)):
+            return None
         if len(text) > (room := self.model.cache_size - cells_in(self.busy) - promised):
             return None
-        entry = self.saved.best(text, cached)
+        entry = self.saved.best(text, scope.salt, cached)
         entry = entry if entry and len(entry.tokens) <= room else None
-        room = min(room, self.model.context_size)
-        return (self._disk and self._disk.best(text, usable(entry, text) if entry else cached, room)) or entry
+        cached, room = usable(entry, text) if entry else cached, min(room, self.model.context_size)
+        return (self._disk and self._disk.best(text, scope.salt, cached, room)) or entry
 
-    def _best_source(self, text: list[int]) -> Slot:
-        return max([*reversed(self._idle), *self.busy], key=lambda slot: reusable(slot, text))
-
-    def _fill(self, slot: Slot, text: list[int], source: Slot, entry: SavedSlot | None) -> None:
-        cached = reusable(source, text)
-        self._save(slot, entry)
-        if entry:
-            slot.truncate(0)
-            self.make_room(len(entry.tokens), entry)
-            self.saved.restore(entry, slot, text)
-        elif slot is not source:
-            slot.truncate(0)
-            if cached:
-                slot.share(source, cached)
+    def _best_source(self, text: list[int], scope: CacheScope) -> Slot:
+        return max([*reversed(self._idle), *self.busy], key=lambda slot: reusable(slot, text, scope))
 
     def _save(self, slot: Slot, sparing: SavedSlot | None) -> None:
         """Unless other slots hold nearly all of it, or the copy would hold up running requests for long."""

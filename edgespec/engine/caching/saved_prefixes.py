@@ -32,9 +32,10 @@ class SavedPrefixes:
     def clear(self) -> None:
         self.entries.clear()
 
-    def best(self, text: list[int], cached: int) -> SavedSlot | None:
+    def best(self, text: list[int], salt: str, cached: int) -> SavedSlot | None:
         """The entry that has most of the text, if that is well beyond the tokens that are `cached` anyway."""
-        best = max(self.entries, key=lambda entry: usable(entry, text), default=None)
+        entries = (entry for entry in self.entries if entry.salt == salt)
+        best = max(entries, key=lambda entry: usable(entry, text), default=None)
         return best if best and usable(best, text) >= cached + WORTH_A_COPY else None
 
     def restore(self, entry: SavedSlot, slot: Slot, text: list[int]) -> None:
@@ -49,7 +50,11 @@ class SavedPrefixes:
         if not self._capacity or (needed := slot.saved_size()) + (sparing.size if sparing else 0) > self._capacity:
             return
         # An entry that the new one continues has nothing to add to it.
-        self.entries = [e for e in self.entries if e is sparing or shared_length(e.tokens, slot.tokens) < len(e.tokens)]
+        self.entries = [
+            e
+            for e in self.entries
+            if e is sparing or e.salt != slot.scope.salt or shared_length(e.tokens, slot.tokens) < len(e.tokens)
+        ]
         while self.size + needed > self._capacity or len(self.entries) > MAX_ENTRIES - (not sparing):
             self.entries.remove(next(entry for entry in self.entries if entry is not sparing))
         if saved := slot.save():

@@ -1,7 +1,6 @@
 """Loads a target and its drafters, as the memory plan says."""
 
 import functools
-import hashlib
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -9,9 +8,11 @@ from typing import Literal
 
 from edgespec.drafters.registry import METHODS
 from edgespec.drafters.source import Loaded, Runner, Source
-from edgespec.engine.caching import disk_cache
+from edgespec.engine.caching import disk_cache, migration
+from edgespec.engine.caching.disk_cache import DiskCache
+from edgespec.engine.caching.model_digest import WeightFiles
 from edgespec.engine.caching.prefix_cache import PrefixCache
-from edgespec.engine.loading.memory_plan import MemoryPlanner, Plan, for_drafting, has_long_rope
+from edgespec.engine.loading.memory_plan import MemoryPlanner, Plan, for_drafting
 from edgespec.engine.prompt_encoder import PromptEncoder, chat_template_of
 from edgespec.errors import SettingsError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION, Kernels
@@ -19,7 +20,6 @@ from edgespec.llama import rpc, runtime
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.files import experts
 from edgespec.llama.files.header import Header
-from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.files.parts import parts_of
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu, memory
@@ -31,8 +31,9 @@ from edgespec.planner.planner import Planner
 from edgespec.planner.speculator import Speculator
 from edgespec.progress import Progress, no_progress
 from edgespec.settings import Loading
-from edgespec.store import draft_kinds, drafts, ollama
+from edgespec.store import draft_kinds, drafts
 from edgespec.store.catalog import home
+from edgespec.store.model_files import open_model
 
 DRAFT_SHARE = 0.2  # of the memory for saved prefixes
 
@@ -45,16 +46,15 @@ def cost_cache_of(model: Runner) -> CostCache:
     return CostCache(home() / "costs", identity)
 
 
-def identity_of(model: LlamaModel, file: Header) -> object:
-    """All that its keys and values depend on, beside the tokens."""
-    paths = [*map(file.path.with_name, parts_of(file.path.name)), *(path for path, _ in model.placement.adapters)]
-    parts = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    placement, kernels = model.placement, runtime.start()
-    is_ours = isinstance(kernels, Kernels) and model.kernels != "stock"
-    arithmetic = hashlib.sha256(kernels.path.read_bytes()).hexdigest() if is_ours else cpu.identity()  # type: ignore[union-attr]
-    rotation = placement.context_size if has_long_rope(file) else None
-    settings = placement.cache_type, placement.taps, placement.offloaded_layers, rotation, placement.adapters
-    return parts, LLAMA_CPP_VERSION, model.kernels, arithmetic, settings
+def parts(model: Path) -> list[Path]:
+    return [model.with_name(name) for name in parts_of(model.name)] if model.name else []
+
+
+def identity_of(model: LlamaModel, digests: list[bytes]) -> object:
+    """All that its keys and values depend on, beside the tokens. `digests` are of its files."""
+    placement, scales = model.placement, [float(scale) for _, scale in model.placement.adapters]
+    settings = placement.cache_type, placement.taps, placement.offloaded_layers, placement.mapped, model.rotates_long
+    return digests, scales, LLAMA_CPP_VERSION, model.kernels, model.arithmetic, settings
 
 
 class Models:
@@ -73,9 +73,9 @@ class Models:
         self.notify_once = functools.lru_cache(1024)(notify)
         if loading.cache_dir is not None:
             disk_cache.prepare(Path(loading.cache_dir))
+        self._target_files = WeightFiles([*parts(target), *map(Path, loading.lora or ())])
         with ExitStack() as resources, ExitStack() as while_loading:
-            with ollama.explaining(target):
-                self.file = resources.enter_context(closing(ModelFile(target)))
+            self.file = resources.enter_context(closing(open_model(target)))
             if loading.chat_template is not None:
                 chat_template_of(self.file, loading.chat_template)  # a bad one is refused before the weights load
             if draft_file := self._open_draft(draft):
@@ -117,15 +117,14 @@ class Models:
     def _load_drafters(self, plan: Plan, draft_file: Header | None, resources: ExitStack) -> None:
         saved_bytes = min(self._loading.saved_cache_bytes, max(0, memory.available() - plan.needs.cache) // 2)
 
-        def cache_of(model: Model, file: Header, share: float) -> PrefixCache:
-            disk, folder = None, self._loading.cache_dir
-            if folder is not None and isinstance(model, LlamaModel):
-                size, identity = self._loading.cache_dir_bytes, identity_of(model, file)
-                disk = disk_cache.DiskCache(Path(folder).absolute(), size, identity, self.notify_once)
-            return resources.enter_context(closing(PrefixCache(model, int(saved_bytes * share), disk)))
+        def cache_of(model: Model, files: WeightFiles, share: float) -> PrefixCache:
+            disk = self._disk_cache(model, files) if isinstance(model, LlamaModel) else None
+            cache = PrefixCache(model, int(saved_bytes * share), disk, self.notify_once)
+            return resources.enter_context(closing(cache))
 
         def load(method: str, file: Header, placement: Placement, size: float) -> Loaded:
-            progress, pool_of = self._loading_of(file), functools.partial(cache_of, file=file, share=DRAFT_SHARE)
+            progress = self._loading_of(file)
+            pool_of = functools.partial(cache_of, files=WeightFiles(parts(file.path)), share=DRAFT_SHARE)
             source = Source(file, placement, size, self.file, self.target, resources, progress, pool_of)
             loaded: Loaded = METHODS[method].load_factory()(source)
             return loaded
@@ -139,13 +138,25 @@ class Models:
             loaded.append(load("mtp", self.file, for_drafting(plan.target, self.file), size))
         self.draft_path = draft_file.path if draft_file else None
         self.draft = next((one.runs_on for one in loaded if isinstance(one.runs_on, LlamaModel)), None)  # not a head
-        self.prefix_cache = cache_of(self.target, self.file, 1 - DRAFT_SHARE if self.draft else 1)
+        self.prefix_cache = cache_of(self.target, self._target_files, 1 - DRAFT_SHARE if self.draft else 1)
         drafters = [one.drafter for one in loaded]
         self.speculator = Speculator(self.target, self.file.path.name, drafters, self.vocabulary.is_end, self._notify)
         self.planner = Planner(Experience())
         self._load_costs(TARGET, self.target, self.file, resources)
         for drafter, runner in loaded:
             self._load_costs(drafter.name, runner, draft_file if runner is self.draft else None, resources)
+
+    def _disk_cache(self, model: LlamaModel, files: WeightFiles) -> DiskCache | None:
+        if (folder := self._loading.cache_dir) is None:
+            return None
+        if not (digests := files.digests(self._progress)):
+            self._notify(f"{model.path.name} changed while it loaded, so it does without the cache in {folder}.")
+            return None
+        size, identity = self._loading.cache_dir_bytes, identity_of(model, digests)
+        cache = DiskCache(Path(folder).absolute(), size, identity, files.are_overwritten, self.notify_once)
+        migration.migrate(cache, model, files, self._notify, self._progress)
+        cache.make_room(0)
+        return cache
 
     def _load_costs(self, name: str, runner: Runner, file: Header | None, resources: ExitStack) -> None:
         """`file` is None for a head."""

@@ -1,7 +1,8 @@
 """Chooses, before any weights load, where each model runs and how large a KV cache fits.
 
-The target's settings can change its text, so they are chosen first, as if it ran alone. Speculation takes what memory
-that leaves, and further requests take part of the rest.
+The target's context is chosen first, as if it ran alone. Speculation takes what memory that leaves, and further
+requests take part of the rest. A quantised KV cache and LongRoPE's long rotations change the text, so only the user can
+choose those.
 """
 
 import bisect
@@ -14,7 +15,7 @@ from pathlib import Path
 from edgespec.drafters.draft_runner import LARGEST_CONTEXT
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
-from edgespec.llama import adapters, devices, runtime
+from edgespec.llama import adapters, devices, long_rope, runtime
 from edgespec.llama.cache.traits import traits_of
 from edgespec.llama.cache.window import CACHE_STEP
 from edgespec.llama.devices import Device
@@ -33,11 +34,7 @@ DEFAULT_CONTEXT = 4096
 # Of the memory that is left, the share that the context may grow into. It is less for a KV cache that is taken at once.
 GROWTH_SHARE, EAGER_GROWTH_SHARE = 0.5, 0.1
 DRAFT_BYTES, DRAFT_SHARE = 500_000_000, 0.25  # and of the target's size: what is kept for a draft before that
-# What is tried, in order.
-LADDER = (
-    *((DEFAULT_CONTEXT, "f16"), (3072, "f16")),
-    *((size, cache_type) for size in (2048, 1024, 512) for cache_type in ("f16", "q8_0")),
-)
+SMALLER_CONTEXTS = (3072, 2048, 1024, 512)  # that are tried when memory is short
 DEFAULT_PARALLEL = (8, 4)  # the first if all its extra cells fit, and else the second, with those that do
 CELLS_PER_REQUEST = 1024  # that the KV cache gains for each request but the first, which has a whole context
 PARALLEL_SHARE = 0.5  # of the memory that the models leave
@@ -59,23 +56,26 @@ class Plan:
 class MemoryPlanner:
     def __init__(self, target: ModelFile, loading: Loading, remote: Sequence[Device] = ()) -> None:
         """`remote` are the workers' devices, which only the target uses."""
+        own_context = min(target.trained_context or DEFAULT_CONTEXT, MAX_CONTEXT)
         if loading.context_size == 0:
-            loading = replace(loading, context_size=min(target.trained_context or DEFAULT_CONTEXT, MAX_CONTEXT))
+            loading = replace(loading, context_size=own_context)
         self._adapters = tuple((adapters.check(Path(p), target).path, s) for p, s in (loading.lora or {}).items())
         self._target, self._loading, self._remote, self._gpus = target, loading, list(remote), devices.gpus()
         self._shared = self._remote + self._gpus
-        if not self._gpus and (loading.draft_gpu_layers or (loading.gpu_layers and not remote)):
-            raise EdgespecError(
-                "Layers were asked for on the GPU, but this build of llama.cpp finds none. Leave out --gpu-layers and "
-                f"--draft-gpu-layers, or {GPU_BUILDS}."
-            )
+        self._lacks_gpu = not self._gpus and bool(loading.draft_gpu_layers or (loading.gpu_layers and not remote))
+        if self._lacks_gpu:
+            self._loading = replace(loading, gpu_layers=loading.gpu_layers if remote else None, draft_gpu_layers=None)
         kernels = runtime.start() if loading.kernels == "auto" else None
         self._kernels = kernels if isinstance(kernels, Kernels) else None
+        self._cache_type = loading.cache_type or "f16"
+        self._largest_default = min(own_context, long_rope.short_limit(target) or own_context)
         self._threads = loading.threads or cpu.usable_cores()
         self._free = functools.cache(lambda device: max(0, device.free_memory() - DEVICE_RESERVE))
 
     def plan(self, draft: Header | None, notify: Callable[[str], None]) -> Plan:
         """`notify` hears how it differs from the defaults."""
+        if self._lacks_gpu:
+            notify(f"This build of llama.cpp finds no GPU, so the CPU runs those layers. To use one, {GPU_BUILDS}.")
         available, plans = memory.available(), self._plans_alone()
         alone = first = next(plans)
         while alone.needs.total > available:
@@ -84,6 +84,11 @@ class MemoryPlanner:
             alone = smaller
         if alone is first:
             alone = first = self._with_room_to_grow(alone, available)
+        if long_rope.is_long(self._target, alone.target.context_size):
+            notify(
+                f"With a context of more than {long_rope.short_limit(self._target):,} tokens, {self._target.path.name} "
+                "uses its rotations for long texts (LongRoPE), which changes the replies to short prompts too."
+            )
         plans = self._plans_with_speculation(alone, draft)
         plan = fullest = next(plans)
         while plan.needs.total > available:
@@ -101,18 +106,9 @@ class MemoryPlanner:
     def _cache(self) -> CacheTraits:
         return traits_of(self._target.skeleton)
 
-    def _ladder(self, largest: int | None, cache_type: str | None) -> list[tuple[int, str]]:
-        steps = ((min(size, largest or size), cache_type or usual) for size, usual in LADDER)
-        return list(dict.fromkeys(steps))
-
     def _plans_alone(self) -> Iterator[Plan]:
-        loading = self._loading
-        steps = self._ladder(self._target.trained_context, loading.cache_type)
-        first, *others = dict.fromkeys((loading.context_size or size, cache_type) for size, cache_type in steps)
-        yield self._plan_alone(*first)
-        for step in others:
-            with suppress(EdgespecError):  # not every size of attention head can be quantised
-                yield self._plan_alone(*step)
+        asked = self._loading.context_size
+        return map(self._plan_alone, [asked] if asked else contexts_from(min(DEFAULT_CONTEXT, self._largest_default)))
 
     def _with_room_to_grow(self, plan: Plan, available: int) -> Plan:
         """A longer context, up to the model's own. No layer leaves a device for it."""
@@ -124,17 +120,17 @@ class MemoryPlanner:
             left = min(left, sum(map(self._free, self._shared)) - before)
         share = GROWTH_SHARE if runtime.has_lazy_caches() and not target.offloaded_layers else EAGER_GROWTH_SHARE
         spare = share * (left - DRAFT_BYTES - DRAFT_SHARE * file.size)
-        size = min(original_context(file) if has_long_rope(file) else file.trained_context, MAX_CONTEXT)
+        size = self._largest_default
         while size > target.context_size and spare > 0:
             if (growth := footprint(file, replace(target, context_size=size)).total - before) <= spare:
-                larger = self._plan_alone(size, target.cache_type)
+                larger = self._plan_alone(size)
                 return larger if larger.target.offloaded_layers == target.offloaded_layers else plan
             more = (size - target.context_size) * spare / growth
             size = target.context_size + int(more) // CACHE_STEP * CACHE_STEP
         return plan
 
-    def _plan_alone(self, context_size: int, cache_type: str) -> Plan:
-        placement = Placement(context_size, self._threads, self._kernels, cache_type, adapters=self._adapters)
+    def _plan_alone(self, context_size: int) -> Plan:
+        placement = Placement(context_size, self._threads, self._kernels, self._cache_type, adapters=self._adapters)
         if self._loading.mmap:
             placement = replace(placement, kernels=None, mapped=True)
         placement, here, _ = self._offload(self._target, placement, self._loading.gpu_layers, self._shared, 1.0)
@@ -150,15 +146,12 @@ class MemoryPlanner:
         if draft:
             taps = draft_kinds.taps_for(self._target, draft)
             target, away = self._speculating(alone, taps, draft_kinds.uses_mtp(self._target, draft))
-            size, cache_type = alone.target.context_size, alone.target.cache_type
+            size = alone.target.context_size
             if is_head(draft):  # a head follows its target to the end
-                yield self._with_draft(target, away, draft, size, cache_type)
+                yield self._with_draft(target, away, draft, size)
             else:
                 size = min(size, draft.trained_context or size, LARGEST_CONTEXT)
-                yield self._with_draft(target, away, draft, size, cache_type)
-                for step in self._ladder(size, self._loading.cache_type):
-                    with suppress(EdgespecError):
-                        yield self._with_draft(target, away, draft, *step)
+                yield from (self._with_draft(target, away, draft, step) for step in contexts_from(size))
         if draft_kinds.has_mtp(self._target):
             yield self._speculating(alone, (), with_mtp=True)[0]
         yield self._speculating(alone, (), with_mtp=False)[0]
@@ -172,8 +165,8 @@ class MemoryPlanner:
         placement, here, away = self._offload(self._target, placement, placement.offloaded_layers, self._shared, 1.0)
         return Plan(placement, None, here + Footprint(scratch=RESERVE)), away
 
-    def _with_draft(self, plan: Plan, away: int, draft: Header, context_size: int, cache_type: str) -> Plan:
-        placement = Placement(context_size, self._threads, self._kernels, cache_type)
+    def _with_draft(self, plan: Plan, away: int, draft: Header, context_size: int) -> Plan:
+        placement = Placement(context_size, self._threads, self._kernels, self._cache_type)
         if "d2t" not in draft.tensors:  # or else it has a short vocabulary of its own
             placement = for_drafting(placement, draft)
         on_gpus = self._gpus if draft.architecture != MEDUSA else []
@@ -252,14 +245,22 @@ class MemoryPlanner:
     def _refusal(self, least: Plan, available: int) -> str:
         needs, loading = least.needs, self._loading
         remedies = ["free some memory", "use a smaller model or quantisation"]
-        remedies += ["lower --ctx-size"] if loading.context_size else []
-        remedies += [] if loading.mmap else ["pass --mmap to read the weights from disk, slowly"]
+        remedies += ["lower `context_size`"] if loading.context_size else []
+        with suppress(EdgespecError):  # not every size of attention head can be quantised
+            quantised = footprint(self._target, replace(least.target, cache_type="q8_0"))
+            if needs.total - (footprint(self._target, least.target).total - quantised.total) <= available:
+                remedies += ["set `cache_type` to q8_0 (which changes the text a little)"]
+        remedies += [] if loading.mmap else ["use `mmap` to read the weights from disk, slowly"]
         return (
             f"{self._target.path.name} needs {in_words(needs.total)} of memory, and {in_words(available)} is "
-            f"available: {in_words(needs.weights)} for weights, {in_words(needs.cache)} for a "
-            f"{least.target.cache_type} cache of {least.target.context_size:,} tokens and "
-            f"{in_words(needs.scratch)} to work in. {', '.join(remedies[:-1]).capitalize()}, or {remedies[-1]}."
+            f"available: {in_words(needs.weights)} for weights, {in_words(needs.cache)} for a cache of "
+            f"{least.target.context_size:,} tokens and {in_words(needs.scratch)} to work in. "
+            f"{', '.join(remedies[:-1]).capitalize()}, or {remedies[-1]}."
         )
+
+
+def contexts_from(largest: int) -> list[int]:
+    return [largest, *(size for size in SMALLER_CONTEXTS if size < largest)]
 
 
 def enlarged(plan: Plan, slots: int, cells: int) -> Plan:
@@ -272,23 +273,10 @@ def enlarged(plan: Plan, slots: int, cells: int) -> Plan:
     return Plan(target, draft, plan.needs)
 
 
-def original_context(model: Header) -> int:
-    return (model.count("rope.scaling.original_context_length") or model.trained_context) // CACHE_STEP * CACHE_STEP
-
-
-def has_long_rope(model: Header) -> bool:
-    return any(name.endswith("rope_factors_long.weight") for name in model.tensors)
-
-
 def harmless_cells(model: Header, context_size: int, extra_cells: int) -> int:
-    """As many of the extra cells as leave the model's text alone.
-
-    With LongRoPE, as in Phi, llama.cpp changes every rotation once the KV cache outgrows the original context.
-    """
-    original = original_context(model)
-    if context_size > original or not has_long_rope(model):
-        return extra_cells
-    return min(extra_cells, original - context_size)
+    """As many of the extra cells as leave the model's rotations alone."""
+    limit = long_rope.short_limit(model)
+    return min(extra_cells, limit - context_size) if limit and context_size <= limit else extra_cells
 
 
 def for_drafting(placement: Placement, model: Header) -> Placement:
@@ -302,11 +290,9 @@ def differences(wanted: Plan, fullest: Plan, plan: Plan) -> Iterator[str]:
     """`wanted` is for the target alone, and `fullest` has all that speculation would like."""
     if plan.target.context_size != wanted.target.context_size:
         yield f"the context is {plan.target.context_size:,} tokens instead of {wanted.target.context_size:,}"
-    if plan.target.cache_type != wanted.target.cache_type:
-        yield f"the cache is quantised to {plan.target.cache_type}"
     if fullest.draft and not plan.draft:
         yield "the draft model is dropped"
     elif plan.draft and plan.draft != fullest.draft:
-        yield f"the draft's context is {plan.draft.context_size:,} tokens, kept as {plan.draft.cache_type}"
+        yield f"the draft's context is {plan.draft.context_size:,} tokens"
     if fullest.target.with_mtp and not plan.target.with_mtp:
         yield "multi-token prediction is off"

@@ -125,6 +125,7 @@ class LlamaSlot(Slot):
             mmap.mmap(-1, size, access=mmap.ACCESS_COPY),
             hidden,
             self.model.cache.max_rollback is None and not has_lost_cells,
+            self.scope.salt,
         )
         written = llama_cpp.llama_state_seq_get_data(self._context, as_bytes(saved.state), size, self.number)
         return saved if written == size else None
