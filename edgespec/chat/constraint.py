@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 
+class NoContinuationError(SettingsError):
+    pass
+
+
 class Words(Protocol):
     """What this needs of a vocabulary."""
 
@@ -101,7 +105,9 @@ class ReplyConstraint:
         self._no_call = ~self._only([tokens[0] for tokens in barred if len(tokens) == 1]) if barred else None
         self._no_call_first = ~self._only([tokens[0] for tokens in barred if tokens[:1] != self._opening[:1]])
         if is_bound and self._begun and not self._accepts(self._begun):
-            raise SettingsError("`messages` end with an answer that the schema or the call cannot continue. Drop it.")
+            raise NoContinuationError(
+                "`messages` end with an answer that the schema or the call cannot continue. Drop it."
+            )
         self._mask = self._compute()
 
     def allowed(self, reply: list[int]) -> Mask | None:

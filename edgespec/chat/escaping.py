@@ -10,7 +10,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from edgespec.chat.messages import well_formed
 from edgespec.chat.tools import Tool
+from edgespec.chat.unfinished import arguments_in
 from edgespec.message import Message, ToolCall
 
 
@@ -51,11 +53,13 @@ class Escaper:
         return re.sub(f"{self._word}(\\d+)x", lambda match: self.hidden[int(match[1])], text)
 
     def _call(self, call: ToolCall) -> ToolCall:
-        return ToolCall(self.value(call.id), self.value(call.name), json.dumps(self.value(json.loads(call.arguments))))
+        return ToolCall(
+            self.value(call.id), self.value(call.name), json.dumps(self.value(arguments_in(call.arguments)))
+        )
 
     def _text(self, text: str, tokens: re.Pattern[str]) -> str:
         def hide(match: re.Match[str]) -> str:
             self.hidden.append(match[0])
             return f"{self._word}{len(self.hidden) - 1}x"
 
-        return tokens.sub(hide, text)
+        return tokens.sub(hide, well_formed(text))

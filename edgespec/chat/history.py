@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from edgespec.cancellation import check_cancelled
 from edgespec.chat.abilities import Abilities, with_reasoning
 from edgespec.chat.calls.discovery import ToolSupport, call_for_template
 from edgespec.chat.calls.format import ID_LENGTH
@@ -13,7 +14,6 @@ from edgespec.chat.jinja import Json
 from edgespec.chat.reasoning import Marks
 from edgespec.chat.tools import Tool
 from edgespec.message import Message, ToolCall
-from edgespec.sampling.schemas import in_order
 
 INSTRUCTIONS = """\
 You can use these tools:
@@ -37,22 +37,13 @@ def with_tools_listed(messages: Sequence[Message], tools: Sequence[Tool], suppor
     return [Message("system", text), *messages]
 
 
-def with_calls_shown(
-    messages: Sequence[Message], tools: Sequence[Tool], support: ToolSupport, marks: Marks | None
-) -> Iterator[Message]:
-    """However a client spells a call, the template gets it as the grammar had the model write it."""
-    schemas, format = {tool.name: tool.parameters for tool in tools}, support.formats[0]
-
-    def ordered(call: ToolCall) -> tuple[str, Json]:
-        return call.name, in_order(json.loads(call.arguments), schema := schemas.get(call.name, {}), schema)
-
+def with_calls_shown(messages: Sequence[Message], support: ToolSupport, marks: Marks | None) -> Iterator[Message]:
+    """Calls and results that the template would leave out are written into the messages' contents."""
+    format = support.formats[0]
     for message, results in turns_of(messages, one_call_each=not format.between):
-        calls = list(map(ordered, message.tool_calls))
+        check_cancelled()
+        calls = [(call.name, json.loads(call.arguments)) for call in message.tool_calls]
         if calls and support.shows_calls and (support.shows_calls_after_content or not message.content):
-            respelled = (
-                replace(c, arguments=json.dumps(a)) for c, (_, a) in zip(message.tool_calls, calls, strict=True)
-            )
-            message = replace(message, tool_calls=tuple(respelled))
             if message.content and message.reasoning_content and not support.takes_content_and_reasoning:
                 message = replace(
                     message, content="", reasoning_content=f"{message.reasoning_content}\n{message.content}"

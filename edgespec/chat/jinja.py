@@ -12,6 +12,7 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
+from edgespec.cancellation import check_cancelled
 from edgespec.errors import EdgespecError
 
 Json = dict[str, Any]
@@ -26,6 +27,7 @@ steps_left = ContextVar("steps_left", default=MAX_STEPS)
 
 
 def spend(steps: int) -> None:
+    check_cancelled()
     steps_left.set(left := steps_left.get() - steps)
     if left < 0:
         raise jinja2.TemplateError("it takes more steps than the limit")
@@ -109,6 +111,7 @@ class Jinja:
             ) from error
 
     def fill(self, messages: Sequence[Json], variables: Mapping[str, object]) -> str:
+        check_cancelled()
         today = datetime.now()
         dates = {"strftime_now": today.strftime, "date_string": f"{today:%d %b %Y}", "datetime": f"{today:%b %d %Y}"}
         given = json.loads(text := json.dumps({**variables, "messages": messages}))  # a copy, which it may change

@@ -4,8 +4,10 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
+from edgespec.cancellation import check_cancelled
+from edgespec.chat.unfinished import arguments_in
 from edgespec.errors import EdgespecError
 from edgespec.message import Message, ToolCall
 
@@ -18,6 +20,11 @@ def is_text(value: str) -> bool:
     return not re.search("[\ud800-\udfff]", value)
 
 
+def well_formed(text: str) -> str:
+    """With U+FFFD for each lone surrogate, as a client leaves one when it cuts a text inside an emoji."""
+    return text if is_text(text) else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def parse_messages(items: object) -> list[Message]:
     """From a list of objects with a role and a content, which is text or a list of text parts."""
     if not isinstance(items, list | tuple):
@@ -28,6 +35,7 @@ def parse_messages(items: object) -> list[Message]:
 
 def parse_message(item: object, place: str) -> Message:
     """`place` names it in an error, as in the functions below."""
+    check_cancelled()
     if isinstance(item, Message):
         item = vars(item)
     if not isinstance(item, Mapping) or "role" not in item:
@@ -45,7 +53,7 @@ def parse_message(item: object, place: str) -> Message:
 
     return Message(
         ROLES[role],
-        "" if content is None and role == "assistant" else parse_content(content, f"{place}.content"),
+        "" if content is None and role in ("assistant", "tool") else parse_content(content, f"{place}.content"),
         reasoning_content=(text("reasoning_content") or text("reasoning")) if role == "assistant" else "",
         tool_calls=tuple(parse_call(call, f"{place}.tool_calls[{index}]") for index, call in enumerate(calls)),
         tool_call_id=(text("tool_call_id") or None) if role == "tool" else None,
@@ -56,9 +64,7 @@ def parse_message(item: object, place: str) -> Message:
 def parse_text(value: object, place: str) -> str:
     if not isinstance(value, str):
         raise EdgespecError(f"`{place}` must be a text.")
-    if not is_text(value):
-        raise EdgespecError(f"`{place}` holds a lone surrogate, which is not text. Remove it.")
-    return value
+    return well_formed(value)
 
 
 def parse_content(content: object, place: str, kinds: Sequence[str] = ("text",)) -> str:
@@ -86,19 +92,13 @@ def parse_call(item: object, place: str) -> ToolCall:
 
 
 def parse_arguments(given: object, place: str) -> str:
-    """From an object, or its JSON."""
-
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is no JSON")
-
-    try:
-        arguments = json.loads(given.strip() or "{}", parse_constant=refuse) if isinstance(given, str) else given
-    except (ValueError, RecursionError) as error:
-        raise EdgespecError(f"`{place}` is not JSON: {error}. Send the arguments as the call had them.") from error
-    if not isinstance(arguments, dict | None):
-        raise EdgespecError(f"`{place}` must be a JSON object.")
-    written = as_json_text(arguments or {}, place)
-    return given if isinstance(given, str) and arguments else written
+    """From an object, or from the text that a model wrote. That stays as it is, even if it is cut off or no JSON."""
+    if isinstance(given, str) and given.strip():
+        as_json_text(arguments_in(given), place)
+        return well_formed(given)
+    if not isinstance(given, dict | str | None):
+        raise EdgespecError(f"`{place}` must be a JSON object, or its text.")
+    return as_json_text(given if isinstance(given, dict) else {}, place)
 
 
 def as_json_text(value: object, place: str) -> str:

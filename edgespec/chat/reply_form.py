@@ -17,6 +17,7 @@ class ReplyForm:
     budget: int | None  # tokens of reasoning
     begun: str | None  # the part of the reasoning or the answer that the prompt has, if a message is continued
     formats: tuple[CallFormat, ...]  # none without tools
+    may_be_finished: bool = False  # the continued message. If the model adds nothing to it, a new turn begins
     notices: tuple[str, ...] = ()  # for the user, on what the template could not show
 
     @property

@@ -124,7 +124,7 @@ class ChatTemplate:
         if not tools and not any(message.tool_calls for message in messages):
             return self._fill_fitted(messages, None, variables)
         support = self.tool_support
-        messages = list(history.with_calls_shown(messages, tools, support, self.marks))
+        messages = list(history.with_calls_shown(messages, support, self.marks))
         if not tools:
             return self._fill_fitted(messages, support, variables)
         if support.lists_tools:

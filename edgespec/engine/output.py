@@ -37,6 +37,11 @@ class TextOutput:
         self.ready: deque[Step] = deque()
         self._first: float | None = None
 
+    def start_over(self, request: EngineRequest) -> None:
+        """With another prompt, before any text has come."""
+        sampling, form = request.sampling, request.prompt.form
+        self.reply.prompt_tokens, self._text = len(request.prompt.tokens), ReplyText(sampling, form, request.code)
+
     def push(self, token: Token) -> bool:
         if self._vocabulary.is_end(token.id):
             return True

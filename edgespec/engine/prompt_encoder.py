@@ -14,20 +14,27 @@ from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError, Se
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
 from edgespec.settings import check_range, check_type
+from edgespec.store import ollama
 
 Messages = Sequence[Message | Mapping[str, object]]
 Promptable = str | Sequence[int] | Messages | Prompt
 BEYOND_THE_USUAL = 8  # tokens that options may add to the end of a prompt, as when they switch reasoning off
+MAX_CHARACTERS = 1 << 24  # of a conversation that is only rendered or counted, and need not fit the context
 
 
 def chat_template_of(file: ModelFile, own_source: str | None) -> ChatTemplate:
     if not (source := own_source or file.chat_template):
-        raise SetupError(f"{file.path} has no chat template. Give one with --chat-template-file, or use --raw.")
+        problem = f"{file.path} has no chat template. Give one with --chat-template-file, or use --raw."
+        raise SetupError(ollama.why_no_template(file.path) or problem)
     if not (template := file.vocabulary.template(source)).shows_messages:
         template.render([Message("user", "Hello")])  # it may have a reason to give
         whose = "--chat-template-file" if own_source else f"The chat template of {file.path}"
         raise SetupError(f"{whose} leaves the messages out. Give --chat-template-file a Jinja template that has them.")
     return template
+
+
+def characters_in(messages: Sequence[Message], options: ChatOptions) -> int:
+    return sum(map(length_of, messages)) + tools.length_of(options.listed_tools)
 
 
 class PromptEncoder:
@@ -40,6 +47,11 @@ class PromptEncoder:
     @functools.cached_property
     def template(self) -> ChatTemplate:
         return chat_template_of(self._file, self._own_template)
+
+    @functools.cached_property
+    def _tool_template(self) -> ChatTemplate:
+        source = None if self._own_template else self._file.tool_template
+        return self.vocabulary.template(source) if source else self.template
 
     def encode(self, given: Promptable, options: ChatOptions = NO_OPTIONS) -> Prompt:
         """A conversation goes through the chat template. A string is taken as it is, control tokens included."""
@@ -59,9 +71,17 @@ class PromptEncoder:
             raise EdgespecError("The prompt holds a lone surrogate, which is not text. Remove it.")
         return Prompt(self._tokens_of(Rendered(given, None)))
 
+    def as_new_turn(self, prompt: Prompt) -> Prompt:
+        """For a conversation whose last message has turned out to be finished."""
+        return self.encode(prompt.messages or (), replace(prompt.options, continue_final_message=False))
+
     def render(self, messages: Sequence[Message], options: ChatOptions) -> Rendered:
-        self._check_characters(sum(map(length_of, messages)) + tools.length_of(options.listed_tools), "conversation")
-        return self.template.render(messages, options)
+        """Also a conversation that would not fit."""
+        if (length := characters_in(messages, options)) > MAX_CHARACTERS:
+            raise EdgespecError(
+                f"The conversation has {length:,} characters, and the limit is {MAX_CHARACTERS:,}. Send less."
+            )
+        return self._template_for(options).render(messages, options)
 
     def encode_mixed(self, given: object, place: str, parse_controls: bool) -> list[int]:
         """A text, or a list of texts and token ids. It gets no start token, and need not fit the context."""
@@ -72,8 +92,11 @@ class PromptEncoder:
         return self.token_ids(tokens)
 
     def encode_prediction(self, text: str) -> list[int]:
-        self._check_characters(len(text), "prediction")
-        return self.vocabulary.encode_text(text)[: self._context_size]
+        """Cut to the context's length. Little more than that is tokenised."""
+        length = 8 * self._context_size
+        while len(tokens := self.vocabulary.encode_text(text[:length])) <= self._context_size and length < len(text):
+            length *= 2
+        return tokens[: self._context_size]
 
     def token_ids(self, tokens: Sequence[object]) -> list[int]:
         ids = [int(token) for token in tokens if isinstance(token, numbers.Integral)]
@@ -86,16 +109,19 @@ class PromptEncoder:
     def _encode_conversation(self, items: Sequence[object], options: ChatOptions) -> Prompt:
         if len(items) >= self._context_size:  # spares the template
             raise self._too_long(f"The conversation has {len(items):,} messages", len(items))
-        rendered = self.render(messages := parse_messages(list(items)), options)
+        self._check_characters(characters_in(messages := parse_messages(list(items)), options), "conversation")
+        rendered = (template := self._template_for(options)).render(messages, options)
         tokens = self._tokens_of(rendered)
-        checkpoints = (len(tokens) - self._unsure_end,) if self._needs_checkpoints else ()
-        checkpoints = tuple(length for length in checkpoints if length > 0)
+        end = len(tokens) - self._unsure_end(template) if self._needs_checkpoints else 0
+        checkpoints = (end,) if end > 0 else ()
         return Prompt(tokens, messages=tuple(messages), options=options, form=rendered.form, checkpoints=checkpoints)
 
-    @functools.cached_property
-    def _unsure_end(self) -> int:
+    def _template_for(self, options: ChatOptions) -> ChatTemplate:
+        return self._tool_template if options.tools else self.template
+
+    def _unsure_end(self, template: ChatTemplate) -> int:
         """Tokens at the end of a prompt, that the next turn's may spell differently."""
-        return len(self.vocabulary.encode_following(self.template.generation_prompt)) + BEYOND_THE_USUAL
+        return len(self.vocabulary.encode_following(template.generation_prompt)) + BEYOND_THE_USUAL
 
     def _tokens_of(self, rendered: Rendered) -> tuple[int, ...]:
         self._check_characters(len(rendered.text), "prompt")

@@ -74,7 +74,6 @@ def test_version_1_opens(tmp_path):
         ([{"role": "user", "content": None}], "content` must be a text"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url'"),
         ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "tool_calls"),
-        ([{"role": "user", "content": "\ud83d"}], "surrogate"),
     ],
 )
 def test_messages_that_cannot_be_read(items, words):

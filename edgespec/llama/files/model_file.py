@@ -71,7 +71,8 @@ class ModelFile(Header):
             self.close()
             raise
         self.vocabulary = Vocabulary(vocab, self.tokens)
-        self.chat_template = self.metadata("tokenizer.chat_template")
+        self.tool_template = self.metadata("tokenizer.chat_template.tool_use")  # for conversations that offer tools
+        self.chat_template = self.metadata("tokenizer.chat_template") or self.tool_template
 
     def close(self) -> None:
         super().close()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import llama_cpp
 
+from edgespec.cancellation import check_cancelled
 from edgespec.chat import reasoning
 from edgespec.chat.escaping import any_of
 from edgespec.chat.template import ChatTemplate, Rendered
@@ -206,6 +207,7 @@ class Vocabulary:
         yield text[start:]
 
     def _call(self, text: str, parse_controls: bool) -> list[int]:
+        check_cancelled()
         data = text.encode(errors="replace")
         count = len(data) + 16  # a guess; llama.cpp answers with the size it needs if that is more
         while True:
