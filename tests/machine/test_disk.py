@@ -41,3 +41,17 @@ def test_a_signal_in_the_instant_of_making_the_file_leaves_nothing(tmp_path, mon
     with pytest.raises(SystemExit), disk.replacing(tmp_path / "chat.json", ".job-"):
         pass
     assert not any(tmp_path.iterdir())
+
+
+def test_another_machines_file_goes_once_it_is_old_and_any_path_under_a_lock(tmp_path):
+    fresh, old, folder = (tmp_path / f".job-00000000-{number}-00000000" for number in (1, 2, 3))
+    fresh.touch()
+    old.touch()
+    folder.mkdir()
+    (users := tmp_path / ".job-notes").touch()
+    for path in (old, folder, users):
+        os.utime(path, (0, 0))
+    disk.sweep(tmp_path, ".job-")
+    assert set(tmp_path.iterdir()) == {fresh, folder, users}
+    disk.sweep(tmp_path, ".job-", is_alone=True)
+    assert not any(tmp_path.iterdir())

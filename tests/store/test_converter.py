@@ -1,9 +1,10 @@
 """`edgespec pull` of safetensors through llama.cpp's converter, with tiny random models that Transformers saves."""
 
 import json
+import multiprocessing
 import os
+import runpy
 import shutil
-import subprocess
 import sys
 import tarfile
 
@@ -12,15 +13,16 @@ import huggingface_hub
 import numpy as np
 import psutil
 import pytest
-from conftest import STORE
+import warm_python
+from conftest import COLD_EDGESPEC, STORE
 from helpers import check_refusal
 
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION
-from edgespec.llama.files.header import Header
+from edgespec.machine.child import run_python
 from edgespec.progress import no_progress
 from edgespec.store import conversions, names
-from edgespec.store.converter import source
+from edgespec.store.converter import process, source
 from edgespec.store.hub_names import HubName
 
 if not all(map(source.is_installed, source.EXTRA)) and not os.environ.get("CI"):
@@ -46,12 +48,37 @@ def tokenizer():
     return {file: huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file) for file in files}
 
 
+def run_forked(arguments, folder, on_line, environment):
+    """As run_python, in a copy of this process. That has torch and Transformers, which take seconds to import."""
+
+    def run(output):
+        os.chdir(folder)
+        os.environ.update(environment)
+        sys.stdout = sys.stderr = open(output, "w", buffering=1)  # noqa: SIM115
+        sys.argv = list(map(str, arguments))
+        sys.modules["torch"].set_num_threads(1)  # a fork copies no threads
+        for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:  # the converter has its own
+            del sys.modules[name]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+    child = multiprocessing.get_context("fork").Process(target=run, args=[output := folder / "output"])
+    child.start()
+    child.join()
+    lines = output.read_text().strip().splitlines()
+    for line in lines:
+        on_line(line)
+    return lines[-1] if child.exitcode else None
+
+
 @pytest.fixture
-def save(converter, tokenizer, home, user_home):
+def save(converter, tokenizer, home, user_home, monkeypatch):
     """Saves a model in a folder, in two shards, and returns the model."""
     import torch
     import transformers
+    from transformers import AutoTokenizer  # noqa: F401 - for the forks
 
+    if warm_python.CAN_FORK:
+        monkeypatch.setattr(process, "run_python", run_forked)
     (home / "converter").mkdir(parents=True)
     (home / "converter" / converter.name).symlink_to(converter)
 
@@ -109,13 +136,13 @@ def test_a_folder_gives_the_logits_of_transformers_and_is_left_alone(cli, save, 
 
     folder = tmp_path / "mon modèle"
     model = save(folder, "smollm3", rope_parameters={"rope_type": "default", "rope_theta": 50.0}, no_rope_layers=[1, 1])
-    for module in ("numpy", "llama_cpp", "transformers"):
-        (folder / f"{module}.py").write_text("raise SystemExit('the code in the folder ran')")
+    (folder / "llama_cpp.py").write_text("raise SystemExit('the code in the folder ran')")
     before = contents(folder)
     check_refusal(cli("run", folder, "-p", "hi"), 1, f"edgespec pull '{folder}'")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        patch.setattr(sys, "executable", COLD_EDGESPEC[0])  # which has yet to import llama_cpp
         path = names.pull(".:Q8_0", no_progress)
     assert contents(folder) == before
     tokens = list(range(100, 124))
@@ -129,22 +156,6 @@ def test_a_folder_gives_the_logits_of_transformers_and_is_left_alone(cli, save, 
     shutil.rmtree(folder)
     assert cli("run", "local/mon-modèle", "-p", "hi", "-n", 2).returncode == 0
     assert cli("rm", "local/mon-modèle:q8_0").returncode == 0 and listed(cli) == []
-
-
-def test_two_folders_with_one_name_and_a_folder_that_changes(cli, save, tmp_path):
-    def pull(folder):
-        path = names.pull(f"{folder}:bf16", no_progress)
-        return path, Header(path).data("blk.0.attn_v.weight").tobytes()
-
-    save(first := tmp_path / "a/final", seed=1)
-    save(second := tmp_path / "b/Final", seed=2)
-    (path, weights), (other_path, other_weights) = pull(first), pull(second)
-    assert weights != other_weights and listed(cli) == ["local/Final-2:BF16", "local/final:BF16"]
-    written = other_path.stat().st_mtime_ns
-    assert pull(second)[0] == other_path and other_path.stat().st_mtime_ns == written
-
-    save(first, seed=2)
-    assert pull(first) == (path, other_weights)
 
 
 def test_mxfp4_experts_are_not_rounded_again(save, tmp_path):
@@ -200,7 +211,7 @@ def test_any_other_failure_of_the_converter_is_one_message(cli, save, tmp_path, 
     assert stored(home) == []
 
 
-def test_ctrl_c_stops_the_converter_and_leaves_nothing(save, tmp_path, home):
+def test_ctrl_c_stops_the_converter_which_ran_no_code_of_the_folder(save, tmp_path, home, monkeypatch):
     stages = []
 
     def interrupt(stage, _done, _total):
@@ -208,10 +219,14 @@ def test_ctrl_c_stops_the_converter_and_leaves_nothing(save, tmp_path, home):
         if stages.count("Converting") == 2:  # the converter has begun to write
             raise KeyboardInterrupt
 
-    save(tmp_path / "saved")
+    save(folder := tmp_path / "saved")
+    for module in ("numpy", "gguf", "transformers"):
+        (folder / f"{module}.py").write_text("raise SystemExit('the code in the folder ran')")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(process, "run_python", run_python)
     others = psutil.Process().children()
     with pytest.raises(KeyboardInterrupt):
-        names.pull(str(tmp_path / "saved"), interrupt)
+        names.pull(".", interrupt)
     assert stored(home) == [] and set(psutil.Process().children()) <= set(others)
 
 
@@ -235,16 +250,15 @@ def test_a_damaged_folder_is_refused(save, tmp_path, file, content, words):
         names.pull(str(folder), no_progress)
 
 
-def test_what_cannot_be_converted_is_refused_without_a_download(cli, hub):
+def test_what_cannot_be_converted_is_refused_without_a_download(cli, hub, monkeypatch):
     hub.repositories["maker/pickled"] = {"config.json": b"{}", "pytorch_model.bin": b""}
     hub.repositories["maker/lora"] = {"adapter_config.json": b"{}", "adapter_model.safetensors": b""}
     hub.repositories["maker/plain"] = {"config.json": b"{}", "model.safetensors": b""}
     check_refusal(cli("pull", "hf.co/maker/pickled"), 1, "pickles", "safetensors")
     check_refusal(cli("pull", "hf.co/maker/lora"), 1, "adapter", "Merge")
     check_refusal(cli("pull", "hf.co/maker/plain:Q9"), 1, "'Q9'", "q4_k_m")
-    main = "import sys; sys.modules['transformers'] = None; from edgespec.cli.main import main; main()"
-    done = subprocess.run([sys.executable, "-c", main, "pull", "hf.co/maker/plain"], capture_output=True, text=True)
-    check_refusal(done, 1, "convert extra", "pip install torch 'transformers>=5'")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    check_refusal(cli("pull", "hf.co/maker/plain"), 1, "convert extra", "pip install torch 'transformers>=5'")
     assert fetched(hub) == set()
 
 
@@ -252,7 +266,7 @@ def test_a_download_counts_against_the_disk_that_it_shares_with_the_store(home, 
     (home / "models").mkdir(parents=True)
     usage = shutil.disk_usage(".")._replace(free=2e9)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr(conversions, "HF_HUB_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", tmp_path / "cache")
     conversions.check_room("maker/model", None, 1e9)
     with pytest.raises(EdgespecError, match=r"needs 2\.55 GB"):
         conversions.check_room("maker/model", None, 1e9, download_bytes=1e9)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -9,7 +10,9 @@ import time
 import pytest
 from conftest import EDGESPEC
 from helpers import check_refusal
+from huggingface_hub import constants
 
+from edgespec.store import names
 from edgespec.store.hub_names import HubName, name_for
 
 NAME = "hf.co/maker/tiny-GGUF"
@@ -92,15 +95,102 @@ def test_a_stopped_download_goes_on_where_it_was(cli, hub, files, home, how):
     assert ranges[-1] == f"bytes={done}-" and stored(home) == {"tiny-Q4_K_M.gguf": files["tiny-Q4_K_M.gguf"]}
 
 
-def test_a_file_that_changed_meanwhile_starts_again(cli, hub, files, home):
-    stop_halfway(hub, home, signal.SIGINT)
-    files["tiny-Q4_K_M.gguf"] = files["tiny-Q4_K_M.gguf"][::-1]
-    assert cli("pull", NAME).returncode == 0 and stored(home) == {"tiny-Q4_K_M.gguf": files["tiny-Q4_K_M.gguf"]}
+def pull_until(name, file):
+    """Ctrl-C comes with the first bytes of the file whose name has these words."""
+
+    def stop(stage, _done, _total):
+        if stage.startswith("Downloading") and file in stage:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        names.pull(name, stop)
 
 
-def test_rm_clears_an_unfinished_download(cli, hub, files, home):
-    stop_halfway(hub, home, signal.SIGINT)
+def of_type(files, kind):
+    return {name.rpartition("/")[2]: content for name, content in files.items() if kind in name}
+
+
+def retrain(files):
+    files |= {name: content[::-1] for name, content in files.items()}
+
+
+def split_otherwise(files):
+    files.clear()
+    files |= {f"Q8_0/tiny-Q8_0-0000{number}-of-00002.gguf": b"new %d" % number for number in (1, 2)}
+
+
+def drop_type(files):
+    for name in [name for name in files if "Q8_0" in name]:
+        del files[name]
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "change"),
+    [
+        ("Q4_K_M", "Q4_K_M", retrain),
+        *(("Q8_0", "00002-of", change) for change in (retrain, split_otherwise, drop_type)),
+    ],
+)
+def test_a_stopped_download_goes_on_with_the_revision_that_it_began_with(cli, hub, files, home, kind, file, change):
+    pull_until(f"{NAME}:{kind}", file)
+    wanted, done = of_type(files, kind), len(next(data for name, data in stored(home).items() if file in name))
+    change(files)
+    hub.requests.clear()
+    assert cli("pull", f"{NAME}:{kind}").returncode == 0 and stored(home) == wanted
+    assert next(asked for _, _, asked in hub.requests if asked) == f"bytes={done}-"
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "change"),
+    [("Q4_K_M", "Q4_K_M", retrain), ("Q8_0", "00003-of", retrain), ("Q8_0", "00002-of", split_otherwise)],
+)
+@pytest.mark.parametrize("lost", ["the hub's history", "our record"])
+def test_it_starts_again_if_that_revision_cannot_be_had(cli, hub, files, home, kind, file, change, lost):
+    pull_until(f"{NAME}:{kind}", file)
+    change(files)
+    if lost == "our record":
+        shutil.rmtree(home / "revisions", ignore_errors=True)
+    else:
+        hub.history.clear()
+    pull_until(f"{NAME}:{kind}", "Q")
+    assert cli("list").stdout == ""
+    assert cli("pull", f"{NAME}:{kind}").returncode == 0 and stored(home) == of_type(files, kind)
+
+
+def test_parts_that_a_new_revision_leaves_as_they_were_are_kept(cli, hub, files, home):
+    pull_until(f"{NAME}:Q8_0", "00003-of")
+    files["Q8_0/tiny-Q8_0-00002-of-00003.gguf"] = files["Q8_0/tiny-Q8_0-00002-of-00003.gguf"][::-1]
+    hub.history.clear()
+    hub.requests.clear()
+    assert cli("pull", f"{NAME}:Q8_0").returncode == 0 and stored(home) == of_type(files, "Q8_0")
+    assert not any("00001-of" in path for method, path, _ in hub.requests if method == "GET")
+
+
+@pytest.mark.parametrize("requests", range(1, 10))
+def test_a_change_at_any_moment_of_a_pull_mixes_nothing(cli, hub, files, home, requests):
+    before = of_type(files, "Q8_0")
+    hub.before_request = lambda *_: len(hub.requests) == requests and retrain(files)
+    assert cli("pull", f"{NAME}:Q8_0").returncode == 0 and stored(home) in (before, of_type(files, "Q8_0"))
+
+
+def test_rm_clears_an_unfinished_download_and_frees_the_next_from_its_revision(cli, hub, files, home):
+    pull_until(f"{NAME}:Q8_0", "00002-of")
     assert cli("rm", NAME).returncode == 0 and stored(home) == {}
+    retrain(files)
+    assert cli("pull", f"{NAME}:Q8_0").returncode == 0 and stored(home) == of_type(files, "Q8_0")
+
+
+def test_a_file_that_is_too_large_for_one_request_comes_in_ranges(cli, hub, files, home, monkeypatch):
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", 100_000)
+    hub.largest_response, hub.damages = 100_000, True
+    check_refusal(cli("pull", NAME), 1, "damaged")
+    hub.damages, hub.hangs_up_after, reports = False, 70_000, []
+    pull_until(NAME, "Q4_K_M")
+    (start,) = stored(home).values()
+    names.pull(NAME, lambda stage, *counts: stage.startswith("Downloading") and reports.append(counts))
+    size = len(files["tiny-Q4_K_M.gguf"])
+    assert stored(home) == of_type(files, "Q4_K_M") and size > 500_000
+    assert reports == sorted(reports) and reports[0][0] > len(start) and reports[-1] == (size, size)
 
 
 def test_a_connection_that_keeps_breaking_gets_there(cli, hub, files, home):

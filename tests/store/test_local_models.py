@@ -4,7 +4,6 @@ import json
 import shutil
 from contextlib import closing
 
-import llama_source
 import pytest
 from gguf import GGMLQuantizationType as Kind
 from helpers import check_refusal
@@ -14,6 +13,7 @@ from edgespec.llama.files.header import Header, Parsed
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.tokens.vocabulary_match import first_difference
 from edgespec.store import catalog, drafts
+from scripts import llama_source
 
 FOREIGN = [*TOKENS[:-50], *reversed(TOKENS[-50:])]
 ASK = "-p", "hi", "-n", 12, "--temp", 0, "--draft-length", 2, "--spec", "auto", "--json"

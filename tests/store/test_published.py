@@ -69,7 +69,7 @@ def test_a_head_can_be_left_out_fetched_later_and_removed_alone(cli, hub, files,
     check_refusal(cli("pull", NAME, "--head", env=offline), 1, "HF_HUB_OFFLINE")
     assert cli("pull", NAME, "--head").returncode == 0 and stored(home) == ["dflash-m-Q8_0.gguf", "m-Q4_K_M.gguf"]
     assert cli("rm", f"{NAME}:dflash-m-Q8_0.gguf").returncode == 0 and stored(home) == ["m-Q4_K_M.gguf"]
-    hub.repositories["maker/m-GGUF"] = {"m-Q4_K_M.gguf": b""}
+    hub.repositories["maker/m-GGUF"] = {"m-Q4_K_M.gguf": files["m-Q4_K_M.gguf"]}
     check_refusal(cli("pull", NAME, "--head"), 1, "no head beside it")
 
 
@@ -89,6 +89,28 @@ def test_a_stopped_download_of_a_head_is_finished_or_removed(cli, hub, files, ho
         process.send_signal(signal.SIGKILL)
     hub.stalls = None
     assert cli(command, NAME).returncode == 0 and stored(home) == left
+
+
+@pytest.mark.parametrize("moment", ["during the pull", "before a later one"])
+def test_a_head_is_of_its_models_revision(cli, hub, files, home, moment):
+    def retrain():
+        files.update({name: b"new" for name in files})
+
+    head = files["dflash-m-Q8_0.gguf"]
+    if moment == "during the pull":
+        hub.before_request = lambda method, path: method == "GET" and path.endswith("Q4_K_M.gguf") and retrain()
+        assert cli("pull", NAME).returncode == 0
+    else:
+        cli("pull", NAME, "--no-head")
+        retrain()
+        assert cli("pull", NAME, "--head").returncode == 0
+    assert (home / "models" / NAME / "dflash-m-Q8_0.gguf").read_bytes() == head
+
+
+def test_a_head_that_is_published_later_for_the_same_weights_is_fetched(cli, hub, files, home):
+    cli("pull", NAME, "--no-head")
+    files["mtp-m-Q8_0.gguf"] = b"later"
+    assert cli("pull", NAME, "--head").returncode == 0 and stored(home) == ["m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"]
 
 
 def test_a_repository_of_heads_alone(cli, hub, files, home):

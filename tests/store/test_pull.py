@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 
 import gguf
 import numpy as np
@@ -16,7 +17,7 @@ from numpy.testing import assert_array_equal
 from edgespec.errors import EdgespecError
 from edgespec.llama.files.header import Header
 from edgespec.llama.files.quantize import quantize
-from edgespec.store import catalog, conversions
+from edgespec.store import catalog, conversions, hub_checkpoints, names
 
 SIZE = 64
 LAYER = {
@@ -91,11 +92,29 @@ def test_an_interrupted_download_leaves_no_model_and_the_next_pull_works(cli, hu
     assert cli("pull", "smollm2:135m").returncode == 0
 
 
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_all_files_are_of_the_revision_that_the_pull_began_with(hub, is_stopped):
+    files = hub.repositories["HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+    def change(stage, _done, _total):
+        if stage.endswith("tokenizer.json"):
+            files["model.safetensors"] = files["model.safetensors"][:-2] + b"\0\x40"
+            if is_stopped:
+                raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        names.pull("smollm2:135m-bf16", change)
+    header = Header(names.pull("smollm2:135m-bf16", lambda *_: None))
+    assert_array_equal(header.values("blk.0.ffn_norm.weight"), WEIGHTS["layers.0.post_attention_layernorm"])
+    hub.requests.clear()
+    assert names.pull("smollm2:135m-f16", lambda *_: None).exists() and hub.requests == []
+
+
 @pytest.fixture
-def downloaded(tmp_path, monkeypatch):
+def downloaded(tmp_path, monkeypatch, user_home):
     for name, content in repository().items():
         (tmp_path / name).write_bytes(content)
-    monkeypatch.setattr(conversions, "download", lambda *_: {name: tmp_path / name for name in repository()})
+    monkeypatch.setattr(hub_checkpoints, "download_once", lambda *_: {name: tmp_path / name for name in repository()})
     return catalog.look_up("smollm2:135m")
 
 
@@ -146,7 +165,7 @@ def test_a_refusal_by_the_hub_a_damaged_download_and_an_unknown_name(cli, hub):
     check_refusal(cli("pull", "gpt:9"), 1, "gpt:9", "smollm2:1.7b")
 
 
-def test_an_importance_matrix_spares_the_columns_that_matter(tiny, tmp_path):
+def test_an_importance_matrix_spares_the_columns_that_matter(tiny, tmp_path, user_home):
     name, source = "blk.0.attn_q.weight", tiny(kind=gguf.GGMLQuantizationType.F32)
     exact = Header(source).values(name)
     importance = np.where(np.arange(exact.shape[1]) % 32 == 0, 100, 1).astype(np.float16)
