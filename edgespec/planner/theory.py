@@ -1,4 +1,4 @@
-"""What a chain of drafted tokens should gain, if each is accepted with the same chance; see docs/exactness.md."""
+"""What a chain of drafted tokens should gain, if each has the same chance; see docs/internals/exactness.md."""
 
 from collections.abc import Sequence
 
