@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import anthropic
 import httpx
 import openai
+import pytest
 from helpers import OpenEngine
 from tiny_models import CONTROLS, TOKENS, write_model
 
@@ -33,6 +34,12 @@ WEATHER = {
 }
 TOOL = {"type": "function", "function": {"name": "weather", "description": "A forecast", "parameters": WEATHER}}
 
+FLAT_TOOL = {"type": "function", **TOOL["function"]}
+THEIR_TOOL = {"name": "weather", "description": "A forecast", "input_schema": WEATHER}
+ASK = [{"role": "user", "content": "Weather?"}]
+THOUGHT = "<think>\nI need a tool.\n</think>\n\n"
+streamed_and_not = pytest.mark.parametrize("is_streamed", [False, True], ids=["whole", "streamed"])
+
 
 def call(arguments='{"city": "Oslo", "days": 2}', name="weather"):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
@@ -48,6 +55,8 @@ class Scripted(OpenEngine):
 
     def __init__(self, path, **loading):
         self.notices, self.turns, self.prompts = [], ["Hello."], []
+        self.may_run = threading.Event()  # a test that clears it holds up every pass
+        self.may_run.set()
         super().__init__(path, None, self.notices.append, **loading)
         self._run, self.models.target.run = self.models.target.run, self._run_scripted
         self._submit, self.core.submit = self.core.submit, self._submit_noted
@@ -66,6 +75,7 @@ class Scripted(OpenEngine):
         return text
 
     def _run_scripted(self, feeds, cancelled=None):
+        assert self.may_run.wait(60)
         logits = self._run(feeds, cancelled)
         for feed, rows in zip(feeds, logits, strict=True):
             for row in range(len(rows)):
@@ -86,10 +96,10 @@ class Scripted(OpenEngine):
 
 
 @contextmanager
-def serving_in_process(engine, api_key=None, **settings):
+def serving_in_process(engine, api_key=None, max_queue=64, **settings):
     settings = {"options": ChatOptions()} | settings
     service = Service(engine.core, "scripted", Sampling(temperature=0, max_tokens=400), Speculation(), **settings)
-    queue = jobs.Jobs(engine.parallel, 16, metrics.Metrics(engine.core))
+    queue = jobs.Jobs(engine.parallel, max_queue, metrics.Metrics(engine.core))
     server = listening.Server(app.make_app(service, queue, guards.Access(api_key)), queue, 30)
     with listening.listen("127.0.0.1", 0) as socket, ExitStack() as stack:
         url, key = f"http://127.0.0.1:{socket.getsockname()[1]}", api_key or "-"
@@ -105,4 +115,47 @@ def serving_in_process(engine, api_key=None, **settings):
                 base_url=url, api_key=key, max_retries=0, http_client=anthropic.DefaultHttpxClient(trust_env=False)
             ),
         }
-        yield SimpleNamespace(engine=engine, **{name: stack.enter_context(client) for name, client in clients.items()})
+        yield SimpleNamespace(
+            engine=engine, url=url, **{name: stack.enter_context(client) for name, client in clients.items()}
+        )
+
+
+def post(server, route="/v1/chat/completions", **body):
+    return server.http.post(route, json=body if "input" in body else {"messages": ASK} | body)
+
+
+def chat(server, is_streamed, **request):
+    request = {"model": "m", "messages": ASK} | request
+    if not is_streamed:
+        return server.openai.chat.completions.create(**request)
+    with server.openai.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
+        stream.until_done()
+        return stream.current_completion_snapshot
+
+
+def text_of_item(item):
+    return (
+        item.content[0].text
+        if item.type in ("message", "reasoning")
+        else getattr(item, "arguments", None) or item.input
+    )
+
+
+def respond(server, is_streamed, **request):
+    if not is_streamed:
+        return server.openai.responses.create(model="m", **request)
+    with server.openai.responses.stream(model="m", **request) as stream:
+        events = list(stream)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    done = [event.item for event in events if event.type == "response.output_item.done"]
+    deltas = "".join(event.delta for event in events if event.type.endswith(".delta"))
+    assert deltas == "".join(map(text_of_item, done))
+    return events[-1].response
+
+
+def message(server, is_streamed, **request):
+    request = {"model": "m", "max_tokens": 400, "messages": ASK} | request
+    if not is_streamed:
+        return server.anthropic.messages.create(**request)
+    with server.anthropic.messages.stream(**request) as stream:
+        return stream.get_final_message()

@@ -5,18 +5,19 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, contextmanager
 
 import httpx
 import openai
+from conftest import COLD_EDGESPEC, EDGESPEC
 from prometheus_client.parser import text_string_to_metric_families
 
 
 @contextmanager
-def serving(*arguments, stop=signal.SIGINT):
-    command = [sys.executable, "-m", "edgespec", "serve", *map(str, arguments), "--port", "0"]
+def serving(*arguments, stop=signal.SIGINT, cold=False):
+    """Only a `cold` one has the server's own pid."""
+    command = [*(COLD_EDGESPEC if cold else EDGESPEC), "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ExitStack() as stack:
         stack.callback(process.kill)
         process.url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+(?=/v1)", line)))
@@ -38,20 +39,25 @@ def check_error(response, status, *words):
     assert all(word in error["message"] for word in words), error
 
 
-def wait_for_requests(server, count):
+def wait_until(condition):
     deadline = time.monotonic() + 60
-    while server.http.get("/health").json()["requests"] != count:
+    while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(0.01)
+
+
+def wait_for_requests(server, count):
+    wait_until(lambda: server.http.get("/health").json()["requests"] == count)
 
 
 @contextmanager
-def raw_request(server, body):
+def raw_request(server, body, route="/v1/completions"):
     """It is sent, and hung up at the end of the block."""
     data = json.dumps(body).encode()
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+        connection.settimeout(60)
         connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+            f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
         )
         yield connection
 

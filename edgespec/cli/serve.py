@@ -11,6 +11,7 @@ from edgespec.cli import opening, options, terminal
 from edgespec.settings import check_range
 
 CACHE_RAM = 1024  # MiB, and at most half the memory that the models leave
+MAX_QUEUE = 512
 
 
 @click.command(
@@ -35,7 +36,7 @@ CACHE_RAM = 1024  # MiB, and at most half the memory that the models leave
     metavar="SECONDS",
     help="Drop a client that stops sending or reading for this long.",
 )
-@click.option("--max-queue", default=16, help="Requests that may wait; any more get 429.")
+@click.option("--max-queue", default=MAX_QUEUE, help="Requests that may wait; any more get 429.")
 @click.option(
     "--cache-ram", default=CACHE_RAM, metavar="MIB", help="At most this much for earlier conversations' caches."
 )
@@ -64,6 +65,7 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             "The server needs its extra. Install it: pip install fastapi uvicorn llguidance prometheus-client"
         ) from error
 
+    listening.allow_connections(flags["max_queue"])
     with listening.listen(flags["host"], flags["port"]) as socket:
         address, port = socket.getsockname()[:2]
         exposed = not ipaddress.ip_address(address).is_loopback

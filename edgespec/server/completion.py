@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from edgespec import Reply, Stream
-from edgespec.server.apis.body import MAX_CHOICES, Body, parse
+from edgespec.server.apis.body import Body
 from edgespec.server.apis.chat_completions import ChatBody
 from edgespec.server.apis.completions import CompletionBody
+from edgespec.server.apis.fields import parse
 from edgespec.server.apis.llama_completions import EitherBody, InfillBody, LlamaBody
 from edgespec.server.apis.messages import MessagesBody
 from edgespec.server.apis.responses import ResponsesBody
@@ -32,11 +33,9 @@ class Completion:
         body, self._engine = parse(ROUTES[route], data), service.engine
         prompts, self._n = body.prompts(service), body.choices
         self.choices = len(prompts) * self._n
-        if self.choices > MAX_CHOICES:
-            raise ApiError(400, f"n times the number of prompts may be at most {MAX_CHOICES}. Ask for fewer.", "n")
         self._sampling = body.sampling(service)
         self._check_logprobs()
-        options = body.chat_options(service.options)
+        options = body.chat_options(service)
         prepared = [self._engine.prepare(prompt, options) for prompt in prompts]
         self._requests = [body.request(prompt, self._sampling, service) for prompt in prepared]
         self.is_streamed = bool(body.stream)
@@ -56,6 +55,10 @@ class Completion:
         stream = self._engine.submit(replace(self._requests[prompt], sampling=sampling))
         self.replies.append(stream.reply)
         return index, stream
+
+    def check(self) -> None:
+        """Raises what opening a choice would raise. A stream that is never read does no work."""
+        self._engine.submit(self._requests[0])
 
     def _check_logprobs(self) -> None:
         if self.choices == 1 or (alternatives := self._sampling.logprobs) is None:

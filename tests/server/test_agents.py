@@ -5,57 +5,33 @@ import json
 import anthropic
 import openai
 import pytest
-from scripted import TOOL, WEATHER, call, serving_in_process
+from scripted import (
+    ASK,
+    FLAT_TOOL,
+    THEIR_TOOL,
+    THOUGHT,
+    TOOL,
+    WEATHER,
+    call,
+    chat,
+    message,
+    post,
+    respond,
+    serving_in_process,
+    streamed_and_not,
+)
 from servers import check_error
 
 from edgespec import ChatOptions
 
-ASK = [{"role": "user", "content": "Weather?"}]
-THOUGHT = "<think>\nI need a tool.\n</think>\n\n"
 OSLO, BERGEN = {"city": "Oslo", "days": 2}, {"city": "Bergen"}
 TWO_CALLS = f"{THOUGHT}Let me look.\n{call()}\n{call(json.dumps(BERGEN))}"
-FLAT_TOOL = {"type": "function", **TOOL["function"]}
-THEIR_TOOL = {"name": "weather", "description": "A forecast", "input_schema": WEATHER}
-streamed_and_not = pytest.mark.parametrize("is_streamed", [False, True], ids=["whole", "streamed"])
 
 
 @pytest.fixture
 def server(scripted_server):
     scripted_server.engine.turns = [TWO_CALLS, "It rains."]
     return scripted_server
-
-
-def post(server, route="/v1/chat/completions", **body):
-    return server.http.post(route, json=body if "input" in body else {"messages": ASK} | body)
-
-
-def chat(server, is_streamed, **request):
-    request = {"model": "m", "messages": ASK} | request
-    if not is_streamed:
-        return server.openai.chat.completions.create(**request)
-    with server.openai.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
-        stream.until_done()
-        return stream.current_completion_snapshot
-
-
-def respond(server, is_streamed, **request):
-    if not is_streamed:
-        return server.openai.responses.create(model="m", **request)
-    with server.openai.responses.stream(model="m", **request) as stream:
-        events = list(stream)
-    assert [event.sequence_number for event in events] == list(range(len(events)))
-    done = [event.item for event in events if event.type == "response.output_item.done"]
-    deltas = "".join(event.delta for event in events if event.type.endswith(".delta"))
-    assert deltas == "".join(item.arguments if item.type == "function_call" else item.content[0].text for item in done)
-    return events[-1].response
-
-
-def message(server, is_streamed, **request):
-    request = {"model": "m", "max_tokens": 400, "messages": ASK} | request
-    if not is_streamed:
-        return server.anthropic.messages.create(**request)
-    with server.anthropic.messages.stream(**request) as stream:
-        return stream.get_final_message()
 
 
 def check_second_prompt(server):
@@ -151,28 +127,36 @@ def test_tool_choice_is_enforced_on_a_model_that_wants_otherwise(server):
 
 
 @streamed_and_not
-def test_reasoning_stays_in_the_content_unless_it_is_asked_for_apart(server, is_streamed):
+def test_reasoning_comes_apart_unless_it_is_asked_for_in_the_content(server, is_streamed):
     def said(**extra):
         reply = chat(server, is_streamed, extra_body=extra).choices[0].message
         return getattr(reply, "reasoning_content", None), reply.content
 
     server.engine.turns = [f"{THOUGHT}Yes."]
-    assert said() == (None, f"{THOUGHT}Yes.")
-    assert said(reasoning_format="deepseek") == ("I need a tool.", "Yes.")
-    assert said(reasoning_format="deepseek", reasoning_budget_tokens=5) == ("I nee", "Yes.")
+    for apart in ({}, {"reasoning_format": "deepseek"}, {"include_reasoning": True}, {"thinking": {"type": "enabled"}}):
+        assert said(**apart) == ("I need a tool.", "Yes.")
+    assert said(reasoning_format="none") == said(separate_reasoning=False) == (None, f"{THOUGHT}Yes.")
+    for budget in ({"reasoning_budget_tokens": 5}, {"thinking_budget": 5}, {"thinking": {"budget_tokens": 5}}):
+        assert said(**budget) == ("I nee", "Yes.")
+    for hidden in ({"include_reasoning": False}, {"reasoning": {"exclude": True}}, {"reasoning_format": "hidden"}):
+        assert said(**hidden) == (None, "Yes.") and "</think>" not in server.engine.prompts[-1]
     for switch in (
         {"chat_template_kwargs": {"enable_thinking": False}},
         {"reasoning_effort": "none"},
         {"think": False},
+        {"enable_thinking": False},
+        {"thinking": False},
+        {"thinking": {"type": "disabled"}},
     ):
-        assert said(**switch) == (None, "Yes.")
+        assert said(**switch) == (None, "Yes.") and "</think>" in server.engine.prompts[-1]
     assert [block.type for block in message(server, is_streamed).content] == ["text"]
 
 
 def test_reasoning_that_the_prompt_opens_is_marked_and_a_schema_binds_only_the_answer(server):
     server.engine.turns = [THOUGHT + json.dumps(BERGEN)]
     opened = {"chat_template_kwargs": {"opens": True}}
-    assert post(server, **opened).json()["choices"][0]["message"]["content"] == server.engine.turns[0]
+    inline = post(server, reasoning_format="none", **opened)
+    assert inline.json()["choices"][0]["message"]["content"] == server.engine.turns[0]
     for request in (opened, {"reasoning_effort": "high"}):
         reply = post(server, json_schema=WEATHER, **request).json()["choices"][0]["message"]
         assert (reply["reasoning_content"], json.loads(reply["content"])) == ("I need a tool.", BERGEN)
@@ -187,10 +171,21 @@ def test_reasoning_that_the_prompt_opens_is_marked_and_a_schema_binds_only_the_a
 
 def test_a_request_overrules_the_servers_flags_for_reasoning(server):
     server.engine.turns = [f"{THOUGHT}Yes."]
-    with serving_in_process(server.engine, options=ChatOptions(reasoning=False), reasoning_format="deepseek") as other:
+    with serving_in_process(server.engine, options=ChatOptions(reasoning=False)) as other:
         assert "reasoning_content" not in post(other).json()["choices"][0]["message"]
-        for request in ({"reasoning_effort": "low"}, {"chat_template_kwargs": {"enable_thinking": True}}):
+        for request in (
+            {"reasoning_effort": "low"},
+            {"chat_template_kwargs": {"enable_thinking": True}},
+            {"enable_thinking": True},
+        ):
             assert post(other, **request).json()["choices"][0]["message"]["reasoning_content"] == "I need a tool."
+
+
+def test_the_servers_flag_keeps_reasoning_in_the_content(server):
+    server.engine.turns = [f"{THOUGHT}Yes."]
+    with serving_in_process(server.engine, reasoning_format="none") as other:
+        assert post(other).json()["choices"][0]["message"]["content"] == f"{THOUGHT}Yes."
+        assert post(other, reasoning_format="auto").json()["choices"][0]["message"]["content"] == "Yes."
 
 
 def test_a_stop_sequence_is_named(server):
@@ -212,7 +207,7 @@ def with_schema(schema, **more):
     return [{"type": "function", "function": {"name": "f", "parameters": schema, **more}}]
 
 
-CALLED = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{oops"}}]}
+CALLED = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": 5}}]}
 IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
 UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
 
@@ -239,11 +234,11 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         ("chat/completions", {"messages": IMAGE}, "messages[0].content[0]"),
         ("chat/completions", {"reasoning_effort": "huge"}, "reasoning_effort"),
         ("responses", {"input": IMAGE}, "input[0].content[0]"),
-        ("responses", {"input": "?", "tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ("responses", {"input": "?", "tools": [{"type": "local_shell"}]}, "tools[0].type"),
         ("responses", {"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]}, "input[0].call_id"),
         (
             "responses",
-            {"input": [{"type": "function_call", "call_id": "a", "name": "f", "arguments": "["}]},
+            {"input": [{"type": "function_call", "call_id": "a", "name": "f", "arguments": 5}]},
             "[0].arguments",
         ),
         ("responses", {"input": "?", "previous_response_id": "resp_0"}, "previous_response_id"),

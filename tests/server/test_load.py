@@ -19,7 +19,7 @@ SHORT = {"prompt": "hello", "max_tokens": 20, "temperature": 0} | NO_END
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = write_model(tmp_path_factory.mktemp("load") / "tiny.gguf", layers=8)
-    with serving(model, "-c", 100_000, "--parallel", 3, "--max-queue", 1, "--client-timeout", 1) as process:
+    with serving(model, "-c", 100_000, "--parallel", 3, "--max-queue", 1, "--client-timeout", 1, cold=True) as process:
         yield process
 
 
@@ -66,8 +66,10 @@ def schema(definition):
 
 DOUBLING = "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(16)) + 'r16 ::= "a"?'
 LARGE = {
-    "floats as a prompt": (lambda: {"prompt": [1.0] * 800_000}, "prompt must be"),
-    "lists as a prompt": (lambda: {"prompt": [[1.0]] * 500_000}, "prompt must be"),
+    "floats as a prompt": (lambda: {"prompt": [1.5] * 800_000}, "prompt must be"),
+    "lists as a prompt": (lambda: {"prompt": [[1.0]] * 500_000}, "number of prompts"),
+    "texts as biases": (lambda: {"logit_bias": {f"a{n}": 1 for n in range(300_000)}}, "4,096 texts"),
+    "a long text as a bias": (lambda: {"logit_bias": [["a" * 4_000_000, 1]]}, "65,536 characters"),
     "numbers as stops": (lambda: {"stop": [1] * 1_000_000}, "the limit is 16"),
     "words as biases": (lambda: {"logit_bias": {f"a{n}": "" for n in range(250_000)}}, "logit_bias"),
     "unknown keys": (lambda: {"response_format": {"type": "text"} | {f"a{n}": 0 for n in range(250_000)}}, "a0"),

@@ -178,7 +178,7 @@ def test_conversations_in_turn_read_only_what_is_new(server):
         ({"temperature": 3}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"stop": [""]}, "stop"),
+        ({"stop": [5]}, "stop"),
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
         ({"logit_bias": {"5": "a"}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
@@ -210,7 +210,6 @@ def test_other_bad_requests(server):
         b"[]",
         b"\xff\xfe",
         b"[" * 100_000,
-        b'{"prompt": "\\ud83d"}',
         b'{"prompt": [99999]}',
         b'{"prompt": ["a", 5.5]}',
         b'{"prompt": ["a", "b"], "n": 65}',
@@ -316,7 +315,7 @@ def test_200_requests_from_8_clients_a_quarter_of_which_hang_up(real, kernels):
                 texts[number] = server.client.completions.create(model="any", **request(number)).choices[0].text
         return texts
 
-    with serving(real("135m"), "-c", 1024) as server, ThreadPoolExecutor(8) as pool:
+    with serving(real("135m"), "-c", 1024, cold=True) as server, ThreadPoolExecutor(8) as pool:
         expected = [
             server.http.post("/v1/completions", json=request(n)).json()["choices"][0]["text"] for n in range(25)
         ]

@@ -1,15 +1,12 @@
-"""Reads a request's body into a prompt and settings. A field that could change the answer is honoured or refused.
-
-Fields that can hold a long list are checked by hand, because pydantic would build an error for every bad item.
-"""
+"""The fields that every route that generates has, and the settings that they make."""
 
 import dataclasses
 import json
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from edgespec import ChatOptions, Sampling, Speculation
 from edgespec.chat.messages import parse_content, parse_text
@@ -18,7 +15,8 @@ from edgespec.chat.prompt import Prompt
 from edgespec.engine.engine_request import EngineRequest
 from edgespec.engine.prompt_encoder import Promptable
 from edgespec.sampling.grammar import enforceable
-from edgespec.server.apis.idle_fields import is_idle
+from edgespec.server.apis.fields import Fields, check_text_parts, whole
+from edgespec.server.apis.other_fields import is_idle
 from edgespec.server.apis.shape import Shape
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
@@ -26,6 +24,9 @@ from edgespec.settings import SAMPLERS, CodeCompletion
 
 MAX_BODY_BYTES = 4 << 20
 MAX_CHOICES, MAX_STOPS = 128, 16
+MAX_BIASED_TEXTS, MAX_BIASED_CHARACTERS = 4096, 65_536  # of the texts in logit_bias, which must each be tokenised
+RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # llama.cpp's, with a sign and without
+LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict")
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -33,29 +34,30 @@ Limit = Annotated[int, Field(ge=-2)]  # of tokens. llama-server and Ollama say w
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES, strict=False)]
 
 
-class Fields(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-
 class StreamOptions(Fields):
     include_usage: bool | None = None
 
+    def takes(self, name: str, value: object) -> bool:
+        return True  # how a reply is sent cannot change it
+
+
+class Usage(Fields):
+    include: bool | None = None
+
 
 class Schema(Fields):
+    harmless = ("name", "description")
+
     definition: dict[str, Any] = Field(alias="schema")
     strict: bool | None = None
 
 
 class ResponseFormat(Fields):
-    model_config = ConfigDict(extra="allow")
-
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
     definition: dict[str, Any] | None = Field(None, alias="schema")  # as llama-server takes it
 
     def to_schema(self) -> dict[str, Any] | None:
-        for name in self.model_extra or ():
-            raise ApiError(400, f"response_format.{name} is not supported. Leave it out.", "response_format")
         schema = self.json_schema.definition if self.json_schema else self.definition
         if (self.json_schema and self.type != "json_schema") or (self.type, schema is None) in (
             ("text", False),
@@ -73,10 +75,19 @@ class Prediction(Fields):
     content: Any
 
 
+class StructuredOutputs(Fields):
+    """vLLM's."""
+
+    definition: dict[str, Any] | None = Field(None, alias="json")
+    json_object: bool | None = None
+    grammar: str | None = None
+    choice: list[Any] | None = None
+
+
 class Body(Fields):
     """What all routes that generate have in common. Each API's subclass translates the rest."""
 
-    model_config = ConfigDict(extra="allow")
+    shape_type: ClassVar[type[Shape]] = Shape  # for a failure before the shape is made
 
     model: str | None = None  # any name gets the one model
     stream: bool | None = None
@@ -111,22 +122,42 @@ class Body(Fields):
     dry_sequence_breakers: Any = None
     samplers: Any = None
     cache_prompt: bool | None = None
-    cache_salt: str | None = None  # as in vLLM
     n_indent: Annotated[int, Field(ge=0)] | None = None
     t_max_predict_ms: float | None = None
     grammar: str | None = None
     json_schema: dict[str, Any] | None = None
     format: Literal["", "json"] | dict[str, Any] | None = None
+    # As vLLM, OpenRouter and others have them.
+    max_output_tokens: Limit | None = None
+    max_new_tokens: Limit | None = None
+    min_tokens: Annotated[int, Field(ge=0)] | None = None
+    stop_token_ids: Annotated[list[Any], Field(max_length=MAX_STOPS)] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_choice: list[Any] | None = None
+    cache_salt: str | None = None
+    usage: Usage | None = None
+
+    def takes(self, name: str, value: object) -> bool:
+        return is_idle(name, value) or (name == "best_of" and value == self.choices)
 
     @property
     def choices(self) -> int:
         """For each prompt."""
         return 1
 
+    @property
+    def only_reads(self) -> bool:
+        """Whether it asks only to fill the cache. One token is generated then, and not shown."""
+        return False
+
+    @property
+    def streams_usage(self) -> bool:
+        return bool((self.stream_options and self.stream_options.include_usage) or (self.usage and self.usage.include))
+
     def prompts(self, service: Service) -> Sequence[Promptable]:
         raise NotImplementedError
 
-    def chat_options(self, defaults: ChatOptions) -> ChatOptions:
+    def chat_options(self, service: Service) -> ChatOptions:
         return NO_OPTIONS
 
     def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
@@ -137,15 +168,16 @@ class Body(Fields):
         return {}
 
     def limits(self) -> dict[str, int]:
-        names = "max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "num_predict"
-        return {name: limit for name, limit in vars(self).items() if name in names and limit is not None}
+        return {name: limit for name, limit in vars(self).items() if name in LIMITS and limit is not None}
 
     def schemas(self) -> dict[str, dict[str, Any] | None]:
         """By each field that may give one."""
+        outputs, any_object = self.structured_outputs or StructuredOutputs.model_construct(), {"type": "object"}
         return {
+            "structured_outputs": any_object if outputs.json_object and not outputs.definition else outputs.definition,
             "response_format": self.response_format.to_schema() if self.response_format else None,
             "json_schema": self.json_schema,
-            "format": self.format if isinstance(self.format, dict) else {"type": "object"} if self.format else None,
+            "format": self.format if isinstance(self.format, dict) else any_object if self.format else None,
         }
 
     def sampling(self, service: Service) -> Sampling:
@@ -155,12 +187,16 @@ class Body(Fields):
         if not self.dry_multiplier and not service.sampling.dry_multiplier:  # idle values vary
             given = {name: value for name, value in given.items() if not name.startswith("dry_")}
         given |= {"top_k": self.top_k and max(0, self.top_k), "stop": stops_of(self.stop, "stop")}
-        given |= {"max_tokens": self._limit(), "grammar": self.grammar or None, "json_schema": self._schema()}
+        given |= {"max_tokens": self._limit(), "grammar": self._grammar(), "json_schema": self._schema()}
         given["logit_bias"] = biases_of(self.logit_bias, service)
         given |= self.own_settings(service.sampling) | settings_of_samplers(self.samplers)
         settings = vars(service.sampling) | {name: value for name, value in given.items() if value is not None}
         if self.seed is not None:
-            settings["seed"] = None if self.seed == -1 else self.seed % 2**64
+            settings["seed"] = None if self.seed in RANDOM_SEEDS else self.seed % 2**64
+        if self.stop_token_ids:
+            settings["stop"] = (*settings["stop"], *stops_of_tokens(self.stop_token_ids, service))
+        if self.only_reads:
+            settings |= {"max_tokens": 1, "min_tokens": 0}
         return Sampling(**settings)
 
     def request(self, prompt: Prompt, sampling: Sampling, service: Service) -> EngineRequest:
@@ -182,12 +218,26 @@ class Body(Fields):
     def speculation(self, defaults: Speculation) -> Speculation:
         if not self.prediction:
             return defaults
+        check_text_parts(self.prediction.content, "prediction.content")
         return dataclasses.replace(defaults, prediction=parse_content(self.prediction.content, "prediction.content"))
 
     def _limit(self) -> int | None:
-        for name in (name for name, limit in self.limits().items() if limit == 0):
+        for name in (name for name, limit in self.limits().items() if limit == 0 and not self.only_reads):
             raise ApiError(400, f"{name} must be at least 1, or -1 for no limit.", name)
         return min((limit for limit in self.limits().values() if limit > 0), default=None)
+
+    def _grammar(self) -> str | None:
+        outputs = self.structured_outputs or StructuredOutputs.model_construct()
+        given = {
+            "grammar": self.grammar,
+            "guided_choice": grammar_of_choices(self.guided_choice, "guided_choice"),
+            "structured_outputs.grammar": outputs.grammar,
+            "structured_outputs.choice": grammar_of_choices(outputs.choice, "structured_outputs.choice"),
+        }
+        grammars = {name: grammar for name, grammar in given.items() if grammar}
+        if len(set(grammars.values())) > 1:
+            raise ApiError(400, f"{' and '.join(grammars)} give different grammars. Keep one.", "grammar")
+        return next(iter(grammars.values()), None)
 
     def _schema(self) -> dict[str, Any] | None:
         given = {name: schema for name, schema in self.schemas().items() if schema is not None}
@@ -195,6 +245,13 @@ class Body(Fields):
         if len(set(map(json.dumps, exact.values()))) > 1:
             raise ApiError(400, f"{' and '.join(exact)} give different schemas. Keep one.", next(iter(exact)))
         return next(iter(exact.values()), None)
+
+
+def grammar_of_choices(choices: list[Any] | None, place: str) -> str | None:
+    def literal(text: object) -> str:
+        return '"' + re.sub(r'["\\\x00-\x1f]', lambda match: f"\\x{ord(match[0]):02x}", parse_text(text, place)) + '"'
+
+    return "root ::= " + " | ".join(map(literal, choices)) if choices else None
 
 
 def names_of_samplers(given: object) -> list[str] | None:
@@ -217,9 +274,20 @@ def stops_of(given: object, name: str) -> tuple[str, ...] | None:
     stops: list[Any] = given if isinstance(given, list) else [given]
     if len(stops) > MAX_STOPS:
         raise ApiError(400, f"{name} has {len(stops):,} texts, and the limit is {MAX_STOPS}. Send fewer.", name)
-    if given is not None and not all(isinstance(stop, str) and stop for stop in stops):
-        raise ApiError(400, f"{name} must be a text that is not empty, or a list of those.", name)
-    return None if given is None else tuple(stops)
+    if given is not None and not all(isinstance(stop, str) for stop in stops):
+        raise ApiError(400, f"{name} must be a text, or a list of texts.", name)
+    return None if given is None else tuple(filter(None, stops))  # an empty one is a form's blank line
+
+
+def stops_of_tokens(given: list[Any], service: Service) -> list[str]:
+    """A stop string may spell a control token. Any other token's text could also be written by other tokens."""
+    tokens = list(map(whole, given))
+    spellings = service.engine.pieces(tokens, with_controls=True)
+    for token, spelling, piece in zip(tokens, spellings, service.engine.pieces(tokens), strict=True):
+        if piece == spelling:
+            message = f"stop_token_ids has {token}, which is no control token. Give its text in stop."
+            raise ApiError(400, message, "stop_token_ids")
+    return [spelling.decode(errors="replace") for spelling in spellings]
 
 
 def biases_of(given: object, service: Service) -> dict[int, float]:
@@ -228,32 +296,18 @@ def biases_of(given: object, service: Service) -> dict[int, float]:
     refusal = ApiError(400, "logit_bias must map token ids to numbers from -100 to 100.", "logit_bias")
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise refusal
+    if not all(bias is False or (type(bias) in (int, float) and -100 <= bias <= 100) for _, bias in pairs):
+        raise refusal
+    if isinstance(given, dict):
+        keys = [int(key) if re.fullmatch("-?[0-9]{1,18}", key) else key for key in given]
+    else:
+        keys = [whole(key) for key, _ in pairs]
+    texts = [key for key in keys if isinstance(key, str)]
+    if len(texts) > MAX_BIASED_TEXTS or sum(map(len, texts)) > MAX_BIASED_CHARACTERS:
+        limit = f"{MAX_BIASED_TEXTS:,} texts with {MAX_BIASED_CHARACTERS:,} characters in all"
+        raise ApiError(400, f"logit_bias has more than the limit of {limit}. Give token ids.", "logit_bias")
     biases: dict[int, float] = {}
-    for key, bias in pairs:
-        if bias is not False and not (type(bias) in (int, float) and -100 <= bias <= 100):
-            raise refusal
-        if type(key) is int or (isinstance(given, dict) and re.fullmatch("-?[0-9]{1,18}", key)):
-            tokens = [int(key)]
-        else:
-            tokens = service.engine.tokenize(parse_text(key, "logit_bias"), "logit_bias")
+    for key, (_, bias) in zip(keys, pairs, strict=True):
+        tokens = [key] if type(key) is int else service.engine.tokenize(parse_text(key, "logit_bias"), "logit_bias")
         biases |= dict.fromkeys(tokens, -100 if bias is False else bias)
     return biases
-
-
-SomeFields = TypeVar("SomeFields", bound=Fields)
-
-
-def parse(kind: type[SomeFields], data: bytes) -> SomeFields:
-    try:
-        body = kind.model_validate_json(data := data.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(word for word in map(str, first["loc"]) if word.isidentifier() and word not in ("str", "int"))
-        raise ApiError(400, f"{place or 'The body'}: {first['msg']}.", place.partition(".")[0] or None) from error
-    extra = body.model_extra or {}
-    if isinstance(options := extra.get("options"), dict) and "options" not in options:  # where Ollama has its settings
-        return parse(kind, json.dumps(options | json.loads(data) | {"options": None}).encode())
-    for name, value in extra.items():
-        if not is_idle(name, value) and not (name == "best_of" and value == getattr(body, "n", None)):
-            raise ApiError(400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter")
-    return body

@@ -9,17 +9,45 @@ from pydantic import Field
 from edgespec import ChatOptions, Message, Sampling
 from edgespec.chat.messages import parse_messages
 from edgespec.chat.prompt import Prompt
-from edgespec.server.apis.body import Choices, Fields
-from edgespec.server.apis.chat_body import ConversationBody
-from edgespec.server.apis.openai_shapes import ChatShape
+from edgespec.server.apis.body import Choices
+from edgespec.server.apis.chat_body import ConversationBody, Verbosity
+from edgespec.server.apis.fields import Fields, check_keys, check_text_parts, validated
+from edgespec.server.apis.openai_shapes import ChatShape, ReasoningPlace
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
 
+PREFILL_KEYS = ("prefix", "partial")  # with which DeepSeek, Mistral and Moonshot mark a message to be continued
+# Where Ollama, OpenRouter and LiteLLM keep a message's reasoning: as a text, or as a list of parts.
+REASONING_KEYS = (
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+    "reasoning_text",
+    "reasoning_details",
+    "thinking_blocks",
+)
+MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "refusal", *REASONING_KEYS, *PREFILL_KEYS)
+REPEATING_KEYS = ("parsed", "tool_name", "model")  # they say again what the conversation says already
+CALL_KEYS = ("type", "function", "name", "arguments", "parsed_arguments")
+
 
 class Reasoning(Fields):
+    """OpenRouter's."""
+
+    harmless = ("summary",)
+
     effort: str | None = None
     enabled: bool | None = None
     max_tokens: Annotated[int, Field(ge=0)] | None = None
+    exclude: bool | None = None
+
+
+class Thinking(Fields):
+    """DeepSeek's, which others share."""
+
+    type: Literal["enabled", "adaptive", "auto", "disabled"] = "enabled"
+    budget_tokens: Annotated[int, Field(ge=0)] | None = None
+    clear_thinking: bool | None = None  # a variable of GLM's template
 
 
 class ChatBody(ConversationBody):
@@ -27,11 +55,14 @@ class ChatBody(ConversationBody):
     n: Choices | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
-    # As llama-server and Ollama have them.
-    reasoning_format: Literal["none", "auto", "deepseek"] | None = None
+    verbosity: Verbosity | None = None
+    # As other servers have them.
+    reasoning_format: Literal["none", "raw", "auto", "deepseek", "parsed", "hidden"] | None = None
+    include_reasoning: bool | None = None
+    separate_reasoning: bool | None = None
     reasoning: Reasoning | None = None
+    thinking: Any = None
     think: bool | str | None = None
-    continue_final_message: bool | Literal["content", "reasoning_content"] | None = None
     add_generation_prompt: bool | None = None
 
     @property
@@ -39,19 +70,25 @@ class ChatBody(ConversationBody):
         return self.n or 1
 
     def prompts(self, service: Service) -> list[list[Message]]:
-        return [service.begun(parse_messages(self.messages))]
+        items = [in_openais_form(item, f"messages[{index}]") for index, item in enumerate(self.messages)]
+        return [service.begun(parse_messages(items))]
 
     def own_options(self, defaults: ChatOptions) -> dict[str, Any]:
-        reasoning = self.reasoning or Reasoning()
+        reasoning, thinking = self.reasoning or Reasoning(), self._thinking()
+        switches = self.think, thinking and thinking.type != "disabled", reasoning.enabled
+        budget = thinking.budget_tokens if thinking and reasoning.max_tokens is None else reasoning.max_tokens
         return {
-            "reasoning": self.think if isinstance(self.think, bool) else reasoning.enabled,
+            "reasoning": next((switch for switch in switches if isinstance(switch, bool)), None),
             "reasoning_effort": self.think if isinstance(self.think, str) else reasoning.effort,
-            "reasoning_budget": reasoning.max_tokens,
-            "continue_final_message": self._continues,
+            "reasoning_budget": budget,
+            "continue_final_message": self._continues(),
         }
 
-    def chat_options(self, defaults: ChatOptions) -> ChatOptions:
-        options = super().chat_options(defaults)
+    def own_variables(self) -> dict[str, Any]:
+        return {"verbosity": self.verbosity, "clear_thinking": (self._thinking() or Thinking()).clear_thinking}
+
+    def chat_options(self, service: Service) -> ChatOptions:
+        options = super().chat_options(service)
         if self.add_generation_prompt is not False:
             return options
         return replace(options, chat_template_kwargs={**options.chat_template_kwargs, "add_generation_prompt": False})
@@ -62,12 +99,50 @@ class ChatBody(ConversationBody):
         return {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
     def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> ChatShape:
-        form, is_wanted_inline = prompts[0].form, (self.reasoning_format or service.reasoning_format) == "none"
-        is_inline = is_wanted_inline and bool(form and form.keeps_reasoning_inline(sampling))
-        with_usage = bool(self.stream_options and self.stream_options.include_usage)
-        return ChatShape(service.name, self.choices, sampling.logprobs is not None, with_usage, is_inline)
+        form, place = prompts[0].form, self._reasoning_place(service.reasoning_format)
+        if place == "inline" and not (form and form.keeps_reasoning_inline(sampling)):
+            place = "apart"
+        return ChatShape(service.name, self.choices, sampling.logprobs is not None, self.streams_usage, place)
 
-    @property
-    def _continues(self) -> bool:
-        given = self.continue_final_message
-        return not self.add_generation_prompt if given is None else bool(given)
+    def _reasoning_place(self, default: str) -> ReasoningPlace:
+        format, is_excluded = self.reasoning_format, self.reasoning and self.reasoning.exclude
+        if format == "hidden" or self.include_reasoning is False or is_excluded:
+            return "hidden"
+        if not format and (is_apart := self.include_reasoning or self.separate_reasoning) is not None:
+            return "apart" if is_apart else "inline"
+        return "inline" if (format or default) in ("none", "raw") else "apart"
+
+    def _thinking(self) -> Thinking | None:
+        if isinstance(self.thinking, bool):
+            return Thinking(type="enabled" if self.thinking else "disabled")
+        return validated(Thinking, self.thinking, "thinking.") if self.thinking not in (None, {}) else None
+
+    def _continues(self) -> bool | None:
+        """None leaves it to the engine, which continues only an unfinished message."""
+        last = self.messages[-1] if isinstance(self.messages[-1], dict) else {}
+        if any(last.get(key) is True for key in PREFILL_KEYS):
+            return True
+        return None if self.add_generation_prompt is None else not self.add_generation_prompt
+
+
+def in_openais_form(item: object, place: str) -> object:
+    """A message with only the keys that parse_message reads. That refuses whatever is malformed."""
+    if not isinstance(item, dict):
+        return item
+    check_keys(item, place, (*MESSAGE_KEYS, *REPEATING_KEYS))
+    check_text_parts(item.get("content"), f"{place}.content")
+    for index, call in enumerate(item["tool_calls"] if isinstance(item.get("tool_calls"), list) else ()):
+        check_keys(call, at := f"{place}.tool_calls[{index}]", CALL_KEYS)
+        check_keys(call.get("function") if isinstance(call, dict) else None, f"{at}.function", CALL_KEYS)
+    message = {key: item[key] for key in ("role", "content", "name", "tool_calls", "tool_call_id") if key in item}
+    if item.get("refusal") and not item.get("content"):
+        message["content"] = item["refusal"]
+    if thoughts := next(filter(None, map(item.get, REASONING_KEYS)), None):
+        message["reasoning_content"] = text_of_thoughts(thoughts) if isinstance(thoughts, list) else thoughts
+    return message
+
+
+def text_of_thoughts(parts: list[Any]) -> str:
+    """An encrypted part has none."""
+    texts = (part.get(key) for part in parts if isinstance(part, dict) for key in ("text", "thinking", "summary"))
+    return "\n".join(text for text in texts if isinstance(text, str))

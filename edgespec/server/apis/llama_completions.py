@@ -2,23 +2,22 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from edgespec import Chunk, Logprob, Reply, Sampling
 from edgespec.chat.prompt import Prompt
-from edgespec.engine.core import EngineCore
 from edgespec.server.apis.body import Choices
 from edgespec.server.apis.completions import CompletionBody
+from edgespec.server.apis.fields import check_keys, with_whole_numbers
+from edgespec.server.apis.infill import can_infill, infill_prompt
 from edgespec.server.apis.openai_shapes import LEAST_LOGPROB, text_of
 from edgespec.server.apis.shape import Json, Shape, cached_tokens
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
 
 MAX_FIELDS = 64
-NEAR_THE_CURSOR = 2048  # tokens of the file itself, three quarters of them before the cursor, as in llama-server
 
 
 def settings_of(sampling: Sampling, context_size: int) -> Json:
@@ -42,11 +41,7 @@ class LlamaBody(CompletionBody):
 
     @property
     def only_reads(self) -> bool:
-        """Editors fill the cache by asking for no tokens. One is generated, and not shown."""
-        return 0 in super().limits().values()
-
-    def limits(self) -> dict[str, int]:
-        return {name: limit or 1 for name, limit in super().limits().items()}
+        return 0 in self.limits().values()
 
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
         return {"logprobs": self.n_probs or self.logprobs or None}
@@ -81,56 +76,45 @@ class InfillBody(LlamaBody):
         return self._is_truncated
 
     def prompts(self, service: Service) -> list[str | list[int]]:
-        """It is laid out as llama-server lays it out. What lies furthest from the cursor gives way."""
-        engine, size = service.engine, service.engine.context_size
-        marks, start = engine.special_tokens.infill, engine.special_tokens.start
-        if not marks.keys() >= {"pre", "suf", "mid"}:
+        engine = service.engine
+        if not can_infill(engine):
             message = f"{service.name} has no tokens for filling in the middle. Serve a model for code that has."
             raise ApiError(501, message, code="not_supported")
-        line = engine.tokenize(self.prompt or "", "prompt")
-        prefix = engine.tokenize(self.input_prefix, "input_prefix")
-        suffix = engine.tokenize(self.input_suffix, "input_suffix")
-        others = self._other_files(engine)
-        quarter = min(NEAR_THE_CURSOR, size // 2) // 4
-        room = size - 4 * quarter - 2 * max(1, min(self.limits().values(), default=0)) - max(0, len(line) - quarter)
-        kept = last(others, room), last(prefix, 3 * quarter), suffix[: max(0, quarter - 2 - len(line))]
-        self._is_truncated = kept != (others, prefix, suffix)
-        return [[*kept[0], *start, marks["pre"], *kept[1], *line, marks["suf"], *kept[2], marks["mid"]]]
-
-    def _other_files(self, engine: EngineCore) -> list[int]:
-        marks, encode = engine.special_tokens.infill, partial(engine.tokenize, place="input_extra")
-
-        def heading(name: str) -> list[int]:
-            return [marks["sep"], *encode(f"{name}\n")] if "sep" in marks else encode("\n\n--- snippet ---\n\n")
-
-        tokens = [marks["rep"], *encode("myproject\n")] if "rep" in marks else []
-        for index, file in enumerate(self.input_extra or ()):
-            if not isinstance(file, dict) or not {type(file.get("text")), type(file.get("filename", ""))} <= {str}:
-                raise ApiError(400, f"input_extra[{index}] must have a text, and may have a filename.", "input_extra")
-            tokens += heading(file.get("filename", "tmp")) + encode(file["text"])
-        return tokens + (heading("filename") if "sep" in marks else [])
+        if self.suffix:
+            raise ApiError(400, "suffix is not supported here. Give input_suffix.", "suffix")
+        line = engine.tokenize(with_whole_numbers(self.prompt or ""), "prompt")
+        prefix = engine.tokenize(with_whole_numbers(self.input_prefix), "input_prefix")
+        suffix = engine.tokenize(with_whole_numbers(self.input_suffix), "input_suffix")
+        files = [file_of(file, f"input_extra[{index}]") for index, file in enumerate(self.input_extra or ())]
+        tokens, self._is_truncated = infill_prompt(engine, prefix, suffix, line, files, self._limit() or 1)
+        return [tokens]
 
 
-def last(tokens: list[int], count: int) -> list[int]:
-    return tokens[-count:] if count > 0 else []
+def file_of(given: object, place: str) -> tuple[str, str]:
+    """Its name and its text."""
+    if not isinstance(given, dict) or not {type(given.get("text")), type(given.get("filename", ""))} <= {str}:
+        raise ApiError(400, f"{place} must have a text, and may have a filename.", "input_extra")
+    check_keys(given, place, ("text", "filename", "time"))  # llama.vim says when it took the text
+    return given.get("filename", "tmp"), given["text"]
 
 
 class LlamaShape(Shape):
     def __init__(self, body: LlamaBody, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> None:
         self._body, self._service, self._sampling, self._prompts = body, service, sampling, prompts
-        self._counts: Counter[int] = Counter()  # of each choice's chunks
+        self._counts: Counter[int] = Counter()  # of each choice's tokens that were sent
 
     def whole(self, replies: Sequence[Reply]) -> Json | list[Json]:
         results = [self._result(index, reply, is_whole=True) for index, reply in enumerate(replies)]
         return results if len(results) > 1 else results[0]
 
-    def pieces(self, index: int, chunks: Sequence[Chunk], finished: Reply | None) -> list[Json]:
-        self._counts[index] += len(chunks)
-        event = {"index": index, "content": "".join(chunk.text for chunk in chunks), "stop": False}
+    def pieces(self, index: int, chunks: Sequence[Chunk], reply: Reply, has_ended: bool) -> list[Json]:
+        tokens = reply.tokens[self._counts[index] : self._counts[index] + len(chunks)]  # the reply may be ahead
+        self._counts[index] += len(tokens)
+        event = {"index": index, "content": "".join(chunk.text for chunk in chunks), "tokens": tokens, "stop": False}
         event |= {"tokens_predicted": self._counts[index], "tokens_evaluated": len(self._prompt(index))}
         event |= self._probabilities([chunk.logprob for chunk in chunks if chunk.logprob])
         events = [event] if chunks and not self._body.only_reads else []
-        return events + ([self._result(index, finished, is_whole=False)] if finished else [])
+        return events + ([self._result(index, reply, is_whole=False)] if has_ended else [])
 
     def _prompt(self, index: int) -> Sequence[int]:
         return self._prompts[index // self._body.choices].tokens
@@ -140,15 +124,24 @@ class LlamaShape(Shape):
         is_shown, count = is_whole and not body.only_reads, 0 if body.only_reads else len(reply.tokens)
         ending = "word" if reply.stop_string else "limit" if reply.finish_reason == "length" else "eos"
         result = {
-            **{"index": index, "model": self._service.name, "content": reply.text if is_shown else ""},
-            **{"tokens": reply.tokens if body.return_tokens and not body.only_reads else []},
-            **{"stop": True, "stop_type": ending, "stopping_word": reply.stop_string or ""},
-            **{"has_new_line": "\n" in reply.text, "truncated": body.is_truncated},
-            **{"tokens_predicted": count, "tokens_evaluated": reply.prompt_tokens},
-            **{"tokens_cached": reply.prompt_tokens + count, "prompt": engine.decode(self._prompt(index))},
+            "index": index,
+            "model": self._service.name,
+            "content": reply.text if is_shown else "",
+            "tokens": reply.tokens if is_shown and body.return_tokens else [],
+            "stop": True,
+            "stop_type": ending,
+            "stopping_word": reply.stop_string or "",
+            "has_new_line": "\n" in reply.text,
+            "truncated": body.is_truncated,
+            "tokens_predicted": count,
+            "tokens_evaluated": reply.prompt_tokens,
+            "tokens_cached": reply.prompt_tokens + count,
+            "prompt": engine.decode(self._prompt(index)),
             "generation_settings": settings_of(self._sampling, engine.context_size),
             "timings": {
-                **{"cache_n": cached_tokens(reply), "draft_n": stats.drafted, "draft_n_accepted": stats.accepted},
+                "cache_n": cached_tokens(reply),
+                "draft_n": stats.drafted,
+                "draft_n_accepted": stats.accepted,
                 **timing("prompt", stats.prompt_tokens_read, stats.prompt_seconds, stats.prompt_tokens_per_second),
                 **timing("predicted", count, stats.seconds, stats.tokens_per_second),
             },

@@ -1,20 +1,29 @@
 """The routes that generate nothing: llama-server's for tokens, templates and properties, and the counts of tokens."""
 
-from collections.abc import Callable
+import json
+from array import array
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from edgespec.server.apis.body import Fields, parse
 from edgespec.server.apis.chat_completions import ChatBody
+from edgespec.server.apis.fields import Fields, parse, whole, with_whole_numbers
 from edgespec.server.apis.llama_completions import settings_of
 from edgespec.server.apis.messages import MessagesBody
 from edgespec.server.apis.responses import ResponsesBody
 from edgespec.server.apis.shape import Json
+from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
+
+MAX_DETOKENIZED = 1 << 20  # tokens
+AT_ONCE = 8192  # tokens in each part of a response
+Answer = Json | Iterator[bytes]  # or its JSON in parts, if it may be far larger than the request
 
 
 class Text(Fields):
+    harmless = ("model",)
+
     content: Any = ""
     add_special: bool = False
     parse_special: bool = True
@@ -22,35 +31,54 @@ class Text(Fields):
 
 
 class Tokens(Fields):
+    harmless = ("model",)
+
     tokens: list[Any] = []  # noqa: RUF012 - pydantic copies it
 
 
-def tokenize(service: Service, data: bytes) -> Json:
-    def with_piece(token: int, piece: bytes) -> Json:
+def tokenize(service: Service, data: bytes) -> Answer:
+    def with_piece(token: int, piece: bytes) -> str:
         is_text = piece.decode(errors="ignore").encode() == piece
-        return {"id": token, "piece": piece.decode() if is_text else list(piece)}
+        return json.dumps({"id": token, "piece": piece.decode() if is_text else list(piece)})
 
     body, engine = parse(Text, data), service.engine
-    tokens = engine.special_tokens.start * body.add_special
-    tokens += engine.tokenize(body.content, "content", body.parse_special)
-    if not body.with_pieces:
-        return {"tokens": tokens}
-    return {"tokens": list(map(with_piece, tokens, engine.pieces(tokens, with_controls=True)))}
+    tokens = array("i", engine.special_tokens.start * body.add_special)
+    tokens.extend(engine.tokenize(with_whole_numbers(body.content), "content", body.parse_special))
+    distinct = list(set(tokens))
+    entries = map(with_piece, distinct, engine.pieces(distinct, True)) if body.with_pieces else map(str, distinct)
+    return listed(tokens, dict(zip(distinct, entries, strict=True)))
 
 
-def detokenize(service: Service, data: bytes) -> Json:
-    return {"content": service.engine.decode(parse(Tokens, data).tokens, with_controls=True)}
+def listed(tokens: "array[int]", entries: dict[int, str]) -> Iterator[bytes]:
+    yield b'{"tokens":['
+    for start in range(0, len(tokens), AT_ONCE):
+        yield ("," * bool(start) + ",".join(map(entries.__getitem__, tokens[start : start + AT_ONCE]))).encode()
+    yield b"]}"
+
+
+def detokenize(service: Service, data: bytes) -> Answer:
+    tokens = list(map(whole, parse(Tokens, data).tokens))
+    if len(tokens) > MAX_DETOKENIZED:
+        raise ApiError(
+            400, f"tokens has {len(tokens):,} ids, and the limit is {MAX_DETOKENIZED:,}. Send fewer.", "tokens"
+        )
+    return {"content": service.engine.decode(tokens, with_controls=True)}
 
 
 def apply_template(service: Service, data: bytes) -> Json:
     body = parse(ChatBody, data)
-    return {"prompt": service.engine.render(body.prompts(service)[0], body.chat_options(service.options))}
+    return {"prompt": service.engine.render(body.prompts(service)[0], body.chat_options(service))}
 
 
 def count_tokens(kind: type[ChatBody | MessagesBody | ResponsesBody], service: Service, data: bytes) -> Json:
-    body = parse(kind, data)
-    count = service.engine.count_tokens(body.prompts(service)[0], body.chat_options(service.options))
-    return {"input_tokens": count} | ({} if kind is MessagesBody else {"object": "response.input_tokens"})
+    body, count = parse(kind, data), service.engine.count_tokens
+    messages, options = body.prompts(service)[0], body.chat_options(service)
+    counted: Json = {"input_tokens": count(messages, options)}
+    if not isinstance(body, MessagesBody):
+        return counted | {"object": "response.input_tokens"}
+    if body.context_management:
+        counted["context_management"] = {"original_input_tokens": count(body.unedited(service), options)}
+    return counted
 
 
 def properties(service: Service, _: bytes) -> Json:
@@ -70,12 +98,12 @@ def properties(service: Service, _: bytes) -> Json:
     }
 
 
-LOOKUPS: dict[tuple[str, str], Callable[[Service, bytes], Json]] = {
-    ("POST", "/tokenize"): tokenize,
-    ("POST", "/detokenize"): detokenize,
-    ("POST", "/apply-template"): apply_template,
-    ("POST", "/v1/messages/count_tokens"): partial(count_tokens, MessagesBody),
-    ("POST", "/v1/responses/input_tokens"): partial(count_tokens, ResponsesBody),
-    ("POST", "/v1/chat/completions/input_tokens"): partial(count_tokens, ChatBody),
-    ("GET", "/props"): properties,
+LOOKUPS: dict[str, Callable[[Service, bytes], Answer]] = {
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
+    "/apply-template": apply_template,
+    "/v1/messages/count_tokens": partial(count_tokens, MessagesBody),
+    "/v1/responses/input_tokens": partial(count_tokens, ResponsesBody),
+    "/v1/chat/completions/input_tokens": partial(count_tokens, ChatBody),
+    "/props": properties,
 }

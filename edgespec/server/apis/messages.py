@@ -1,19 +1,22 @@
 """Anthropic's Messages."""
 
-import json
 from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from edgespec import ChatOptions, EdgespecError, Message, Reply, Sampling, ToolCall
+from edgespec import ChatOptions, EdgespecError, Message, Sampling, ToolCall
+from edgespec.cancellation import check_cancelled
 from edgespec.chat.messages import parse_arguments, parse_content, parse_text, with_results_matched
 from edgespec.chat.prompt import Prompt
-from edgespec.chat.tools import parse_tools
-from edgespec.server.apis.body import Fields, stops_of
+from edgespec.server.apis.body import stops_of
 from edgespec.server.apis.chat_body import ConversationBody
-from edgespec.server.apis.shape import Block, BlockShape, Json, Shape, cached_tokens, new_id
-from edgespec.server.errors import ApiError
+from edgespec.server.apis.context_edits import ContextManagement
+from edgespec.server.apis.fields import Fields, check_keys, check_text_parts
+from edgespec.server.apis.messages_shape import MessagesShape, thoughts_in
+from edgespec.server.apis.offered_tools import OfferedTools
+from edgespec.server.apis.shape import Json, Shape
 from edgespec.server.service import Service
 
 BILLING = "x-anthropic-billing-header:"  # begins a block of the system prompt that changes with every request
@@ -22,11 +25,21 @@ BLOCKS = {
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
     "system": ("text",),
 }
+BLOCK_KEYS = {
+    "text": ("text", "citations", "parsed_output"),
+    "thinking": ("thinking", "signature"),
+    "redacted_thinking": ("data",),
+    "tool_use": ("name", "input", "caller", "partial_json"),
+    "tool_result": ("tool_use_id", "content", "is_error", "name"),
+}
 
 
 class Thinking(Fields):
+    harmless = ("block_binding",)  # for thinking that fails a check which is not made here
+
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
 class ToolChoice(Fields):
@@ -36,6 +49,8 @@ class ToolChoice(Fields):
 
 
 class OutputFormat(Fields):
+    harmless = ("name",)
+
     type: Literal["json_schema"]
     definition: dict[str, Any] = Field(alias="schema")
 
@@ -46,6 +61,8 @@ class OutputConfig(Fields):
 
 
 class MessagesBody(ConversationBody):
+    shape_type = MessagesShape
+
     messages: Annotated[list[Any], Field(min_length=1)]
     system: Any = None
     stop_sequences: list[Any] | None = None
@@ -53,28 +70,50 @@ class MessagesBody(ConversationBody):
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
+    context_management: ContextManagement | None = None
+    _applied_edits: Sequence[Json] = ()
 
-    def prompts(self, service: Service) -> list[list[Message]]:
+    @property
+    def only_reads(self) -> bool:
+        return self.max_tokens == 0
+
+    @cached_property
+    def offered(self) -> OfferedTools:
+        return OfferedTools(self.tools or [], "input_schema")
+
+    def unedited(self, service: Service) -> list[Message]:
         system = self.system or ""
+        check_text_parts(system, "system")
         if isinstance(system, list):
             system = [part for part in system if not (isinstance(part, dict) and is_billing(part.get("text")))]
         found = [(Message("system", text), "system")] if (text := parse_content(system, "system")) else []
-        found += [one for index, item in enumerate(self.messages) for one in messages_of(item, f"messages[{index}]")]
-        return [service.begun(with_results_matched([one for one, _ in found], [place for _, place in found]))]
+        last_user = max((index for index, item in enumerate(self.messages) if role_of(item) == "user"), default=0)
+        for index, item in enumerate(self.messages):
+            found += messages_of(item, f"messages[{index}]", is_past=index < last_user)
+        return service.begun(with_results_matched([one for one, _ in found], [place for _, place in found]))
+
+    def prompts(self, service: Service) -> list[list[Message]]:
+        messages = self.unedited(service)
+        if self.context_management:
+            count = partial(service.engine.count_tokens, options=self.chat_options(service))
+            messages, self._applied_edits = self.context_management.apply(messages, count)
+        return [messages]
 
     def own_options(self, defaults: ChatOptions) -> dict[str, Any]:
-        """As at Anthropic, a model thinks only if it is asked to."""
+        """As at Anthropic, a model thinks only if it is asked to, and the assistant's last message is a prefill."""
         choice, thinking = self.tool_choice or ToolChoice(type="auto"), self.thinking
         choices = {"any": "required", "tool": {"name": choice.name}}
-        is_asked_otherwise = defaults.wants_reasoning or self.reasoning_effort or self.reasoning_budget_tokens
+        budget = self.reasoning_budget_tokens or self.thinking_budget_tokens
+        is_asked_otherwise = defaults.wants_reasoning or self.reasoning_effort or budget
         thinks = thinking.type != "disabled" if thinking else None if is_asked_otherwise else False
+        is_bound = choice.type in choices or self._schema() is not None  # Anthropic has no prefill for these
         return {
-            "tools": parse_tools(self.tools or [], "input_schema"),
             "tool_choice": choices.get(choice.type, choice.type),
             "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
             "reasoning": thinks,
             "reasoning_budget": thinking.budget_tokens if thinking and thinks else None,
             "reasoning_effort": self.output_config.effort if self.output_config and thinks else None,
+            "continue_final_message": None if is_bound else True,
         }
 
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
@@ -85,101 +124,61 @@ class MessagesBody(ConversationBody):
         return super().schemas() | {name: format.definition for name, format in formats.items() if format}
 
     def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
-        return MessagesShape(service.name)
+        omits_thinking = bool(self.thinking and self.thinking.display not in (None, "summarized"))
+        more = {"context_management": {"applied_edits": list(self._applied_edits)}} if self.context_management else {}
+        return MessagesShape(service, sampling, self.only_reads, omits_thinking, more)
 
 
 def is_billing(text: object) -> bool:
     return isinstance(text, str) and text.startswith(BILLING)
 
 
-def messages_of(item: object, place: str) -> Iterator[tuple[Message, str]]:
-    """Results are messages of their own. Each comes with the place of its call's id."""
-    if not isinstance(item, dict) or not isinstance(role := item.get("role"), str) or role not in BLOCKS:
+def role_of(item: object) -> str | None:
+    return role if isinstance(item, dict) and isinstance(role := item.get("role"), str) else None
+
+
+def messages_of(item: object, place: str, is_past: bool) -> Iterator[tuple[Message, str]]:
+    """Results are messages of their own. Each comes with the place of its call's id.
+
+    `is_past` says whether the user has spoken since.
+    """
+    check_cancelled()
+    if not isinstance(item, dict) or (role := role_of(item) or "") not in BLOCKS:
         raise EdgespecError(f"`{place}` must be an object whose role is user or assistant.")
+    check_keys(item, place, ("role", "content", "clear_at") if role == "system" else ("role", "content"))
+    if is_past and item.get("clear_at") == "next_user_message":
+        return
     blocks = item.get("content")
     if not isinstance(blocks, list):
         blocks = [{"type": "text", "text": parse_text(blocks, f"{place}.content")}]
-    parts: dict[str, list[str]] = {"text": [], "thinking": []}
-    calls, has_results = [], False
+    texts, thoughts, calls, has_results = [], [], [], False
     for index, block in enumerate(blocks):
         at, kind = f"{place}.content[{index}]", block.get("type") if isinstance(block, dict) else None
         if kind not in BLOCKS[role]:
             raise EdgespecError(f"`{at}` has the type {kind!r}. For the {role}, use {' or '.join(BLOCKS[role])}.")
-        if kind in parts:
-            parts[kind].append(parse_text(block.get(kind), f"{at}.{kind}"))
+        check_keys(block, at, ("type", *BLOCK_KEYS[kind]))
+        if kind == "text":
+            texts.append(parse_text(block.get("text"), f"{at}.text"))
+        elif kind == "thinking":
+            thoughts.append(parse_text(block.get("thinking"), f"{at}.thinking") or thoughts_in(block.get("signature")))
         elif kind == "tool_use":
             id, name = (parse_text(block.get(key) or None, f"{at}.{key}") for key in ("id", "name"))
-            calls.append(ToolCall(id, name, parse_arguments(block.get("input"), f"{at}.input")))
+            arguments = block.get("input") or block.get("partial_json")  # where a stream's reader keeps a cut-off call
+            calls.append(ToolCall(id, name, parse_arguments(arguments, f"{at}.input")))
         elif kind == "tool_result":
             has_results = True
             yield result_of(block, at), f"{at}.tool_use_id"
-    if parts["text"] or not has_results:
-        text, thoughts = ("\n".join(texts) for texts in parts.values())
-        yield Message(role, text, reasoning_content=thoughts, tool_calls=tuple(calls)), place
+    if texts or not has_results:
+        yield Message(role, "\n".join(texts), reasoning_content="\n".join(thoughts), tool_calls=tuple(calls)), place
 
 
 def result_of(block: Json, place: str) -> Message:
+    """No template has a place for `is_error`, so the text says it."""
+    if not isinstance(block.get("is_error"), bool | None):
+        raise EdgespecError(f"`{place}.is_error` must be true or false.")
+    if block.get("status") not in (None, "completed", "failed"):
+        raise EdgespecError(f"`{place}.status` must be completed or failed. Send a result when its call has ended.")
+    check_text_parts(block.get("content"), f"{place}.content")
     text = parse_content(block.get("content") or "", f"{place}.content")
-    text = f"Error: {text}" if block.get("is_error") and "error" not in text[:32].lower() else text
+    text = f"Error: {text}" if block.get("is_error") or block.get("status") == "failed" else text
     return Message("tool", text, tool_call_id=parse_text(block.get("tool_use_id") or None, f"{place}.tool_use_id"))
-
-
-def usage_of(reply: Reply, cached: int) -> Json:
-    inputs = {"input_tokens": reply.prompt_tokens - cached, "cache_read_input_tokens": cached}
-    return inputs | {"cache_creation_input_tokens": 0, "output_tokens": len(reply.tokens)}
-
-
-def ending_of(reply: Reply) -> Json:
-    reasons: dict[str | None, str] = {"length": "max_tokens", "tool_calls": "tool_use"}
-    reason = reasons.get(reply.finish_reason, "stop_sequence" if reply.stop_string else "end_turn")
-    return {"stop_reason": reason, "stop_sequence": reply.stop_string}
-
-
-def content_of(block: Block) -> Json:
-    if block.kind == "call":
-        return {
-            "type": "tool_use",
-            "id": block.call.id,
-            "name": block.call.name,
-            "input": json.loads(block.text or "{}"),
-        }
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "text", "text": block.text}
-
-
-class MessagesShape(BlockShape):
-    def __init__(self, model: str) -> None:
-        super().__init__()
-        self._head = {"id": f"msg_{new_id()}", "type": "message", "role": "assistant", "model": model}
-
-    def response(self, reply: Reply) -> Json:
-        content = list(map(content_of, self.blocks))
-        return self._head | {"content": content, **ending_of(reply), "usage": usage_of(reply, cached_tokens(reply))}
-
-    def opening(self, choices: int, first: Reply) -> list[Json]:
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        empty["usage"] = usage_of(Reply(first.prompt_tokens), 0)
-        return [{"type": "message_start", "message": self._head | empty}]
-
-    def begun(self, block: Block) -> list[Json]:
-        return [self._event("start", content_block=content_of(block))]
-
-    def continued(self, block: Block, text: str) -> list[Json]:
-        names = {"call": ("input_json", "partial_json"), "reasoning": ("thinking", "thinking")}
-        kind, field = names.get(block.kind, ("text", "text"))
-        return [self._event("delta", delta={"type": f"{kind}_delta", field: text})]
-
-    def ended(self, block: Block) -> list[Json]:
-        signature = self._event("delta", delta={"type": "signature_delta", "signature": ""})
-        return [signature] * (block.kind == "reasoning") + [self._event("stop")]
-
-    def closing(self, replies: Sequence[Reply]) -> list[Json]:
-        usage = usage_of(replies[0], cached_tokens(replies[0]))
-        return [{"type": "message_delta", "delta": ending_of(replies[0]), "usage": usage}, {"type": "message_stop"}]
-
-    def failure(self, error: ApiError) -> list[Json]:
-        return [error.anthropic_body()]
-
-    def _event(self, kind: str, **fields: Json) -> Json:
-        return {"type": f"content_block_{kind}", "index": len(self.blocks) - 1, **fields}

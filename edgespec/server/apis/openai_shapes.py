@@ -4,12 +4,14 @@ import time
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Literal
 
 from edgespec import Chunk, Logprob, Reply, ToolCall
 from edgespec.chat.messages import call_as_json
 from edgespec.server.apis.shape import Json, Shape, new_id
 
 LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot come; JSON has no infinity
+ReasoningPlace = Literal["inline", "apart", "hidden"]
 
 
 def usage(replies: Sequence[Reply], n: int) -> Json:
@@ -49,16 +51,16 @@ class ChoicesShape(Shape):
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [
-            self._choice(index, self._content(reply), reply.logprobs, reply.finish_reason)
+            self._choice(index, self._content(reply), self._entries(reply), reply.finish_reason)
             for index, reply in enumerate(replies)
         ]
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage(replies, self._n)}
 
-    def pieces(self, index: int, chunks: Sequence[Chunk], finished: Reply | None) -> list[Json]:
+    def pieces(self, index: int, chunks: Sequence[Chunk], reply: Reply, has_ended: bool) -> list[Json]:
         delta, nothing = self._delta(index, chunks), self._delta(index, ())
-        logprobs = [chunk.logprob for chunk in chunks if chunk.logprob]
+        logprobs = [entry for chunk in chunks for entry in self._entries(chunk)]
         choices = [self._choice(index, delta, logprobs, None)] if delta != nothing or logprobs else []
-        choices += [self._choice(index, nothing, (), finished.finish_reason)] if finished else []
+        choices += [self._choice(index, nothing, (), reply.finish_reason)] if has_ended else []
         return [self._event([choice]) for choice in choices]
 
     def closing(self, replies: Sequence[Reply]) -> list[Json]:
@@ -73,6 +75,11 @@ class ChoicesShape(Shape):
         listed = self._logprobs(index, logprobs) if self._with_logprobs else None
         return {"index": index, **content, "logprobs": listed, "finish_reason": finish_reason}
 
+    def _entries(self, source: Reply | Chunk) -> Sequence[Logprob]:
+        if isinstance(source, Reply):
+            return source.logprobs
+        return [source.logprob] if source.logprob else []
+
     @abstractmethod
     def _content(self, reply: Reply) -> Json: ...
 
@@ -86,15 +93,17 @@ class ChoicesShape(Shape):
 class ChatShape(ChoicesShape):
     prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, n: int, with_logprobs: bool, with_usage: bool, is_inline: bool) -> None:
-        """`is_inline` says whether reasoning stays in the content."""
+    def __init__(self, model: str, n: int, with_logprobs: bool, with_usage: bool, reasoning: ReasoningPlace) -> None:
         super().__init__(model, n, with_logprobs, with_usage)
-        self._is_inline = is_inline
+        self._is_inline, self._is_apart = reasoning == "inline", reasoning == "apart"
         self._call_ids: defaultdict[int, list[str]] = defaultdict(list)  # of each choice
 
     def opening(self, choices: int, first: Reply) -> list[Json]:
         role: Json = {"delta": {"role": "assistant", "content": ""}}
         return [self._event([self._choice(index, role, (), None)]) for index in range(choices)]
+
+    def _entries(self, source: Reply | Chunk) -> Sequence[Logprob]:
+        return super()._entries(source) if self._is_inline else source.content_logprobs
 
     def _content(self, reply: Reply) -> Json:
         message = {"role": "assistant", "content": None if reply.tool_calls else "", "refusal": None}
@@ -119,7 +128,7 @@ class ChatShape(ChoicesShape):
     def _parts(self, sources: Sequence[Reply | Chunk], calls: list[Json]) -> Json:
         parts = {
             "content": "".join(source.text if self._is_inline else source.content for source in sources),
-            "reasoning_content": "" if self._is_inline else "".join(source.reasoning_content for source in sources),
+            "reasoning_content": "".join(source.reasoning_content for source in sources) if self._is_apart else "",
             "tool_calls": calls,
         }
         return {name: part for name, part in parts.items() if part}

@@ -1,37 +1,39 @@
-"""OpenAI's Responses."""
+"""OpenAI's Responses: the request that makes one, and the routes for those that are stored."""
 
-import itertools
-import time
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
 
-from edgespec import ChatOptions, EdgespecError, Message, Reply, Sampling, ToolCall
-from edgespec.chat.history import joined
-from edgespec.chat.messages import ROLES, parse_arguments, parse_content, parse_text, with_results_matched
+from edgespec import ChatOptions, Message, Sampling
+from edgespec.chat.messages import as_json_text
 from edgespec.chat.prompt import Prompt
 from edgespec.sampling.grammar import enforceable
-from edgespec.server.apis.body import Fields, Limit
-from edgespec.server.apis.chat_body import ConversationBody
-from edgespec.server.apis.shape import Block, BlockShape, Json, Shape, cached_tokens, new_id
+from edgespec.server.apis.chat_body import ConversationBody, Verbosity
+from edgespec.server.apis.fields import Fields
+from edgespec.server.apis.responses_input import conversation_of, items_of
+from edgespec.server.apis.responses_shape import ResponsesShape
+from edgespec.server.apis.shape import Json, Shape
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
+from edgespec.server.stored_responses import Stored
 
-TEXT_PARTS = ("input_text", "output_text", "text")
-# For each kind of block: the prefix of its id, and the name of its text in events.
-NAMES = {
-    "text": ("msg", "output_text"),
-    "reasoning": ("rs", "reasoning_text"),
-    "call": ("fc", "function_call_arguments"),
-}
+PAGE, LONGEST_PAGE = 20, 100  # items in a list
 
 
 class Reasoning(Fields):
+    harmless = ("summary", "generate_summary")  # the reasoning is given whole
+
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: Literal["standard"] | None = None
 
 
 class TextFormat(Fields):
+    harmless = ("name", "description")
+
     type: Literal["text", "json_object", "json_schema"]
     definition: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None
@@ -39,42 +41,58 @@ class TextFormat(Fields):
 
 class TextOptions(Fields):
     format: TextFormat | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Verbosity | None = None
+
+
+class CacheOptions(Fields):
+    harmless = ("mode", "ttl", "comparison_response_id")
+
+    prewarm: bool | None = None
 
 
 class ResponsesBody(ConversationBody):
-    input: Any
+    shape_type = ResponsesShape
+
+    input: Any = None
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None
-    max_output_tokens: Limit | None = None
+    metadata: dict[str, Any] | None = None
     reasoning: Reasoning | None = None
     text: TextOptions | None = None
     include: list[Any] | None = None
-    _conversation: Sequence[Message] = ()  # without the instructions, which a later request gives again
+    generate: bool | None = None
+    prompt_cache_options: CacheOptions | None = None
+    _items: Sequence[Json] = ()  # without the instructions, which a later request gives again
+
+    @property
+    def only_reads(self) -> bool:
+        return self.generate is False or bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
     def prompts(self, service: Service) -> list[list[Message]]:
         if "message.output_text.logprobs" in (self.include or ()):
             raise ApiError(400, "include asks for log-probabilities. Use /v1/chat/completions for those.", "include")
-        earlier = service.conversations.get(self.previous_response_id) if self.previous_response_id else ()
-        if earlier is None:
-            message = "previous_response_id names no response that this server still has. Send the whole conversation."
-            raise ApiError(400, message, "previous_response_id", "previous_response_not_found")
-        if not isinstance(self.input, list | str) or not (self.input or earlier):
+        as_json_text(self.metadata, "metadata")  # the response repeats it
+        items = items_of([] if self.input is None else self.input, self.previous_response_id, service.responses)
+        self._items, messages = [item for item, _ in items], conversation_of(items)
+        for item, place in items:
+            if item["type"] == "additional_tools":
+                self.offered.add(item.get("tools"), f"{place}.tools")
+        users = [index for index, message in enumerate(messages) if message.role == "user"]
+        if self.only_reads and not users:  # some templates refuse a conversation without one
+            messages.append(Message("user", ""))
+        if not messages:
             raise ApiError(400, "input must be a text or a list of items, and not empty.", "input")
-        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        found = [(message, "previous_response_id") for message in earlier]
-        parsed = ((message_of(item, f"input[{i}]"), f"input[{i}].call_id") for i, item in enumerate(items))
-        # An assistant's reasoning, text and calls come as several items.
-        for is_assistant, group in itertools.groupby(parsed, lambda one: one[0].role == "assistant"):
-            row = list(group)
-            found += [(joined([message for message, _ in row]), "input")] if is_assistant else row
-        self._conversation = with_results_matched([message for message, _ in found], [place for _, place in found])
+        if users and self.reasoning and self.reasoning.context == "current_turn":
+            messages[: users[-1]] = [replace(message, reasoning_content="") for message in messages[: users[-1]]]
         system = [Message("system", self.instructions)] if self.instructions else []
-        return [service.begun([*system, *self._conversation])]
+        return [service.begun([*system, *messages])]
 
     def own_options(self, defaults: ChatOptions) -> dict[str, Any]:
         return {"reasoning_effort": self.reasoning and self.reasoning.effort, "continue_final_message": False}
+
+    def own_variables(self) -> dict[str, Any]:
+        return {"verbosity": self.text and self.text.verbosity}
 
     def schemas(self) -> dict[str, dict[str, Any] | None]:
         if not (format := self.text and self.text.format) or format.type == "text":
@@ -86,116 +104,67 @@ class ResponsesBody(ConversationBody):
         return super().schemas() | {"text": format.definition or {"type": "object"}}
 
     def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
-        return ResponsesShape(self, service, sampling, self._conversation)
-
-
-def message_of(item: object, place: str) -> Message:
-    if not isinstance(item, dict):
-        raise EdgespecError(f"`{place}` must be an object.")
-
-    def text(key: str) -> str:
-        return parse_text(item.get(key) or None, f"{place}.{key}")
-
-    match kind := item.get("type") or "message":
-        case "message":
-            if (role := text("role")) not in ROLES or role == "tool":
-                raise EdgespecError(f"`{place}.role` is {role!r}. Use user, assistant, system or developer.")
-            return Message(ROLES[role], parse_content(item.get("content"), f"{place}.content", TEXT_PARTS))
-        case "function_call":
-            call = ToolCall(text("call_id"), text("name"), parse_arguments(item.get("arguments"), f"{place}.arguments"))
-            return Message("assistant", "", tool_calls=(call,))
-        case "function_call_output":
-            output = parse_content(item.get("output"), f"{place}.output", TEXT_PARTS)
-            return Message("tool", output, tool_call_id=text("call_id"))
-        case "reasoning":
-            key = "content" if item.get("content") else "summary"
-            thoughts = parse_content(item.get(key) or "", f"{place}.{key}", ("reasoning_text", "summary_text", "text"))
-            return Message("assistant", "", reasoning_content=thoughts)
-    raise EdgespecError(f"`{place}.type` is {kind!r}. Use message, reasoning, function_call or function_call_output.")
-
-
-def part_of(block: Block) -> Json:
-    more: Json = {"annotations": [], "logprobs": []} if block.kind == "text" else {}
-    return {"type": NAMES[block.kind][1], "text": block.text, **more}
-
-
-def item_of(block: Block, is_ended: bool = True) -> Json:
-    status = "in_progress" if not is_ended else "completed" if block.is_whole else "incomplete"
-    item, content = {"id": f"{NAMES[block.kind][0]}_{block.id}", "status": status}, [part_of(block)] * is_ended
-    if block.kind == "call":
-        return item | {
-            "type": "function_call",
-            "call_id": block.call.id,
-            "name": block.call.name,
-            "arguments": block.text,
+        given = self.model_dump(include={"reasoning", "text"}, by_alias=True, exclude_unset=True)
+        echoed = {
+            "model": service.name,
+            "instructions": self.instructions,
+            "previous_response_id": self.previous_response_id,
+            "max_output_tokens": self.max_output_tokens,
+            "tools": self.tools or [],
+            "tool_choice": self.tool_choice or "auto",
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "store": self.store is not False,
+            "metadata": self.metadata or {},
+            "reasoning": given.get("reasoning"),
+            "text": {"format": {"type": "text"}} | (given.get("text") or {}),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
         }
-    if block.kind == "reasoning":
-        return item | {"type": "reasoning", "summary": [], "content": content}
-    return item | {"type": "message", "role": "assistant", "content": content}
+        store = None if self.store is False else service.responses
+        return ResponsesShape(echoed, self.offered.origins, self._items, store, self.only_reads)
 
 
-class ResponsesShape(BlockShape):
-    def __init__(self, body: ResponsesBody, service: Service, sampling: Sampling, earlier: Sequence[Message]) -> None:
-        super().__init__()
-        self._service, self._earlier, self._is_stored = service, earlier, body.store is not False
-        self._numbers = itertools.count()
-        echoed = "instructions", "previous_response_id", "max_output_tokens"
-        self._head: Json = {
-            **{"id": f"resp_{new_id()}", "object": "response", "created_at": int(time.time()), "model": service.name},
-            **{name: getattr(body, name) for name in echoed},
-            **{"tools": body.tools or [], "tool_choice": body.tool_choice or "auto", "store": self._is_stored},
-            **{"parallel_tool_calls": body.parallel_tool_calls is not False, "metadata": {}},
-            **{"temperature": sampling.temperature, "top_p": sampling.top_p},
-            **{"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None},
-        }
+def stored(service: Service, id: str) -> Stored:
+    if not (found := service.responses.get(id)):
+        message = "No stored response has this id. Only the latest are kept, and none outlasts the server."
+        raise ApiError(404, message, "response_id", "response_not_found")
+    return found
 
-    def response(self, reply: Reply) -> Json:
-        if self._is_stored:
-            self._service.conversations.keep(self._head["id"], [*self._earlier, reply.message])
-        is_cut = reply.finish_reason == "length"
-        return self._head | {
-            "status": "incomplete" if is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [item_of(block) for block in self.blocks if block.is_whole],
-            "usage": {
-                "input_tokens": reply.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": cached_tokens(reply), "cache_write_tokens": 0},
-                "output_tokens": len(reply.tokens),
-                "output_tokens_details": {"reasoning_tokens": reply.stats.reasoning_tokens},
-                "total_tokens": reply.prompt_tokens + len(reply.tokens),
-            },
-        }
 
-    def opening(self, choices: int, first: Reply) -> list[Json]:
-        return [self._event(kind, {"response": self._head}) for kind in ("created", "in_progress")]
+def retrieve(service: Service, id: str, query: Mapping[str, str]) -> Json:
+    found = stored(service, id)
+    if query.get("stream", "false") != "false":
+        raise ApiError(400, "A stored response cannot be streamed again. Leave out stream.", "stream")
+    response: Json = json.loads(found.response)
+    return response
 
-    def begun(self, block: Block) -> list[Json]:
-        events = [self._of(block, "output_item.added", item=item_of(block, is_ended=False))]
-        return events if block.kind == "call" else [*events, self._of(block, "content_part.added", part=part_of(block))]
 
-    def continued(self, block: Block, text: str) -> list[Json]:
-        return [self._of(block, f"{NAMES[block.kind][1]}.delta", delta=text, logprobs=[])]
+def delete(service: Service, id: str, query: Mapping[str, str]) -> Json:
+    stored(service, id)
+    service.responses.delete(id)
+    return {"id": id, "object": "response", "deleted": True}
 
-    def ended(self, block: Block) -> list[Json]:
-        done, events = f"{NAMES[block.kind][1]}.done", []
-        if block.kind != "call":
-            events.append(self._of(block, done, text=block.text, logprobs=[]))
-            events.append(self._of(block, "content_part.done", part=part_of(block)))
-        elif block.is_whole:
-            events.append(self._of(block, done, name=block.call.name, arguments=block.text))
-        return [*events, self._of(block, "output_item.done", item=item_of(block))]
 
-    def closing(self, replies: Sequence[Reply]) -> list[Json]:
-        response = self.response(replies[0])
-        return [self._event(response["status"], {"response": response})]
+def input_items(service: Service, id: str, query: Mapping[str, str]) -> Json:
+    items, limit, order = (
+        json.loads(stored(service, id).input),
+        query.get("limit", str(PAGE)),
+        query.get("order", "desc"),
+    )
+    if limit not in map(str, range(1, LONGEST_PAGE + 1)) or order not in ("asc", "desc"):
+        raise ApiError(400, f"limit must be from 1 to {LONGEST_PAGE}, and order must be asc or desc.")
+    items = items if order == "asc" else items[::-1]
+    if after := query.get("after"):
+        if after not in (ids := [item["id"] for item in items]):
+            raise ApiError(400, "after must be the id of one of this response's input items.", "after")
+        items = items[ids.index(after) + 1 :]
+    page = list(map(with_parts, items[: int(limit)]))
+    ends = {"first_id": page[0]["id"] if page else None, "last_id": page[-1]["id"] if page else None}
+    return {"object": "list", "data": page, "has_more": len(items) > len(page)} | ends
 
-    def failure(self, error: ApiError) -> list[Json]:
-        cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
-        return [self._event("failed", {"response": self._head | {"status": "failed", "error": cause}})]
 
-    def _of(self, block: Block, kind: str, **fields: object) -> Json:
-        place = {"item_id": f"{NAMES[block.kind][0]}_{block.id}", "output_index": len(self.blocks) - 1}
-        return self._event(kind, place | {"content_index": 0} | fields)
-
-    def _event(self, kind: str, fields: Json) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+def with_parts(item: Json) -> Json:
+    if item["type"] != "message" or not isinstance(text := item["content"], str):
+        return item
+    part = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {"type": "input_text"}
+    return {"status": "completed"} | item | {"content": [{**part, "text": text}]}

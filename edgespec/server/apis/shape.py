@@ -33,16 +33,26 @@ class Shape(ABC):
         return []
 
     @abstractmethod
-    def pieces(self, index: int, chunks: Sequence[Chunk], finished: Reply | None) -> list[Json]:
-        """The events for a choice's new chunks, and for its end if it has `finished`."""
+    def pieces(self, index: int, chunks: Sequence[Chunk], reply: Reply, has_ended: bool) -> list[Json]:
+        """The events for a choice's new chunks, and for its end."""
+
+    def ping(self) -> list[Json]:
+        """Events that say nothing new, for clients that do not count a comment as a sign of life."""
+        return []
 
     def closing(self, replies: Sequence[Reply]) -> list[Json]:
         return []
 
     def failure(self, error: ApiError) -> list[Json]:
-        return [error.body()]
+        return [self.refusal(error)]
 
-    def encode(self, events: Sequence[Json]) -> bytes:
+    @staticmethod
+    def refusal(error: ApiError) -> Json:
+        """The event that ends a stream before it has had any other."""
+        return error.body()
+
+    @staticmethod
+    def encode(events: Sequence[Json]) -> bytes:
         return "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
 
 
@@ -51,7 +61,7 @@ class Block:
     kind: str  # reasoning, text or call
     text: str = ""  # of a call, its arguments
     call: ToolCall = ToolCall("", "", "")  # noqa: RUF009 - it is frozen
-    is_whole: bool = True
+    is_whole: bool = True  # or else a limit cut it off
     id: str = field(default_factory=new_id)
 
 
@@ -66,28 +76,36 @@ def blocks_of(source: Reply | Chunk) -> Iterator[Block]:
 class BlockShape(Shape):
     """For an API whose one reply is a list of blocks. In a stream each is begun, continued and ended in turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, only_reads: bool) -> None:
         self.blocks: list[Block] = []
+        self.only_reads = only_reads
 
     def whole(self, replies: Sequence[Reply]) -> Json:
-        self.blocks = list(blocks_of(replies[0])) or [Block("text")]
+        if not self.only_reads:
+            self.blocks = list(blocks_of(replies[0])) or [Block("text")]
+            self._judge_last(replies[0])
         return self.response(replies[0])
 
-    def pieces(self, index: int, chunks: Sequence[Chunk], finished: Reply | None) -> list[Json]:
+    def pieces(self, index: int, chunks: Sequence[Chunk], reply: Reply, has_ended: bool) -> list[Json]:
+        if self.only_reads:
+            return []
         events: list[Json] = []
         for piece in (piece for chunk in chunks for piece in blocks_of(chunk)):
             if not self.blocks or (self.blocks[-1].kind, self.blocks[-1].call.id) != (piece.kind, piece.call.id):
                 events += self._begin(Block(piece.kind, call=piece.call))
             self.blocks[-1].text += piece.text
             events += self.continued(self.blocks[-1], piece.text) if piece.text else []
-        if finished:
+        if has_ended:
             events += [] if self.blocks else self._begin(Block("text"))
-            last = self.blocks[-1]
-            last.is_whole = last.kind != "call" or last.call.id in [call.id for call in finished.tool_calls]
-            events += self.ended(last)
+            self._judge_last(reply)
+            events += self.ended(self.blocks[-1])
         return events
 
-    def encode(self, events: Sequence[Json]) -> bytes:
+    def output_tokens(self, reply: Reply) -> int:
+        return 0 if self.only_reads else len(reply.tokens)
+
+    @staticmethod
+    def encode(events: Sequence[Json]) -> bytes:
         return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events).encode()
 
     @abstractmethod
@@ -102,6 +120,10 @@ class BlockShape(Shape):
 
     @abstractmethod
     def ended(self, block: Block) -> list[Json]: ...
+
+    def _judge_last(self, reply: Reply) -> None:
+        last, finished = self.blocks[-1], [call.id for call in reply.tool_calls]
+        last.is_whole = last.call.id in finished if last.kind == "call" else reply.finish_reason != "length"
 
     def _begin(self, block: Block) -> list[Json]:
         events = self.ended(self.blocks[-1]) if self.blocks else []

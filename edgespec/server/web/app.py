@@ -1,79 +1,25 @@
 """The routes."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
+from edgespec.server.apis import responses
 from edgespec.server.apis.lookups import LOOKUPS
 from edgespec.server.apis.shape import Json
-from edgespec.server.completion import ROUTES, Completion
+from edgespec.server.completion import ROUTES
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
-from edgespec.server.web.guards import Access, Guard, read_body, response_to
-from edgespec.server.web.jobs import Job, Jobs
+from edgespec.server.web.answering import Generating, LookingUp
+from edgespec.server.web.guards import Access, Guard, response_to
+from edgespec.server.web.jobs import Jobs
 
-EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 Endpoint = Callable[[Request], Awaitable[Response]]
-
-
-class Answering(Response):
-    """Its status waits until the request has been found good. A client that hangs up gives up its place at once."""
-
-    def __init__(self, service: Service, jobs: Jobs, route: str, data: bytes) -> None:
-        super().__init__()
-        self._service, self._jobs, self._route, self._data = service, jobs, route, data
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._jobs.join() as job:
-            watcher = asyncio.create_task(self._watch(job, receive))
-            try:
-                response = await self._answer(job, send)
-            finally:
-                watcher.cancel()
-        await response(scope, receive, send)  # the job has left before the client hears of it, and sends its next
-
-    async def _watch(self, job: Job, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._jobs.leave(job)
-
-    async def _answer(self, job: Job, send: Send) -> ASGIApp:
-        """Returns what is still to be sent."""
-        try:
-            completion = await job.prepare(lambda: Completion(self._service, self._route, self._data))
-            await job.open_choices(completion)
-            if not completion.is_streamed:
-                async for _ in job.updates(completion):
-                    pass
-                return await asyncio.to_thread(lambda: JSONResponse(completion.shape.whole(completion.replies)))
-        except Exception as error:
-            return response_to(ApiError.of(error), self._route)
-        ending = await self._stream(job, completion, send)
-        return lambda *_: send({"type": "http.response.body", "body": ending})
-
-    async def _stream(self, job: Job, completion: Completion, send: Send) -> bytes:
-        """Sends the events as they come, and returns the last ones."""
-
-        async def emit(events: Sequence[Json]) -> None:
-            await send({"type": "http.response.body", "body": shape.encode(events), "more_body": True})
-
-        shape = completion.shape
-        await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
-        await emit(shape.opening(completion.choices, completion.replies[0]))
-        try:
-            async for index, update in job.updates(completion):
-                await emit(shape.pieces(index, update.chunks, update.stream.reply if update.has_ended else None))
-                await asyncio.sleep(0)  # with rounds queued up nothing else yields, and a hang-up would go unnoticed
-        except Exception as error:
-            return shape.encode(shape.failure(ApiError.of(error)))
-        return shape.encode(shape.closing(completion.replies)) + shape.last_line
 
 
 def make_app(service: Service, jobs: Jobs, access: Access) -> FastAPI:
@@ -90,20 +36,16 @@ def make_app(service: Service, jobs: Jobs, access: Access) -> FastAPI:
         for alias in {path, bare, f"/v1{bare}"} - (ROUTES.keys() - {path}):
             app.add_route(alias, endpoint, [method])
 
-    def generating(path: str) -> Endpoint:
-        async def complete(request: Request) -> Response:
-            return Answering(service, jobs, path, await read_body(request))
+    def answering(kind: type[Generating | LookingUp], path: str) -> Endpoint:
+        async def answer(_: Request) -> Response:
+            return kind(service, jobs, path)
 
-        return complete
+        return answer
 
-    def looking_up(look_up: Callable[[Service, bytes], Json]) -> Endpoint:
+    def of_stored(look_up: Callable[[Service, str, Mapping[str, str]], Json]) -> Endpoint:
         async def answer(request: Request) -> Response:
-            data = await read_body(request)
-            with jobs.join() as job:
-                try:
-                    return await job.prepare(lambda: JSONResponse(look_up(service, data)))
-                except Exception as error:
-                    raise ApiError.of(error) from error
+            id, query = request.path_params["id"], request.query_params
+            return await run_in_threadpool(lambda: JSONResponse(look_up(service, id, query)))
 
         return answer
 
@@ -122,8 +64,6 @@ def make_app(service: Service, jobs: Jobs, access: Access) -> FastAPI:
         return Response(generate_latest(jobs.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, ClientDisconnect):
-            return Response(status_code=400)
         if isinstance(error, HTTPException):
             error = ApiError(error.status_code, f"{error.detail}. The routes are {', '.join(known)}.")
         return response_to(ApiError.of(error), request.scope["path"])
@@ -132,10 +72,13 @@ def make_app(service: Service, jobs: Jobs, access: Access) -> FastAPI:
         route("GET", path, endpoint)
     route("GET", "/v1/models/{name:path}", one_model)
     for path in ROUTES:
-        route("POST", path, generating(path))
-    for (method, path), look_up in LOOKUPS.items():
-        route(method, path, looking_up(look_up))
-    for kind in (ApiError, HTTPException, ClientDisconnect):
+        route("POST", path, answering(Generating, path))
+    for path in LOOKUPS:
+        route("GET" if path == "/props" else "POST", path, answering(LookingUp, path))
+    route("GET", "/v1/responses/{id}", of_stored(responses.retrieve))
+    route("DELETE", "/v1/responses/{id}", of_stored(responses.delete))
+    route("GET", "/v1/responses/{id}/input_items", of_stored(responses.input_items))
+    for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(Guard, access=access)
     if access.origins:  # outside the guard, because a browser asks first, and without the key

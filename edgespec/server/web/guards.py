@@ -3,6 +3,7 @@
 import ipaddress
 import secrets
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -65,13 +66,15 @@ class Guard:
         await self._app(scope, receive, send)
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
+    """`hold` is told the size of each part, and may refuse it."""
     too_large = ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) + len(part) > MAX_BODY_BYTES:
             raise too_large
+        hold(len(part))
+        body += part
     return bytes(body)

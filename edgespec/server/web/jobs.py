@@ -1,15 +1,17 @@
 """Between the event loop and the model, which runs on a thread of its own."""
 
 import asyncio
+import itertools
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from edgespec import Stream
+from edgespec.cancellation import cancelled_by
 from edgespec.engine.stream import Multiplexer, Update
 from edgespec.server.completion import Completion
 from edgespec.server.errors import ApiError
@@ -17,7 +19,10 @@ from edgespec.server.web.metrics import Meter, Metrics
 
 Result = TypeVar("Result")
 STOPPING = ApiError(503, "The server is stopping.")
-PREPARING_THREADS = 4  # that parse, tokenise and compile grammars
+PREPARING_AT_ONCE = 4  # requests that are parsed, tokenised or given their grammars
+ABANDONED_AT_ONCE = 4  # further threads, in which native code may finish for a client that has left
+READY_AHEAD = 16  # waiting requests that are prepared. The others are kept as their bodies, which take far less memory
+MAX_HELD_BYTES = 128 << 20  # of the bodies of all open requests
 
 
 class Choice(NamedTuple):
@@ -36,25 +41,63 @@ class Job:
         self.events: asyncio.Queue[tuple[int, Update] | ApiError] = asyncio.Queue()  # no longer than its replies
         self._streams: dict[int, Stream] = {}  # that are open, by choice
         self._failure: ApiError | None = None
-        self._preparing: asyncio.Future[Any] | None = None
+        self._awaited: asyncio.Future[Any] | None = None
+        self._is_cancelled = threading.Event()  # for the thread that prepares it
+        self.turn = asyncio.Event()  # is set once it is near enough to the head of the line
+        self.held_bytes = 0
 
     def cancel(self, reason: ApiError) -> None:
         self._failure = self._failure or reason
-        if self._preparing:
-            self._preparing.cancel()
+        self._is_cancelled.set()
+        if self._awaited:
+            self._awaited.cancel()
         for stream in self._streams.values():
             stream.cancel()
         self.events.put_nowait(reason)
 
+    def hold(self, size: int) -> None:
+        """Counts a part of its body against the limit of memory."""
+        if self._jobs.held_bytes + size > MAX_HELD_BYTES:
+            message = f"The open requests have {MAX_HELD_BYTES >> 20} MiB together, which is the limit."
+            raise ApiError(429, f"{message} Try again later.", code="queue_full")
+        self.held_bytes += size
+        self._jobs.held_bytes += size
+
     async def prepare(self, work: Callable[[], Result]) -> Result:
-        """Runs it on another thread, unless the job is cancelled first."""
-        if not self._failure:
-            self._preparing = self.loop.run_in_executor(self._jobs.preparing, work)
-            await asyncio.wait([self._preparing])
-        if self._failure or not self._preparing:
-            raise self._failure or STOPPING
-        result: Result = self._preparing.result()
-        return result
+        """Runs it on another thread, where it ends early if the job is cancelled."""
+
+        def cancellable() -> Result:
+            with cancelled_by(self._is_cancelled):
+                return work()
+
+        async def run() -> Result:
+            async with self._jobs.preparing:
+                return await self.loop.run_in_executor(self._jobs.threads, cancellable)
+
+        return await self._unless_cancelled(run)
+
+    async def take_turn(self, make: Callable[[], Completion]) -> Completion:
+        """Far back in the line, a request is prepared twice: at once to find its faults, and again in its turn."""
+        self._jobs.line_up(self)
+        if not self.turn.is_set():
+            with self._jobs.metrics.far_back():
+                await self.prepare(lambda: make().check())
+                await self._unless_cancelled(self.turn.wait)
+        completion = await self.prepare(make)
+        await self.open_choices(completion)
+        return completion
+
+    async def _unless_cancelled(self, start: Callable[[], Awaitable[Result]]) -> Result:
+        if self._failure:
+            raise self._failure
+        self._awaited = awaited = asyncio.ensure_future(start())
+        await asyncio.wait([awaited])
+        self._awaited = None
+        if self._failure:
+            if not awaited.cancelled():
+                awaited.exception()  # or asyncio would log it as one that nobody saw
+            raise self._failure
+        return awaited.result()
 
     async def open_choices(self, completion: Completion) -> None:
         """No more than could run at once, so that other requests can get a turn between them."""
@@ -85,7 +128,10 @@ class Jobs:
     def __init__(self, parallel: int, max_waiting: int, metrics: Metrics) -> None:
         self.parallel, self._max_waiting, self.metrics = parallel, max_waiting, metrics
         self.open: set[Job] = set()
-        self.preparing = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
+        self.held_bytes = 0
+        self.preparing = asyncio.Semaphore(PREPARING_AT_ONCE)
+        self.threads = ThreadPoolExecutor(PREPARING_AT_ONCE + ABANDONED_AT_ONCE, "prepare")
+        self._line: dict[Job, None] = {}  # those that generate, in the order of their arrival
         self._inbox: queue.SimpleQueue[tuple[Stream, Choice] | None] = queue.SimpleQueue()
         self._is_closed = False
         threading.Thread(target=self._run_model, name="model", daemon=True).start()
@@ -103,9 +149,18 @@ class Jobs:
         finally:
             self.leave(job)
 
+    def line_up(self, job: Job) -> None:
+        if job in self.open:
+            self._line[job] = None
+            self._give_turns()
+
     def leave(self, job: Job) -> None:
         job.cancel(ApiError(400, "The client hung up."))
-        self.open.discard(job)
+        if job in self.open:
+            self.open.remove(job)
+            self.held_bytes -= job.held_bytes
+            self._line.pop(job, None)
+            self._give_turns()
 
     def start(self, stream: Stream, choice: Choice) -> None:
         self._inbox.put((stream, choice))
@@ -115,6 +170,10 @@ class Jobs:
         for job in self.open:
             job.cancel(STOPPING)
         self._inbox.put(None)
+
+    def _give_turns(self) -> None:
+        for job in itertools.islice(self._line, self.parallel + READY_AHEAD):
+            job.turn.set()
 
     def _run_model(self) -> None:
         reader = Multiplexer[Choice]()

@@ -4,6 +4,8 @@ import asyncio
 import json
 import math
 import socket
+import sys
+from contextlib import suppress
 from typing import Any
 
 import h11
@@ -14,6 +16,21 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from edgespec.machine import ports
 from edgespec.server.errors import ApiError
 from edgespec.server.web.jobs import Jobs
+
+OTHER_FILES = 1024  # for the requests that run or are refused, idle connections, and the models
+
+
+def allow_connections(count: int) -> None:
+    """Each is an open file, and a process starts with a limit of 1,024 of those on Linux, and 256 on macOS."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + OTHER_FILES if hard == resource.RLIM_INFINITY else min(count + OTHER_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # the system may have a lower limit that it does not tell
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def listen(host: str, port: int) -> socket.socket:

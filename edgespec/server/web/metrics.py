@@ -1,7 +1,8 @@
 """What /metrics reports, in Prometheus's format. A request here is one choice of one prompt."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
@@ -16,6 +17,7 @@ OUTCOMES = ("stop", "length", "tool_calls", "cancelled", "error")
 class Metrics:
     def __init__(self, engine: EngineCore) -> None:
         self._engine, self.registry = engine, CollectorRegistry()
+        self._far_back = 0
 
         def counter(name: str, meaning: str, labels: Iterable[str] = ()) -> Counter:
             return Counter(f"edgespec_{name}", meaning, labels, registry=self.registry)
@@ -23,7 +25,7 @@ class Metrics:
         running = Gauge("edgespec_requests_running", "Requests that have a slot.", registry=self.registry)
         waiting = Gauge("edgespec_requests_waiting", "Requests that wait for a slot.", registry=self.registry)
         running.set_function(lambda: engine.activity().running)
-        waiting.set_function(lambda: engine.activity().waiting)
+        waiting.set_function(lambda: engine.activity().waiting + self._far_back)
         self.ended = counter("requests", "Requests that have ended.", ["outcome"])
         for outcome in OUTCOMES:
             self.ended.labels(outcome)
@@ -39,6 +41,15 @@ class Metrics:
             buckets=SECONDS,
         )
         self.registry.register(self)
+
+    @contextmanager
+    def far_back(self) -> Iterator[None]:
+        """While a request waits too far back in the line for the engine to know of it."""
+        self._far_back += 1
+        try:
+            yield
+        finally:
+            self._far_back -= 1
 
     def collect(self) -> Iterable[Metric]:
         meaning = "Times that a request was set aside because the KV cache was full."

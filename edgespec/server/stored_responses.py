@@ -1,0 +1,63 @@
+"""The latest responses of OpenAI's Responses, for later requests that name them or their items."""
+
+import json
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+MAX_KEPT, MAX_KEPT_BYTES = 4096, 64 << 20
+
+
+def packed(value: object) -> bytes:
+    """JSON takes the memory that it seems to take, and Python's objects many times that."""
+    return json.dumps(value, ensure_ascii=False).encode()
+
+
+class Stored(NamedTuple):
+    response: bytes
+    input: bytes  # a list of items, with those of the responses that it follows
+    written: dict[str, bytes]  # the items of its output by their ids, and also a call that was cut off
+
+    @property
+    def size(self) -> int:
+        return len(self.response) + len(self.input) + sum(map(len, self.written.values()))
+
+
+class StoredResponses:
+    """They are kept in memory alone, and the longest unused go first. Any thread may use this."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[str, Stored] = OrderedDict()
+        self._owners: dict[str, str] = {}  # a response's id, by each of its items'
+        self._size = 0
+        self._lock = threading.RLock()
+
+    def get(self, id: str) -> Stored | None:
+        with self._lock:
+            if id in self._kept:
+                self._kept.move_to_end(id)
+            return self._kept.get(id)
+
+    def item(self, id: str) -> bytes | None:
+        with self._lock:
+            stored = self.get(self._owners[id]) if id in self._owners else None
+            return stored.written[id] if stored else None
+
+    def keep(self, response: dict[str, Any], input: Sequence[object], written: Sequence[dict[str, Any]]) -> None:
+        stored = Stored(packed(response), packed(input), {item["id"]: packed(item) for item in written})
+        with self._lock:
+            self._kept[response["id"]] = stored
+            self._owners |= dict.fromkeys(stored.written, response["id"])
+            self._size += stored.size
+            while len(self._kept) > MAX_KEPT or self._size > MAX_KEPT_BYTES:
+                self.delete(next(iter(self._kept)))
+
+    def delete(self, id: str) -> bool:
+        """Says whether it was there."""
+        with self._lock:
+            if stored := self._kept.pop(id, None):
+                self._size -= stored.size
+                for item in stored.written:
+                    del self._owners[item]
+            return stored is not None

@@ -1,0 +1,140 @@
+"""One request, from its body to the last byte of its response. A client that hangs up gives up its place at once."""
+
+import asyncio
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from edgespec.server.apis.fields import read_json
+from edgespec.server.apis.lookups import LOOKUPS
+from edgespec.server.apis.shape import Shape
+from edgespec.server.completion import ROUTES, Completion
+from edgespec.server.errors import ApiError
+from edgespec.server.service import Service
+from edgespec.server.web.guards import read_body, response_to
+from edgespec.server.web.jobs import Job, Jobs
+
+PING_SECONDS = 10.0  # of silence in a stream. Proxies and clients give up on one that stays silent for long
+PING = b": ping\n\n"
+EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+@contextmanager
+def meanwhile(work: Coroutine[Any, Any, None]) -> Iterator[None]:
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+
+
+class Answering(Response):
+    def __init__(self, service: Service, jobs: Jobs, route: str) -> None:
+        super().__init__()
+        self._service, self._jobs, self._route = service, jobs, route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with self._jobs.join() as job:
+                data = await read_body(Request(scope, receive), job.hold)
+                with meanwhile(self._watch(job, receive)):
+                    rest = await self._answer(job, data, send)
+        except ClientDisconnect:
+            rest = Response(status_code=400)
+        except Exception as error:
+            rest = response_to(ApiError.of(error), self._route)
+        await rest(scope, receive, send)  # the job has left before the client hears of it, and sends its next
+
+    async def _watch(self, job: Job, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._jobs.leave(job)
+
+    async def _answer(self, job: Job, data: bytes, send: Send) -> ASGIApp:
+        """Returns what is still to be sent."""
+        raise NotImplementedError
+
+
+class LookingUp(Answering):
+    async def _answer(self, job: Job, data: bytes, send: Send) -> ASGIApp:
+        def look_up() -> Response:
+            answer = LOOKUPS[self._route](self._service, data)
+            if isinstance(answer, dict):
+                return JSONResponse(answer)
+            return StreamingResponse(answer, media_type="application/json")
+
+        return await job.prepare(look_up)
+
+
+class EventStream:
+    """Its status is sent with its first bytes, so that a request which fails before those still gets its own."""
+
+    def __init__(self, send: Send) -> None:
+        self._send, self._sending = send, asyncio.Lock()
+        self._clock = asyncio.get_running_loop().time
+        self._last_sent = self._clock()
+        self.has_begun = False
+        self.shape: Shape | None = None  # once its opening events are out
+
+    async def write(self, data: bytes) -> None:
+        if self.has_begun and not data:
+            return
+        async with self._sending:
+            if not self.has_begun:
+                self.has_begun = True
+                await self._send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            self._last_sent = self._clock()
+
+    def ending(self, data: bytes) -> ASGIApp:
+        return lambda *_: self._send({"type": "http.response.body", "body": data})
+
+    async def keep_alive(self, body: bytes) -> None:
+        """A request may still wait to be parsed, so this looks for itself whether it asks for a stream."""
+        await asyncio.sleep(PING_SECONDS)
+        if not self.has_begun and not asks_for_stream(body):
+            return
+        while True:
+            if self._clock() - self._last_sent >= PING_SECONDS:
+                await self.write(PING + (self.shape.encode(self.shape.ping()) if self.shape else b""))
+            await asyncio.sleep(self._last_sent + PING_SECONDS - self._clock())
+
+
+def asks_for_stream(body: bytes) -> bool:
+    try:
+        return b'"stream"' in body and read_json(body).get("stream") is True
+    except ApiError:
+        return False
+
+
+class Generating(Answering):
+    async def _answer(self, job: Job, data: bytes, send: Send) -> ASGIApp:
+        stream = EventStream(send)
+        try:
+            with meanwhile(stream.keep_alive(data)):
+                completion = await job.take_turn(lambda: Completion(self._service, self._route, data))
+                if completion.is_streamed:
+                    return await self._stream(job, completion, stream)
+                async for _ in job.updates(completion):
+                    pass
+                return await asyncio.to_thread(lambda: JSONResponse(completion.shape.whole(completion.replies)))
+        except Exception as error:
+            if not stream.has_begun:
+                raise
+            failure, kind = ApiError.of(error), ROUTES[self._route].shape_type
+            return stream.ending(
+                kind.encode(stream.shape.failure(failure) if stream.shape else [kind.refusal(failure)])
+            )
+
+    async def _stream(self, job: Job, completion: Completion, stream: EventStream) -> ASGIApp:
+        shape, replies = completion.shape, completion.replies
+        await stream.write(shape.encode(shape.opening(completion.choices, replies[0])))
+        stream.shape = shape
+        async for index, update in job.updates(completion):
+            await stream.write(shape.encode(shape.pieces(index, update.chunks, replies[index], update.has_ended)))
+            await asyncio.sleep(0)  # with rounds queued up nothing else yields, and a hang-up would go unnoticed
+        return stream.ending(shape.encode(shape.closing(replies)) + shape.last_line)
