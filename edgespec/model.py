@@ -61,6 +61,10 @@ class CacheScope(NamedTuple):
     salt: str = ""  # only those that were read with the same one
     reuses: bool = True  # if not, none. Its own text still serves later requests
 
+    def may_use(self, earlier: "CacheScope") -> bool:
+        """What a request with that scope has read."""
+        return self.reuses and self.salt == earlier.salt
+
 
 UNSALTED = CacheScope()
 
@@ -177,7 +181,7 @@ class SlotPool(Protocol):
 
     model: Model
 
-    def acquire(self, text: list[int], scope: CacheScope = UNSALTED) -> Slot | None: ...
+    def acquire(self, text: list[int], scope: CacheScope) -> Slot | None: ...
 
     def release(self, slot: Slot) -> None:
         """It must hold no guesses, since it may be saved."""

@@ -27,12 +27,17 @@ class BlockDrafter(Drafter):
     def __init__(self, head: BlockHead, target: Slot, size: float) -> None:
         self._head, self._target, self.size = head, target, size
         self._by_slot = {target: self}
+        self._scope = target.scope  # of the request whose text it has read
         self._read: list[int] = []  # the tokens whose states the head holds
         self._text: list[int] = []  # that the blocks follow
         self._blocks: dict[int, Block] = {}  # by their lengths
 
     def for_slot(self, slot: Slot) -> Drafter:
-        return self._by_slot.setdefault(slot, BlockDrafter(self._head, slot, self.size))
+        own = self._by_slot.setdefault(slot, BlockDrafter(self._head, slot, self.size))
+        if not slot.scope.may_use(own._scope):
+            own._read, own._text, own._blocks = [], [], {}
+        own._scope = slot.scope
+        return own
 
     def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
         if not (block := self._block_for(text, path)):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from edgespec.drafters.base import Drafter, Guesses, Path, Question, guesses_from
 from edgespec.drafters.draft_runner import DraftRunner
 from edgespec.drafters.ngrams import NGrams
-from edgespec.model import Slot, SlotPool
+from edgespec.model import UNSALTED, Slot, SlotPool
 from edgespec.sampling.sampler import Sampler
 
 
@@ -18,10 +18,13 @@ class DraftModel(Drafter):
 
     def __init__(self, pool: SlotPool, target_vocab_size: int, size: float) -> None:
         self._pool, self._target_vocab_size, self.size, self._ngrams = pool, target_vocab_size, size, NGrams()
+        self._scope = UNSALTED
         self._reset()
 
     def for_slot(self, slot: Slot) -> Drafter:
         own = copy.copy(self)
+        if slot.scope != UNSALTED:
+            own._scope, own._ngrams = slot.scope, NGrams()
         own._reset()
         return own
 
@@ -58,7 +61,7 @@ class DraftModel(Drafter):
 
     def _reset(self) -> None:
         """All that belongs to one request."""
-        self._runner = DraftRunner(self._pool, self._ngrams, self.rows)
+        self._runner = DraftRunner(self._pool, self._ngrams, self.rows, self._scope)
 
     def _wanted(self, question: Question) -> list[int] | None:
         """The history that the draft model must score next, before it can answer."""

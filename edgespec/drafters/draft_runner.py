@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from edgespec.drafters.ngrams import NGrams
-from edgespec.model import MAX_OUTPUTS, Feed, Logits, Slot, SlotPool, rewind, shared_length
+from edgespec.model import MAX_OUTPUTS, CacheScope, Feed, Logits, Slot, SlotPool, rewind, shared_length
 from edgespec.sampling.sampler import Ranking
 
 WINDOW = 2048  # tokens that a draft sees, at most. With more, its KV cache would outweigh a small model's weights
@@ -26,12 +26,13 @@ class Row:
 class DraftRunner:
     """It takes a slot when it is first asked. A history is the result of `follow`, and then any drafted tokens."""
 
-    def __init__(self, pool: SlotPool, ngrams: NGrams, rows: int) -> None:
+    def __init__(self, pool: SlotPool, ngrams: NGrams, rows: int, scope: CacheScope) -> None:
         """A guess needs the logits after each of a history's last `rows` tokens."""
         self._pool, self._model, self._ngrams, self._wanted_rows = pool, pool.model, ngrams, rows
+        self._scope = scope
         self._slot: Slot | None = None
         self._rows: dict[int, Row] = {}  # by the label of the last token's cell
-        self._committed = 0  # tokens of each history
+        self._committed: list[int] = []  # the start of each history
 
     def follow(self, text: list[int]) -> list[int]:
         """What it sees of a committed text. The middle of a long one is dropped, half a window at a time."""
@@ -39,9 +40,8 @@ class DraftRunner:
         window = min(WINDOW, context - min(MARGIN, context // 4))
         start, step = int(KEPT_START * window), max(1, window // 2)
         dropped = step * -(-max(0, len(text) - window) // step)
-        seen = text[:start] + text[start + dropped :]
-        self._committed = len(seen)
-        return seen
+        self._committed = text[:start] + text[start + dropped :]
+        return self._committed
 
     def rows_after(self, history: list[int]) -> list[Row] | None:
         """Those that a guess needs, if they are remembered."""
@@ -77,6 +77,7 @@ class DraftRunner:
     def release(self) -> None:
         slot, self._slot, self._rows = self._slot, None, {}
         if slot:
+            slot.truncate(shared_length(slot.tokens, self._committed))
             self._pool.release(slot)
 
     @staticmethod
@@ -103,7 +104,7 @@ class DraftRunner:
         if not 0 < len(history) <= self._model.context_size:
             return None
         if not self._slot:
-            self._slot = self._pool.acquire(history)
+            self._slot = self._pool.acquire(history, self._scope)
             if self._slot:
                 rewind(self._slot, history)  # a slot that cannot be cut there loses more, and `unread` must count that
         return self._slot
@@ -114,7 +115,8 @@ class DraftRunner:
         unread = rewind(slot, history)
         if len(unread) < self._wanted_rows and slot.cells and slot.cells[-1] not in self._rows:
             unread = rewind(slot, history[:-1]) + history[-1:]
-        while len(unread) > self._model.chunk and self.read_ahead(history[: self._committed + 1], self._model.chunk):
+        committed = len(self._committed)
+        while len(unread) > self._model.chunk and self.read_ahead(history[: committed + 1], self._model.chunk):
             unread = history[len(slot.tokens) :]
         if len(unread) > self._model.chunk:
             return None
@@ -127,7 +129,8 @@ class DraftRunner:
         return Feed(slot, tokens, len(tokens) if len(tokens) <= width else min(len(tokens), self._wanted_rows))
 
     def _feed_within_rollback(self, slot: Slot, history: list[int]) -> Feed:
-        if len(slot.tokens) <= (safe := self._committed - self._wanted_rows + 1) and len(history) > self._committed:
+        committed = len(self._committed)
+        if len(slot.tokens) <= (safe := committed - self._wanted_rows + 1) and len(history) > committed:
             # Drafted tokens are about to enter a state that cannot simply be cut.
             slot.feed(history[len(slot.tokens) : safe], outputs=0)
             slot.checkpoint()

@@ -31,12 +31,17 @@ class LayerDrafter(Drafter):
         self.name, self.size = name, size
         self._head, self._target = head, target
         self._by_slot = {target: self}
+        self._scope = target.scope  # of the request whose text it has read
         self._text: list[int] = []  # whose pairs the head has read, from the target's own states
         self._path: Path = ()  # whose pairs follow those in its cache, from states that it guessed
         self._outputs: dict[Path, tuple[Logits, States]] = {}  # after the text and each path
 
     def for_slot(self, slot: Slot) -> Drafter:
-        return self._by_slot.setdefault(slot, LayerDrafter(self.name, self._head, slot, self.size))
+        own = self._by_slot.setdefault(slot, LayerDrafter(self.name, self._head, slot, self.size))
+        if not slot.scope.may_use(own._scope):
+            own._text, own._path, own._outputs = [], (), {}
+        own._scope = slot.scope
+        return own
 
     def guess(self, text: list[int], path: Path, sampler: Sampler) -> Guesses:
         if (text != self._text or () not in self._outputs) and not self._read(text, len(text)):

@@ -4,16 +4,11 @@ from collections import deque
 
 from edgespec.engine.caching.prefix_cache import PrefixCache, cells_in
 from edgespec.engine.request import Request
-from edgespec.model import CacheScope, SavedSlot, shared_length
+from edgespec.model import SavedSlot, shared_length
 from edgespec.planner.costs import Clock
 
 HEADROOM = 16  # cells for each request's next tokens; without them a newcomer would be preempted at once
 WORTH_A_WAIT = 8  # tokens of a common prefix that another request is about to read
-
-
-def scope_of(request: Request) -> CacheScope:
-    """Once its prompt has been read, any request may find its text again."""
-    return CacheScope(request.cache_salt, request.reuses_cache or bool(request.stats.rounds))
 
 
 class Admission:
@@ -80,7 +75,7 @@ class Admission:
         for slot in set(self._cache.busy) - {other.slot for other in self.running}:
             self._cache.release(slot)
         promised = sum(other.unread for other in self.running)
-        acquired = self._cache.acquire(request.text, scope_of(request), promised, self.saved.get(request))
+        acquired = self._cache.acquire(request.text, request.scope, promised, self.saved.get(request))
         assert acquired
         request.begin(acquired, self._clock())
         self.running.append(request)
@@ -91,14 +86,14 @@ class Admission:
 
     def _follows_another(self, request: Request) -> bool:
         """Whether a running request is still reading a prefix that this one can share."""
-        return scope_of(request).reuses and any(
+        return any(
             shared_length(other.text, request.text[:-1]) >= len(other.text) - other.unread + WORTH_A_WAIT
             for other in self.running
-            if other.unread >= WORTH_A_WAIT and other.cache_salt == request.cache_salt
+            if other.unread >= WORTH_A_WAIT and request.scope.may_use(other.scope)
         )
 
     def _fits(self, request: Request) -> bool:
         if request.runs_alone or self.running[0].runs_alone:
             return False
-        needed = self._cache.cells_needed(request.text, scope_of(request))
+        needed = self._cache.cells_needed(request.text, request.scope)
         return needed + HEADROOM * (len(self.running) + 1) <= self.spare_cells

@@ -22,6 +22,7 @@ from edgespec.engine.scheduler import Activity, Scheduler
 from edgespec.engine.stream import Stream
 from edgespec.errors import SetupError
 from edgespec.message import Message
+from edgespec.model import CacheScope
 from edgespec.progress import Progress, no_progress
 from edgespec.replies import Reply, Stats
 from edgespec.sampling.mask_threads import MaskThreads, ThreadedConstraint
@@ -78,7 +79,8 @@ class EngineCore:
             sampler = sampler_for(models, request)
             reply = Reply(len(prompt.tokens), stats=Stats(kernels=models.target.kernels))
             output = TextOutput(reply, models.vocabulary, request, prediction)
-        drafting = models.speculator.drafting(request.speculation, bool(sampler.constraint), prediction)
+        scope = CacheScope(request.cache_salt, request.reuses_cache)
+        drafting = models.speculator.drafting(request.speculation, bool(sampler.constraint), prediction, scope)
         running = Request(
             prompt,
             sampler,
@@ -87,8 +89,7 @@ class EngineCore:
             reply.stats,
             on_reading=request.on_reading,
             make_room=request.make_room,
-            cache_salt=request.cache_salt,
-            reuses_cache=request.reuses_cache,
+            scope=scope,
         )
         if sampler.constraint and self.parallel > 1 and not running.runs_alone:
             sampler.constraint = ThreadedConstraint(sampler.constraint, self._mask_threads)

@@ -80,7 +80,10 @@ class Driver:
                 if self._owner is None and not self._readers:
                     break
                 self._changed.wait()
-            free()
+            try:
+                self.scheduler.admission.retire()  # so that their texts are saved, without their guesses
+            finally:
+                free()
 
     def _take_turn(self, is_needless: Callable[[], bool], is_urgent: bool) -> bool:
         def is_free() -> bool:

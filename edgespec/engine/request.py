@@ -8,7 +8,7 @@ from typing import Protocol
 from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting, Round, Token
 from edgespec.errors import EdgespecError
-from edgespec.model import Logits, Slot, rewind
+from edgespec.model import UNSALTED, CacheScope, Logits, Slot, rewind
 from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
 from edgespec.sampling.mask_threads import MaskPendingError, ThreadedConstraint
 from edgespec.sampling.sampler import Sampler
@@ -37,8 +37,7 @@ class Request:
     on_reading: Callable[[int, int], None] | None = None  # hears how much of a long prompt is read, and its length
     # Is told the reply's length when the context is full, and may return a shorter prompt to go on from.
     make_room: Callable[[int], Prompt | None] | None = None
-    cache_salt: str = ""  # only requests with the same salt share prefixes
-    reuses_cache: bool = True  # if not, all of its prompt is read
+    scope: CacheScope = UNSALTED
 
     text: list[int] = field(init=False)  # the prompt, and then the committed tokens
     slot: Slot | None = None  # while it runs
@@ -104,6 +103,8 @@ class Request:
             rewind(self.slot, self.text)
         self.drafting.release(self.text)
         self.slot = None
+        if self.stats.rounds:  # its prompt has been read, and it may find that again when it goes on
+            self.scope = self.scope._replace(reuses=True)
 
     def report_reading(self) -> None:
         if self.on_reading and self.slot and self._to_read > self.slot.model.chunk:

@@ -9,8 +9,14 @@ from edgespec.drafters.custom import Custom
 from edgespec.drafters.forced import Forced
 from edgespec.drafters.prediction import Prediction
 from edgespec.errors import SettingsError
-from edgespec.model import Model
+from edgespec.model import UNSALTED, CacheScope, Model
 from edgespec.settings import Speculation, check_draft
+
+
+def new_drafter(method: str) -> Drafter:
+    """One without weights, which remembers no text."""
+    drafter: Drafter = registry.METHODS[method].load_factory()()
+    return drafter
 
 
 class Speculator:
@@ -25,12 +31,21 @@ class Speculator:
         """`loaded` are the drafters that have weights."""
         self._target, self._target_name, self._is_end, self._notify = target, target_name, is_end, notify
         self._told_off = False
-        free = [registry.METHODS[name].load_factory()() for name in registry.FREE]
-        self.drafters: dict[str, Drafter] = {drafter.name: drafter for drafter in (*loaded, *free)}
+        self.drafters: dict[str, Drafter] = {
+            drafter.name: drafter for drafter in (*loaded, *map(new_drafter, registry.FREE))
+        }
 
-    def drafting(self, speculation: Speculation, constrained: bool = False, prediction: Sequence[int] = ()) -> Drafting:
+    def drafting(
+        self,
+        speculation: Speculation,
+        constrained: bool = False,
+        prediction: Sequence[int] = (),
+        scope: CacheScope = UNSALTED,
+    ) -> Drafting:
         """For one request."""
         drafters, length = self.chosen(speculation), speculation.draft_length
+        if scope != UNSALTED:  # the accepted guesses would show what others have written
+            drafters = [new_drafter(one.name) if one.name in registry.FREE else one for one in drafters]
         rollback = self._target.cache.max_rollback
         if prediction:
             drafters.insert(sum(bool(drafter.size) for drafter in drafters), Prediction(list(prediction)))

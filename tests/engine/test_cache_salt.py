@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from helpers import PLAIN, OpenEngine
-from tiny_models import TOKENS
+from tiny_heads import write_pair
+from tiny_models import TOKENS, write_eagle
 
-from edgespec import Prompt, Sampling
+from edgespec import Prompt, Sampling, Speculation
 from edgespec.engine.engine_request import EngineRequest
 from edgespec.engine.stream import Multiplexer, whole_reply
 
@@ -69,3 +70,40 @@ def test_on_disk_too_and_forget_clears_every_salt(tiny, tmp_path, notices):
     with OpenEngine(path, cache_dir=folder) as model:
         model.forget()
     assert not list(folder.iterdir()) and not notices
+
+
+@pytest.mark.parametrize("scope", [{"cache_salt": "b"}, {"cache_salt": "a", "reuses_cache": False}])
+@pytest.mark.parametrize("kind", ["draft", "eagle", "dflash"])
+def test_a_draft_or_a_head_reads_it_all_again_too(tiny, engine, tmp_path, monkeypatch, kind, scope):
+    if kind == "dflash":
+        pair = write_pair(tmp_path, kind)
+    else:
+        pair = tiny(), tiny(seed=1) if kind == "draft" else write_eagle(tmp_path / "head.gguf")
+    model, starts = engine(*pair, parallel=1), []
+    drafter = next(iter(model.models.speculator.drafters.values()))
+    if kind == "draft":
+        run = model.models.draft.run
+        monkeypatch.setattr(model.models.draft, "run", lambda f: starts.append(len(f[0].slot.tokens)) or run(f))
+    else:
+        first_unread = type(drafter)._first_unread
+        monkeypatch.setattr(type(drafter), "_first_unread", lambda *a: starts.append(first_unread(*a)) or starts[-1])
+
+    def first_read(**scope):
+        starts.clear()
+        read(model, speculation=Speculation(draft_length=2), max_tokens=6, **scope)
+        return min(starts)
+
+    assert first_read(cache_salt="a") == 0 and first_read(cache_salt="a") > ALL - 10 and first_read(**scope) == 0
+
+
+@pytest.mark.parametrize("method", ["lookup", "recycle"])
+def test_the_accepted_guesses_tell_nothing_of_a_strangers_reply(tiny, engine, method):
+    model = engine(tiny(), parallel=1)
+
+    def accepted(**scope):
+        sampling = Sampling(temperature=0, max_tokens=30, ignore_eos=True, presence_penalty=100 * (method == "lookup"))
+        request = EngineRequest(Prompt((7, 8)), sampling, Speculation(methods=[method], draft_length=3), **scope)
+        return whole_reply(model.core.submit(request)).stats.accepted
+
+    fresh = accepted(cache_salt="a")
+    assert [accepted(), accepted(cache_salt="b"), accepted(reuses_cache=False)] == [fresh] * 3 and accepted() > fresh

@@ -31,7 +31,7 @@ def once(folder, notices):
     """The reply of an engine that lives for one prompt."""
 
     def answer(path, prompt, draft=None, **loading):
-        with OpenEngine(path, draft, notices.append, **{"cache_dir": folder} | loading) as engine:
+        with OpenEngine(path, draft, notices.append, **{"cache_dir": folder, "parallel": 1} | loading) as engine:
             return ask(engine, prompt, max_tokens=12, ignore_eos=True)
 
     return answer
@@ -132,9 +132,9 @@ def test_a_model_is_hashed_once_and_keeps_its_prefixes_when_it_moves(tiny, once,
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen35"])
-@pytest.mark.parametrize("is_followed", [True])
+@pytest.mark.parametrize("is_followed", [True, False])
 def test_rejected_guesses_are_not_saved(tiny, once, engine, folder, family, is_followed):
-    model = engine(path := tiny(family, layers=3), cache_dir=folder)
+    model = engine(path := tiny(family, layers=3), cache_dir=folder, parallel=1)
     wrong = Speculation(drafter=lambda _: [9, 9, 9], draft_length=3)
     stream = model.stream(
         prompt := model.encode(text(0)), Sampling(temperature=0, max_tokens=20, ignore_eos=True), wrong
@@ -147,6 +147,17 @@ def test_rejected_guesses_are_not_saved(tiny, once, engine, folder, family, is_f
     following = [*prompt, *stream.reply.tokens, 7]
     reply = once(path, following)
     assert reply.stats.prompt_tokens_read == 2 and reply.tokens == once(path, following, cache_dir=None).tokens
+
+
+@pytest.mark.parametrize("family", ["gemma3", "hybrid"])
+def test_nor_are_those_in_the_drafts_cache(tiny, engine, folder, family):
+    model = engine(tiny(), tiny(family, seed=1), cache_dir=folder, parallel=1)
+    prompt, way = model.encode(text(0, 300)), Speculation(draft_length=4)
+    reply = ask(model, prompt, way, max_tokens=12, ignore_eos=True, presence_penalty=100)
+    model.close()
+    saved = [prefix_files.read_head(file).tokens for file in folder.iterdir()]
+    assert len(saved) == 2 and saved == [(prompt + reply.tokens)[: len(tokens)] for tokens in saved]
+    assert reply.stats.accepted < reply.stats.drafted
 
 
 @pytest.mark.parametrize("failing", ["read_head", "read", "listdir"])

@@ -66,7 +66,7 @@ def test_without_memory_for_the_copy_it_is_read_again_with_a_notice(tiny, engine
 
 
 def test_the_copy_is_freed_with_its_stream(tiny, engine):
-    model = engine(tiny(), threads=1)
+    model = engine(tiny(), threads=1, parallel=1)
     stream = begun(model)
     model.forget()
     assert model.scheduler.admission.saved

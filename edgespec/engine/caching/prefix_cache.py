@@ -29,7 +29,7 @@ def shared_cells(first: list[int], second: list[int]) -> int:
 
 def in_common(slot: Slot, text: list[int], scope: CacheScope) -> int:
     """Tokens of the text that the slot holds, and may share."""
-    return shared_length(slot.tokens, text) if scope.reuses and slot.scope.salt == scope.salt else 0
+    return shared_length(slot.tokens, text) if scope.may_use(slot.scope) else 0
 
 
 def reusable(slot: Slot, text: list[int], scope: CacheScope) -> int:
