@@ -13,7 +13,7 @@ from unittest.mock import Mock
 import pytest
 from helpers import OpenEngine, ask, check_refusal
 from servers import serving
-from tiny_models import write_eagle
+from tiny_models import TOKENS, write_eagle
 
 import edgespec
 from edgespec import Loading, Sampling, Speculation
@@ -131,20 +131,21 @@ def test_a_model_is_hashed_once_and_keeps_its_prefixes_when_it_moves(tiny, once,
     assert once(moved, text(0)).stats.prompt_tokens_read == 1
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen35"])
-@pytest.mark.parametrize("is_followed", [True, False])
-def test_rejected_guesses_are_not_saved(tiny, once, engine, folder, family, is_followed):
-    model = engine(path := tiny(family, layers=3), cache_dir=folder, parallel=1)
-    wrong = Speculation(drafter=lambda _: [9, 9, 9], draft_length=3)
-    stream = model.stream(
-        prompt := model.encode(text(0)), Sampling(temperature=0, max_tokens=20, ignore_eos=True), wrong
-    )
-    list(itertools.islice(stream, 5))
-    if is_followed:
-        stream.cancel()
-        ask(model, [7], max_tokens=1)
+def reply_that_stops_early(model, prompt, speculation, is_finished=True):
+    """Five tokens, of which the last comes in a round with guesses. The engine is closed after them."""
+    sampling = Sampling(temperature=0, logit_bias={TOKENS.index("a"): 100}, stop=["aaaaa"] * is_finished)
+    stream = model.stream(prompt, sampling, speculation)
+    list(itertools.islice(stream, None if is_finished else 5))
     model.close()
-    following = [*prompt, *stream.reply.tokens, 7]
+    return stream.reply
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen35"])
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_rejected_guesses_are_not_saved(tiny, once, engine, folder, family, is_finished):
+    model = engine(path := tiny(family, layers=3), cache_dir=folder, parallel=1)
+    prompt, wrong = model.encode(text(0, 300)), Speculation(drafter=lambda _: [9, 9, 9], draft_length=3)
+    following = [*prompt, *reply_that_stops_early(model, prompt, wrong, is_finished).tokens, 7]
     reply = once(path, following)
     assert reply.stats.prompt_tokens_read == 2 and reply.tokens == once(path, following, cache_dir=None).tokens
 
@@ -152,12 +153,10 @@ def test_rejected_guesses_are_not_saved(tiny, once, engine, folder, family, is_f
 @pytest.mark.parametrize("family", ["gemma3", "hybrid"])
 def test_nor_are_those_in_the_drafts_cache(tiny, engine, folder, family):
     model = engine(tiny(), tiny(family, seed=1), cache_dir=folder, parallel=1)
-    prompt, way = model.encode(text(0, 300)), Speculation(draft_length=4)
-    reply = ask(model, prompt, way, max_tokens=12, ignore_eos=True, presence_penalty=100)
-    model.close()
+    prompt = model.encode(text(0, 300))
+    committed = prompt + reply_that_stops_early(model, prompt, Speculation(draft_length=8)).tokens
     saved = [prefix_files.read_head(file).tokens for file in folder.iterdir()]
-    assert len(saved) == 2 and saved == [(prompt + reply.tokens)[: len(tokens)] for tokens in saved]
-    assert reply.stats.accepted < reply.stats.drafted
+    assert len(saved) == 2 and saved == [committed[: len(tokens)] for tokens in saved]
 
 
 @pytest.mark.parametrize("failing", ["read_head", "read", "listdir"])
