@@ -26,6 +26,7 @@ from edgespec.cli import opening, options, terminal
 )
 @options.parallel
 @options.cache_dir
+@options.constraints
 @options.reasoning
 @options.reasoning_format
 @options.generation

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from edgespec import settings
-from edgespec.cli import opening, options, terminal
+from edgespec.cli import flag_values, opening, options, terminal
 from edgespec.drafters import registry
 from edgespec.errors import SettingsError
 from edgespec.settings import Loading, Sampling, Speculation, check_draft, may_use_draft
@@ -33,7 +33,7 @@ class Setting:
         return f"{name} with {self.draft if is_ambiguous else self.draft.name}"
 
     def speculation(self, base: Speculation) -> Speculation:
-        methods = options.parse_methods(self.spec)
+        methods = flag_values.parse_methods(self.spec)
         methods = self.automatic if methods is None else methods
         return dataclasses.replace(base, methods=methods, draft_length=None if methods == () else base.draft_length)
 
@@ -58,7 +58,7 @@ def plan_settings(
         return
     alone = [method for method in ("draft", *own, *registry.FREE) if method != "lookahead" or base.draft_length is None]
     for spec in specs or [*alone, "auto"]:
-        speculation = dataclasses.replace(base, methods=options.parse_methods(spec))
+        speculation = dataclasses.replace(base, methods=flag_values.parse_methods(spec))
         check_draft(speculation, bool(drafts) or not specs)
         if speculation.methods is None or not may_use_draft(speculation):
             yield Setting(kernels, spec, automatic=(*own, *registry.WITHOUT_DRAFT) if drafts else None)

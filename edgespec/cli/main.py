@@ -8,6 +8,7 @@ import sys
 import click
 
 from edgespec.cli import completion, options, terminal
+from edgespec.cli.arguments import Commands
 from edgespec.cli.batch import batch
 from edgespec.cli.bench import bench
 from edgespec.cli.check import check
@@ -24,6 +25,7 @@ from edgespec.errors import EdgespecError, SettingsError
 
 
 @click.group(
+    cls=Commands,
     commands=[
         run,
         serve,

@@ -76,4 +76,5 @@ def open_service(spec: "ModelSpec", flags: Mapping[str, Any], settings: RequestS
     sampling, opening = spec.sampling(sampling, options.given_flags()), spec.defaults.messages
     with open_engine(spec) as engine:
         engine.check(sampling, speculation)
-        yield Service(engine, spec.label, sampling, speculation, chat_options, flags["reasoning_format"], opening)
+        name = (flags.get("alias") or "").partition(",")[0] or spec.label  # a request may call it anything
+        yield Service(engine, name, sampling, speculation, chat_options, flags["reasoning_format"], opening)

@@ -1,9 +1,6 @@
 """Flags that several commands share, and their way into the settings classes."""
 
 import dataclasses
-import importlib.util
-import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,9 +12,10 @@ from click.shell_completion import CompletionItem
 
 from edgespec import settings
 from edgespec.chat.options import EFFORTS, ChatOptions
-from edgespec.cli import files, terminal
+from edgespec.cli import flag_values as values
+from edgespec.cli import llama_flags, terminal
 from edgespec.drafters.registry import METHODS
-from edgespec.errors import EdgespecError
+from edgespec.errors import EdgespecError, SettingsError
 from edgespec.settings import Sampling
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -35,9 +33,20 @@ def group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 def settings_from(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
     """Flags are named after the fields that they set."""
-    if kind is settings.Loading and "lora_files" in flags:
-        flags = {**flags, "lora": dict.fromkeys(flags["lora_files"], 1.0) | flags["lora_scaled"] or None}
-    return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind) if field.name in flags})
+    given = {field.name: text_or_file(flags, field.name) for field in dataclasses.fields(kind) if field.name in flags}
+    if "lora" in given:
+        given["lora"] = flags["lora"] | flags["lora_scaled"] or None
+    return kind(**given)
+
+
+def text_or_file(flags: Mapping[str, Any], name: str) -> Any:  # noqa: ANN401 - a flag's value
+    """Some flags have a twin that reads their value from a file."""
+    if (read := flags.get(f"{name}_file")) is None:
+        return flags[name]
+    if flags[name] is not None:
+        flag = f"--{name.replace('_', '-')}"
+        raise SettingsError(f"{flag} and {flag}-file are both given. Leave one of them out.")
+    return read
 
 
 def given_flags() -> set[str]:
@@ -56,82 +65,6 @@ def with_flags(error: EdgespecError) -> str:
     return re.sub("`([^` ]+)`", lambda match: flags.get(match[1], match[0]), str(error))
 
 
-def parse_methods(value: str) -> tuple[str, ...] | None:
-    named = {"auto": None, "off": ()}
-    return named[value] if value in named else tuple(dict.fromkeys(name.strip() for name in value.split(",")))
-
-
-def parse_length(context: click.Context, option: click.Parameter, value: str) -> int | None:
-    try:
-        return None if value == "auto" else int(value)
-    except ValueError:
-        raise click.BadParameter(f"{value!r} is neither auto nor a whole number.", context, option) from None
-
-
-def parse_layers(_context: click.Context, option: click.Parameter, value: str | None) -> int | None:
-    try:
-        return None if value in (None, "auto") else -1 if value == "all" else int(str(value))
-    except ValueError:
-        raise click.BadParameter(f"{value!r} is not auto, all or a whole number.", param=option) from None
-
-
-def none_for(*words: int) -> Callable[[click.Context, click.Parameter, int | None], int | None]:
-    """llama.cpp's way of saying that there is no such number."""
-    return lambda _context, _option, value: None if value in words else value
-
-
-def parse_breakers(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
-    given = tuple(text.replace(r"\n", "\n") for text in texts if text != "none")
-    return given if texts else tuple(Sampling.dry_sequence_breakers)
-
-
-def parse_scaled(_context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[Path, float]:
-    try:
-        return {Path(path): float(scale) for path, scale in (text.rsplit(":", 1) for text in texts)}
-    except ValueError:
-        raise click.BadParameter("Write it as FILE:SCALE, such as style.gguf:0.5.", param=option) from None
-
-
-def parse_workers(_context: click.Context, _option: click.Parameter, value: str | None) -> tuple[str, ...]:
-    return () if value is None else tuple(name.strip() for name in value.split(","))
-
-
-def read_template(_context: click.Context, _option: click.Parameter, path: Path | None) -> str | None:
-    if path and not (source := files.read_text_file(path)).strip():
-        raise EdgespecError(f"{path} is empty. Give a file with a Jinja chat template.")
-    # Blank lines after the last statement are the editor's, and would end up in every prompt.
-    return re.sub(r"%}\s+\Z", "%}", source) if path else None
-
-
-def read_schema(_context: click.Context, _option: click.Parameter, path: Path | None) -> object:
-    try:
-        if path and not isinstance(schema := json.loads(files.read_text_file(path)), dict):
-            raise ValueError("it is not an object")
-    except (ValueError, RecursionError) as error:
-        raise EdgespecError(f'{path} is not a JSON schema: {error}. A small one is {{"type": "object"}}') from error
-    return schema if path else None
-
-
-def parse_variables(_context: click.Context, option: click.Parameter, text: str | None) -> object:
-    try:
-        if not isinstance(variables := json.loads(text or "{}"), dict):
-            raise ValueError("it is not an object")
-    except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f'{error}. An example is {{"enable_thinking": false}}', param=option) from error
-    return variables
-
-
-def check_plot(_context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """Before the work that it is to show."""
-    if path and path.suffix.lower() not in (".png", ".svg"):
-        raise click.BadParameter(f"{path} must end in .png or .svg.", param=option)
-    if path and not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise EdgespecError(f"Cannot write {path}. Check that its folder exists, and its permissions.")
-    if path and not importlib.util.find_spec("matplotlib"):
-        raise EdgespecError("--plot needs matplotlib. Install it: pip install matplotlib")
-    return path
-
-
 def examples(*commands: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  {c}" if "edgespec " in c else f"  edgespec {c}" for c in commands)
 
@@ -145,10 +78,11 @@ def complete_model(_context: click.Context, _parameter: click.Parameter, typed: 
     return names or [CompletionItem(typed, type="file")]
 
 
-SWITCHES = {"auto": None, "on": True, "off": False}
 TEXT_FILE = click.Path(path_type=Path, readable=False)  # files.py reads it, and explains what goes wrong
 model = click.argument("model", shell_complete=complete_model)
-threads = click.option("-t", "--threads", type=int, callback=none_for(-1), help="[default: one for each fast core]")
+threads = click.option(
+    "-t", "--threads", type=int, callback=values.none_for(-1), help="[default: one for each fast core]"
+)
 verbose = click.option(
     "-v",
     "--verbose",
@@ -161,28 +95,30 @@ verbose = click.option(
 draft = click.option("--draft", default="auto", metavar="MODEL|auto|none", shell_complete=complete_model,
                      help="Any small chat model, or a head; auto takes the best on this machine.")
 methods = click.option("--spec", "methods", default="auto", metavar="auto|off|METHOD,...",
-                       callback=lambda _context, _option, value: parse_methods(value),
+                       callback=lambda _context, _option, value: values.parse_methods(value),
                        help=f"How to guess tokens: {', '.join(METHODS)}.")
-parallel = click.option("--parallel", type=int, metavar="N",
+parallel = click.option("-np", "--parallel", type=int, metavar="N", callback=values.none_for(-1),
                         help="Requests that run at once.  [default: 8, or fewer if memory is short]")
 kernels = click.option("--kernels", type=click.Choice(settings.KERNELS), default="auto",
                        help="stock uses llama.cpp's own.")
-plot = click.option("--plot", type=click.Path(path_type=Path, dir_okay=False), callback=check_plot,
+plot = click.option("--plot", type=click.Path(path_type=Path, dir_okay=False), callback=values.check_plot,
                     help="Draw the results in this .png or .svg file.")
 constraints = group(
-    click.option("--json-schema-file", "json_schema", type=TEXT_FILE, callback=read_schema,
+    click.option("-j", "--json-schema", metavar="JSON", callback=values.parse_schema,
                  help="Replies are JSON that follows this schema."),
-    click.option("--grammar-file", "grammar", type=TEXT_FILE, help="Replies follow this GBNF grammar.",
-                 callback=lambda _context, _option, path: path and files.read_text_file(path)),
+    click.option("-jf", "--json-schema-file", type=TEXT_FILE, callback=values.read_schema,
+                 help="The same, from a file."),
+    click.option("--grammar", metavar="GBNF", callback=values.check_text, help="Replies follow this grammar."),
+    click.option("--grammar-file", type=TEXT_FILE, callback=values.read_text, help="The same, from a file."),
 )
 reasoning = group(
-    click.option("--reasoning", type=click.Choice(list(SWITCHES)), default="auto",
-                 callback=lambda _context, _option, value: SWITCHES.get(value),
+    click.option("-rea", "--reasoning", type=values.Choice(values.SWITCHES, llama_flags.SWITCH_WORDS), default="auto",
+                 callback=lambda _context, _option, value: values.SWITCHES.get(value),
                  help="Whether a model that can reason does; auto leaves it to its template."),
-    click.option("--reasoning-effort", type=click.Choice(list(EFFORTS)), help="How much it reasons."),
+    click.option("--reasoning-effort", type=values.Choice(EFFORTS, {"default": None}), help="How much it reasons."),
     click.option("--reasoning-budget", type=int, metavar="N", help="End the reasoning after this many tokens.",
-                 callback=none_for(-1)),
-    click.option("--chat-template-kwargs", metavar="JSON", callback=parse_variables,
+                 callback=values.none_for(-1)),
+    click.option("--chat-template-kwargs", metavar="JSON", callback=values.parse_variables,
                  help="Further variables for the chat template."),
 )
 reasoning_format = click.option("--reasoning-format", type=click.Choice(["auto", "deepseek", "none"]), default="auto",
@@ -195,7 +131,8 @@ cache_dir = group(
                  callback=lambda _context, _option, value: value and value << 20),
 )
 sampling = group(
-    click.option("--top-k", default=Sampling.top_k, help="Keep this many tokens; 0 keeps all."),
+    click.option("--top-k", default=Sampling.top_k, callback=values.parse_number,
+                 help="Keep this many tokens; 0 or -1 keeps all."),
     click.option("--top-p", default=Sampling.top_p, help="Keep the likeliest tokens that add up to this."),
     click.option("--min-p", default=Sampling.min_p, help="Drop tokens below this share of the likeliest."),
     click.option("--repeat-penalty", default=Sampling.repeat_penalty, help="Divides the logits of recent tokens."),
@@ -212,12 +149,16 @@ sampling = group(
     click.option("--dry-allowed-length", default=Sampling.dry_allowed_length, help="Tokens that may repeat freely."),
     click.option("--dry-penalty-last-n", default=Sampling.dry_penalty_last_n, help="Tokens that DRY sees; -1 is all."),
     click.option("--dry-sequence-breaker", "dry_sequence_breakers", multiple=True, metavar="TEXT|none",
-                 callback=parse_breakers, help='Ends a repetition. Repeatable.  [default: \\n : " *]'),
-    click.option("-s", "--seed", type=int, callback=none_for(-1), help="Makes sampled text repeatable; -1 is random."),
+                 callback=values.parse_breakers, help='Ends a repetition. Repeatable.  [default: \\n : " *]'),
+    click.option("-s", "--seed", type=int, callback=values.parse_number,
+                 help="Makes sampled text repeatable; -1 is random."),
     click.option("--stop", multiple=True, metavar="TEXT", help="End the reply before this text. Repeatable."),
+    click.option("-l", "--logit-bias", multiple=True, metavar="TOKEN+BIAS", callback=values.parse_biases,
+                 help="Add to a token's logit, or take from it with a minus. Repeatable."),
+    click.option("--ignore-eos", is_flag=True, help="The model cannot end a reply."),
 )
 speculation = group(
-    click.option("--draft-length", default="auto", metavar="auto|N", callback=parse_length,
+    click.option("--draft-length", default="auto", metavar="auto|N", callback=values.parse_length,
                  help="Tokens to draft in each round."),
     click.option("--verify", type=click.Choice(settings.RULES), default="auto",
                  help="The rule that accepts sampled drafts. Both are exact."),
@@ -229,20 +170,23 @@ loading = group(
     click.option("--cache-type", type=click.Choice(settings.CACHE_TYPES),
                  help="How keys and values are kept; q8_0 takes about half the memory.  [default: f16]"),
     click.option("--mmap", is_flag=True, help="Leave the model on disk, so that it can be larger than the memory."),
-    click.option("-ngl", "--gpu-layers", "--n-gpu-layers", "gpu_layers", metavar="auto|all|N", callback=parse_layers,
-                 help="Target layers to offload; -1 is all.  [default: all that fit]"),
-    click.option("-ngld", "--draft-gpu-layers", metavar="auto|all|N", callback=parse_layers,
+    click.option("-ngl", "--gpu-layers", "--n-gpu-layers", "gpu_layers", metavar="auto|all|N",
+                 callback=values.parse_layers, help="Target layers to offload; -1 is all.  [default: all that fit]"),
+    click.option("-ngld", "--draft-gpu-layers", metavar="auto|all|N", callback=values.parse_layers,
                  help="Draft layers on the GPU.  [default: all that fit]"),
-    click.option("--rpc", metavar="HOST:PORT,...", callback=parse_workers,
+    click.option("--rpc", metavar="HOST:PORT,...", callback=values.parse_workers,
                  help="Spread the target over these workers; see `edgespec worker`."),
-    click.option("--lora", "lora_files", multiple=True, type=TEXT_FILE, help="A LoRA adapter in GGUF. Repeatable."),
-    click.option("--lora-scaled", multiple=True, metavar="FILE:SCALE", callback=parse_scaled, help="One with a scale."),
-    click.option("--chat-template-file", "chat_template", type=TEXT_FILE, callback=read_template,
-                 help="A Jinja template, in place of the model's own."),
+    click.option("--lora", multiple=True, type=click.Path(readable=False), callback=values.parse_adapters,
+                 help="A LoRA adapter in GGUF. Repeatable."),
+    click.option("--lora-scaled", multiple=True, metavar="FILE:SCALE", callback=values.parse_scaled,
+                 help="One with a scale."),
+    click.option("--chat-template", metavar="JINJA", callback=values.parse_template,
+                 help="A template, in place of the model's own."),
+    click.option("--chat-template-file", type=TEXT_FILE, callback=values.read_template, help="The same, from a file."),
 )
 generation = group(
-    click.option("-n", "--max-tokens", "--predict", "--n-predict", "max_tokens", type=int, callback=none_for(-1, -2),
-                 help="End a reply after this many tokens; -1 is no limit."),
+    click.option("-n", "--max-tokens", "--predict", "--n-predict", "max_tokens", type=int,
+                 callback=values.parse_number, help="End a reply after this many tokens; -1 is no limit."),
     click.option("--temp", "--temperature", "temperature", default=Sampling.temperature, help="0 is greedy."),
     sampling, methods, speculation, loading, kernels,
 )

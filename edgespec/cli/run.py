@@ -8,7 +8,7 @@ import click
 
 from edgespec.chat.messages import is_text
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
-from edgespec.cli import opening, options, terminal
+from edgespec.cli import flag_values, opening, options, terminal
 from edgespec.cli.prompt import read_prompt
 from edgespec.errors import SettingsError
 from edgespec.message import Message
@@ -20,6 +20,12 @@ EXAMPLES = options.examples(
     "run hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M",
     'git diff | edgespec run model.gguf "Review this change."',
 )
+NEED_THE_TEMPLATE = {
+    "--system": "system_prompt",
+    "--system-prompt-file": "system_prompt_file",
+    "--chat-template": "chat_template",
+    "--chat-template-file": "chat_template_file",
+}
 
 
 @click.command(epilog=EXAMPLES)
@@ -30,7 +36,14 @@ EXAMPLES = options.examples(
 @click.option(
     "-f", "--file", multiple=True, type=options.TEXT_FILE, help="A UTF-8 file, or - for the pipe. Repeatable."
 )
-@click.option("-sys", "--system", "--system-prompt", "system", metavar="TEXT", help="The system prompt.")
+@click.option("-sys", "--system", "--system-prompt", "system_prompt", metavar="TEXT", help="The system prompt.")
+@click.option(
+    "-sysf",
+    "--system-prompt-file",
+    type=options.TEXT_FILE,
+    callback=flag_values.read_prompt,
+    help="The same, from a file.",
+)
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @options.constraints
 @options.reasoning
@@ -43,12 +56,14 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     """Chat with MODEL, or answer one prompt. Files and piped input come first, and then the words of PROMPT.
 
     MODEL is the path of a GGUF file, a name from `edgespec list`, a catalog name or hf.co/OWNER/REPO[:QUANT].
+    llama-cli's flags, such as -m, -hf and -ctk, are taken too.
     """
     sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
     loading = options.settings_from(Loading, flags | {"parallel": 1})
     chat_options = options.settings_from(ChatOptions, flags)
     if flags["raw"] and chat_options != NO_OPTIONS:
         raise SettingsError("The flags for reasoning need the chat template, which --raw turns off. Leave them out.")
+    system_prompt = options.text_or_file(flags, "system_prompt")
     check_usage(flags, sampling, speculation)
     prompt = read_prompt(flags["words"], flags["prompt"], flags["file"], flags["raw"])
     if prompt is None and flags["as_json"]:
@@ -62,8 +77,8 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     grammar_of(sampling)  # a bad one is refused before any model is pulled or loaded
     spec = opening.find_spec(flags["model"], flags["draft"], loading, speculation, may_switch=prompt is None)
     sampling, system = spec.sampling(sampling, options.given_flags()), spec.defaults.messages
-    if flags["system"] is not None:
-        system = [Message("system", flags["system"]), *(message for message in system if message.role != "system")]
+    if system_prompt is not None:
+        system = [Message("system", system_prompt), *(message for message in system if message.role != "system")]
     system = [] if flags["raw"] else system
     wants_inline = flags["reasoning_format"] == "none"
     with opening.open_engine(spec) as engine:
@@ -90,13 +105,13 @@ def check_usage(flags: dict[str, Any], sampling: Sampling, speculation: Speculat
     for option, text in (
         ("--prompt", flags["prompt"]),
         ("The prompt", "".join(flags["words"])),
-        ("--system", flags["system"]),
+        ("--system", flags["system_prompt"]),
         ("--stop", "".join(sampling.stop)),
     ):
         if not is_text(text or ""):
             raise SettingsError(f"{option} holds bytes that are not UTF-8. Set the terminal to UTF-8.")
-    for option, value in (("--system", flags["system"]), ("--chat-template-file", flags["chat_template"])):
-        if flags["raw"] and value is not None:
+    for option, name in NEED_THE_TEMPLATE.items():
+        if flags["raw"] and flags[name] is not None:
             raise SettingsError(f"{option} needs the chat template, which --raw turns off. Leave one of them out.")
     timed = speculation.draft_length is None and speculation.methods != ()
     if timed and speculation.verify == "rejection" and sampling.seed is not None and sampling.temperature:

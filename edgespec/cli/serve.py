@@ -2,12 +2,13 @@
 
 import dataclasses
 import ipaddress
+import sys
 from typing import Any
 
 import click
 
 from edgespec import EdgespecError, Loading, SettingsError
-from edgespec.cli import opening, options, terminal
+from edgespec.cli import flag_values, opening, options, terminal
 from edgespec.settings import check_range
 
 CACHE_RAM = 1024  # MiB, and at most half the memory that the models leave
@@ -22,6 +23,13 @@ MAX_QUEUE = 512
 )
 @options.model
 @options.draft
+@click.option(
+    "-a",
+    "--alias",
+    metavar="NAME",
+    callback=flag_values.check_text,
+    help="The model's name in replies.  [default: MODEL]",
+)
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", default=8080, type=click.IntRange(0, 65535), help="0 takes any free one.")
 @click.option("--api-key", envvar="EDGESPEC_API_KEY", show_envvar=True, metavar="KEY", help="Requests must have this.")
@@ -38,9 +46,13 @@ MAX_QUEUE = 512
 )
 @click.option("--max-queue", default=MAX_QUEUE, help="Requests that may wait; any more get 429.")
 @click.option(
-    "--cache-ram", default=CACHE_RAM, metavar="MIB", help="At most this much for earlier conversations' caches."
+    "--cache-ram",
+    default=CACHE_RAM,
+    metavar="MIB",
+    help="At most this much for earlier conversations' caches; -1 is no limit but the memory.",
 )
 @options.cache_dir
+@options.constraints
 @options.reasoning
 @options.reasoning_format
 @options.generation
@@ -49,11 +61,13 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     """Serve MODEL with the APIs of OpenAI, Anthropic and llama-server.
 
     The flags for sampling and reasoning say what a request gets where it does not say otherwise.
+    llama-server's flags, such as -m, -hf and -ctk, are taken too.
     """
     check_range("--max-queue", flags["max_queue"], 0)
     check_range("--client-timeout", flags["client_timeout"], 0.1)
-    check_range("--cache-ram", flags["cache_ram"], 0)
-    loading = dataclasses.replace(options.settings_from(Loading, flags), saved_cache_bytes=flags["cache_ram"] << 20)
+    check_range("--cache-ram", flags["cache_ram"], -1)
+    cache_bytes = sys.maxsize if flags["cache_ram"] == -1 else flags["cache_ram"] << 20
+    loading = dataclasses.replace(options.settings_from(Loading, flags), saved_cache_bytes=cache_bytes)
     settings = opening.request_settings(flags)
     for option, value in (("--api-key", flags["api_key"]), ("--host", flags["host"])):
         if value is not None and not (value and value.isascii() and value.isprintable() and value == value.strip()):

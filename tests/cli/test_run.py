@@ -114,7 +114,7 @@ def test_bad_prompts(cli, tiny, tmp_path):
     [
         "--temp -1",
         "--temp nan",
-        "--top-k -1",
+        "--top-k many",
         "--top-p 1.5",
         "--min-p 2",
         "--repeat-penalty 0",

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from edgespec import settings
 from edgespec.chat.conversation import Conversation
 from edgespec.chat.options import EFFORTS, NO_OPTIONS, ChatOptions
-from edgespec.cli import display, files, options, terminal
+from edgespec.cli import display, files, flag_values, terminal
 from edgespec.cli.chat import saved
 from edgespec.cli.chat.editor import without_block_quotes
 from edgespec.cli.chat.state import Chat
+from edgespec.cli.flag_values import SWITCHES
 from edgespec.drafters.registry import METHODS
 from edgespec.errors import EdgespecError, PromptTooLongError
 from edgespec.message import Message
@@ -127,7 +128,7 @@ def change_setting(chat: Chat, text: str) -> None:
         except ValueError:
             wanted = {int: "a whole number", float: "a number"}.get(parse, "texts, with any quotes closed")  # type: ignore[call-overload]
             raise EdgespecError(f"{name} takes {wanted}, or `default`, and not {value!r}.") from None
-        chat.sampling = dataclasses.replace(chat.sampling, **{field: parsed})
+        chat.sampling = dataclasses.replace(chat.sampling, **{field: flag_values.as_in_llama_cpp(field, parsed)})
     values = ((key, getattr(chat.sampling, field)) for key, (field, _) in SETTINGS.items() if name in ("", key))
     terminal.tell(terminal.columns((key, "none" if value in (None, ()) else str(value)) for key, value in values))
 
@@ -135,18 +136,18 @@ def change_setting(chat: Chat, text: str) -> None:
 def think(chat: Chat, text: str) -> None:
     if chat.raw:
         raise EdgespecError("Reasoning is switched through the chat template, which --raw turns off.")
-    if text and text not in (*options.SWITCHES, *EFFORTS) and not re.fullmatch(r"[0-9]{1,9}", text):
-        raise EdgespecError(f"/think takes {', '.join([*options.SWITCHES, *EFFORTS])}, or a number of tokens.")
+    if text and text not in (*SWITCHES, *EFFORTS) and not re.fullmatch(r"[0-9]{1,9}", text):
+        raise EdgespecError(f"/think takes {', '.join([*SWITCHES, *EFFORTS])}, or a number of tokens.")
     if text:
         variables = chat.options.chat_template_kwargs
         chat.options = ChatOptions(
-            reasoning=options.SWITCHES.get(text),
+            reasoning=SWITCHES.get(text),
             reasoning_effort=text if text in EFFORTS else None,
             reasoning_budget=int(text) if text.isdigit() else None,
             chat_template_kwargs={name: value for name, value in variables.items() if name != "enable_thinking"},
         )
     now = chat.options
-    switch = next(word for word, value in options.SWITCHES.items() if value is now.wants_reasoning)
+    switch = next(word for word, value in SWITCHES.items() if value is now.wants_reasoning)
     limits = [f"effort {now.reasoning_effort}"] * bool(now.reasoning_effort and now.wants_reasoning)
     limits += [f"at most {now.reasoning_budget} tokens"] * bool(now.reasoning_budget and now.wants_reasoning)
     terminal.tell(f"Reasoning: {', '.join([switch, *limits])}.")
@@ -225,7 +226,7 @@ def speculate(chat: Chat, text: str) -> None:
         case ["length" | "colour" | "color", *_]:
             raise EdgespecError("Write /spec length N, /spec length auto, /spec colour on or /spec colour off.")
         case _:
-            chosen = options.parse_methods(",".join(text.replace(",", " ").split()))
+            chosen = flag_values.parse_methods(",".join(text.replace(",", " ").split()))
             change_speculation(chat, methods=chosen, **({"draft_length": None} if chosen == () else {}))
     methods, length = chat.speculation.methods, chat.speculation.draft_length
     terminal.tell(
@@ -251,7 +252,7 @@ COMMANDS = {
     "/undo": Command(undo, "", "Remove the last turn."),
     "/system": Command(system, "[TEXT|none]", "Show or set the system prompt.", ["none"]),
     "/set": Command(change_setting, "[NAME [VALUE]]", "Show or set sampling, as in /set temp 0.2", list(SETTINGS)),
-    "/think": Command(think, "[on|off|EFFORT|N]", "Switch reasoning, or limit it.", [*options.SWITCHES, *EFFORTS]),
+    "/think": Command(think, "[on|off|EFFORT|N]", "Switch reasoning, or limit it.", [*SWITCHES, *EFFORTS]),
     "/file": Command(attach, "PATH", "Send a text file with the next message.", None),
     "/save": Command(save, "[NAME|PATH]", "Save the chat as JSON.", None),
     "/load": Command(load, "[NAME|PATH]", "Load a saved chat.", None),

@@ -19,7 +19,8 @@ from edgespec.settings import Sampling
 from edgespec.store.catalog import home
 
 VERSION = 1
-NOT_SAVED = ("logit_bias", "logprobs", "json_schema", "grammar", "ignore_eos")  # a chat cannot change these
+# A chat cannot change these.
+NOT_SAVED = ("logit_bias", "logprobs", "json_schema", "grammar", "ignore_eos", "min_tokens")
 REASONING = ("reasoning", "reasoning_effort", "reasoning_budget")
 
 
