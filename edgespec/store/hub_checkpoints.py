@@ -1,5 +1,6 @@
 """Downloads a checkpoint into the Hugging Face cache, which Transformers shares and further types are made from."""
 
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -17,17 +18,16 @@ from edgespec.store.checkpoints import CONFIG
 from edgespec.store.hub import GoneError, Revision
 
 
-def reporting_to(progress: Progress) -> Any:  # noqa: ANN401 - tqdm has no types
+def reporting_to(progress: Progress, file: str) -> Any:  # noqa: ANN401 - tqdm has no types
     """A class of progress bar that draws nothing."""
 
     class Silent(tqdm):  # type: ignore[misc]
         def __init__(self, **options: Any) -> None:  # noqa: ANN401
             super().__init__(total=options.get("total"), initial=options.get("initial", 0), disable=True)
-            self.stage = f"Downloading {options.get('desc')}"
 
         def update(self, count: int = 1) -> None:
             self.n += count
-            progress(self.stage, int(self.n), int(self.total or self.n))
+            progress(f"Downloading {file}", int(self.n), int(self.total or self.n))
 
     return Silent
 
@@ -39,12 +39,9 @@ def cached(repository: str, files: Iterable[str], commit: str | None = None) -> 
 
 
 def download(repository: str, files: Iterable[str], progress: Progress, commit: str) -> dict[str, Path]:
-    bar = reporting_to(progress)
+    fetch = functools.partial(huggingface_hub.hf_hub_download, repository, revision=commit)
     with hub.explained(repository, constants.HF_HUB_CACHE, "HF_HOME"):
-        return {
-            file: Path(huggingface_hub.hf_hub_download(repository, file, revision=commit, tqdm_class=bar))
-            for file in files
-        }
+        return {file: Path(fetch(file, tqdm_class=reporting_to(progress, file))) for file in files}
 
 
 def download_weights(revision: Revision, files: Sequence[str], progress: Progress) -> dict[str, Path]:

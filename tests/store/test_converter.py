@@ -1,6 +1,7 @@
 """`edgespec pull` of safetensors through llama.cpp's converter, with tiny random models that Transformers saves."""
 
 import json
+import logging
 import multiprocessing
 import os
 import runpy
@@ -55,6 +56,7 @@ def run_forked(arguments, folder, on_line, environment):
         os.chdir(folder)
         os.environ.update(environment)
         sys.stdout = sys.stderr = open(output, "w", buffering=1)  # noqa: SIM115
+        logging.root.handlers.clear()  # pytest's
         sys.argv = list(map(str, arguments))
         sys.modules["torch"].set_num_threads(1)  # a fork copies no threads
         for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:  # the converter has its own
