@@ -1,5 +1,8 @@
 """Writes tiny GGUF files with random weights, of several families."""
 
+import functools
+import pickle
+
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
@@ -16,6 +19,16 @@ TEMPLATE = (
 
 
 def add_tensor(writer, rng, name, shape, kind, gain=1):
+    state = pickle.dumps(rng.bit_generator.state)
+    data, kind, rng.bit_generator.state = drawn(state, name, tuple(shape), kind, gain)
+    writer.add_tensor(name, data, raw_dtype=kind)
+
+
+@functools.lru_cache(maxsize=1000)  # drawing and quantising is most of the cost of a file, and most files share layers
+def drawn(state, name, shape, kind, gain):
+    """A tensor, its type, and the generator's state after it."""
+    rng = np.random.default_rng()
+    rng.bit_generator.state = pickle.loads(state)
     if "norm" in name or "scale" in name:
         values = rng.normal(1, 0.1, shape)
     elif name.startswith("rope_"):
@@ -26,7 +39,7 @@ def add_tensor(writer, rng, name, shape, kind, gain=1):
         values = rng.normal(0, shape[-1] ** -0.5, shape)
     if len(shape) == 1 or shape[-1] % 32 or "gate_inp" in name or name.endswith(".bias"):
         kind = Kind.F32
-    writer.add_tensor(name, gguf.quantize((gain * values).astype(np.float32), kind), raw_dtype=kind)
+    return gguf.quantize((gain * values).astype(np.float32), kind), kind, rng.bit_generator.state
 
 
 def add_settings(writer, prefix, settings):

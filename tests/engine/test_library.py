@@ -18,6 +18,7 @@ from pathlib import Path
 import gguf
 import llama_cpp
 import pytest
+from warm_python import PYTHON
 
 import edgespec
 from edgespec import EdgespecError, Loading, Message, PromptTooLongError, Sampling, SettingsError, Speculation
@@ -37,7 +38,7 @@ def small(real):
 def test_the_public_names_and_fields():
     """Programs are written against these, so one may be added but none may go."""
     assert all(getattr(edgespec, name) for name in edgespec.__all__)
-    members = {"Engine": "chat close decode encode forget generate stream time_passes", "Stream": "cancel"}
+    members = {"Engine": "chat close decode encode forget generate prepare stream time_passes", "Stream": "cancel"}
     assert {name: " ".join(m for m in dir(getattr(edgespec, name)) if m[0] != "_") for name in members} == members
     documented = (ROOT / "docs/library.md").read_text("utf-8")
     for kind in (Sampling, Speculation, Loading, edgespec.Reply, edgespec.Stats, edgespec.Chunk, edgespec.Logprob):
@@ -59,7 +60,7 @@ def test_the_examples_in_the_docs(real, home, page, outputs):
         (home / "models" / model.name).symlink_to(model)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     for example, output in zip(examples, outputs, strict=True):
-        done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
+        done = subprocess.run([PYTHON, "-c", example], capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "") and re.search(output, done.stdout, re.DOTALL), done
 
 
@@ -81,7 +82,7 @@ def test_generate_chat_and_stream_agree_and_print_nothing(real, capfd):
 def test_a_pull_prints_nothing(hub, tiny):
     hub.repositories["maker/tiny"] = {"tiny-Q8_0.gguf": tiny().read_bytes()}
     program = "import edgespec; edgespec.load('hf.co/maker/tiny').chat('hi', edgespec.Sampling(max_tokens=2))"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True)
+    done = subprocess.run([PYTHON, "-c", program], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
@@ -102,7 +103,7 @@ def test_a_closed_engine_raises(tiny):
 def test_an_engine_that_is_dropped_with_a_stream_unfinished_is_freed(tiny):
     engine = edgespec.load(tiny())
     next(engine.stream("hi", ENDLESS))
-    free = engine._free
+    free = engine._core._free
     del engine
     gc.collect()
     assert not free.alive

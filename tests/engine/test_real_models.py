@@ -4,9 +4,7 @@ import itertools
 import signal
 from contextlib import closing
 
-import check_kernels
 import llama_cpp
-import llama_source
 import numpy as np
 import psutil
 import pytest
@@ -20,19 +18,21 @@ from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
 from edgespec.model import Feed, PassCancelledError
 from edgespec.settings import Sampling, Speculation
+from scripts import llama_source
+from scripts.check import kernels as check_kernels
 
 COUNTING = "Count from 1 to 30, separated by commas."
 
 
 @pytest.fixture(scope="module")
 def pair(real):
-    with OpenEngine(real("360m"), real("135m")) as engine:
+    with OpenEngine(real("360m"), real("135m"), parallel=1) as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
 def twins(real):
-    with OpenEngine(real("360m"), real("360m"), context_size=512) as engine:
+    with OpenEngine(real("360m"), real("360m"), context_size=512, parallel=1) as engine:
         yield engine
 
 
@@ -151,7 +151,7 @@ def test_a_reply_abandoned_in_mid_draft_leaves_a_usable_cache(twins, kernels):
 
 
 def test_memory_does_not_grow_by_a_row_of_logits_for_each_prompt_token(real, engine, prose):
-    model = engine(real("135m"))
+    model = engine(real("135m"), parallel=1)
     ask(model, prose[:200], max_tokens=2)
     before = psutil.Process().memory_info().rss
     assert ask(model, prose[:4000], max_tokens=2).prompt_tokens == 4000

@@ -101,7 +101,11 @@ def small_cache(monkeypatch):
 @pytest.mark.parametrize("seed", range(2))
 def test_the_same_inside_llama_cpp(tiny, engine, kernels, small_cache, tmp_path, family, draft, loading, seed):
     draft = write_eagle(tmp_path / "head.gguf") if draft == "eagle" else tiny(draft, layers=4)
-    models, rng, prompts = engine(tiny(family), draft, context_size=256, parallel=5, **loading), random.Random(seed), []
+    models, rng, prompts = (
+        engine(tiny(family), draft, context_size=256, parallel=5, always_plans=True, **loading),
+        random.Random(seed),
+        [],
+    )
     for _ in range(24):
         prompts.append(random_prompt(rng, prompts, 120, range(5, len(TOKENS))))
     few = NO_END | dict.fromkeys(range(261, 265), 100)  # random models agree only among few tokens

@@ -38,7 +38,7 @@ def in_background(work):
 
 @pytest.mark.parametrize("speculation", [PLAIN, AUTO], ids=["plain", "guessed"])
 def test_another_reply_is_finished_while_a_mask_is_awaited(engine, tiny, kernels, gate, speculation):
-    opened = engine(tiny(), parallel=2)
+    opened = engine(tiny(), always_plans=True)
     expected = [opened.generate("a b", sampling, PLAIN).tokens for sampling in (LETTERS, FREE)]
     gate.clear()
     slow = in_background(lambda: opened.generate("a b", LETTERS, speculation))
