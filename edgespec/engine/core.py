@@ -4,9 +4,11 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from edgespec.chat.constraint import NoContinuationError
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.chat.prompt import Prompt
 from edgespec.engine import timing
@@ -16,7 +18,7 @@ from edgespec.engine.loading.loader import Models
 from edgespec.engine.loading.spec import ModelSpec
 from edgespec.engine.output import TextOutput
 from edgespec.engine.prompt_encoder import Promptable
-from edgespec.engine.request import Request
+from edgespec.engine.request import Request, depends_on_guesses
 from edgespec.engine.samplers import sampler_for
 from edgespec.engine.scheduler import Activity, Scheduler
 from edgespec.engine.stream import Stream
@@ -26,6 +28,7 @@ from edgespec.model import CacheScope
 from edgespec.progress import Progress, no_progress
 from edgespec.replies import Reply, Stats
 from edgespec.sampling.mask_threads import MaskThreads, ThreadedConstraint
+from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling, Speculation, check_count
 
 
@@ -34,6 +37,14 @@ class SpecialTokens(NamedTuple):
     bos: str
     eos: str
     infill: Mapping[str, int]  # by llama.cpp's names: pre, suf, mid, rep and sep
+
+
+def sampler_beside_others(models: Models, threads: MaskThreads, request: EngineRequest) -> Sampler:
+    """Where it may share passes, its masks are computed on other threads, so that a slow one holds nobody up."""
+    sampler = sampler_for(models, request)
+    if sampler.constraint and len(models.target.slots) > 1 and not depends_on_guesses(sampler):
+        sampler.constraint = ThreadedConstraint(sampler.constraint, threads)
+    return sampler
 
 
 class EngineCore:
@@ -74,25 +85,41 @@ class EngineCore:
     def submit(self, request: EngineRequest) -> Stream:
         """Its prompt comes from `prepare`. Bad settings are refused here, and work begins when the stream is read."""
         models, prompt = self._models, request.prompt
+        make_sampler = functools.partial(sampler_beside_others, models, self._mask_threads)
+        may_be_finished = bool(prompt.form and prompt.form.may_be_finished)
+
+        def as_new_turn() -> EngineRequest:
+            return replace(request, prompt=models.prompts.as_new_turn(prompt), make_room=None)
+
+        def start_over(first_token: int) -> tuple[Prompt, Sampler] | None:
+            """If the model adds nothing to the message that it was to continue, that message was finished."""
+            if not models.vocabulary.is_end(first_token):
+                return None
+            output.start_over(again := as_new_turn())
+            return again.prompt, make_sampler(again)
+
         with self._driver.reading():
             prediction = models.prompts.encode_prediction(request.speculation.prediction or "")
-            sampler = sampler_for(models, request)
+            try:
+                sampler = make_sampler(request)
+            except NoContinuationError:
+                if may_be_finished:
+                    return self.submit(as_new_turn())
+                raise
             reply = Reply(len(prompt.tokens), stats=Stats(kernels=models.target.kernels))
             output = TextOutput(reply, models.vocabulary, request, prediction)
         scope = CacheScope(request.cache_salt, request.reuses_cache)
-        drafting = models.speculator.drafting(request.speculation, bool(sampler.constraint), prediction, scope)
         running = Request(
             prompt,
             sampler,
-            drafting,
+            models.speculator.drafting(request.speculation, bool(sampler.constraint), prediction, scope),
             output,
             reply.stats,
             on_reading=request.on_reading,
             make_room=request.make_room,
             scope=scope,
+            start_over=start_over if may_be_finished else None,
         )
-        if sampler.constraint and self.parallel > 1 and not running.runs_alone:
-            sampler.constraint = ThreadedConstraint(sampler.constraint, self._mask_threads)
         return Stream(self, self._driver, running, output)
 
     def check(self, sampling: Sampling, speculation: Speculation) -> None:

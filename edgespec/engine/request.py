@@ -8,7 +8,7 @@ from typing import Protocol
 from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting, Round, Token
 from edgespec.errors import EdgespecError
-from edgespec.model import UNSALTED, CacheScope, Logits, Slot, rewind
+from edgespec.model import UNSALTED, CacheScope, Logits, Slot, rewind, shared_length
 from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
 from edgespec.sampling.mask_threads import MaskPendingError, ThreadedConstraint
 from edgespec.sampling.sampler import Sampler
@@ -25,6 +25,11 @@ class Output(Protocol):
         """Takes a committed token, and says whether the reply stops there."""
 
 
+def depends_on_guesses(sampler: Sampler) -> bool:
+    """Under the rejection rule a seed's text depends on the guesses, and so on what they share a pass with."""
+    return not sampler.coupled and sampler.settings.seed is not None
+
+
 @dataclass(eq=False)
 class Request:
     """Only the thread that runs the scheduler changes it, but any thread may cancel it or read it."""
@@ -38,6 +43,8 @@ class Request:
     # Is told the reply's length when the context is full, and may return a shorter prompt to go on from.
     make_room: Callable[[int], Prompt | None] | None = None
     scope: CacheScope = UNSALTED
+    # Is told the reply's first token, and may return another prompt to begin again with, and its sampler.
+    start_over: Callable[[int], tuple[Prompt, Sampler] | None] | None = None
 
     text: list[int] = field(init=False)  # the prompt, and then the committed tokens
     slot: Slot | None = None  # while it runs
@@ -61,8 +68,7 @@ class Request:
 
     @property
     def runs_alone(self) -> bool:
-        """Under the rejection rule a seed's text depends on the guesses, and so on what they share a pass with."""
-        return not self.sampler.coupled and self.sampler.settings.seed is not None
+        return depends_on_guesses(self.sampler)
 
     @property
     def unread(self) -> int:
@@ -145,6 +151,8 @@ class Request:
         self.error = self.error or round.error
         with self.failing_alone(EdgespecError), suppress(MaskPendingError):  # the rest waits for a later round
             for token in () if self.error else round.tokens(logits):
+                if self.start_over and self._starts_over(token):
+                    break
                 self._append(token)
                 if self.finish_reason:
                     break
@@ -163,6 +171,17 @@ class Request:
         except BaseException:  # its text and its output may now disagree
             self.error = EdgespecError("The reply was interrupted while another call was generating it. Ask again.")
             raise
+
+    def _starts_over(self, first: Token) -> bool:
+        start_over, self.start_over = self.start_over, None
+        if not (again := start_over and start_over(first.id)):
+            return False
+        (prompt, self.sampler), stats = again, self.stats
+        cached = min(len(self.text) - stats.prompt_tokens_read, shared_length(self.text, list(prompt.tokens)))
+        stats.prompt_tokens_read, stats.prompt_seconds = len(prompt.tokens) - cached, 0.0
+        self.make_room = None  # which would bring the first prompt back
+        self._set_text(prompt, [])
+        return True
 
     def _shorten_prompt(self, context_size: int) -> None:
         reply = self.text[self.sampler.prompt_length :]

@@ -7,13 +7,13 @@ import random
 import signal
 import stat
 import subprocess
-import sys
 from unittest.mock import Mock
 
 import pytest
 from helpers import OpenEngine, ask, check_refusal
 from servers import serving
 from tiny_models import TOKENS, write_eagle
+from warm_python import PYTHON
 
 import edgespec
 from edgespec import Loading, Sampling, Speculation
@@ -144,8 +144,9 @@ def reply_that_stops_early(model, prompt, speculation, is_finished=True):
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_rejected_guesses_are_not_saved(tiny, once, engine, folder, family, is_finished):
     model = engine(path := tiny(family, layers=3), cache_dir=folder, parallel=1)
-    prompt, wrong = model.encode(text(0, 300)), Speculation(drafter=lambda _: [9, 9, 9], draft_length=3)
+    prompt, wrong = model.encode(text(0, 300)), Speculation(methods=(), drafter=lambda _: [9, 9, 9], draft_length=3)
     following = [*prompt, *reply_that_stops_early(model, prompt, wrong, is_finished).tokens, 7]
+    assert [prefix_files.read_head(file).tokens for file in folder.iterdir()] == [following[:-2]]
     reply = once(path, following)
     assert reply.stats.prompt_tokens_read == 2 and reply.tokens == once(path, following, cache_dir=None).tokens
 
@@ -230,7 +231,7 @@ def test_a_kill_while_saving_loses_only_that_entry(tiny, once, folder):
         "    engine.chat(sys.argv[3], edgespec.Sampling(max_tokens=1))"
     )
     longer = text(0) + text(1)
-    assert subprocess.run([sys.executable, "-c", program, path, folder, longer]).returncode == -signal.SIGKILL
+    assert subprocess.run([PYTHON, "-c", program, path, folder, longer]).returncode == -signal.SIGKILL
     os.utime(left := next(folder.glob(f"{disk_cache.SCRATCH}*")), (0, 0))
     assert 600 < once(path, longer).stats.prompt_tokens_read < 650 and not left.exists()
 
