@@ -14,8 +14,6 @@ from edgespec.settings import Loading
 
 if TYPE_CHECKING:
     from edgespec.llama.files.header import Header
-    from edgespec.llama.files.model_file import ModelFile
-    from edgespec.llama.placement import Placement
 
 Rows = Iterator[tuple[str, str]]
 
@@ -28,13 +26,13 @@ def inspect(model: str, draft: str | None) -> None:
 
     With --draft, the exit status is 1 if that file cannot draft for it.
     """
-    from edgespec.llama.files.header import Header
     from edgespec.store import drafts
+    from edgespec.store.model_files import read_header
 
     aborts.report()
-    target = Header(local_file(model))
+    target = read_header(local_file(model))
     fits, verdict = judge(target, draft) if draft not in (None, "auto") else (True, drafts.advice(target))
-    table = terminal.columns([*describe(target), *assess(target.path), ("draft", verdict)])
+    table = terminal.columns([*describe(target), *outlook(model, target.path), ("draft", verdict)])
     terminal.write(terminal.wrapped(table, sys.stdout) + "\n")
     if not fits:
         raise click.exceptions.Exit(1)
@@ -73,43 +71,24 @@ def describe(model: "Header") -> Rows:
     )
 
 
-def assess(path: Path) -> Rows:
+def outlook(name: str, path: Path) -> Rows:
     """How it would run here, alone and with the default settings."""
-    from edgespec.engine.loading.memory_plan import MemoryPlanner
-    from edgespec.llama.files.model_file import ModelFile
+    from edgespec.engine.loading.assessment import assess
+    from edgespec.engine.loading.spec import ModelSpec
     from edgespec.machine import memory
-    from edgespec.store import ollama
 
     try:
-        with ollama.explaining(path), closing(ModelFile(path)) as file:
-            notices: list[str] = []
-            plan = MemoryPlanner(file, Loading(parallel=1)).plan(None, notices.append)
-            rows = list(guarantee(file, plan.target))
+        found = assess(ModelSpec(name, path, loading=Loading(parallel=1)))
     except EdgespecError as error:
         yield "runs here", f"no. {error}"
         return
-    sizes = f"{memory.in_words(plan.needs.total)} of the {memory.in_words(memory.available())} available"
-    yield "runs here", " ".join([f"yes, in {sizes}, with a context of {plan.target.context_size:,}.", *notices])
-    yield from rows
-
-
-def guarantee(file: "ModelFile", placement: "Placement") -> Rows:
-    """As far as the file shows. The statistics of a reply say whether it held."""
-    from edgespec.llama import runtime
-    from edgespec.llama.cache.traits import traits_of
-    from edgespec.store.draft_gains import FAST_TYPES
-
-    kernels, slow = placement.kernels, [kind for kind in file.weight_types if kind not in FAST_TYPES]
-    rest = f", and llama.cpp's own for {', '.join(slow)}" * bool(slow)
-    yield "kernels", kernels.chosen_set() + rest if kernels else f"llama.cpp's own: {runtime.start()}"
-    obstacles = {
-        "it runs on llama.cpp's own kernels, where speculation also gains little": slow or not kernels,
-        "it has recurrent layers, so its drafts are short chains": not traits_of(file.skeleton).can_fork,
-        "some layers run on a GPU": placement.offloaded_layers,
-    }
-    reasons = "; ".join(reason for reason, holds in obstacles.items() if holds)
-    outside = f"none: {reasons}. Speculation may change a close choice of token, and requests take turns."
-    yield "guarantee", outside if reasons else "the same text with and without speculation; `edgespec check` tests it"
+    sizes = f"{memory.in_words(found.memory)} of the {memory.in_words(memory.available())} available"
+    yield "runs here", " ".join([f"yes, in {sizes}, with a context of {found.context_size:,}.", *found.notices])
+    yield "kernels", found.kernels
+    if reasons := "; ".join(found.obstacles):
+        yield "guarantee", f"none: {reasons}. Speculation may change a close choice of token, and requests take turns."
+    else:
+        yield "guarantee", "the same text with and without speculation; `edgespec check` tests it"
 
 
 def judge(target: "Header", name: str) -> tuple[bool, str]:

@@ -22,10 +22,9 @@ def make_draft(model: str, output: Path, drop: int | None, kind: str | None, thr
     target, _ = files.find_models(model)
 
     from edgespec.selfdraft import make
-    from edgespec.store import ollama
 
     aborts.report()
-    with ollama.explaining(target), terminal.progress_bars() as progress:
+    with terminal.progress_bars() as progress:
         report = make.make_draft(target, output, drop, kind, threads, progress, terminal.notify)
     terminal.tell(
         f"Dropped {len(report.dropped)} of {report.layers} layers: {', '.join(map(str, report.dropped))}.", ""

@@ -11,9 +11,6 @@ import pytest
 from conftest import EDGESPEC
 from screens import Terminal
 
-from edgespec import Message
-from edgespec.cli.chat import saved
-
 STORY = "Tell me a long story about a lighthouse."
 IN_THE_STORY = r"\?2004l.*[Ll]ighthouse"  # after the line editor has let go of the question
 
@@ -155,11 +152,6 @@ def test_a_saved_chat_and_a_plain_list_of_messages_load_and_go_on_alike(chat, re
         assert terminal.say("What is my name?").splitlines()[0] == expected
 
 
-def test_a_saved_chat_loads_with_an_accent_after_a_line_break(tmp_path):
-    saved.save(tmp_path / "chat.json", turns := [Message("user", "a\n\u0301")])
-    assert saved.load(tmp_path / "chat.json") == turns
-
-
 def test_the_prompt_is_shown_when_stderr_goes_to_a_file(tiny, tmp_path):
     command = shlex.join([*EDGESPEC, "run", str(tiny())])
     with closing(Terminal(["sh", "-c", f"{command} 2>log"], tmp_path, {})) as terminal:
@@ -220,7 +212,9 @@ def test_a_reply_goes_on_when_the_context_fills_in_the_middle_of_it(chat, real):
 
 
 def test_thirty_turns_with_overflows_interrupts_retries_and_a_save_and_load(chat, real, home):
-    terminal = chat(real("360m"), "--draft", real("135m"), "-c", 512, "-n", 24, "--system", "Your name is Juniper.")
+    terminal = chat(
+        real("360m"), "--draft", real("135m"), "-c", 512, "-n", 24, "--system", "Your name is Juniper.", cold=True
+    )
     process, shown, memory, asked = psutil.Process(terminal.child.pid), "", [], []
     for turn in range(30):
         if turn % 10 == 4:

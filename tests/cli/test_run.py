@@ -141,8 +141,10 @@ def test_wrong_usage_names_the_option(cli, flags):
 
 @pytest.mark.skipif(bool(devices.gpus()), reason="this build has a GPU")
 @pytest.mark.parametrize("flag", ["--gpu-layers", "--draft-gpu-layers"])
-def test_gpu_layers_without_a_gpu(cli, tiny, flag):
-    check_refusal(cli("run", tiny(), "--draft", tiny(), "-p", "hi", flag, 4), 1, "GPU", "CMAKE_ARGS")
+def test_gpu_layers_without_a_gpu_get_a_notice(cli, tiny, flag):
+    command = "run", tiny(), "--draft", tiny(), "-p", "hi", *GREEDY
+    done = cli(*command, flag, 99)
+    assert (done.returncode, done.stdout) == (0, cli(*command).stdout) and "finds no GPU" in done.stderr
 
 
 @pytest.fixture

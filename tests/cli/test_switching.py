@@ -11,10 +11,12 @@ import gguf
 import numpy as np
 import psutil
 import pytest
+from conftest import EDGESPEC
 from helpers import EIGHT, PLAIN, ask, check_refusal
 from screens import Terminal, emulate, text_of
 from tiny_families import WIDTH
 from tiny_models import finish
+from warm_python import PYTHON
 
 from edgespec import EdgespecError
 from edgespec.cli.run import run as run_command
@@ -120,7 +122,9 @@ def test_an_adapter_changes_the_text_by_its_scale_and_speculation_does_not(tiny,
 
     model, adapter = tiny(), write_adapter(tmp_path / "lora.gguf")
     assert tokens() == tokens(lora={adapter: 0}) != tokens(lora={adapter: 1}) == tokens(EIGHT, lora={adapter: 1})
-    ours, stock = (engine(model, lora={adapter: 1}, kernels=kind).slot.feed([5, 6, 7], 1) for kind in ("auto", "stock"))
+    ours, stock = (
+        engine(model, lora={adapter: 1}, kernels=kind, parallel=1).slot.feed([5, 6, 7], 1) for kind in ("auto", "stock")
+    )
     assert np.abs(ours - stock).max() < 0.05 * np.abs(stock).max()
 
 
@@ -216,7 +220,7 @@ def test_a_chats_name_may_be_a_folders_or_quoted_and_the_latest_is_the_last_save
 )
 def test_tables_and_all_errors_break_between_words(cli, tiny, tmp_path, user_home, arguments):
     command = [*arguments, tiny().name]
-    with closing(Terminal([sys.executable, "-m", "edgespec", *command], tmp_path, {"COLUMNS": "50"})) as terminal:
+    with closing(Terminal([*EDGESPEC, *command], tmp_path, {"COLUMNS": "50"})) as terminal:
         shown = text_of(emulate(terminal.child.read(), 50))
     piped = cli(*command, cwd=tmp_path)
     assert words_in(shown) == words_in(piped.stdout + piped.stderr)
@@ -324,5 +328,5 @@ main()
 def test_sigterm_leaves_no_scratch_files(tiny, tmp_path):
     (folder := tmp_path / "out").mkdir()
     arguments = ["make-draft", tiny(layers=8), "-o", folder / "draft.gguf"]
-    process = subprocess.run([sys.executable, "-c", TERMINATED_WITH_A_SCRATCH_FILE, *arguments])
+    process = subprocess.run([PYTHON, "-c", TERMINATED_WITH_A_SCRATCH_FILE, *arguments])
     assert process.returncode == -signal.SIGTERM and not any(folder.iterdir())
