@@ -1,11 +1,12 @@
 """A rough guess at what a draft gains, before it has run. It only ranks files; the planner then measures."""
 
-import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from edgespec.llama.files.header import Header
 from edgespec.llama.tokens import vocabulary_match
@@ -24,37 +25,47 @@ SLOW_TYPE_COST = 2.5
 FAST_TYPES = frozenset(
     ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4")
 ) | {"f16", "bf16", "f32"}
+Floats = NDArray[np.float64]
+
+
+class Prospects:
+    """Of some drafts, as arrays with a place for each, since a store has many pairs of models."""
+
+    def __init__(self, drafts: Sequence[Outline]) -> None:
+        costs = (draft.sizes_read[0] * (1 if draft.main_type in FAST_TYPES else SLOW_TYPE_COST) for draft in drafts)
+        self._sizes = np.fromiter(costs, np.float64)
+        self._acceptances = {
+            case: np.array([acceptance_for(draft, *case) for draft in drafts])
+            for case in itertools.product((True, False), repeat=2)
+        }
+
+    def gains(self, target: Outline, shares_vocabulary: bool) -> Floats:
+        return gains_of(target, self._acceptances[target.is_chat_model, shares_vocabulary], self._sizes)
 
 
 def expected_gain(target: Header, draft: Header) -> float:
     """The speed-up over plain decoding."""
-    return gains_if(outline_of(target), [outline_of(draft)], vocabulary_match.is_shared(target, draft))[0]
+    return float(Prospects([outline_of(draft)]).gains(outline_of(target), vocabulary_match.is_shared(target, draft))[0])
 
 
-def gains_if(target: Outline, drafts: Sequence[Outline], shares_vocabulary: bool) -> list[float]:
-    def acceptance(draft: Outline) -> float:
-        if draft.record:
-            return draft.record.acceptance
-        if draft.is_head:
-            return PUBLISHED_HEAD
-        lost = OTHER_TRAINING * (target.is_chat_model != draft.is_chat_model)
-        return acceptance_of(draft.parameters, shares_vocabulary) - lost
-
-    sizes = [draft.sizes_read[0] * (1 if draft.main_type in FAST_TYPES else SLOW_TYPE_COST) for draft in drafts]
-    return gains_of(target, list(map(acceptance, drafts)), sizes)
+def acceptance_for(draft: Outline, target_is_chat_model: bool, shares_vocabulary: bool) -> float:
+    if draft.record:
+        return draft.record.acceptance
+    if draft.is_head:
+        return PUBLISHED_HEAD
+    lost = OTHER_TRAINING * (target_is_chat_model != draft.is_chat_model)
+    return acceptance_of(draft.parameters, shares_vocabulary) - lost
 
 
-@functools.lru_cache(4096)
 def acceptance_of(parameters: float, shares_vocabulary: bool) -> float:
-    doublings = min(max(math.log2(parameters / USUAL_PARAMETERS), -MOST_DOUBLINGS), MOST_DOUBLINGS)
+    doublings = min(max(math.log2(max(parameters, 1) / USUAL_PARAMETERS), -MOST_DOUBLINGS), MOST_DOUBLINGS)
     return USUAL_ACCEPTANCE + PER_DOUBLING * doublings - OTHER_VOCABULARY * (not shares_vocabulary)
 
 
-def gains_of(target: Outline, acceptances: Sequence[float], sizes: Sequence[float]) -> list[float]:
-    """Of drafts whose steps read these numbers of bytes. They go as arrays, since a store has many pairs of models."""
+def gains_of(target: Outline, acceptances: ArrayLike, sizes: ArrayLike) -> Floats:
+    """Of drafts whose steps read these numbers of bytes. A wider pass of the target may wake more experts."""
     step = target.sizes_read[0]
-    costs = [cost * size / step for cost, size in zip(PASS_COSTS, target.sizes_read, strict=True)]  # experts wake
-    chances: Any = np.array(acceptances)
-    step_costs: Any = STEP_OVERHEAD + SMALL_MODEL_COST * np.array(sizes) / step
-    gains: list[float] = np.max(theory.speed_ups(chances, step_costs, costs)[1:], axis=0).tolist()
-    return gains
+    costs = [cost * size / step for cost, size in zip(PASS_COSTS, target.sizes_read, strict=True)]
+    chances: Any = np.asarray(acceptances)  # the theory's arithmetic holds for arrays too
+    step_costs: Any = STEP_OVERHEAD + SMALL_MODEL_COST * np.asarray(sizes) / step
+    return np.asarray(np.max(theory.speed_ups(chances, step_costs, costs)[1:], axis=0))

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from edgespec.errors import EdgespecError
 from edgespec.store import published
-from edgespec.store.draft_gains import gains_if
+from edgespec.store.draft_gains import Prospects
 from edgespec.store.local import LocalModel
 from edgespec.store.outlines import Outline, Outlines
 
@@ -33,38 +35,44 @@ class DraftSearch:
                 is_wanted = real not in self.files and os.path.getsize(real) <= largest
                 if is_wanted and (outline := outlines.of(model.path)) and outline.main_type:
                     self.files[real] = model.name, outline
+        self._named = list(self.files.values())
+        drafts = [outline for _, outline in self._named]
+        self._prospects, self._sizes = Prospects(drafts), np.array([draft.size for draft in drafts])
+        self._can_read_text = np.array([draft.is_chat_model and not draft.is_head for draft in drafts], np.bool_)
+        # A distilled draft is better than the model that it came from, which its record cannot show.
+        self._is_distilled = np.array([bool(d.record and d.record.kind == "distill") for d in drafts], np.bool_)
 
     def candidates(self, target: Outline) -> Iterator[tuple[str, Path]]:
-        """The files that fit and may pay, best first.
-
-        Comparing vocabularies is slow. So a file is ranked twice, as if it had the target's and as if not, and which
-        of the two holds is found out only when its turn comes.
-        """
-        small = [file for file in self.files.values() if file[1].size <= LARGEST_SHARE * target.sizes_read[0]]
-        drafts, ranks = [draft for _, draft in small], []
-        for is_shared in (True, False):
-            for place, (draft, gain) in enumerate(zip(drafts, gains_if(target, drafts, is_shared), strict=True)):
-                if is_shared or (draft.is_chat_model and not draft.is_head and gain >= LEAST_GAIN):
-                    is_distilled = draft.record and draft.record.kind == "distill"  # and so better than its original
-                    ranks.append((not is_distilled, -gain, place, is_shared))
+        """The files that fit and may pay, best first."""
         fingerprint = functools.cache(lambda: self._outlines.fingerprint(target))
-        heads = functools.cache(lambda: self._published_heads(target))
+        beside = self._beside.get(os.path.realpath(target.path), [])
+        heads = functools.cache(lambda: published.heads_beside(target.path, beside))
 
-        def fits(draft: Outline, is_shared: bool) -> bool:
+        def fits(draft: Outline, shares_vocabulary: bool) -> bool:
             if draft.record and draft.record.target_fingerprint != fingerprint():
                 return False
             # A published head does not say which model it is for, so it must come from the target's repository.
             if draft.is_head and not draft.record and not any(map(draft.path.samefile, heads())):
                 return False
-            if self._outlines.share_vocabulary(target, draft) != is_shared:
+            if self._outlines.share_vocabulary(target, draft) != shares_vocabulary:
                 return False
             return not (draft.is_head or draft.record) or self._outlines.match(target, draft)
 
-        for _, _, place, is_shared in sorted(ranks):
-            name, draft = small[place]
-            with suppress(EdgespecError, OSError):
-                if fits(draft, is_shared):
+        for place, shares_vocabulary in self._ranking(target):
+            name, draft = self._named[place]
+            try:
+                if fits(draft, shares_vocabulary):
                     yield name, draft.path
+            except (EdgespecError, OSError):
+                continue
 
-    def _published_heads(self, target: Outline) -> list[Path]:
-        return published.heads_beside(target.path, self._beside.get(os.path.realpath(target.path), []))
+    def _ranking(self, target: Outline) -> Iterator[tuple[int, bool]]:
+        """Each file's place, and whether it is taken to have the target's vocabulary.
+
+        Comparing vocabularies is slow. So a file is ranked for both cases, and checked only when its turn comes.
+        """
+        related, foreign = (self._prospects.gains(target, shares_vocabulary) for shares_vocabulary in (True, False))
+        is_small = self._sizes <= LARGEST_SHARE * target.sizes_read[0]
+        places, is_foreign = np.nonzero(np.c_[is_small, is_small & self._can_read_text & (foreign >= LEAST_GAIN)])
+        order = np.lexsort((-np.c_[related, foreign][places, is_foreign], ~self._is_distilled[places]))
+        return zip(places[order].tolist(), (is_foreign[order] == 0).tolist(), strict=True)

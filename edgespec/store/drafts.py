@@ -80,7 +80,7 @@ def to_pull(target: Header) -> catalog.Entry | None:
     drafts, outline = [entries[draft] for draft in (*relatives, FOR_ANY_MODEL)], outline_of(target)
     acceptances = [acceptance_of(draft.billions * 1e9, draft.name in relatives) for draft in drafts]
     gains = gains_of(outline, acceptances, [draft.rough_size for draft in drafts])
-    return drafts[gains.index(max(gains))] if max(gains) >= LEAST_GAIN else None
+    return drafts[gains.argmax()] if gains.max() >= LEAST_GAIN else None
 
 
 def how_to_pull(entry: catalog.Entry) -> str:

@@ -62,10 +62,11 @@ def remember(path: Path) -> bool:
 def gguf_files(folder: Path) -> list[str]:
     """Whole models, by their first parts, relative to `folder`."""
     files = {
-        (Path(parent) / name).relative_to(folder).as_posix()
+        os.path.relpath(path, folder).replace(os.sep, "/")
         for parent, _, names in os.walk(folder)
         for name in names
-        if name.lower().endswith(".gguf") and "mmproj" not in name and os.path.isfile(Path(parent) / name)
+        if name.lower().endswith(".gguf") and "mmproj" not in name
+        if os.path.isfile(path := os.path.join(parent, name))
     }
     return sorted(file for file in files if parts_of(file)[0] == file and files.issuperset(parts_of(file)))
 

@@ -12,7 +12,7 @@ def parts_of(name: str) -> list[str]:
 
 
 def paths_of(model: Path) -> list[Path]:
-    return [model.with_name(name) for name in parts_of(model.name)] if model.name else [model]
+    return [model if name == model.name else model.with_name(name) for name in parts_of(model.name)]
 
 
 def without_part(name: str) -> str:
