@@ -11,7 +11,7 @@ import pytest
 from helpers import OpenEngine
 from tiny_models import CONTROLS, TOKENS, write_model
 
-from edgespec import ChatOptions, Sampling, Speculation
+from edgespec import Sampling, Speculation
 from edgespec.server.service import Service
 from edgespec.server.web import app, guards, jobs, listening, metrics
 
@@ -97,8 +97,8 @@ class Scripted(OpenEngine):
 
 @contextmanager
 def serving_in_process(engine, api_key=None, max_queue=64, **settings):
-    settings = {"options": ChatOptions()} | settings
-    service = Service(engine.core, "scripted", Sampling(temperature=0, max_tokens=400), Speculation(), **settings)
+    settings = {"sampling": Sampling(temperature=0, max_tokens=400), "speculation": Speculation()} | settings
+    service = Service(engine.core, "scripted", **settings)
     queue = jobs.Jobs(engine.parallel, max_queue, metrics.Metrics(engine.core))
     server = listening.Server(app.make_app(service, queue, guards.Access(api_key)), queue, 30)
     with listening.listen("127.0.0.1", 0) as socket, ExitStack() as stack:

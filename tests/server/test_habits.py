@@ -7,6 +7,8 @@ from scripted import TEMPLATE, Scripted, serving_in_process, write_agent
 from servers import check_error
 from tiny_models import CONTROLS, TOKENS, write_model
 
+from edgespec import Sampling
+
 ASK = [{"role": "user", "content": "Hi"}]
 FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
 TEXT = "1. Mango, 2. Pear."
@@ -120,6 +122,13 @@ def test_a_whole_number_may_be_written_as_a_float(server):
     assert complete(server, prompt=[5.0, 6.0], n_predict=1.0, n_probs=2.0)["tokens_evaluated"] == 2
     assert server.http.post("/detokenize", json={"tokens": [4.0]}).json() == {"content": "<|im_end|>"}
     check_error(server.http.post("/completion", json={"prompt": "a", "n_predict": 2.5}), 400, "n_predict")
+
+
+def test_a_requests_constraint_replaces_the_servers(server):
+    banned = {TOKENS.index("<0x37>"): -100}
+    defaults = Sampling(temperature=0, grammar='root ::= "7" | "8"', logit_bias=banned)
+    with serving_in_process(server.engine, sampling=defaults) as other:
+        assert (said(other), said(other, json_schema={"const": 9})) == ("8", "9")
 
 
 def test_a_prediction_is_cut_to_fit(server):

@@ -100,6 +100,14 @@ def test_a_large_or_hopeless_request_gets_a_400_that_names_the_cause_in_little_m
     assert peak_memory(server) - before < 250 << 20
 
 
+@pytest.mark.skipif(not psutil.LINUX, reason="reads the peak from /proc")
+def test_the_pieces_of_a_long_text_take_little_memory(server):
+    before = peak_memory(server)
+    response = server.http.post("/tokenize", json={"content": "1 " * 750_000, "with_pieces": True})
+    assert response.content.count(b'"piece"') >= 1_500_000 and response.content.endswith(b"}]}")
+    assert peak_memory(server) - before < 100 << 20
+
+
 def test_tens_of_thousands_of_messages_are_refused_as_too_long(server):
     for count in (40_000, 110_000):
         response = server.http.post(

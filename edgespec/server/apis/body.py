@@ -188,9 +188,11 @@ class Body(Fields):
             given = {name: value for name, value in given.items() if not name.startswith("dry_")}
         given |= {"top_k": self.top_k and max(0, self.top_k), "stop": stops_of(self.stop, "stop")}
         given |= {"max_tokens": self._limit(), "grammar": self._grammar(), "json_schema": self._schema()}
-        given["logit_bias"] = biases_of(self.logit_bias, service)
+        given["logit_bias"] = None if self.logit_bias is None else biases_of(self.logit_bias, service)
         given |= self.own_settings(service.sampling) | settings_of_samplers(self.samplers)
         settings = vars(service.sampling) | {name: value for name, value in given.items() if value is not None}
+        if given["grammar"] or given["json_schema"] is not None:  # either replaces both of the server's
+            settings |= {"grammar": given["grammar"], "json_schema": given["json_schema"]}
         if self.seed is not None:
             settings["seed"] = None if self.seed in RANDOM_SEEDS else self.seed % 2**64
         if self.stop_token_ids:
@@ -292,7 +294,7 @@ def stops_of_tokens(given: list[Any], service: Service) -> list[str]:
 
 def biases_of(given: object, service: Service) -> dict[int, float]:
     """llama-server also takes a list of pairs, a text for its tokens, and false for a ban."""
-    pairs: Any = list(given.items()) if isinstance(given, dict) else [] if given is None else given
+    pairs: Any = list(given.items()) if isinstance(given, dict) else given
     refusal = ApiError(400, "logit_bias must map token ids to numbers from -100 to 100.", "logit_bias")
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise refusal

@@ -13,10 +13,8 @@ from edgespec.server.apis.llama_completions import settings_of
 from edgespec.server.apis.messages import MessagesBody
 from edgespec.server.apis.responses import ResponsesBody
 from edgespec.server.apis.shape import Json
-from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
 
-MAX_DETOKENIZED = 1 << 20  # tokens
 AT_ONCE = 8192  # tokens in each part of a response
 Answer = Json | Iterator[bytes]  # or its JSON in parts, if it may be far larger than the request
 
@@ -57,11 +55,7 @@ def listed(tokens: "array[int]", entries: dict[int, str]) -> Iterator[bytes]:
 
 
 def detokenize(service: Service, data: bytes) -> Answer:
-    tokens = list(map(whole, parse(Tokens, data).tokens))
-    if len(tokens) > MAX_DETOKENIZED:
-        raise ApiError(
-            400, f"tokens has {len(tokens):,} ids, and the limit is {MAX_DETOKENIZED:,}. Send fewer.", "tokens"
-        )
+    tokens = map(whole, parse(Tokens, data).tokens)
     return {"content": service.engine.decode(tokens, with_controls=True)}
 
 

@@ -22,6 +22,7 @@ STOPPING = ApiError(503, "The server is stopping.")
 PREPARING_AT_ONCE = 4  # requests that are parsed, tokenised or given their grammars
 ABANDONED_AT_ONCE = 4  # further threads, in which native code may finish for a client that has left
 READY_AHEAD = 16  # waiting requests that are prepared. The others are kept as their bodies, which take far less memory
+LARGE_BODY = 1 << 20  # bytes. Larger ones are prepared in turns: llama.cpp tokenises in 80 times the text's memory
 MAX_HELD_BYTES = 128 << 20  # of the bodies of all open requests
 
 
@@ -71,6 +72,8 @@ class Job:
                 return work()
 
         async def run() -> Result:
+            if self.held_bytes > LARGE_BODY:
+                return await self.loop.run_in_executor(self._jobs.thread_for_large, cancellable)
             async with self._jobs.preparing:
                 return await self.loop.run_in_executor(self._jobs.threads, cancellable)
 
@@ -131,6 +134,7 @@ class Jobs:
         self.held_bytes = 0
         self.preparing = asyncio.Semaphore(PREPARING_AT_ONCE)
         self.threads = ThreadPoolExecutor(PREPARING_AT_ONCE + ABANDONED_AT_ONCE, "prepare")
+        self.thread_for_large = ThreadPoolExecutor(1, "prepare-large")
         self._line: dict[Job, None] = {}  # those that generate, in the order of their arrival
         self._inbox: queue.SimpleQueue[tuple[Stream, Choice] | None] = queue.SimpleQueue()
         self._is_closed = False
