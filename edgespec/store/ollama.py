@@ -1,15 +1,12 @@
 """What Ollama keeps beside a model's weights: the parts of its Modelfile."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from edgespec.errors import EdgespecError, SetupError
-from edgespec.llama.files.header import DAMAGED, TOO_NEW
-from edgespec.store import catalog, local
+from edgespec.errors import SetupError
+from edgespec.store import local
 from edgespec.store.local import UNREADABLE
 
 
@@ -61,24 +58,3 @@ def why_no_template(path: Path) -> str | None:
                 "template with --chat-template-file, or pull a GGUF file of the model from the hub, or use --raw."
             )
     return None
-
-
-@contextmanager
-def explaining(path: Path) -> Iterator[None]:
-    """Ollama checks what it downloads. So a whole file of its that does not load is in a form of its own."""
-    try:
-        yield
-    except EdgespecError as error:
-        names = [model.name for model in local.in_ollama() if model.path == path]
-        if not names or not str(error).endswith((DAMAGED, TOO_NEW)):
-            raise
-        source = "hf.co/OWNER/REPO"
-        with suppress(EdgespecError):
-            source = next((name for name in names if catalog.look_up(name)), source)
-        cause = str(error).removesuffix(DAMAGED).removesuffix(TOO_NEW).partition(f"{path}: ")[2].rstrip(". ")
-        raise SetupError(
-            f"Ollama keeps {names[0]} in a form that only it loads ({cause}). "
-            f"`edgespec pull {source}` fetches a GGUF file of the model from the hub."
-            + " If that fails too, the model is too new: upgrade edgespec."
-            * str(error).endswith(TOO_NEW)
-        ) from error

@@ -1,5 +1,6 @@
 """Most of a launch is the import of the hub's library. So here it is pointed at the mock, and runs in this process."""
 
+import io
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 import warm_python
 from huggingface_hub import constants, hf_api
 
+from edgespec.cli import aborts
 from edgespec.cli.main import exit_status
 
 
@@ -31,15 +33,17 @@ def hub(hub, monkeypatch):
 
 
 @pytest.fixture
-def cli(cli, user_home, capsys):
-    """Launches only a command that loads a model, or that is given options for its process."""
+def cli(cli, user_home, capsys, monkeypatch):
+    """Launches only a command that is given options for its process."""
+    monkeypatch.setattr(aborts, "report", lambda *_: None)  # it would hold for the rest of this process
 
     def run(*arguments, **options):
-        if options or arguments[0] not in ("pull", "list", "rm"):
+        if options:
             return cli(*arguments, **options)
         capsys.readouterr()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "argv", ["edgespec", *map(str, arguments)])
+            patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
             return subprocess.CompletedProcess(arguments, exit_status(), *capsys.readouterr())
 
     return run

@@ -214,6 +214,7 @@ def test_any_other_failure_of_the_converter_is_one_message(cli, save, tmp_path, 
 
 
 def test_ctrl_c_stops_the_converter_which_ran_no_code_of_the_folder(save, tmp_path, home, monkeypatch):
+    """In a new process, but with a stand-in for the converter that is quick to start."""
     stages = []
 
     def interrupt(stage, _done, _total):
@@ -221,10 +222,15 @@ def test_ctrl_c_stops_the_converter_which_ran_no_code_of_the_folder(save, tmp_pa
         if stages.count("Converting") == 2:  # the converter has begun to write
             raise KeyboardInterrupt
 
+    (stand_in := tmp_path / "converter").mkdir()
+    (stand_in / "transformers.py").write_text("class AutoTokenizer: from_pretrained = None")
+    program = "import csv, signal, sys; open(sys.argv[3].partition('=')[2], 'w'); print('Writing: 1%', flush=True)"
+    (stand_in / "convert_hf_to_gguf.py").write_text(f"{program}; signal.pause()")
     save(folder := tmp_path / "saved")
-    for module in ("numpy", "gguf", "transformers"):
+    for module in ("csv", "transformers"):
         (folder / f"{module}.py").write_text("raise SystemExit('the code in the folder ran')")
     monkeypatch.chdir(folder)
+    monkeypatch.setattr(source, "fetch", lambda _: stand_in)
     monkeypatch.setattr(process, "run_python", run_python)
     others = psutil.Process().children()
     with pytest.raises(KeyboardInterrupt):

@@ -13,6 +13,11 @@ from edgespec.store import drafts, gguf_files, header_cache, trained, trial
 FOREIGN = [*TOKENS[:-50], *reversed(TOKENS[-50:])]
 
 
+def enlarge(model):
+    os.truncate(model, 8_000_000)
+    return model
+
+
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the files whose headers were read, or that were tried in a process of their own."""
@@ -27,8 +32,8 @@ def reads(monkeypatch):
 @pytest.fixture
 def store(home, user_home, tiny, reads):
     (folder := home / "models").mkdir(parents=True)
-    for name, options in {"target": {"layers": 12}, "small": {"layers": 2}}.items():
-        tiny(**options).rename(folder / f"{name}.gguf")
+    shutil.copy(tiny(layers=2).rename(folder / "small.gguf"), folder / "target.gguf")
+    enlarge(folder / "target.gguf")
     return folder
 
 
@@ -46,9 +51,9 @@ def test_a_second_list_reads_no_header_and_a_new_model_only_its_own(store, liste
         tiny(layers=1, **options).rename(store / f"{name}.gguf")
     (store / "truncated.gguf").write_bytes((store / "small.gguf").read_bytes()[:-100])
     (repository := store / "hf.co/maker/m").mkdir(parents=True)
-    tiny(layers=12, seed=1).rename(repository / "m-Q8_0.gguf")
+    enlarge(tiny(seed=1).rename(repository / "m-Q8_0.gguf"))
     write_eagle(repository / "eagle3-m-Q8_0.gguf")
-    other, small = Header(tiny(layers=12, seed=2).rename(store / "other.gguf")), Header(store / "small.gguf")
+    other, small = Header(enlarge(tiny(seed=2).rename(store / "other.gguf"))), Header(store / "small.gguf")
     record = gguf_files.typed(trained.Record("distill", "Other", trained.fingerprint(other), 0.5).metadata())
     tensors = gguf_files.copy_tensors(small, list(small.tensors))
     gguf_files.write_gguf(store / "tuned.gguf", gguf_files.copy_metadata(small.path) | record, tensors)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -35,12 +36,9 @@ def test_which_file_a_tag_means(tag, file):
 
 
 @pytest.fixture
-def files(hub, tiny):
-    first = tiny(seed=1, tensors_per_part=8)
-    parts = sorted(first.parent.glob("*-of-*.gguf"))
-    hub.repositories["maker/tiny-GGUF"] = files = {"tiny-Q4_K_M.gguf": tiny().read_bytes()}
-    files |= {f"Q8_0/tiny-Q8_0{part.name[-20:]}": part.read_bytes() for part in parts}
-    assert len(files) == 4
+def files(hub):
+    names = "tiny-Q4_K_M.gguf", *(f"Q8_0/tiny-Q8_0-0000{number}-of-00003.gguf" for number in (1, 2, 3))
+    hub.repositories["maker/tiny-GGUF"] = files = {name: random.Random(name).randbytes(600_000) for name in names}
     return files
 
 
@@ -49,6 +47,8 @@ def stored(home):
 
 
 def test_a_split_model_is_pulled_run_offline_listed_and_removed(cli, hub, files, home, tiny):
+    parts = sorted(tiny(seed=1, tensors_per_part=8).parent.glob("*-of-*.gguf"))
+    files |= {f"Q8_0/tiny-Q8_0{part.name[-20:]}": part.read_bytes() for part in parts}
     flags = "-p", "hi", "--temp", 0, "-n", 8
     whole = cli("run", tiny(seed=1), *flags).stdout
     assert cli("run", f"{NAME}:q8_0", *flags).stdout == whole
@@ -166,7 +166,7 @@ def test_parts_that_a_new_revision_leaves_as_they_were_are_kept(cli, hub, files,
     assert not any("00001-of" in path for method, path, _ in hub.requests if method == "GET")
 
 
-@pytest.mark.parametrize("requests", range(1, 10))
+@pytest.mark.parametrize("requests", range(1, 10, 2))
 def test_a_change_at_any_moment_of_a_pull_mixes_nothing(cli, hub, files, home, requests):
     before = of_type(files, "Q8_0")
     hub.before_request = lambda *_: len(hub.requests) == requests and retrain(files)

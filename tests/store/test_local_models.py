@@ -107,7 +107,9 @@ def test_list_and_bench_know_the_draft_that_run_would_take(cli, tiny, user_home,
     put(tiny(layers=1, tokens=FOREIGN), home / "models/foreign.gguf")
     rows = json.loads(cli("list", "--json").stdout)
     assert {row["name"]: row["draft"] for row in rows} == {"target.gguf": "foreign.gguf", "foreign.gguf": None}
-    done = cli("bench", home / "models/target.gguf", "--spec", "draft", "--kernels", "auto", "-n", 2)
+    (prompts := home / "prompts.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "hi"}]}))
+    flags = "--spec", "draft", "--kernels", "auto", "-n", 2, "--prompts", prompts
+    done = cli("bench", home / "models/target.gguf", *flags)
     assert "draft with foreign.gguf" in done.stdout, done.stderr
 
 
