@@ -1,10 +1,11 @@
 """What a template can take. That is found out by trying, as in llama.cpp, and only when it matters."""
 
 import functools
+import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from edgespec.chat import reasoning
 from edgespec.chat.jinja import Jinja, Json
 from edgespec.errors import EdgespecError
 
@@ -14,6 +15,10 @@ AS_PART = "content"  # in place of a key for reasoning: it is a part of the cont
 
 def said(role: str, content: str = "?") -> Json:
     return {"role": role, "content": content}
+
+
+def common_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 - these are no paths
 
 
 class Form(NamedTuple):
@@ -70,6 +75,10 @@ class Abilities:
     def takes_assistant_first(self) -> bool:
         return self._shows_both([said("assistant", FIRST), said("user", SECOND)])
 
+    @functools.cached_property
+    def takes_empty_reply(self) -> bool:
+        return self._shows_both([said("user", FIRST), said("assistant", ""), said("user", SECOND)])
+
     def takes_in_a_row(self, role: str) -> bool:
         if role not in self._repeats:
             before, after = [said("user")] * (role == "assistant"), [said("user")] * (role != "user")
@@ -77,8 +86,16 @@ class Abilities:
         return self._repeats[role]
 
     @functools.cached_property
-    def left_open(self) -> reasoning.Marks | None:
-        return reasoning.left_open(self.attempt([said("user")]))
+    def generation_prompt(self) -> str:
+        """All that follows a user's message."""
+        return self.attempt([said("user", FIRST)]).rpartition(FIRST)[2]
+
+    @functools.cached_property
+    def begins_turn_after_assistant(self) -> bool:
+        """Where only the end of a user's message asks for a reply, as with [/INST], it does not."""
+        end = self.attempt([said("user"), said("assistant", FIRST)]).rpartition(FIRST)[2]
+        shared = common_start(end[::-1], self.generation_prompt[::-1])
+        return shared == self.generation_prompt[::-1] or bool(re.search(r"\w{3}", shared))
 
     @functools.cached_property
     def reasoning_key(self) -> str | None:
@@ -87,7 +104,7 @@ class Abilities:
         def shows(key: str) -> bool:
             reply = with_reasoning(said("assistant", SECOND), key, FIRST)
             text = self.attempt([said("user"), reply], add_generation_prompt=False)
-            return FIRST in text and "'thinking'" not in text  # a template may print the list of parts
+            return FIRST in text and not re.search("['\"]thinking['\"]", text)  # a template may print the list of parts
 
         keys = [key for key in ("reasoning_content", "thinking", "reasoning") if key in self.source]
         return next(filter(shows, [*keys, AS_PART]), None) if keys else None

@@ -37,7 +37,7 @@ def with_tools_listed(messages: Sequence[Message], tools: Sequence[Tool], suppor
     return [Message("system", text), *messages]
 
 
-def with_calls_shown(messages: Sequence[Message], support: ToolSupport, marks: Marks | None) -> Iterator[Message]:
+def with_calls_shown(messages: Sequence[Message], support: ToolSupport, marks: Marks) -> Iterator[Message]:
     """Calls and results that the template would leave out are written into the messages' contents."""
     format = support.formats[0]
     for message, results in turns_of(messages, one_call_each=not format.between):
@@ -49,7 +49,7 @@ def with_calls_shown(messages: Sequence[Message], support: ToolSupport, marks: M
                     message, content="", reasoning_content=f"{message.reasoning_content}\n{message.content}"
                 )
         elif calls:
-            thoughts = marks.around(message.reasoning_content) if marks and message.reasoning_content else ""
+            thoughts = marks.around(message.reasoning_content) if marks.opening and message.reasoning_content else ""
             gap = format.gap if message.content[-1:].strip() else ""
             message = Message("assistant", thoughts + message.content + gap + format.write(calls), name=message.name)
         yield message
@@ -97,7 +97,9 @@ def with_roles_fitted(messages: Sequence[Message], abilities: Abilities, support
             and not abilities.takes_assistant_first
         ):
             fitted.append(Message("user", ""))
-        if role == "user" and before == "tool" and support and not support.takes_user_after_result:
+        # A call that was cut off has no result.
+        is_in_loop = before == "tool" or bool(fitted and fitted[-1].tool_calls)
+        if role == "user" and is_in_loop and support and not support.takes_user_after_result:
             fitted.append(Message("assistant", " "))
         fitted += row if len(row) == 1 or role == "tool" or abilities.takes_in_a_row(role) else [joined(row)]
     if len(fitted) > 1 and fitted[0].role == "system" and not abilities.has_system_role:
@@ -119,7 +121,10 @@ def for_template(message: Message, abilities: Abilities, support: ToolSupport | 
         is_short = support and support.formats[0].has_ids
         return re.sub("[^a-zA-Z0-9]", "", id)[-ID_LENGTH:].rjust(ID_LENGTH, "0") if is_short else id
 
-    given: Json = {"role": message.role, "content": message.content} | ({"name": message.name} if message.name else {})
+    # A reply is empty when the token limit has cut off its only call.
+    is_empty = message.role == "assistant" and not (message.content or message.tool_calls)
+    content = " " if is_empty and not abilities.takes_empty_reply else message.content
+    given: Json = {"role": message.role, "content": content} | ({"name": message.name} if message.name else {})
     if message.tool_call_id:
         given["tool_call_id"] = id_of(message.tool_call_id)
     if message.tool_calls and support:

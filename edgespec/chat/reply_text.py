@@ -1,22 +1,39 @@
 """From the bytes of a reply's tokens to its text, and to the parts of that."""
 
+from collections import deque
+from typing import NamedTuple
+
 from edgespec.chat.detokenizer import LineLimits, StopStrings, utf8_decoder
-from edgespec.chat.reply_form import ReplyForm
-from edgespec.chat.reply_parser import Parsed, ReplyParser
+from edgespec.chat.reply_form import ReplyForm, binds_answer
+from edgespec.chat.reply_parser import Kind, Parsed, ReplyParser, Span
 from edgespec.message import ToolCall
 from edgespec.settings import CodeCompletion, Sampling
 
 
+class Added(NamedTuple):
+    """What has become certain."""
+
+    text: str
+    content: str
+    reasoning: str
+    calls: tuple[ToolCall, ...]  # pieces
+    content_tokens: list[int]  # the places in the reply of the tokens that wrote the content
+
+
 class ReplyText:
-    """Stop strings apply to the text. That is all that the model writes, or the answer alone if a program reads it."""
+    """Stop strings apply to the answer alone."""
 
     def __init__(self, sampling: Sampling, form: ReplyForm | None, code: CodeCompletion | None = None) -> None:
-        self._decoder, self._stops = utf8_decoder(), StopStrings(sampling.stop)
+        self._decoder, self._stops, self._tokens = utf8_decoder(), StopStrings(sampling.stop), ContentTokens()
         self._lines = LineLimits(code) if code and code.limits_lines else None
-        self._parser = ReplyParser(form) if form else None
+        self._parser = ReplyParser(form, binds_answer(sampling)) if form else None
         self._is_inline = not form or form.keeps_reasoning_inline(sampling)
-        marks = form.marks if form and form.is_thinking and form.begun is None else None
-        self._lead = marks.opening + marks.padding if marks else ""  # which the prompt has, and a reader needs
+        # Then nothing can be taken out of the text, so it need not wait for the parser.
+        self._is_verbatim = self._is_inline and not sampling.stop and not (form and form.marks.answer_opening)
+        is_opened = form and form.is_thinking and form.begun is None and self._is_inline
+        self._lead = form.marks.opening + form.marks.padding if form and is_opened else ""  # a reader needs it
+        self._marks = ""  # since the last text. Inline they stand around reasoning, and are left out elsewhere
+        self._was_thinking = bool(form and form.is_thinking)
 
     @property
     def is_thinking(self) -> bool:
@@ -24,7 +41,7 @@ class ReplyText:
 
     @property
     def calls(self) -> list[ToolCall]:
-        return self._parser.finished_calls if self._parser else []
+        return self._parser.finished_calls if self._parser and not self._stops.found else []
 
     @property
     def stop_string(self) -> str | None:
@@ -35,21 +52,73 @@ class ReplyText:
         """If the text itself has ended the reply."""
         return "stop" if self._stops.found else "length" if self._lines and self._lines.are_reached else None
 
-    def push(self, piece: bytes, seconds: float) -> tuple[str, Parsed]:
-        """Returns what is now certain. `seconds` count from the first token."""
+    def push(self, piece: bytes, seconds: float) -> Added:
+        """One token's. `seconds` count from the first token."""
         text = self._decoder.decode(piece)
-        return self._read(self._lines.push(text, seconds) if self._lines else text, is_final=False, is_cut=False)
+        text = self._lines.push(text, seconds) if self._lines else text
+        start = self._tokens.add_token(len(text))
+        return self._added(text, self._parser.push(text) if self._parser else as_content(start, text), is_final=False)
 
-    def finish(self, is_cut: bool) -> tuple[str, Parsed]:
-        return self._read(self._decoder.decode(b"", final=True), is_final=True, is_cut=is_cut)
+    def finish(self, is_cut: bool) -> Added:
+        text = self._decoder.decode(b"", final=True)
+        parsed = self._parser.finish(text, is_cut) if self._parser else as_content(self._tokens.length, text)
+        return self._added(text, parsed, is_final=True)
 
-    def _read(self, text: str, is_final: bool, is_cut: bool) -> tuple[str, Parsed]:
-        text = self._stops.push(text, is_final) if self._is_inline else text
-        if not self._parser:
-            return text, Parsed("", text, ())
-        parsed = self._parser.finish(text, is_cut) if is_final else self._parser.push(text)
-        if self._is_inline:
-            text, self._lead = self._lead + text, ""
-            return text, parsed
-        content = self._stops.push(parsed.content, is_final or bool(parsed.calls))
-        return content, Parsed(parsed.reasoning, content, () if self._stops.found else parsed.calls)
+    def _added(self, written: str, parsed: Parsed, is_final: bool) -> Added:
+        inline = content = reasoning = ""
+        for span in parsed.spans:
+            if span.kind is Kind.CONTENT:
+                self._tokens.add_content(span)
+            # No stop string reaches past a mark.
+            certain = self._stops.push(span.text) if span.kind is Kind.CONTENT else self._stops.push("", final=True)
+            inline, content = inline + self._marks_before(span) + certain, content + certain
+            if span.kind is Kind.REASONING and not self._stops.found:
+                inline, reasoning = inline + span.text * (span.start >= 0), reasoning + span.text
+        if is_final or parsed.calls:
+            rest = self._stops.push("", final=True)
+            inline, content = inline + rest + self._marks * self._was_thinking, content + rest
+        text = self._lead + (written if self._is_verbatim else inline if self._is_inline else content)
+        self._lead, calls = "", () if self._stops.found else parsed.calls
+        return Added(text, content, reasoning, calls, self._tokens.take(len(content), is_final))
+
+    def _marks_before(self, span: Span) -> str:
+        if span.kind is Kind.MARK:
+            self._marks += span.text
+            return ""
+        marks = self._marks if self._was_thinking or span.kind is Kind.REASONING else ""
+        self._marks, self._was_thinking = "", span.kind is Kind.REASONING
+        return marks
+
+
+def as_content(start: int, text: str) -> Parsed:
+    return Parsed([Span(Kind.CONTENT, start, text)], ())
+
+
+class ContentTokens:
+    """Finds the tokens that wrote a reply's content. One that adds no whole character goes with the next."""
+
+    def __init__(self) -> None:
+        self.length = 0  # of all the text
+        self._tokens: deque[tuple[int, int]] = deque()  # that are not settled: where each begins and ends
+        self._settled = self._content_end = 0  # a number of tokens, and a place in the text
+        self._held: deque[int] = deque()  # the place of each character of content that is not yet certain
+
+    def add_token(self, length: int) -> int:
+        """Returns where its text begins."""
+        start, self.length = self.length, self.length + length
+        self._tokens.append((start, start + max(length, 1)))
+        return start
+
+    def add_content(self, span: Span) -> None:
+        self._held.extend(range(span.start, span.start + len(span.text)))
+
+    def take(self, characters: int, is_final: bool) -> list[int]:
+        """The further tokens that wrote the next characters of the content."""
+        places = [self._held.popleft() for _ in range(characters)]
+        self._content_end = places[-1] + 1 if places else self._content_end
+        taken = []
+        for place in places + [self.length] * (is_final and self._content_end == self.length):
+            while self._tokens and self._tokens[0][0] <= place:
+                taken += [self._settled] * (self._tokens.popleft()[1] > place)
+                self._settled += 1
+        return taken

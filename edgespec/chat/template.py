@@ -6,17 +6,23 @@ It gives the tokens that llama-server gives; scripts/check_templates.py compares
 import functools
 import re
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from edgespec.chat import history, reasoning
-from edgespec.chat.abilities import FIRST, SECOND, Abilities, said, with_reasoning
+from edgespec.chat.abilities import Abilities
 from edgespec.chat.calls.discovery import ToolSupport, discover
 from edgespec.chat.escaping import Escaper, any_of
 from edgespec.chat.jinja import Jinja, Json
+from edgespec.chat.mark_discovery import find_marks
 from edgespec.chat.options import EFFORTS, NO_OPTIONS, ChatOptions
+from edgespec.chat.reasoning import Marks
 from edgespec.chat.reply_form import ReplyForm
+from edgespec.chat.spelling import usual
+from edgespec.chat.tool_listing import ToolListing
 from edgespec.chat.tools import Tool
+from edgespec.chat.unfinished import is_finished
 from edgespec.errors import EdgespecError
 from edgespec.message import Message
 
@@ -46,7 +52,7 @@ class ChatTemplate:
         self._specials, self._ends = {*controls, *added}, ends
         tags = [text for text in added if re.fullmatch(r"<.+>|\[.+\]", text)]
         reserved = [*controls, *(tag for tag in tags if "|" in tag)]
-        self._reserved = any_of(reserved)
+        self._reserved, self._listing = any_of(reserved), ToolListing(self._abilities)
         self._structural = any_of([*reserved, *(t for t in tags if t in source or t in reasoning.VISIBLE_TOKENS)])
 
     @property
@@ -55,55 +61,76 @@ class ChatTemplate:
 
     @functools.cached_property
     def tool_support(self) -> ToolSupport:
-        return discover(self._abilities, self._specials, self._ends)
+        return discover(self._abilities, self.marks, self._specials, self._ends)
 
     @functools.cached_property
-    def marks(self) -> reasoning.Marks | None:
-        named = (marks for marks in reasoning.KNOWN if marks.opening in self.source)
-        known = (m for m in reasoning.KNOWN if m.opening in self._specials and m.closing in self._specials)
-        if not (marks := next(named, None) or next(known, None)) or marks.after.strip():
-            return marks
-        # The space after the reasoning is the template's, where it shows any.
-        reply = with_reasoning(said("assistant", SECOND), self._abilities.reasoning_key or "reasoning_content", FIRST)
-        shown = self._abilities.attempt([said("user"), reply], add_generation_prompt=False)
-        space = re.search(rf"{re.escape(marks.closing)}(\s*){SECOND}", shown)
-        return marks._replace(after=space[1]) if space else marks
+    def marks(self) -> Marks:
+        return find_marks(self._abilities, self._specials, self._ends)
 
-    @functools.cached_property
+    @property
     def generation_prompt(self) -> str:
         """The end of a prompt, which the next turn's may spell differently."""
-        return self._abilities.attempt([said("user", FIRST)]).rpartition(FIRST)[2]
+        return self._abilities.generation_prompt
 
     def render(self, messages: Sequence[Message], options: ChatOptions = NO_OPTIONS) -> Rendered:
-        escaper, opened = Escaper(self._reserved, self._structural), self._abilities.left_open
-        given = [escaper.message(reasoning.apart(m, opened) if m.role == "assistant" else m) for m in messages]
-        tools, variables = list(map(escaper.tool, options.listed_tools)), escaper.value(self._variables(options))
+        escaper, is_open = Escaper(self._reserved, self._structural), self._opens_reasoning
+        given = [reasoning.apart(m, self.marks, is_open) if m.role == "assistant" else m for m in messages]
+        last = given.pop() if is_continued(given, options) else None
+        earlier, variables = list(map(escaper.message, given)), escaper.value(self._variables(options))
 
-        may_continue = options.continue_final_message is not False
-        last = given[-1] if may_continue and given and given[-1].role == "assistant" else None
-        if last and last.tool_calls:
-            raise EdgespecError("`messages` end with a tool call. Add its result, as a message with the role tool.")
+        def fill(*more: Message, **flags: bool) -> str:
+            return self._fill([*earlier, *more], options.listed_tools, variables | flags, escaper)
+
         if last and last.content:
-            end = secrets.token_hex(16)
-            given[-1] = replace(last, content=last.content + end)
-            text, found, _ = self._fill(given, tools, variables | {"add_generation_prompt": False}).partition(end)
-            text = text if found else self._fill(given[:-1], tools, variables) + last.content
-            marks, is_thinking, may_think, begun = self.marks, False, False, escaper.unescape(last.content)
+            end, begun = secrets.token_hex(16), escaper.message(last)
+            text, found, _ = fill(replace(begun, content=begun.content + end), add_generation_prompt=False).partition(
+                end
+            )
+            text = text if found else fill() + begun.content
+            is_unsure = options.continue_final_message is None and is_finished(last.content) is None
+            form = ReplyForm(
+                options, self.marks, is_answering=self.marks.wraps_answer, begun=last.content, may_be_finished=is_unsure
+            )
         else:
-            text, begun = self._fill(given[:-1] if last else given, tools, variables), None
-            is_thinking, marks = bool(opened := reasoning.left_open(text)), self.marks
-            marks = marks if marks and (not opened or marks.opening == opened.opening) else opened
-            if marks and last and last.reasoning_content:
-                text += ("" if is_thinking else marks.opening + marks.padding) + last.reasoning_content
-                is_thinking, begun = True, escaper.unescape(last.reasoning_content)
-            if marks and is_thinking and options.wants_reasoning is False:
-                text, is_thinking = text + marks.padding + marks.closing + marks.after, False
-            may_think = bool(marks and not is_thinking and not text.rstrip().endswith(marks.closing))
+            text, form = self._open_turn(fill(), last.reasoning_content if last else "", options, escaper)
 
-        formats = self.tool_support.formats if tools else ()
-        form = ReplyForm(options, marks, is_thinking, may_think, self._budget(options), begun, formats)
+        formats = self.tool_support.formats if options.tools else ()
+        form = replace(form, budget=self._budget(options), formats=formats, notices=tuple(self._notices(options)))
         parts = list(map(escaper.unescape, self._structural.split(text))) if escaper.hidden else None
         return Rendered(escaper.unescape(text), parts, frozenset(escaper.hidden), form)
+
+    @functools.cached_property
+    def _opens_reasoning(self) -> bool:
+        return bool(reasoning.left_open(self.generation_prompt, self.marks))
+
+    def _open_turn(self, text: str, thoughts: str, options: ChatOptions, escaper: Escaper) -> tuple[str, ReplyForm]:
+        """For a prompt that ends before the answer. `thoughts` are the reasoning that is to be continued."""
+        marks = (opened := reasoning.left_open(text, self.marks)) or self.marks
+        is_thinking, begun = bool(opened), None
+        if marks.opening and thoughts:
+            shown = escaper.message(Message("assistant", thoughts)).content
+            text += ("" if is_thinking else marks.opening + marks.padding) + shown
+            is_thinking, begun = True, thoughts
+        if is_thinking and options.wants_reasoning is False:
+            return text + marks.padding + marks.closing + marks.after, ReplyForm(options, marks)
+        is_answering = marks.wraps_answer and text.endswith(usual(marks.answer_opening))
+        may_think = bool(marks.opening) and not (is_thinking or is_answering or reasoning.is_closed(text, marks))
+        return text, ReplyForm(
+            options, marks, is_thinking=is_thinking, may_think=may_think, is_answering=is_answering, begun=begun
+        )
+
+    def _notices(self, options: ChatOptions) -> Iterator[str]:
+        if options.tools and self.tool_support.is_generic:
+            yield (
+                "The chat template has no tools, so they are described in the system prompt. "
+                "Calls will be valid, but a model that was trained for tools chooses them better."
+            )
+        for tool in options.listed_tools:
+            if self.tool_support.lists_tools and not self._listing.of(tool).is_whole:
+                yield (
+                    f"The chat template hides a part of the parameters of {tool.name} from the model. "
+                    "Calls will be valid. Describe the parameters in the system prompt, so that it knows them."
+                )
 
     def _variables(self, options: ChatOptions) -> Json:
         variables: Json = {}
@@ -120,7 +147,10 @@ class ChatTemplate:
             return EFFORTS[options.reasoning_effort]
         return options.reasoning_budget
 
-    def _fill(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Json) -> str:
+    def _fill(self, messages: list[Message], tools: Sequence[Tool], variables: Json, escaper: Escaper) -> str:
+        is_new_turn = messages and messages[-1].role == "assistant" and variables.get("add_generation_prompt", True)
+        if is_new_turn and not self._abilities.begins_turn_after_assistant:
+            messages = [*messages, Message("user", " ")]
         if not tools and not any(message.tool_calls for message in messages):
             return self._fill_fitted(messages, None, variables)
         support = self.tool_support
@@ -128,12 +158,21 @@ class ChatTemplate:
         if not tools:
             return self._fill_fitted(messages, support, variables)
         if support.lists_tools:
-            try:
-                return self._fill_fitted(messages, support, variables | {"tools": [tool.as_json() for tool in tools]})
-            except EdgespecError:
-                pass  # some fail on a schema that lacks a description or a type
-        return self._fill_fitted(history.with_tools_listed(messages, tools, support), support, variables)
+            listed = [escaper.tool(self._listing.of(tool).tool).as_json() for tool in tools]
+            with suppress(EdgespecError):  # some fail on a schema that lacks a description or a type
+                return self._fill_fitted(messages, support, variables | {"tools": listed})
+        messages = history.with_tools_listed(messages, list(map(escaper.tool, tools)), support)
+        return self._fill_fitted(messages, support, variables)
 
     def _fill_fitted(self, messages: Sequence[Message], support: ToolSupport | None, variables: Json) -> str:
         fitted = history.with_roles_fitted(messages, self._abilities, support)
         return self._abilities.fill([history.for_template(m, self._abilities, support) for m in fitted], variables)
+
+
+def is_continued(messages: Sequence[Message], options: ChatOptions) -> bool:
+    """Whether the reply goes on from the last message."""
+    if not messages or (last := messages[-1]).role != "assistant" or options.continue_final_message is False:
+        return False
+    if last.tool_calls:
+        raise EdgespecError("`messages` end with a tool call. Add its result, as a message with the role tool.")
+    return bool(options.continue_final_message or not is_finished(last.content))

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgespec.chat.reply_parser import Parsed
-from edgespec.chat.reply_text import ReplyText
+from edgespec.chat.reply_text import Added, ReplyText
 from edgespec.decoding.round import Token
 from edgespec.drafters.prediction import count_kept
 from edgespec.engine.engine_request import EngineRequest
@@ -35,6 +34,7 @@ class TextOutput:
         self._text, self._likeliest = ReplyText(sampling, form, request.code), sampling.logprobs
         self._spelled = vocabulary.controls_in([*sampling.stop, *(form.texts if form else ())])
         self.ready: deque[Step] = deque()
+        self._logprobs: list[Logprob] = []  # of the tokens that were pushed
         self._first: float | None = None
 
     def start_over(self, request: EngineRequest) -> None:
@@ -48,8 +48,9 @@ class TextOutput:
         now, text = time.perf_counter(), self._text
         self._first = self._first or now
         logprob = None if self._likeliest is None else logprob_of(token, self._vocabulary, self._likeliest)
+        self._logprobs += [logprob] if logprob else []
         was_thinking, piece = text.is_thinking, self._spelled.get(token.id) or self._vocabulary.piece(token.id)
-        chunk = chunk_of(text.push(piece, now - self._first), token.source, logprob)
+        chunk = self._chunk_of(text.push(piece, now - self._first), token.source, logprob)
         self.ready.append(Step(token.id, chunk, now - self._first, was_thinking or text.is_thinking, len(text.calls)))
         return bool(text.finish_reason)
 
@@ -65,7 +66,7 @@ class TextOutput:
     def finish(self, reason: str) -> Chunk | None:
         """Once every chunk is taken. Returns what was still held back, if anything."""
         reply, text = self.reply, self._text
-        self._add(rest := chunk_of(text.finish(is_cut=reason == "length"), PLAIN, None), len(text.calls))
+        self._add(rest := self._chunk_of(text.finish(is_cut=reason == "length"), PLAIN, None), len(text.calls))
         reason = text.finish_reason or reason
         reply.finish_reason = "tool_calls" if reason == "stop" and reply.tool_calls else reason
         reply.stop_string = text.stop_string
@@ -81,11 +82,11 @@ class TextOutput:
         reply.reasoning_content += chunk.reasoning_content
         reply.tool_calls += self._text.calls[len(reply.tool_calls) : calls]
         reply.logprobs += [chunk.logprob] if chunk.logprob else []
+        reply.content_logprobs += chunk.content_logprobs
 
-
-def chunk_of(new: tuple[str, Parsed], source: str, logprob: Logprob | None) -> Chunk:
-    text, parsed = new
-    return Chunk(text, source, logprob, parsed.content, parsed.reasoning, parsed.calls)
+    def _chunk_of(self, new: Added, source: str, logprob: Logprob | None) -> Chunk:
+        of_content = tuple(self._logprobs[index] for index in new.content_tokens) if self._logprobs else ()
+        return Chunk(new.text, source, logprob, new.content, new.reasoning, new.calls, of_content)
 
 
 class TokenList(list[int]):

@@ -3,12 +3,13 @@
 import json
 from dataclasses import replace
 
+import gguf
 import pytest
 from helpers import PLAIN, ask
 from scripted import TEMPLATE, TOOL, Scripted, call, write_agent
 from tiny_models import TOKENS
 
-from edgespec import ChatOptions, Message, Sampling, SettingsError, ToolCall
+from edgespec import ChatOptions, Message, Sampling, SettingsError, Speculation, ToolCall
 
 GREEDY, WITH_TOOL = Sampling(temperature=0, max_tokens=300), ChatOptions(tools=[TOOL])
 QUESTION = Message("user", "Weather?")
@@ -28,9 +29,9 @@ HARD_CASES = {
 }
 
 
-@pytest.fixture
-def scripted(tmp_path):
-    with Scripted(write_agent(tmp_path / "agent.gguf")) as engine:
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    with Scripted(write_agent(tmp_path_factory.mktemp("agent") / "agent.gguf")) as engine:
         yield engine
 
 
@@ -122,3 +123,61 @@ def test_a_hybrid_model_reads_only_the_last_reply_again_when_its_template_change
     second = ask(opened, later, max_tokens=8, ignore_eos=True)
     assert second.stats.prompt_tokens_read < second.prompt_tokens - first.prompt_tokens + 50 < first.prompt_tokens
     assert second.tokens == ask(engine(path), later, max_tokens=8, ignore_eos=True).tokens
+
+
+@pytest.mark.parametrize("written", ["Roses are red.", "Roses are red"])
+def test_a_finished_message_gets_a_new_turn(scripted, written):
+    history, scripted.turns = [QUESTION, Message("assistant", written)], [written, "Too short."]
+    reply, new_turn = scripted.chat(history, GREEDY), ChatOptions(continue_final_message=False)
+    assert (reply.text, reply.prompt_tokens) == ("Too short.", len(scripted.encode(history, options=new_turn)))
+    assert scripted.chat(history, GREEDY, options=ChatOptions(continue_final_message=True)).text == ""
+    scripted.turns = [written, "12"]
+    assert scripted.chat(history, replace(GREEDY, json_schema={"type": "integer"})).text == "12"
+    scripted.turns = [written, call()]
+    assert scripted.chat(history, GREEDY, options=replace(WITH_TOOL, tool_choice="required")).tool_calls
+
+
+def test_an_unfinished_message_is_continued(scripted):
+    scripted.turns = ["Roses are red."]
+    assert scripted.chat([QUESTION, Message("assistant", "Roses are")], GREEDY).text == " red."
+    scripted.turns, listed = ["[1, 2]"], replace(GREEDY, json_schema={"type": "array"})
+    assert scripted.chat([QUESTION, Message("assistant", "[1,")], listed).text == " 2]"
+    with pytest.raises(SettingsError, match="cannot continue"):
+        scripted.chat([QUESTION, Message("assistant", '{"a":')], listed)
+
+
+def test_a_mention_of_a_call_is_text_and_a_call_inside_the_reasoning_is_a_call(scripted):
+    scripted.turns = [mention := "My notes mention <tool_call>, twice."]
+    assert scripted.chat([QUESTION], GREEDY, options=WITH_TOOL).message == Message("assistant", mention)
+    scripted.turns = [f"<think>\nHm\n{call()}"]
+    reply = scripted.chat([QUESTION], GREEDY, options=WITH_TOOL)
+    assert (reply.finish_reason, reply.reasoning_content, len(reply.tool_calls)) == ("tool_calls", "Hm", 1)
+
+
+@pytest.mark.parametrize("options", [ChatOptions(), WITH_TOOL])
+def test_stop_strings_and_the_logprobs_of_the_content_leave_the_reasoning_out(scripted, options):
+    scripted.turns = ["<think>\nOne; two\n</think>\n\nÉté <b>; four"]
+    chunks = list(stream := scripted.stream([QUESTION], replace(GREEDY, stop=["; "], logprobs=0), options=options))
+    reply = stream.reply
+    assert (reply.content, reply.reasoning_content, reply.finish_reason) == ("Été <b>", "One; two", "stop")
+    assert b"".join(entry.piece for entry in reply.content_logprobs).decode() == reply.content
+    assert [entry for chunk in chunks for entry in chunk.content_logprobs] == reply.content_logprobs
+    assert len(reply.logprobs) == len(reply.tokens)
+
+
+def test_a_files_template_for_tools_is_used_when_there_are_tools(tmp_path, engine, monkeypatch):
+    def add_both(writer, source, add=gguf.GGUFWriter.add_chat_template):
+        add(writer, [{"name": "default", "template": source}, {"name": "tool_use", "template": f"TOOLS{TEMPLATE}"}])
+
+    monkeypatch.setattr(gguf.GGUFWriter, "add_chat_template", add_both)
+    path = write_agent(tmp_path / "agent.gguf", template=PLAIN_TURNS)
+    opened, overridden = engine(path), engine(path, chat_template=TEMPLATE)
+    cases = (opened, WITH_TOOL), (opened, ChatOptions()), (overridden, WITH_TOOL)
+    assert ["TOOLS" in one.core.render([QUESTION], options) for one, options in cases] == [True, False, False]
+
+
+def test_a_text_beyond_the_context_is_counted_and_a_prediction_is_cut(scripted):
+    assert scripted.core.count_tokens([Message("user", "1" * 100_000)], ChatOptions()) > 100_000
+    scripted.turns = ["Hello."]
+    stats = scripted.chat([QUESTION], GREEDY, Speculation(prediction="Hello. " * 430_000)).stats
+    assert stats.accepted_prediction_tokens + stats.rejected_prediction_tokens == scripted.context_size

@@ -1,25 +1,18 @@
 """Finds out how a template handles tools, by having it render sample calls. Nothing depends on a model's name."""
 
 import json
-import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from edgespec.chat import reasoning
-from edgespec.chat.abilities import FIRST, SECOND, Abilities, said, with_reasoning
-from edgespec.chat.calls.format import (
-    HARMONY_CALL,
-    ID,
-    INDEX,
-    JSON_LISTS,
-    PYTHON_LIST,
-    TAGGED_JSON,
-    CallFormat,
-)
+from edgespec.chat.abilities import FIRST, SECOND, Abilities, common_start, said, with_reasoning
+from edgespec.chat.calls.format import JSON_LIST, PYTHON_LIST, TAGGED_JSON, CallFormat, with_strays
 from edgespec.chat.calls.notation import Notation, Pairs
 from edgespec.chat.calls.parser import read_calls
 from edgespec.chat.jinja import Json
+from edgespec.chat.reasoning import Marks
+from edgespec.chat.spelling import ID, INDEX, WORD, either, usual
 from edgespec.chat.tools import Tool
 
 NAMES, IDS = ("probe_one", "probe_two", "probe_six"), ("idone1111", "idtwo2222", "idsix6666")
@@ -28,6 +21,7 @@ PROPERTIES = {key: {"type": kind, "description": "A key", "items": {"type": "str
 TOOLS = [Tool(name, "A tool", {"type": "object", "properties": PROPERTIES, "required": []}) for name in NAMES]
 SAMPLE = {"key_a": "text_a", "key_b": 987654, "key_c": "text_c"}
 NESTED = {"key_b": 1, "key_d": ["text_d", "text_e"]}
+INDENTED = re.compile(r'(.*){\s+"key_a".*"text_c"\s+}(.*)', re.DOTALL)  # JSON with a line for each key
 AWKWARD = "text_'\\_a"
 
 
@@ -52,31 +46,32 @@ def call_for_template(id: str, name: str, arguments: Json, as_text: bool) -> Jso
     return {"id": id, "type": "function", "function": {"name": name, "arguments": written}}
 
 
-def discover(abilities: Abilities, marks: Collection[str], ends: Collection[str]) -> ToolSupport:
-    """`marks` are the vocabulary's special tokens, and `ends` those of them that end a reply."""
-    samples = Samples(abilities, ends, as_text=False)
+def discover(abilities: Abilities, marks: Marks, specials: Collection[str], ends: Collection[str]) -> ToolSupport:
+    """`specials` are the vocabulary's special tokens, and `ends` those of them that end a reply."""
+    samples = Samples(abilities, marks, ends)
     listing = samples.render([said("user")], is_prompt=True)
     lists_tools, renders_calls = all(name in listing for name in NAMES), False
     for samples.as_text in (False, True):
         renders_calls |= NAMES[0] in samples.reply([SAMPLE])
         if format := samples.checked_format():
             return samples.support(format, lists_tools)
-    formats: tuple[CallFormat, ...] = ()
     if "<tool_call>" in listing and "</tool_call>" in listing:
-        formats = (TAGGED_JSON,)
+        format = TAGGED_JSON
     elif "<|tool_call|>" in abilities.source:
-        formats = JSON_LISTS
-    elif "<|tool_call_start|>" in marks:
-        formats = (PYTHON_LIST,)
+        format = JSON_LIST
+    elif "<|tool_call_start|>" in specials:
+        format = PYTHON_LIST
     shows_results = SECOND in samples.render([said("user"), said("assistant"), samples.result()], is_prompt=True)
-    if formats and not renders_calls:
-        return ToolSupport(formats, lists_tools, shows_results=shows_results)
-    return ToolSupport((TAGGED_JSON,), is_generic=TAGGED_JSON not in formats and "<tool_call>" not in marks)
+    if format and not renders_calls:
+        return ToolSupport(with_strays(format), lists_tools, shows_results=shows_results)
+    return ToolSupport(with_strays(TAGGED_JSON), is_generic=format != TAGGED_JSON and "<tool_call>" not in specials)
 
 
 class Samples:
-    def __init__(self, abilities: Abilities, ends: Collection[str], as_text: bool) -> None:
-        self._abilities, self._ends, self.as_text = abilities, ends, as_text
+    def __init__(self, abilities: Abilities, marks: Marks, ends: Collection[str]) -> None:
+        self._abilities, self._marks, self._ends = abilities, marks, ends
+        self.as_text = False
+        self._answer_opening = usual(marks.answer_opening)
 
     def render(self, messages: Sequence[Json], is_prompt: bool = False) -> str:
         tools = [tool.as_json() for tool in TOOLS]
@@ -92,11 +87,15 @@ class Samples:
     def reply(self, calls: Sequence[Json], content: str = "") -> str:
         """What the model would write: the assistant's turn, less what a turn without calls also has around it."""
         before, _, after = self.render([said("user"), said("assistant", FIRST)]).rpartition(FIRST)
+        before, own = before.removesuffix(self._answer_opening), self._marks
         text = self.render([said("user"), self.calling(calls, content)])
         start = common_start(before, text)
         text = text[len(start if start == before else re.sub(r"[<\[][^<>\[\]]*\Z", "", start)) :]
-        for marks in reasoning.KNOWN:  # empty ones
+        for marks in (own, *reasoning.KNOWN) if own.opening else reasoning.KNOWN:  # empty ones
             text = re.sub(rf"\A\s*({re.escape(marks.opening)})?\s*{re.escape(marks.closing)}\s*", "", text)
+        if own.answer_closing and own.wraps_answer:
+            text = text.removeprefix(self._answer_opening + own.answer_closing).removeprefix(own.after)
+            after = after if text.endswith(after) else after.removeprefix(own.answer_closing)
         end = common_start(after[::-1], text[::-1])[::-1]
         text = text.removesuffix(end if end == after else re.sub(r"\A[^<\[]*", "", end))
         last = text.rfind(NAMES[len(calls) - 1])
@@ -118,9 +117,12 @@ class Samples:
         loop = [said("user"), self.calling([SAMPLE]), self.result()]
         key = self._abilities.reasoning_key or "reasoning_content"
         quote = re.search(f"([\"']){re.escape(AWKWARD)}", self.reply([{"key_a": AWKWARD}]))
-        is_harmony = reasoning.HARMONY.opening in self._abilities.source
+        # The model may end the reply as it ends one without calls.
+        own = self._marks
+        endings = (own.answer_closing, *own.headers) if own.answer_closing and own.wraps_answer else ()
+        format = replace(format, closing=format.closing + "".join(either("", text) for text in endings[:2]))
         return ToolSupport(
-            (format, HARMONY_CALL) if is_harmony else (format,),
+            with_strays(format),
             lists_tools,
             shows_calls=True,
             shows_results=SECOND in self.render(loop, is_prompt=True),
@@ -140,13 +142,7 @@ class Samples:
         format = self._arguments(rest)
         body, tail = rest.removesuffix(format.call_end), format.call_end
         with_content = self.reply([SAMPLE], FIRST).partition(FIRST)[2]
-        backwards = self.reply([dict(reversed(SAMPLE.items()))])
-        format = replace(
-            format,
-            opening=opening,
-            gap=with_content[: len(with_content) - len(with_content.lstrip())],
-            sorts_keys=backwards.find("key_a") < backwards.find("key_c"),
-        )
+        format = replace(format, opening=opening, gap=with_content[: len(with_content) - len(with_content.lstrip())])
         three = re.split("|".join(NAMES), with_holes(self.reply([SAMPLE] * 3)))
         if len(three) != 4 or len(three[1]) != len(three[2]):
             return format
@@ -157,7 +153,7 @@ class Samples:
         closing = tail.removeprefix(call_end)
         return replace(
             format,
-            opening=INDEX.join(opening.rsplit("0", 1)) if INDEX in between else opening,
+            opening=numbered(opening, between, self._abilities.generation_prompt),
             after_name=second[: len(format.after_name)],
             call_end=call_end,
             between=between.removeprefix(call_end),
@@ -170,6 +166,8 @@ class Samples:
         first, string_open, to_second, value_open, to_third, _, tail = re.split(
             "|".join(str(word) for pair in SAMPLE.items() for word in pair), rest
         )
+        if re.fullmatch(r'\s*"', string_open.removeprefix('":')) and (indented := INDENTED.fullmatch(rest)):
+            return CallFormat("", indented[1], indented[2], None)
         delimited = Notation(to_third, value_open, delimiter=string_open.removeprefix(value_open))
         for notation in (Notation(), Notation(",", ":"), delimited):
             after_name, found, end = rest.partition(notation.write(SAMPLE))
@@ -186,12 +184,18 @@ class Samples:
         return CallFormat("", first, after_value.removeprefix(value_close), None, notation=notation, pairs=pairs)
 
 
-def common_start(first: str, second: str) -> str:
-    return os.path.commonprefix([first, second])  # noqa: RUF071 - these are no paths
-
-
 def with_holes(text: str) -> str:
+    """A call may name its tool twice, first as the recipient of its message."""
+    for name in NAMES:
+        text = text.replace(name, WORD, 1) if text.count(name) == 2 else text
     return re.sub("|".join(IDS), ID, text)
+
+
+def numbered(opening: str, between: str, prompt: str) -> str:
+    """With a hole for the call's number. Where the `prompt` has the sign that begins each call, it may come again."""
+    if not opening and between and prompt.endswith(between):
+        return either("", between)
+    return INDEX.join(opening.rsplit("0", 1)) if INDEX in between else opening
 
 
 def up_to_a_mark(text: str) -> str:
