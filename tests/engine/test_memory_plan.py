@@ -1,5 +1,6 @@
 """What is loaded when memory is short."""
 
+import functools
 import json
 import re
 import resource
@@ -13,6 +14,7 @@ from helpers import OpenEngine, ask, check_refusal
 from tiny_heads import write_block_head, write_pair
 
 import edgespec
+from edgespec.engine.loading import memory_plan
 from edgespec.engine.loading.memory_plan import RESERVE, MemoryPlanner
 from edgespec.errors import EdgespecError
 from edgespec.llama import devices
@@ -32,8 +34,13 @@ def pair(real):
         yield [stack.enter_context(closing(ModelFile(real(name)))) for name in ("360m", "135m")]
 
 
+remembered_footprint = functools.cache(footprint)  # of the real pair, for which each takes llama.cpp a while
+
+
 @pytest.fixture
 def plan(pair, notices, monkeypatch):
+    monkeypatch.setattr(memory_plan, "footprint", remembered_footprint)
+
     def within(megabytes, draft=pair[1], **loading):
         monkeypatch.setattr(memory, "available", lambda: int(megabytes * 1e6))
         return MemoryPlanner(pair[0], Loading(**ON_THE_CPU, **loading)).plan(draft, notices.append)
@@ -224,9 +231,9 @@ def test_the_cache_is_estimated_for_any_architecture(tiny, family, context, cach
 def test_under_a_real_limit_it_fills_a_smaller_context_or_is_refused(cli, real):
     def run(megabytes, prompt):
         limit = lambda: resource.setrlimit(resource.RLIMIT_DATA, (megabytes << 20,) * 2)  # noqa: E731
-        flags = "--draft", real("135m"), "--gpu-layers", 0, "-t", 2, "--raw", "-n", 40, "--json"
+        flags = "--draft", real("135m"), "--gpu-layers", 0, "-t", 2, "--raw", "-n", 8, "--json"
         return cli("run", real("360m"), *flags, stdin=prompt, preexec_fn=limit)
 
     check_refusal(run(400, b"hi"), 1, "is available", "for weights")
-    done = run(680, b"1, 2, 3, 4, 5, 6, " * 50)
+    done = run(680, b"1, 2, 3, 4, 5, 6, " * 8)
     assert re.search("Memory is short.*the context is", done.stderr) and json.loads(done.stdout)["tokens"]

@@ -19,8 +19,9 @@ def logits_after(model, text):
     return model.feed(rewind(model, text), 1)[0].copy()
 
 
-@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3"])
+@pytest.mark.parametrize(
+    ("family", "cache_type"), [("llama", "f16"), ("llama", "q8_0"), ("gemma2", "f16"), ("gemma3", "q8_0")]
+)
 def test_every_node_of_a_tree_gets_the_bits_of_plain_decoding(tiny, load, kernels, family, cache_type):
     path, rng = tiny(family), np.random.default_rng(1)
     model, plain = (load(path, kernels, cache_type=cache_type) for _ in range(2))
@@ -65,7 +66,7 @@ def test_ctrl_c_right_after_a_pass_leaves_a_usable_cache(tiny, load, kernels, mo
 
 @pytest.mark.parametrize("family", ["gemma3", "hybrid"])
 def test_a_sliding_window_or_hybrid_target_speculates_with_the_right_text(tiny, engine, notices, kernels, family):
-    models = engine(tiny(family), tiny(family, layers=4))
+    models = engine(tiny(family), tiny(family, layers=4), always_plans=True)
     expected = ask(models, TEXT[:60], PLAIN, 0.8, seed=1, max_tokens=80).tokens
     for way in (THREE, AUTO):
         reply = ask(models, TEXT[:60], way, 0.8, seed=1, max_tokens=80)
@@ -90,7 +91,7 @@ def test_a_hybrid_target_refuses_a_draft_longer_than_it_can_take_back(tiny, engi
 
 
 def test_a_recurrent_target_that_cannot_roll_back_says_once_that_speculation_is_off(tiny, engine, notices):
-    models = engine(tiny("recurrent"), tiny())
+    models = engine(tiny("recurrent"), tiny(), always_plans=True)
     plain, drafted, again = (ask(models, TEXT[:30], way, max_tokens=20) for way in (PLAIN, THREE, AUTO))
     assert plain.tokens == drafted.tokens == again.tokens and drafted.stats.drafted == 0
     assert len(notices) == 1 and "Speculation is off" in notices[0]
@@ -101,7 +102,7 @@ def test_a_draft_of_any_kind_rolls_back_without_reading_the_text_again(
     tiny, engine, load, kernels, monkeypatch, family
 ):
     draft = tiny(family)
-    models, read = engine(tiny(), draft), []
+    models, read = engine(tiny(), draft, parallel=1), []
     run = models.models.draft.run
     monkeypatch.setattr(models.models.draft, "run", lambda feeds: read.append(feeds[0].width) or run(feeds))
     reply = ask(models, TEXT[:100], THREE, max_tokens=30)

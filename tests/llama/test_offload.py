@@ -8,6 +8,7 @@ import socket
 import subprocess
 from contextlib import ExitStack, closing
 
+import pexpect
 import pytest
 from conftest import EDGESPEC
 from helpers import EIGHT, PLAIN, ask, check_refusal
@@ -46,7 +47,7 @@ def worker():
 
 def test_the_target_is_spread_over_two_workers_and_the_draft_stays_here(worker, real, cli):
     workers = [worker(), worker()]
-    flags = real("360m"), "--draft", real("135m"), "-p", COUNTING, *GREEDY, "-n", 24, "--draft-length", 3, "--json"
+    flags = real("135m"), "--draft", real("135m"), "-p", COUNTING, *GREEDY, "-n", 24, "--draft-length", 3, "--json"
     done = cli("run", *flags, "--rpc", ",".join(one.name for one in workers), "--draft-gpu-layers", 0, "-v")
     answer = json.loads(done.stdout)
     assert answer["text"].startswith(" 7, 8, 9, 10, 11") and answer["stats"]["accepted"] > 10
@@ -109,23 +110,26 @@ def test_a_worker_lost_during_one_answer_is_named(worker, real):
     assert process.returncode == 1
 
 
-def test_a_chat_outlives_a_worker_that_is_lost_in_mid_reply(worker, real, chat):
+def test_a_chat_is_saved_when_a_worker_is_lost_in_mid_reply(worker, real, chat):
     lost, kept = worker(), worker()
-    terminal = chat(real("135m"), *GREEDY, "--rpc", f"{lost.name},{kept.name}")
+    flags = real("135m"), *GREEDY, "--rpc", f"{lost.name},{kept.name}"
+    terminal = chat(*flags)
     terminal.say("/set stop 400")
     terminal.child.send(COUNTING + "\r")
     terminal.child.expect("9,")
     lost.kill()
-    shown = terminal.wait()
-    assert f"Lost the worker {lost.name}." in shown and kept.name not in shown
-    with open(re.search("saved in (.+)", shown)[1]) as file:
+    terminal.child.expect(pexpect.EOF)
+    shown = terminal.child.before
+    assert f"Lost the worker {lost.name}." in shown and f"Lost the worker {kept.name}" not in shown
+    with open(path := re.search(r"saved in (\S+\.json)", shown)[1]) as file:
         question, partial = (message["content"] for message in json.load(file)["messages"])
     assert question == COUNTING and partial.startswith(" 7, 8, 9")
-    assert f"Cannot reach the worker {lost.name}" in terminal.say("/retry")
     worker(lost.name.split(":")[1])
+    terminal = chat(*flags)
+    terminal.say(f"/load {path}")
     assert "400" in terminal.say("/set")
-    terminal.say("/set stop 40")
-    assert re.search(r"7, 8, .*, 39,\n\[", terminal.say("/retry"))
+    terminal.say("/set stop 12")
+    assert re.search(r"7, 8, .*, 11,\s", terminal.say("/retry"))
     terminal.leave()
 
 

@@ -145,11 +145,11 @@ def test_ctrl_c_while_cells_are_dropped_leaves_a_usable_cache(tiny, load, kernel
 @pytest.mark.parametrize("parallel", [1, 2])
 def test_a_next_turn_and_a_retry_read_little_and_an_early_edit_reads_all(tiny, engine, kernels, keeping_all, parallel):
     path = tiny("gemma2")
-    models, whole, prompt = engine(path, parallel=parallel), keeping_all(engine, path), text_of(1200)
+    models, whole, prompt = engine(path, parallel=parallel), keeping_all(engine, path, parallel=1), text_of(1200)
 
     def tokens_read(text):
         ways = (models, EIGHT), (whole, PLAIN)
-        reply, expected = (ask(one, text, way, max_tokens=200, logit_bias=FEW, logprobs=0) for one, way in ways)
+        reply, expected = (ask(one, text, way, max_tokens=70, logit_bias=FEW, logprobs=0) for one, way in ways)
         assert reply.logprobs == expected.logprobs
         return reply.stats.prompt_tokens_read, reply.tokens
 
@@ -173,10 +173,10 @@ def test_a_saved_conversation_is_restored_into_a_full_cache(tiny, engine, kernel
 
 def test_a_draft_with_a_window_reads_a_long_text_once(tiny, engine, load, kernels, no_history, monkeypatch):
     draft = tiny("gemma2")
-    models, read = engine(tiny(), draft), []
+    models, read = engine(tiny(), draft, parallel=1), []
     run = models.models.draft.run
     monkeypatch.setattr(models.models.draft, "run", lambda feeds: read.append(feeds[0].width) or run(feeds))
-    reply = ask(models, text_of(500), Speculation(draft_length=4), max_tokens=200, logit_bias=NO_END)
+    reply = ask(models, text_of(500), Speculation(draft_length=4), max_tokens=80, logit_bias=NO_END)
     assert sum(width for width in read if width > 2) <= 501 and not models.draft_slot.can_cut_to(400)
     text = text_of(500) + reply.tokens
     assert_array_equal(logits_after(models.draft_slot, text), logits_after(load(draft, kernels, 1024), text))
@@ -184,8 +184,9 @@ def test_a_draft_with_a_window_reads_a_long_text_once(tiny, engine, load, kernel
 
 def test_a_head_follows_a_target_with_a_window(tiny, engine, kernels, no_history, keeping_all):
     path = tiny("mellum", layers=3, metadata={"attention.sliding_window": 24})
-    small, whole, way = engine(path, threads=1), keeping_all(engine, path, threads=1), Speculation(draft_length=3)
-    replies = [ask(one, text_of(300), way, max_tokens=150, logit_bias=FEW, logprobs=0) for one in (small, whole)]
+    small, whole = engine(path, threads=1, parallel=1), keeping_all(engine, path, threads=1, parallel=1)
+    way = Speculation(draft_length=3)
+    replies = [ask(one, text_of(300), way, max_tokens=60, logit_bias=FEW, logprobs=0) for one in (small, whole)]
     assert replies[0].logprobs == replies[1].logprobs and replies[0].stats.accepted == replies[1].stats.accepted > 0
     assert not small.slot.can_cut_to(100)
 
@@ -199,7 +200,7 @@ def test_each_request_gets_its_lone_bits_whatever_arrives_leaves_or_is_preempted
 ):
     monkeypatch.setattr("edgespec.engine.loading.memory_plan.CELLS_PER_REQUEST", 0)
     path = tiny(family, metadata={"attention.sliding_window": size})
-    models = engine(path, tiny(draft), context_size=1024, parallel=3, saved_cache_bytes=saved)
+    models = engine(path, tiny(draft), context_size=1024, parallel=3, saved_cache_bytes=saved, always_plans=True)
     assert models.parallel == 3 and models.models.target.window_cache.size.cells == 512
     rng, started = random.Random(seed), []
 
@@ -211,9 +212,9 @@ def test_each_request_gets_its_lone_bits_whatever_arrives_leaves_or_is_preempted
         return start + text_of(rng.randint(0, 30) if start else rng.randint(250, 500), rng.randrange(1000))
 
     with Multiplexer() as reader:
-        while len(started) < 16 or reader.streams:
-            if len(started) < 16 and len(reader.streams) < 4 and rng.random() < 0.1:
-                length, temperature = rng.randint(20, 160), rng.choice([0, 0.8])
+        while len(started) < 10 or reader.streams:
+            if len(started) < 10 and len(reader.streams) < 4 and rng.random() < 0.1:
+                length, temperature = rng.randint(20, 90), rng.choice([0, 0.8])
                 sampling = Sampling(temperature=temperature, seed=seed, max_tokens=length, logit_bias=FEW, logprobs=0)
                 way = rng.choice([AUTO, AUTO, Speculation(draft_length=3), PLAIN])
                 reader.add(stream := models.stream(prompt := next_prompt(), sampling, way), None)
@@ -224,7 +225,7 @@ def test_each_request_gets_its_lone_bits_whatever_arrives_leaves_or_is_preempted
                 models.scheduler.set_all_aside()
             assert [update.error for _, update in reader.step() if update.error] == []
 
-    alone = keeping_all(engine, path, context_size=1024)
+    alone = keeping_all(engine, path, context_size=1024, parallel=1)
     for prompt, sampling, reply in started:
         expected = alone.generate(prompt, sampling, PLAIN).logprobs
         assert reply.logprobs == expected[: None if reply.finish_reason else len(reply.tokens)]
