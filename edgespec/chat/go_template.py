@@ -63,24 +63,24 @@ class Translation:
     """Both texts expect PRELUDE before them, and the template's data in `root`."""
 
     whole: str
-    until: Mapping[str, str]  # for each field that is used: the template, cut after the action that first uses it
+    opening: str  # the template, cut after the action that first uses `cut_at`; empty if none does
+    used: set[str]  # fields
 
 
-def translate(source: str, fields: Mapping[str, str]) -> Translation:
-    """`fields` gives the key for each field that the template may use."""
-    translator, until = Translator(fields), dict[str, tuple[int, str]]()
+def translate(source: str, fields: Mapping[str, str], cut_at: str) -> Translation:
+    """`fields` gives the key for each field that the template may use, and `cut_at` is one of them."""
+    translator, opening = Translator(fields), ""
     for text, action in pieces_of(source):
         translator.parts.append("{{ " + quoted(text) + " }}" if text else "")
         try:
             translator.add(deque(WORD.findall(action)))
         except (IndexError, KeyError, TypeError, ValueError, SyntaxError, StopIteration, RecursionError) as error:
             raise UntranslatableError("{{ " + action.strip() + " }}") from error
-        for name in translator.used - until.keys():
-            until[name] = len(translator.parts), "".join(block.closing for block in reversed(translator.blocks))
+        if not opening and cut_at in translator.used:
+            opening = "".join([*translator.parts, *(block.closing for block in reversed(translator.blocks))])
     if len(translator.blocks) > 1:
         raise UntranslatableError("a block without {{ end }}")
-    cuts = {name: "".join(translator.parts[:count]) + closing for name, (count, closing) in until.items()}
-    return Translation("".join(translator.parts), cuts)
+    return Translation("".join(translator.parts), opening, translator.used)
 
 
 def pieces_of(source: str) -> Iterator[tuple[str, str]]:

@@ -44,12 +44,12 @@ BY_TURNS = (
 
 def to_jinja(source: str) -> str:
     """Raises UntranslatableError."""
-    translation = translate(source, FIELDS)
-    if not {"Messages", "Response"} & translation.until.keys():
-        translation = translate(source + "{{ .Response }}", FIELDS)
-    used, macros = translation.until, {"whole": translation.whole}
+    translation = translate(source, FIELDS, cut_at="Response")
+    if not {"Messages", "Response"} & translation.used:
+        translation = translate(source + "{{ .Response }}", FIELDS, cut_at="Response")
+    used, macros = translation.used, {"whole": translation.whole}
     if "Messages" not in used:
-        macros["opening"] = used["Response"]
+        macros["opening"] = translation.opening
     given = ", ".join(f"{FIELDS[name]}={variable}" for name, variable in VARIABLES.items() if name in used)
     jinja = PRELUDE + "".join(f"{{% macro {name}(root) %}}{body}{{% endmacro %}}" for name, body in macros.items())
     jinja += f"{{% set given = dict({given}) %}}" + NO_ROWS + (AT_ONCE if "Messages" in used else BY_TURNS)

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,13 +77,13 @@ class Outlines:
         def read() -> dict[str, Any] | None:
             try:
                 with self._header(path) as file:
-                    return asdict(outline_of(file)) | {"path": None}
+                    return asdict(outline_of(file)) | {"path": None}  # one file may have several
             except FlawedFileError:
                 return None
 
-        if fields := self._cache.recall("outline", [path], read):
-            return Outline(**fields | {"path": path, "record": fields["record"] and Record(**fields["record"])})
-        return None
+        if not (fields := self._cache.recall("outline", [path], read)):
+            return None
+        return replace(Outline(**fields), path=path, record=fields["record"] and Record(**fields["record"]))
 
     def fingerprint(self, model: Outline) -> str:
         def read() -> str:

@@ -75,11 +75,16 @@ class Eagle(Student):
         values, target = self.learned_values(), self._lesson.target
         values["fc.weight"] = values["fc.weight"] * self.scales.cpu().numpy()
         settings = {
-            **{"block_count": 1, "context_length": target.trained_context, "feed_forward_length": self._hidden},
-            **{"embedding_length": target.count("embedding_length"), "target_layers": list(self._lesson.taps)},
-            **{"attention.head_count": self._shape.heads, "attention.head_count_kv": self._shape.heads},
+            "block_count": 1,
+            "context_length": target.trained_context,
+            "feed_forward_length": self._hidden,
+            "embedding_length": target.count("embedding_length"),
+            "target_layers": list(self._lesson.taps),
+            "attention.head_count": self._shape.heads,
+            "attention.head_count_kv": self._shape.heads,
             **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), HEAD_SIZE),
-            **{"attention.layer_norm_rms_epsilon": self._shape.epsilon, "rope.freq_base": self._shape.rope_base},
+            "attention.layer_norm_rms_epsilon": self._shape.epsilon,
+            "rope.freq_base": self._shape.rope_base,
             "norm_before_residual": True,
         }
         # Without embeddings of its own it uses the target's. Some of a state's values are huge, so fc gets 8 bits.
