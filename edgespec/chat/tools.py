@@ -1,5 +1,6 @@
 """The tools that a model may call."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,10 +8,18 @@ from typing import Any
 
 from edgespec.chat.messages import as_json_text, parse_text
 from edgespec.errors import EdgespecError
+from edgespec.sampling.grammar import enforceable
+from edgespec.sampling.json_schema.cleaning import TYPES
+from edgespec.sampling.json_schema.compiled import Compiled
+from edgespec.sampling.json_schema.shapes import Object
 
 MAX_TOOLS = 256
 MAX_CHARACTERS = 1 << 20  # of all tools together
 NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+SOURCES_OF_KEYS = (
+    *("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"),
+    *("required", "$ref", "allOf", "anyOf", "oneOf"),
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,19 @@ class Tool:
     parameters: dict[str, Any]  # the JSON schema of its arguments
     strict: bool = False  # whether a keyword that cannot be enforced is a reason to refuse it
     place: str = field(default="parameters", compare=False)  # of the schema in the request, for errors
+
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        """Raises an error for a schema that is past a limit, or that is strict and cannot be enforced."""
+        schema = self.parameters
+        if schema.get("properties") == {} and all(schema.get(key) in (None, []) for key in SOURCES_OF_KEYS):
+            schema = schema | {"additionalProperties": False}  # it is how clients say that a tool has no arguments
+        return enforceable(schema, f"schema in `{self.place}`", self.strict, is_for_a_call=True)
+
+    @property
+    def branches(self) -> list[Object]:
+        """The shapes that its arguments may have."""
+        return [shape for shape in self.compiled.root.shapes if isinstance(shape, Object)]
 
     def as_json(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -52,9 +74,9 @@ def parse_tool(item: object, place: str, schema_key: str) -> Tool:
     place = place if function is item else f"{place}.function"
     if not isinstance(name := function.get("name"), str) or not NAME.fullmatch(name):
         raise EdgespecError(f"`{place}.name` must be 1 to 128 letters, digits or any of _-.:/ and nothing else.")
-    if (schema := function.get(schema_key)) is None or schema == {}:
+    if (schema := function.get(schema_key)) in (None, {}, []):  # PHP writes an empty object as []
         schema = {"type": "object", "properties": {}}
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+    if not isinstance(schema, dict) or (schema.get("type") in TYPES and schema["type"] != "object"):
         raise EdgespecError(f'`{place}.{schema_key}` must be a JSON schema whose type is "object".')
     description = parse_text(function.get("description") or "", f"{place}.description")
     return Tool(name, description, schema, function.get("strict") is True, f"{place}.{schema_key}")

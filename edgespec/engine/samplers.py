@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 
-from edgespec.chat.calls.argument_grammar import enforced
 from edgespec.chat.constraint import constraint_of
 from edgespec.chat.reply_form import ReplyForm
 from edgespec.engine.engine_request import EngineRequest
@@ -22,7 +21,10 @@ def sampler_for(models: Models, request: EngineRequest) -> Sampler:
     for notice in notices_for(models, form) if form and form.formats else ():
         models.notify_once(notice)
     if sampling.json_schema is not None and (left_out := reply_schema(sampling).left_out):
-        models.notify_once(f"The reply follows its schema, except for this: {'; '.join(left_out)[:300]}")
+        models.notify_once(
+            f"The grammar holds a reply to its schema, except for this: {'; '.join(left_out)[:300]}. "
+            "A finished reply that is not valid is an error."
+        )
     if request.code.infill:
         last_step = functools.partial(
             infill.narrow, piece=vocabulary.piece, is_end=vocabulary.is_end, end_of_turn=vocabulary.end_of_turn
@@ -41,5 +43,5 @@ def notices_for(models: Models, form: ReplyForm) -> Iterator[str]:
             "Calls will be valid, but a model that was trained for tools chooses them better."
         )
     for tool in form.options.callable_tools:
-        if left_out := enforced(tool).left_out:
+        if left_out := tool.compiled.left_out:
             yield f"Calls of {tool.name} follow its schema, except for this: {'; '.join(left_out)[:300]}"

@@ -7,6 +7,7 @@ from edgespec.engine.driver import Driver
 from edgespec.engine.output import TextOutput
 from edgespec.engine.request import Request
 from edgespec.replies import Chunk, Reply
+from edgespec.sampling.grammar import InvalidReplyError, check_answer, reply_schema
 
 Tag = TypeVar("Tag")
 
@@ -74,7 +75,21 @@ class Stream:
             return None
         if request.error:
             raise request.error
-        return self._output.finish(request.finish_reason or "length")
+        rest = self._output.finish(request.finish_reason or "length")
+        self._check_schema()
+        return rest
+
+    def _check_schema(self) -> None:
+        """Of an answer that the model ended itself. One that a limit or a stop string cut short says so."""
+        reply, form, sampling = self.reply, self._request.prompt.form, self._request.sampler.settings
+        if sampling.json_schema is None or reply.finish_reason != "stop" or reply.stop_string is not None:
+            return
+        begun = form.begun if form and not form.is_thinking else None
+        try:
+            check_answer((begun or "") + reply.content, reply_schema(sampling))
+        except InvalidReplyError:
+            reply.finish_reason = None
+            raise
 
 
 def whole_reply(stream: Stream) -> Reply:

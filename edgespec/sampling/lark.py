@@ -2,38 +2,63 @@
 
 import json
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
+
+from edgespec.cancellation import check_cancelled
+from edgespec.errors import SettingsError
+
+MAX_CHARACTERS = 1 << 24
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\x7f")
 
 
 class Lark:
+    """A terminal is a regular expression, which is read fast. A rule may also hold other rules and special tokens."""
+
     def __init__(self, specials: Mapping[str, int]) -> None:
         """llguidance knows the tokens in `specials` only by their ids."""
-        self.specials, self._rules = specials, list[str]()
-        self._named: dict[Hashable, str] = {}
+        self.specials = specials
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}  # by their first letter and their body
+        self._count = self._size = 0
 
     def text(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._rules])
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def split(self, text: str) -> list[str]:
+        """Plain texts, which may be empty, take turns with special tokens."""
+        marks = sorted((mark for mark in self.specials if mark in text), key=len, reverse=True)
+        return re.split(f"({'|'.join(map(re.escape, marks))})", text) if marks else [text]
 
     def literal(self, text: str) -> str:
         """An expression for that text, in which a special token's spelling stands for the token."""
-        tokens = {mark: f"<[{token}]>" for mark, token in self.specials.items() if mark in text}
-        marks = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
-        parts = re.split(f"({marks})", text) if marks else [text]
-        return " ".join(tokens.get(part) or quoted(part) for part in parts if part)
+        parts = enumerate(self.split(text))
+        return " ".join(f"<[{self.specials[part]}]>" if at % 2 else quoted(part) for at, part in parts if part)
 
-    def rule(self, body: str, prefix: str = "r") -> str:
+    def rule(self, body: str) -> str:
         """Returns its name."""
-        self._rules.append(f"{prefix}{len(self._rules)}: {body}")
-        return f"{prefix}{len(self._rules) - 1}"
+        return self._named("r", body)
 
-    def once(self, key: Hashable, body: Callable[[], str]) -> str:
-        """The rule has its name before its body is made, so that it can refer to itself."""
-        if key not in self._named:
-            self._named[key] = name = f"v{len(self._named)}"
-            made = body()
-            self._rules.append(f"{name}: {made}")
-        return self._named[key]
+    def terminal(self, body: str) -> str:
+        return self._named("T", body)
+
+    def name(self, letter: str = "r") -> str:
+        """For a rule that is named before it is defined."""
+        self._count += 1
+        return f"{letter}{self._count}"
+
+    def define(self, name: str, body: str) -> None:
+        check_cancelled()
+        self._lines.append(f"{name}: {body}")
+        self._size += len(self._lines[-1])
+        if self._size > MAX_CHARACTERS:
+            limit = f"the limit of {MAX_CHARACTERS:,} characters"
+            raise SettingsError(f"The grammar for these schemas is longer than {limit}. Send fewer, or simpler ones.")
+
+    def _named(self, letter: str, body: str) -> str:
+        if (letter, body) not in self._names:
+            self._names[letter, body] = self.name(letter)
+            self.define(self._names[letter, body], body)
+        return self._names[letter, body]

@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from edgespec.model import shared_length
-from edgespec.sampling.grammar import matchers, refusal
+from edgespec.sampling.grammar import matchers, parser_limits, refusal
 from edgespec.sampling.sampler import Mask
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-# Of llguidance's parser, for one mask. A grammar that is read a character at a time needs more than the usual 50,000.
-MAX_STEPS = 20_000_000
 REMEMBERED = 64  # masks: those of one round's nodes
 
 
@@ -20,10 +18,7 @@ class GrammarConstraint:
     """Serves one reply. What it allows depends only on the tokens that it is given, so rejected ones leave no trace."""
 
     def __init__(self, grammar: str, tokenizer: "LLTokenizer", ends: list[int], is_gbnf: bool = False) -> None:
-        from llguidance import LLParserLimits
-
-        limits = LLParserLimits(step_max_items=MAX_STEPS) if is_gbnf else None
-        self._untouched = matchers()(tokenizer, grammar, log_level=0, limits=limits)
+        self._untouched = matchers()(tokenizer, grammar, log_level=0, limits=parser_limits())
         self._matcher, self._ends, self._is_gbnf = self._untouched.deep_copy(), ends, is_gbnf
         self._consumed: list[int] | None = None  # None while the matcher is new
         self._masks: dict[tuple[int, ...], Mask | str] = {}  # a text is the reason why there is no mask

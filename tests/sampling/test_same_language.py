@@ -19,7 +19,6 @@ from tiny_models import TOKENS
 
 from edgespec import EdgespecError, Sampling
 from edgespec.sampling.grammar import enforceable, grammar_of
-from edgespec.sampling.schemas import properties_of
 
 FINISHED = {
     "arithmetic": "1+x=2\n",
@@ -152,11 +151,6 @@ def test_schemas_that_are_made_of_others(schema, good, bad):
     assert [takes(sampling, json.dumps(value)) for value in (good, bad)] == [True, False]
 
 
-def test_a_closed_intersection_keeps_the_types_that_calls_are_held_to():
-    schema = enforceable({"allOf": [A, having("b")], "$defs": {"A": having("a")}}, "schema").schema
-    assert properties_of(schema, schema) == {"a": {"type": "integer"}, "b": {"type": "integer"}}
-
-
 @pytest.mark.parametrize(
     ("pattern", "good", "bad", "is_exact"),
     [
@@ -183,7 +177,7 @@ def test_a_pattern_holds_as_far_as_it_is_regular(pattern, good, bad, is_exact):
     [
         ({"type": "string", "format": "starts_with", "pattern": "^a.*"}, "starts_with", False),
         ({"type": "array", "uniqueItems": True}, "uniqueItems", True),
-        ({"type": "integer", "minimum": 10**18}, "minimum", True),
+        ({"type": "number", "multipleOf": 0.123457}, "multipleOf", True),
         ({"type": "string", "pattern": "^(?!ab)a.*$"}, "looks ahead", True),
     ],
 )
@@ -198,7 +192,9 @@ def test_what_cannot_be_enforced_is_named_and_the_rest_holds(tiny, engine, notic
         assert not is_binding
 
 
-@pytest.mark.parametrize(("pattern", "reason"), [("(a", "unclosed group"), ("(?=a", "look-around")])
+@pytest.mark.parametrize(
+    ("pattern", "reason"), [("(a", "unclosed group"), ("(?=a", "unclosed group"), ("[b-a]", "out of order")]
+)
 def test_a_bad_pattern_gets_its_reason(pattern, reason):
     with pytest.raises(EdgespecError, match=reason):
         grammar_of(Sampling(json_schema={"type": "string", "pattern": pattern}))

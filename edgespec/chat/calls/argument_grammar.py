@@ -1,186 +1,304 @@
-"""Writes the grammar of a call's arguments."""
+"""Writes the grammar of a call's arguments, in every notation. They may come in any order."""
 
-import copy
-import json
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
-from edgespec.chat.calls.notation import BARE_KEY, Notation, Pairs
+from edgespec.chat.calls.notation import (
+    BARE_KEY,
+    CDATA_CLOSE,
+    CDATA_OPEN,
+    ITEM,
+    TYPE,
+    TYPE_NAMES,
+    Notation,
+    Pairs,
+    tags_in,
+)
 from edgespec.chat.tools import Tool
-from edgespec.sampling import schemas
-from edgespec.sampling.grammar import LENIENT, Enforced, enforceable, json_layout, regex_for_lark
+from edgespec.sampling.json_schema.members import may_be_empty, members_rule
+from edgespec.sampling.json_schema.shapes import Array, Constant, Node, Number, Object, Shape, Text, strings_of
+from edgespec.sampling.json_schema.strings import RAW, Quoting, Strings
+from edgespec.sampling.json_schema.writer import JsonWriter
 from edgespec.sampling.lark import Lark, quoted
-from edgespec.sampling.schemas import Schema
 
-PYTHON_CONSTANTS = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
-SINGLE_QUOTED = r"""/'([^'\\\x00-\x08\x0b-\x1f]|\\['"\\\/bfnrt])*'/"""
-STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
-MAX_ITEMS = 1000  # of an array, that are counted
-
-
-def enforced(tool: Tool) -> Enforced:
-    return enforceable({"type": "object"} | tool.parameters, f"schema in `{tool.place}`", tool.strict)
+ANYTHING = "/(?s:.*)/"
+GAP = r"/[ \t\r\n]{0,32}/"  # between two tags
 
 
 def object_rule(lark: Lark, tool: Tool, notation: Notation) -> str:
-    """An expression for the tool's arguments as one object, with its braces."""
-    root = enforced(tool).schema
-    return ArgumentGrammar(lark).value(root, root, notation)
+    """An expression for the tool's arguments as one object, with its braces if the notation has any."""
+    writer, root = writer_for(lark, notation), tool.compiled.root
+    rule = writer.arguments(root) if isinstance(writer, ElementWriter) else writer.value(root)
+    writer.finish()
+    return rule
 
 
 def pairs_rule(lark: Lark, tool: Tool, notation: Notation, pairs: Pairs, opening: str, closing: str, empty: str) -> str:
     """An expression for `opening PAIRS closing`, or for `empty` if the tool needs no arguments. All are expressions."""
-    root, grammar = enforced(tool).schema, ArgumentGrammar(lark)
+    values, ways = writer_for(lark, notation), []
+    is_comma = pairs.separator == notation.comma
+    separator = values.comma if is_comma else spaced(lark, ["", *tags_in(pairs.separator.lstrip())])
+    alone = PairWriter(lark, values, pairs, rivals=[]).pair
+    has_rivals = pairs.hides_types and len(tool.branches) > 1
+    pair = PairWriter(lark, values, pairs, tool.branches).pair if has_rivals else alone
+    for shape in tool.branches:
+        if members := members_rule(lark, shape, pair, separator, closing, in_order=False):
+            ways.append(f"{opening} {members}")
+        # After its tag, a branch need not leave room for the values of the others.
+        tag = tag_of(shape, tool.branches) if has_rivals else None
+        if tag and (rest := members_rule(lark, without_key(shape, tag), alone, separator, closing, in_order=False)):
+            ways.append(f"{opening} {alone(tag, shape.named[tag])} {separator} {rest}")
+        ways += [empty] * may_be_empty(shape)
+    values.finish()
+    return lark.rule(" | ".join(ways))
 
-    def pair(before: str, key: str | None, schema: object) -> str:
-        return grammar.pair(before, key, schema, root, notation, pairs)
 
-    texts = opening, lark.literal(pairs.separator), closing, empty
-    return f"({' | '.join(grammar.members(flat, pair, *texts) for flat in schemas.alternatives_of(root, root))})"
+def tag_of(shape: Object, branches: Sequence[Object]) -> str | None:
+    """A required key whose value is a constant that no other branch has there."""
+
+    def constants(branch: Object, key: str) -> set[object]:
+        return {each.value for each in branch.named.get(key, Node()).shapes if isinstance(each, Constant)}
+
+    for key in (key for key in shape.named if key in shape.required):
+        own, others = constants(shape, key), (other for other in branches if other is not shape)
+        if len(own) == len(shape.named[key].shapes) and not any(own & constants(other, key) for other in others):
+            return key
+    return None
 
 
-class ArgumentGrammar:
+def without_key(shape: Object, key: str) -> Object:
+    """What is left of an object after that required key."""
+    least, most = max(0, shape.least - 1), shape.most and shape.most - 1
+    return replace(shape, named=shape.named | {key: Node()}, required=shape.required - {key}, least=least, most=most)
+
+
+def writer_for(lark: Lark, notation: Notation) -> JsonWriter:
+    if notation.element_prefix:
+        return ElementWriter(lark, notation.element_prefix)
+    if notation.delimiter:
+        return DelimitedWriter(lark, notation)
+    return PythonWriter(lark) if notation.is_python else JsonWriter(lark, is_free=True)
+
+
+class PythonWriter(JsonWriter):
+    """Python's literals, and JSON's."""
+
     def __init__(self, lark: Lark) -> None:
-        self._lark = lark
+        super().__init__(lark, is_free=True)
+        self._quotings = python_quotings(lark)
 
-    def json(self, schema: Schema, notation: Notation) -> str:
-        options = json_layout(notation.comma, notation.colon) | LENIENT
-        return self._lark.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+    def _constant(self, constant: Constant) -> list[str]:
+        return super()._constant(constant) + python_constants([constant])
 
-    def members(
-        self,
-        flat: Schema,
-        member: Callable[[str, str | None, object], str],
-        opening: str,
-        separator: str,
-        closing: str,
-        empty: str,
-    ) -> str:
-        """An object's properties, in order. `member` gets the text before a key, and None for any key."""
-        properties, required = schemas.named(flat.get("properties")), schemas.listed(flat.get("required"))
-        others = flat.get("additionalProperties", True)
-        properties = properties | {name: others for name in required if name not in properties}
-        first, rest = empty, closing
-        if not properties and others is not False:
-            return self._lark.rule(
-                f"{member(opening, None, others)} ({member(separator, None, others)})* {rest} | {first}"
-            )
-        for name in reversed(properties):
-            may_skip = name not in required
-            first = self._lark.rule(f"{member(opening, name, properties[name])} {rest}" + f" | {first}" * may_skip)
-            rest = self._lark.rule(f"({member(separator, name, properties[name])}){'?' * may_skip} {rest}")
-        return first
+    def _string(self, text: str | Text) -> list[str]:
+        return [strings.of(text) for strings in self._quotings]
 
-    def _key(self, before: str, key: str | None, after: str) -> str:
+
+class DelimitedWriter(JsonWriter):
+    """Gemma 4's: {key:<|"|>text<|"|>}."""
+
+    def __init__(self, lark: Lark, notation: Notation) -> None:
+        super().__init__(lark, is_free=True)
+        self._notation, self._raw, self._quotings = notation, Strings(lark, RAW), python_quotings(lark)
+
+    def _string(self, text: str | Text) -> list[str]:
+        return []  # a terminal cannot hold the delimiter, which is a special token
+
+    def phrases(self, node: Node) -> list[str]:
+        texts = strings_of(node)
+        return super().phrases(node) + ([self._delimited(texts)] if texts else [])
+
+    def _delimited(self, texts: Sequence[str | Text]) -> str:
+        mark, are_listed = self._notation.delimiter, all(isinstance(text, str) for text in texts)
+        return f"{self._lark.literal(mark)} {ended_by(self._lark, any_of(self._raw, texts), mark, are_listed)}"
+
+    def _member(self, key: str | Text, node: Node) -> str:
+        terminal = self._lark.terminal
+        in_quotes = terminal(" | ".join(strings.of(key) for strings in self._quotings))
+        ways = [f"({in_quotes} | {self._delimited([key])}) {terminal(self._colon)} {self.value(node)}"]
+        if isinstance(key, Text) or self._notation.is_bare(key):
+            bare = self._raw.of(key)
+            if isinstance(key, Text):
+                bare = f"({bare} & /{BARE_KEY}/ & ~{containing([self._notation.delimiter])})"
+            # After a colon the key might go on, so a number or a constant there is read in the same terminal.
+            words, phrases = self.words(node), self.phrases(node)
+            ways += [terminal(f"{bare} {self._colon} ({' | '.join(words)})")] if words else []
+            ways += [f"{terminal(f'{bare} {self._colon}')} ({' | '.join(phrases)})"] if phrases else []
+        return self._lark.rule(" | ".join(ways))
+
+
+class ElementWriter(JsonWriter):
+    """MiniMax-M3's: <key><item>text</item></key>. Each value here ends with the start of its closing tag."""
+
+    def __init__(self, lark: Lark, prefix: str) -> None:
+        super().__init__(lark, is_free=True)
+        self._prefix, self._raw = prefix, Strings(lark, RAW)
+        self._tag, self._end_tag = lark.literal(f"{prefix}<"), lark.literal(f"{prefix}</")
+        self.comma = ""
+
+    def arguments(self, root: Node) -> str:
+        shapes = [shape for shape in root.shapes if isinstance(shape, Object)]
+        ways = [members_rule(self._lark, shape, self._member, "", '""', in_order=False) for shape in shapes]
+        return self._lark.rule(" | ".join(filter(None, [*ways, '""' * any(map(may_be_empty, shapes))])))
+
+    def value(self, node: Node) -> str:
+        ways = [self._case(shape) for shape in node.shapes if isinstance(shape, Array | Object)]
+        closing = after_a_terminal(self._lark, f"{self._prefix}</", is_listed=False)
+        ways += [f"{rule} {closing}" for rule in self.phrases(of_type(node, "number"))]
+        if words := self.words(node):
+            text = f"({' | '.join(words)}) & ~{containing([self._prefix])}"
+            ways.append(ended_by(self._lark, text, f"{self._prefix}</", is_listed(node)))
+        return self._lark.rule(" | ".join(ways))
+
+    def _string(self, text: str | Text) -> list[str]:
+        return [self._raw.of(text)]
+
+    def _member(self, key: str | Text, node: Node) -> str:
+        """No grammar can make a free key's closing tag repeat it, so the parser reads only the opening one."""
+        name = (
+            quoted(key)
+            if isinstance(key, str)
+            else rf"({self._raw.of(key)} & /[^>\/\n][^>\n]*/ & ~{containing([self._prefix])})"
+        )
+        rest_of_tag = self._lark.terminal(f'{name} ">"')
+        return f"{self._tag} {rest_of_tag} {self.value(node)} {rest_of_tag}"
+
+    def _item(self, node: Node) -> str:
+        return self._member(ITEM, node)
+
+    def _brackets(self, opening: str, closing: str) -> tuple[str, str]:
+        return "", self._end_tag
+
+
+class PairWriter:
+    def __init__(self, lark: Lark, values: JsonWriter, pairs: Pairs, rivals: Sequence[Object]) -> None:
+        """`rivals` are the branches that may be followed at the same time."""
+        self._lark, self._values, self._pairs, self._raw = lark, values, pairs, Strings(lark, RAW)
+        self._signs: dict[str | None, set[str]] = defaultdict(set)  # that begin a rival's value, for a key or for any
+        for rival in rivals:
+            for key, node in [*rival.named.items(), *((None, node) for _, node in rival.others)]:
+                self._signs[key] |= signs_of(node)
+
+    def pair(self, key: str | Text, node: Node) -> str:
+        pairs = self._pairs
+        if pairs.hides_types:
+            return f"{self._key(key, pairs.value_open)} {self._untyped(key, node)}"
+        texts, ways = strings_of(node) if pairs.string_close else [], []
+        if texts:
+            ways.append(f"{self._key(key, pairs.string_open)} {self._string(node, any_of(self._raw, texts))}")
+        others = without_strings(node) if pairs.string_close else node
+        for name in dict.fromkeys([*TYPE_NAMES.values(), "integer"]) if TYPE in pairs.value_open else [""]:
+            if (part := of_type(others, name) if name else others).shapes:
+                ways.append(f"{self._key(key, pairs.value_open.replace(TYPE, name))} {self._value(part)}")
+        return self._lark.rule(" | ".join(ways))
+
+    def _key(self, key: str | Text, opening: str) -> str:
         """A key stays text, whatever it spells."""
-        return f"{before} {f'/{BARE_KEY}/' if key is None else quoted(key)} {self._lark.literal(after)}"
+        first, *rest = tags_in(opening)
+        head = self._lark.split(first)[0]
+        name = self._raw.of(key)
+        if isinstance(key, Text):
+            # Without tags, as in Python, a bracket would be taken for the end of a call that has no arguments.
+            line = r"/[^\s][^\r\n]*/" if self._pairs.string_close else r"/[^\s()][^\r\n]*/"
+            name = f"({name} & {line} & ~{containing([tags_in(text)[0] for text in self._pairs.openings])})"
+        closing = after_a_terminal(self._lark, first.removeprefix(head), is_listed=isinstance(key, str))
+        return f"{self._lark.terminal(f'{name} {quoted(head)}')} {closing} {spaced(self._lark, ['', *rest])}"
 
-    def pair(self, before: str, key: str | None, schema: object, root: Schema, notation: Notation, pairs: Pairs) -> str:
-        if not pairs.string_close:
-            return f"{self._key(before, key, pairs.value_open)} {self.value(schema, root, notation)}"
-        ways, flats = [], schemas.alternatives_of(schema, root)
-        if strings := [flat for flat in flats if "string" in schemas.own_types(flat)]:
-            ways.append(f"{self._key(before, key, pairs.string_open)} {self._raw(strings, pairs.string_close)}")
-        # Where the tags are the same, a string that may be anything also spells the other values.
-        is_covered = pairs.string_open == pairs.value_open and any(map(is_any_string, strings))
-        if not is_covered and (others := [other for flat in flats if (other := without_strings(flat))]):
-            values = [self.value(other, root, notation) for other in others]
-            values += [word for other in others for word in python_constants(other)]
-            end = self._lark.literal(pairs.value_close)
-            ways.append(f"{self._key(before, key, pairs.value_open)} ({' | '.join(values)}) {end}")
+    def _value(self, node: Node) -> str:
+        ways = [self._values.value(node), *python_constants(node.shapes)]
+        return f"({' | '.join(ways)}) {after_a_terminal(self._lark, self._pairs.value_close, is_listed(node))}"
+
+    def _string(self, node: Node, body: str, words: Sequence[str] = ()) -> str:
+        """With its closing tag. `words` are other values, which are read in the same terminal."""
+        lark, closing = self._lark, self._pairs.string_close
+        if not (self._pairs.has_cdata and body):
+            return ended_by(lark, " | ".join(filter(None, [body, *words])), closing, is_listed(node))
+        plain = " | ".join([f"({body}) & ~({quoted(CDATA_OPEN)} {ANYTHING})", *words])
+        wrapped = ended_by(lark, f"{quoted(CDATA_OPEN)} ({body})", CDATA_CLOSE + closing, is_listed(node))
+        return f"({ended_by(lark, plain, closing, is_listed(node))} | {wrapped})"
+
+    def _untyped(self, key: str | Text, node: Node) -> str:
+        """A string's terminal reads on to the closing tag, and would take the first bracket from an array's rule."""
+        texts, others = strings_of(node), without_strings(node)
+        signs = set().union(*self._signs.values()) if isinstance(key, Text) else self._signs[key] | self._signs[None]
+        body = any_of(self._raw, texts)
+        if Text() in texts and not signs:  # then any text is valid, whichever type the parser finds in it
+            return self._string(node, body)
+        if body and (signs := signs | signs_of(others)):
+            body = f"({body}) & ~(({' | '.join(map(quoted, sorted(signs)))}) {ANYTHING})"
+        words = self._values.words(others) + python_constants(others.shapes)
+        closing = after_a_terminal(self._lark, self._pairs.value_close, is_listed(others))
+        ways = [self._string(node, body, words)] if body or words else []
+        ways += [f"{phrase} {closing}" for phrase in self._values.phrases(others)]
         return f"({' | '.join(ways)})"
 
-    def _raw(self, flats: Sequence[Schema], end: str) -> str:
-        """A string without escapes, and the text that ends it."""
-        allowed: list[str] = []
-        for flat in flats:
-            if values := [value for value in schemas.values_of(flat) if isinstance(value, str)]:
-                allowed += map(quoted, values)
-                continue
-            length = f"/(?s:.){{{flat.get('minLength', 0)},{flat.get('maxLength', '')}}}/"
-            allowed.append(f"({length} & /{regex_for_lark(flat['pattern'])}/)" if "pattern" in flat else length)
-        # The text before the end's first special token belongs to the same word, or the string would swallow it.
-        cut = min((end.index(mark) for mark in self._lark.specials if mark in end), default=len(end))
-        word = f"(({' | '.join(allowed)}) & ~(/(?s:.*)/ {quoted(end)} /(?s:.*)/)) {quoted(end[:cut]) if cut else ''}"
-        return f"{self._lark.once(('raw', word), lambda: self._lark.rule(word, 'T'))} {self._lark.literal(end[cut:])}"
 
-    def value(self, schema: object, root: Schema, notation: Notation) -> str:
-        def body() -> str:
-            if notation.is_json:
-                return self.json(standing_alone(schema, root), notation)
-            flats = schemas.alternatives_of(schema, root)
-            return " | ".join(way for flat in flats for way in self._ways(flat, root, notation))
-
-        return self._lark.once((repr(schema), str(id(root)), repr(notation)), body)
-
-    def _ways(self, flat: Schema, root: Schema, notation: Notation) -> list[str]:
-        """For a notation that llguidance does not know."""
-        types = schemas.own_types(flat)
-        if values := schemas.values_of(flat):
-            spellings = {*map(notation.write, values), *(map(repr, values) if notation.is_python else ())}
-            spellings |= set(map(Notation().write, values)) if notation.is_python else set()
-            return list(map(self._lark.literal, sorted(spellings)))
-        ways = python_constants(flat) if notation.is_python else []
-        if scalars := sorted(types - {"object", "array"} - ({"string"} if notation.delimiter else set())):
-            own = {key: flat[key] for key in (*schemas.BOUNDS, "multipleOf", *STRING_KEYWORDS) if key in flat}
-            ways.append(self.json(own | {"type": scalars}, Notation()))
-        if "string" in types and notation.delimiter:
-            ways.append(f"{self._lark.literal(notation.delimiter)} {self._raw([flat], notation.delimiter)}")
-        elif "string" in types and is_any_string(flat):
-            ways.append(SINGLE_QUOTED)
-        if "array" in types:
-            ways.append(self._array(flat, root, notation))
-        if "object" in types:
-            ways.append(self._object(flat, root, notation))
-        return ways
-
-    def _array(self, flat: Schema, root: Schema, notation: Notation) -> str:
-        comma, items = quoted(notation.comma), flat.get("items", True)
-        if fixed := schemas.listed(flat.get("prefixItems", items)):
-            return '"[" ' + f" {comma} ".join(self.value(item, root, notation) for item in fixed) + ' "]"'
-        item, least, most = self.value(items, root, notation), flat.get("minItems", 0), flat.get("maxItems")
-        if most == 0:
-            return '"[" "]"'
-        count = f"{max(0, min(least, MAX_ITEMS) - 1)},{'' if most is None else min(most, MAX_ITEMS) - 1}"
-        more = f"({comma} {item}){{{count}}}" if most != 1 else ""
-        return f'"[" ({item} {more}){"" if least else "?"} "]"'
-
-    def _object(self, flat: Schema, root: Schema, notation: Notation) -> str:
-        def member(before: str, key: str | None, schema: object) -> str:
-            if key is None:
-                name = f"/{BARE_KEY}/" if notation.delimiter else self.value({"type": "string"}, root, notation)
-                spelled = f"{name} {quoted(notation.colon)}"
-            else:
-                keys = {notation.key(key), *([repr(key) + notation.colon] if notation.is_python else [])}
-                spelled = f"({' | '.join(map(self._lark.literal, sorted(keys)))})"
-            return f"{before} {spelled} {self.value(schema, root, notation)}"
-
-        return '"{" ' + self.members(flat, member, "", quoted(notation.comma), '"}"', '"}"')
+def ended_by(lark: Lark, body: str, end: str, is_listed: bool) -> str:
+    """A text that has no escapes, and then the first `end`. `is_listed` says that it is one of some constants."""
+    # What comes before the end's first special token belongs to the same terminal, or the text would swallow it.
+    if (head := lark.split(end)[0]) == end:
+        return lark.terminal(f"(({body}) {quoted(end)}) & ~({ANYTHING} {quoted(end)} /(?s:.+)/)")
+    text = lark.terminal(f"(({body}) & ~{containing([end])}) {quoted(head)}")
+    return f"{text} {after_a_terminal(lark, end.removeprefix(head), is_listed)}"
 
 
-def is_any_string(flat: Schema) -> bool:
-    return not any(key in flat for key in ("enum", "const", *STRING_KEYWORDS))
+def after_a_terminal(lark: Lark, text: str, is_listed: bool) -> str:
+    """An expression for that text. A special token at its start may be spelled out, unless it follows a constant.
+
+    llguidance fails if a special token is the only way on from an intersection that it has not seen to be over.
+    """
+    head, *marks = lark.split(text)
+    if head or is_listed or not marks:
+        return lark.literal(text)
+    return f"({lark.literal(marks[0])} | {quoted(marks[0])}) {lark.literal(text.removeprefix(marks[0]))}"
 
 
-def python_constants(flat: Schema) -> list[str]:
-    if values := schemas.values_of(flat):
-        return [quoted(repr(value)) for value in values if isinstance(value, bool | None)]
-    return [word for kind in sorted(schemas.own_types(flat)) for word in PYTHON_CONSTANTS.get(kind, [])]
+def spaced(lark: Lark, tags: Sequence[str]) -> str:
+    """An expression for these texts, with white space or none between them."""
+    parts = lark.split("\0".join(tags))
+    return " ".join(
+        lark.literal(part) if at % 2 else lark.terminal(f" {GAP} ".join(map(quoted, part.split("\0"))))
+        for at, part in enumerate(parts)
+        if part
+    )
 
 
-def without_strings(flat: Schema) -> Schema | None:
-    if not (types := sorted(schemas.own_types(flat) - {"string"})):
-        return None
-    if values := schemas.values_of(flat):
-        return {"enum": [value for value in values if not isinstance(value, str)]}
-    return flat | {"type": types}
+def containing(texts: Sequence[str]) -> str:
+    return f"({ANYTHING} ({' | '.join(map(quoted, texts))}) {ANYTHING})"
 
 
-def standing_alone(schema: object, root: Schema) -> Schema:
-    """A part of a schema, with all that it refers to."""
-    if schema is root or not any("$ref" in part for part, _ in schemas.parts_of(schema)):
-        return schemas.named(schema)
-    whole = {"allOf": [copy.deepcopy(schema)], "$defs": {"root": copy.deepcopy(root)}}
-    for part, _ in schemas.parts_of(whole):
-        if isinstance(reference := part.get("$ref"), str):
-            part["$ref"] = "#/$defs/root" + reference.removeprefix("#")
-    return whole
+def any_of(strings: Strings, texts: Sequence[str | Text]) -> str:
+    return " | ".join(map(strings.of, texts))
+
+
+def python_quotings(lark: Lark) -> list[Strings]:
+    return [Strings(lark, Quoting(mark, is_python=True)) for mark in "\"'"]
+
+
+def python_constants(shapes: Sequence[Shape]) -> list[str]:
+    """A template that prints a value, and does not convert it to JSON, gives True, False and None."""
+    return [quoted(repr(s.value)) for s in shapes if isinstance(s, Constant) and isinstance(s.value, bool | None)]
+
+
+def type_of(shape: Shape) -> str:
+    if isinstance(shape, Constant):
+        return "string" if isinstance(shape.value, str) else TYPE_NAMES.get(type(shape.value), "number")
+    return {Number: "number", Text: "string", Array: "array", Object: "object"}[type(shape)]
+
+
+def of_type(node: Node, name: str) -> Node:
+    return Node([shape for shape in node.shapes if type_of(shape) == name.replace("integer", "number")])
+
+
+def is_listed(node: Node) -> bool:
+    """Whether its strings and numbers are all constants."""
+    return not any(isinstance(shape, Number | Text) for shape in node.shapes)
+
+
+def signs_of(node: Node) -> set[str]:
+    return {"[" if isinstance(shape, Array) else "{" for shape in node.shapes if isinstance(shape, Array | Object)}
+
+
+def without_strings(node: Node) -> Node:
+    return Node([shape for shape in node.shapes if type_of(shape) != "string"])

@@ -5,7 +5,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-BARE_KEY = r"[\w$@.-]+"
+TYPE = "\x0e"  # in Pairs.value_open, it stands for the name of the value's type
+TYPE_NAMES = {dict: "object", list: "array", bool: "boolean", type(None): "null", float: "number", int: "number"}
+CDATA_OPEN, CDATA_CLOSE = "<![CDATA[", "]]>"
+ITEM = "item"  # the name of an array's elements
+# A key without quotes, before a colon. It may have colons itself, as long as no value could be read after one.
+BARE_KEY = r"""[^\s:}"'][^:\r\n]*(:[^\s:,<{}\[\]]*)*"""
 
 
 @dataclass(frozen=True)
@@ -15,21 +20,26 @@ class Notation:
     comma: str = ", "
     colon: str = ": "
     is_python: bool = False  # single quotes, True, False and None may stand in for JSON's
-    delimiter: str = ""  # on both sides of a string that has no escapes. Keys then have none
+    delimiter: str = ""  # on both sides of a string that has no escapes. Keys then need none
+    element_prefix: str = ""  # before each tag, if members and items are elements as in XML
 
     @property
-    def is_json(self) -> bool:
-        return not (self.is_python or self.delimiter)
+    def texts(self) -> list[str]:
+        return [self.delimiter, self.element_prefix]
 
-    def key(self, name: str) -> str:
-        return (name if self.delimiter and re.fullmatch(BARE_KEY, name) else self.write(name)) + self.colon
+    def is_bare(self, key: str) -> bool:
+        return bool(self.delimiter and re.fullmatch(BARE_KEY, key)) and self.delimiter not in key
 
     def write(self, value: object) -> str:
+        if isinstance(value, dict | list) and (prefix := self.element_prefix):
+            elements = value.items() if isinstance(value, dict) else [(ITEM, item) for item in value]
+            return "".join(f"{prefix}<{key}>{self.write(item)}{prefix}</{key}>" for key, item in elements)
         if isinstance(value, dict):
-            return "{" + self.comma.join(self.key(key) + self.write(item) for key, item in value.items()) + "}"
+            keys = ((key if self.is_bare(key) else self.write(key)) + self.colon for key in value)
+            return "{" + self.comma.join(key + self.write(v) for key, v in zip(keys, value.values(), strict=True)) + "}"
         if isinstance(value, list):
             return "[" + self.comma.join(map(self.write, value)) + "]"
-        if isinstance(value, str) and self.delimiter:
+        if isinstance(value, str) and (self.delimiter or self.element_prefix):
             return self.delimiter + value + self.delimiter
         return repr(value) if self.is_python and not isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
@@ -48,11 +58,36 @@ class Pairs:
     # Around a string, which then has no quotes and no escapes. Without them it is a value like any other.
     string_open: str = ""
     string_close: str = ""
+    has_cdata: bool = False  # whether such a string may be a CDATA section
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.separator, self.value_open, self.value_close, self.nothing, self.string_open, self.string_close]
+
+    @property
+    def hides_types(self) -> bool:
+        """Whether a string has the same tags as any other value, so that only the schema tells 30 from "30"."""
+        return bool(self.string_close) and self.string_open == self.value_open
+
+    @property
+    def openings(self) -> list[str]:
+        """All that may follow a key."""
+        typed = [self.value_open.replace(TYPE, name) for name in (*TYPE_NAMES.values(), "integer")]
+        return list(dict.fromkeys([self.string_open] * bool(self.string_close) + typed))
 
     def write(self, arguments: Mapping[str, object], notation: Notation) -> str:
         def spelled(value: object) -> str:
             if isinstance(value, str) and self.string_close:
-                return self.string_open + value + self.string_close
-            return self.value_open + notation.write(value) + self.value_close
+                is_wrapped = self.has_cdata and re.search(r"[<&\n]", value)
+                return (
+                    self.string_open + (CDATA_OPEN + value + CDATA_CLOSE if is_wrapped else value) + self.string_close
+                )
+            opening = self.value_open.replace(TYPE, TYPE_NAMES.get(type(value), "string"))
+            return opening + notation.write(value) + self.value_close
 
         return self.separator.join(key + spelled(value) for key, value in arguments.items())
+
+
+def tags_in(text: str) -> list[str]:
+    """Cuts it between one tag and the next, where a model writes any white space or none."""
+    return re.split(r"(?<=>)\s*(?=<)", text)
