@@ -202,7 +202,11 @@ class Speller:
         if isinstance(value, list):
             return "[" + edge + f",{space}".join(map(self.value, value)) + edge * bool(value) + "]"
         if isinstance(value, str):
-            return notation.write(value) if notation and any(notation.texts) else self.string(value)
+            return (
+                notation.write(value)
+                if notation and notation.delimiter + notation.element_prefix
+                else self.string(value)
+            )
         return repr(value) if notation and notation.is_python and rng.random() < 0.5 else json.dumps(value)
 
     def key(self, key):

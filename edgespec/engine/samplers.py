@@ -10,7 +10,7 @@ from edgespec.engine.loading.loader import Models
 from edgespec.sampling import infill
 from edgespec.sampling.grammar import reply_schema
 from edgespec.sampling.sampler import Sampler
-from edgespec.settings import check_range, is_coupled
+from edgespec.settings import Sampling, check_range, is_coupled
 
 
 def sampler_for(models: Models, request: EngineRequest) -> Sampler:
@@ -18,13 +18,8 @@ def sampler_for(models: Models, request: EngineRequest) -> Sampler:
     vocabulary, last_step = models.vocabulary, None
     check_range("A token of `logit_bias`", max(sampling.logit_bias, default=0), 0, vocabulary.size - 1)
     constraint = constraint_of(sampling, form, vocabulary)
-    for notice in notices_for(models, form) if form and form.formats else ():
+    for notice in notices_for(sampling, form):
         models.notify_once(notice)
-    if sampling.json_schema is not None and (left_out := reply_schema(sampling).left_out):
-        models.notify_once(
-            f"The grammar holds a reply to its schema, except for this: {'; '.join(left_out)[:300]}. "
-            "A finished reply that is not valid is an error."
-        )
     if request.code.infill:
         last_step = functools.partial(
             infill.narrow, piece=vocabulary.piece, is_end=vocabulary.is_end, end_of_turn=vocabulary.end_of_turn
@@ -36,12 +31,13 @@ def sampler_for(models: Models, request: EngineRequest) -> Sampler:
     )
 
 
-def notices_for(models: Models, form: ReplyForm) -> Iterator[str]:
-    if models.prompts.template.tool_support.is_generic:
+def notices_for(sampling: Sampling, form: ReplyForm | None) -> Iterator[str]:
+    yield from form.notices if form else ()
+    for tool in form.options.callable_tools if form and form.formats else ():
+        if left_out := "; ".join(tool.compiled.left_out):
+            yield f"Calls of {tool.name} follow its schema, except for this: {left_out[:300]}"
+    if sampling.json_schema is not None and (left_out := "; ".join(reply_schema(sampling).left_out)):
         yield (
-            f"The chat template of {models.file.path.name} has no tools, so they are described in the system prompt. "
-            "Calls will be valid, but a model that was trained for tools chooses them better."
+            f"The grammar holds a reply to its schema, except for this: {left_out[:300]}. "
+            "A finished reply that is not valid is an error."
         )
-    for tool in form.options.callable_tools:
-        if left_out := tool.compiled.left_out:
-            yield f"Calls of {tool.name} follow its schema, except for this: {'; '.join(left_out)[:300]}"

@@ -73,11 +73,6 @@ def reply_schema(sampling: Sampling) -> Compiled:
     return enforceable(sampling.json_schema or {}, "JSON schema")
 
 
-def answer_rule(lark: Lark, sampling: Sampling) -> str:
-    """An expression for an answer that follows `sampling.json_schema`."""
-    return json_rule(lark, reply_schema(sampling).root, is_free=False)
-
-
 def check_answer(answer: str, schema: Compiled) -> None:
     """Raises an error unless the finished answer follows the whole schema."""
     from edgespec.sampling.json_schema.validation import first_failure  # jsonschema is slow to import
@@ -102,7 +97,7 @@ def grammar_of(sampling: Sampling, token_of: Callable[[str], int] = lambda _: 0)
     """In llguidance's own form. Without `token_of`, it is only checked as far as can be done without a vocabulary."""
     if sampling.json_schema is not None:
         lark = Lark({})
-        return lark_grammar(lark.text(answer_rule(lark, sampling)), "JSON schema")
+        return lark_grammar(lark.text(json_rule(lark, reply_schema(sampling).root, is_free=False)), "JSON schema")
     if sampling.grammar is None:
         return None
     matcher = matchers()

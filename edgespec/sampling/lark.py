@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from edgespec.cancellation import check_cancelled
 from edgespec.errors import SettingsError
@@ -22,6 +22,7 @@ class Lark:
         self.specials = specials
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}  # by their first letter and their body
+        self._by_key: dict[Hashable, str] = {}
         self._count = self._size = 0
 
     def text(self, start: str) -> str:
@@ -56,6 +57,12 @@ class Lark:
         if self._size > MAX_CHARACTERS:
             limit = f"the limit of {MAX_CHARACTERS:,} characters"
             raise SettingsError(f"The grammar for these schemas is longer than {limit}. Send fewer, or simpler ones.")
+
+    def once(self, key: Hashable, body: Callable[[], str]) -> str:
+        """A rule whose body is made only the first time that its key is given."""
+        if key not in self._by_key:
+            self._by_key[key] = self.rule(body())
+        return self._by_key[key]
 
     def _named(self, letter: str, body: str) -> str:
         if (letter, body) not in self._names:

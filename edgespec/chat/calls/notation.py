@@ -23,10 +23,6 @@ class Notation:
     delimiter: str = ""  # on both sides of a string that has no escapes. Keys then need none
     element_prefix: str = ""  # before each tag, if members and items are elements as in XML
 
-    @property
-    def texts(self) -> list[str]:
-        return [self.delimiter, self.element_prefix]
-
     def is_bare(self, key: str) -> bool:
         return bool(self.delimiter and re.fullmatch(BARE_KEY, key)) and self.delimiter not in key
 
@@ -59,10 +55,6 @@ class Pairs:
     string_open: str = ""
     string_close: str = ""
     has_cdata: bool = False  # whether such a string may be a CDATA section
-
-    @property
-    def texts(self) -> list[str]:
-        return [self.separator, self.value_open, self.value_close, self.nothing, self.string_open, self.string_close]
 
     @property
     def hides_types(self) -> bool:
