@@ -170,6 +170,7 @@ class Slot:
         return 0
 
     def save(self) -> SavedSlot | None:
+        """None if no copy can be made, as for want of memory."""
         return None
 
     def restore(self, saved: SavedSlot) -> None:

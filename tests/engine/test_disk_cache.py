@@ -4,13 +4,14 @@ import errno
 import itertools
 import os
 import random
+import resource
 import signal
 import stat
 import subprocess
 from unittest.mock import Mock
 
 import pytest
-from helpers import OpenEngine, ask, check_refusal
+from helpers import PLAIN, OpenEngine, ask, check_refusal
 from servers import serving
 from tiny_models import TOKENS, write_eagle
 from warm_python import PYTHON
@@ -160,18 +161,32 @@ def test_nor_are_those_in_the_drafts_cache(tiny, engine, folder, family):
     assert len(saved) == 2 and saved == [committed[: len(tokens)] for tokens in saved]
 
 
-@pytest.mark.parametrize("failing", ["read_head", "read", "listdir"])
+@pytest.mark.parametrize("failing", ["read_head", "read"])
 def test_a_passing_error_loses_no_file(tiny, once, engine, folder, monkeypatch, notices, failing):
     once(path := tiny(), text(0))
     before, model = {file: file.stat().st_ino for file in folder.iterdir()}, engine(path, cache_dir=folder)
     with monkeypatch.context() as patch:
         error = OSError(errno.EMFILE, "Too many open files")
-        patch.setattr(os if failing == "listdir" else prefix_files, failing, Mock(side_effect=error))
+        patch.setattr(prefix_files, failing, Mock(side_effect=error))
         patch.setattr(prefix_files, "write", Mock(side_effect=error))
         assert ask(model, text(0), max_tokens=1).stats.prompt_tokens_read > 600
         model.close()
     assert {file: file.stat().st_ino for file in folder.iterdir()} == before and "Too many open files" in notices[0]
     assert once(path, text(0)).stats.prompt_tokens_read == 1
+
+
+def test_replies_go_on_while_no_file_can_be_opened(tiny, once, engine, folder):
+    first, limits = once(path := tiny(), text(0)), resource.getrlimit(resource.RLIMIT_NOFILE)
+    model = engine(path, cache_dir=folder, parallel=1)
+    stream = model.stream(model.encode(text(0)), Sampling(temperature=0, max_tokens=12, ignore_eos=True), PLAIN)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        next(stream)
+        ask(model, [7], PLAIN, max_tokens=1)
+        list(stream)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert stream.reply.tokens == first.tokens and once(path, text(0)).stats.prompt_tokens_read == 1
 
 
 def test_a_deleted_folder_is_made_again(tiny, once, engine, folder, notices):

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from edgespec.engine.caching import prefix_files
 from edgespec.engine.caching.prefix_files import Head, UnusableFileError
-from edgespec.engine.caching.saved_prefixes import WORTH_A_COPY, usable
+from edgespec.engine.caching.saved_prefixes import WORTH_A_COPY, copy_of, usable
 from edgespec.errors import SetupError
-from edgespec.machine import disk, memory
+from edgespec.machine import disk
 from edgespec.model import SavedSlot, Slot, shared_length
 
 WORTH_A_FILE = 256  # tokens that the folder lacks
@@ -98,9 +98,9 @@ class DiskCache:
             return
         if self._is_outdated():
             self._notify(f"A model's file has changed since it was loaded, so it adds nothing to {self.folder}.")
-        elif (size := slot.saved_size()) > min(self._capacity, memory.available() // 2):
+        elif (size := slot.saved_size()) > self._capacity or not (saved := copy_of(slot)):
             self._notify(f"A prefix is too large for the cache in {self.folder} or for the memory, and is not kept.")
-        elif saved := slot.save():
+        else:
             repeated = [p for p, h in heads.items() if len(h.tokens) - shared_length(h.tokens, tokens) < WORTH_A_COPY]
             with suppress(RuntimeError):  # Python is ending, and starts no more work
                 self._writing = self._writer.submit(self._add, saved, size, repeated if saved.can_be_cut else [])

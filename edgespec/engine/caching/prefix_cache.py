@@ -10,8 +10,7 @@ import itertools
 from collections.abc import Callable, Iterable
 
 from edgespec.engine.caching.disk_cache import DiskCache
-from edgespec.engine.caching.saved_prefixes import WORTH_A_COPY, SavedPrefixes, usable
-from edgespec.machine import memory
+from edgespec.engine.caching.saved_prefixes import WORTH_A_COPY, SavedPrefixes, copy_of, usable
 from edgespec.model import UNSALTED, CacheScope, Model, SavedSlot, Slot, shared_length
 
 LARGEST_WHILE_BUSY = 256 << 20  # bytes
@@ -101,8 +100,7 @@ class PrefixCache:
         """
         if len(self.model.slots) > 1 or not slot.tokens:
             return None
-        saved = slot.save() if slot.saved_size() <= memory.available() // 2 else None
-        if not saved and not self.model.batch_invariant:
+        if not (saved := copy_of(slot)) and not self.model.batch_invariant:
             self._notify("Memory is short, so a reply that was set aside is read again. That may change its text.")
         return saved
 

@@ -1,7 +1,9 @@
 """Keeps copies of texts that had to leave the KV cache, so that going back to one does not mean reading it again."""
 
+from contextlib import suppress
 from typing import Protocol
 
+from edgespec.machine import memory
 from edgespec.model import SavedSlot, Slot, shared_length
 
 MAX_ENTRIES = 8
@@ -17,6 +19,14 @@ def usable(entry: Prefix, text: list[int]) -> int:
     """How many tokens it would spare."""
     shared = shared_length(entry.tokens, text)
     return shared if entry.can_be_cut or shared == len(entry.tokens) < len(text) else 0
+
+
+def copy_of(slot: Slot) -> SavedSlot | None:
+    """None if it would take more than half of the memory that is left."""
+    with suppress(OSError):  # measuring that opens files, and there may be too many
+        if slot.saved_size() > memory.available() // 2:
+            return None
+    return slot.save()
 
 
 class SavedPrefixes:

@@ -117,18 +117,16 @@ class LlamaSlot(Slot):
     def save(self) -> SavedSlot | None:
         self.settle()
         size = llama_cpp.llama_state_seq_get_size(self._context, self.number)
-        hidden = self.trace.rows[: len(self.tokens)].copy() if self.trace else None
+        try:
+            state = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            hidden = self.trace.rows[: len(self.tokens)].copy() if self.trace else None
+        except (OSError, MemoryError):
+            return None
         # Of a sliding window's layers, llama.cpp saves only what the next token will see.
         has_lost_cells = bool(self._least) or 0 < self._window <= len(self.tokens)
-        saved = SavedSlot(
-            self.tokens.copy(),
-            mmap.mmap(-1, size, access=mmap.ACCESS_COPY),
-            hidden,
-            self.model.cache.max_rollback is None and not has_lost_cells,
-            self.scope.salt,
-        )
-        written = llama_cpp.llama_state_seq_get_data(self._context, as_bytes(saved.state), size, self.number)
-        return saved if written == size else None
+        can_be_cut = self.model.cache.max_rollback is None and not has_lost_cells
+        written = llama_cpp.llama_state_seq_get_data(self._context, as_bytes(state), size, self.number)
+        return SavedSlot(self.tokens.copy(), state, hidden, can_be_cut, self.scope.salt) if written == size else None
 
     def restore(self, saved: SavedSlot) -> None:
         self.truncate(0)
