@@ -176,9 +176,10 @@ def test_a_passing_error_loses_no_file(tiny, once, engine, folder, monkeypatch, 
 
 
 def test_replies_go_on_while_no_file_can_be_opened(tiny, once, engine, folder):
-    first, limits = once(path := tiny(), text(0)), resource.getrlimit(resource.RLIMIT_NOFILE)
+    prompt = list(range(5, 305))
+    first, limits = once(path := tiny(), prompt), resource.getrlimit(resource.RLIMIT_NOFILE)
     model = engine(path, cache_dir=folder, parallel=1)
-    stream = model.stream(model.encode(text(0)), Sampling(temperature=0, max_tokens=12, ignore_eos=True), PLAIN)
+    stream = model.stream(prompt, Sampling(temperature=0, max_tokens=12, ignore_eos=True), PLAIN)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
     try:
         next(stream)
@@ -186,7 +187,7 @@ def test_replies_go_on_while_no_file_can_be_opened(tiny, once, engine, folder):
         list(stream)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert stream.reply.tokens == first.tokens and once(path, text(0)).stats.prompt_tokens_read == 1
+    assert stream.reply.tokens == first.tokens and once(path, prompt).stats.prompt_tokens_read == 1
 
 
 def test_a_deleted_folder_is_made_again(tiny, once, engine, folder, notices):
