@@ -13,8 +13,8 @@ STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[][{}]', re.DOTALL)
 # What may have to go from the end of a cut-off object: half an escape, half a constant or a number, or a comma.
 LOOSE_END = re.compile(r"(?:\\(?:u\w{0,3})?|[tfn][a-z]{0,3}|[-+.eE]{1,2}|,\s{0,64})\Z")
 END_OF_SENTENCE = regex.compile(r"(?r)(?:\p{Sentence_Terminal}|\p{Extended_Pictographic})[\p{Pe}\p{Pf}\p{M}\"'*_]*\Z")
-# Full stops that end no sentence: after the number of a list's item, and in an ellipsis.
-NO_END_OF_SENTENCE = regex.compile(r"(?r)(?:(?:\A|\n)[ #*]*\d+\.|\.\.)\Z")
+# Full stops that need not end a sentence: after the number of a list's item or an initial, and in an ellipsis.
+NO_END_OF_SENTENCE = regex.compile(r"(?r)(?:\d|\b[a-zA-Z]|\.)\.\Z")
 FENCE = re.compile(r"^[ \t]*(?:```|~~~)", re.MULTILINE)
 
 
