@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from edgespec.chat import reasoning
 from edgespec.chat.abilities import FIRST, SECOND, Abilities, common_start, said, with_reasoning
 from edgespec.chat.calls.format import JSON_LIST, PYTHON_LIST, TAGGED_JSON, CallFormat, with_strays
-from edgespec.chat.calls.notation import Notation, Pairs
+from edgespec.chat.calls.notation import CDATA_OPEN, TYPE, Notation, Pairs
 from edgespec.chat.calls.parser import read_calls
 from edgespec.chat.jinja import Json
 from edgespec.chat.reasoning import Marks
@@ -149,7 +149,8 @@ class Samples:
         # What differs from one call to the next is its number.
         second = "".join(a if a == b else INDEX for a, b in zip(three[1], three[2], strict=True))
         between = second[len(body) :]
-        call_end = up_to_a_mark(common_start(between, tail))
+        shared = common_start(between, tail)
+        call_end = up_to_a_mark(shared.rpartition(prefix)[0] if (prefix := format.notation.element_prefix) else shared)
         closing = tail.removeprefix(call_end)
         return replace(
             format,
@@ -163,6 +164,10 @@ class Samples:
 
     def _arguments(self, rest: str) -> CallFormat:
         """From all that follows the name of a lone call."""
+        if prefix := "".join(re.findall("text_a(.+)</key_a>", rest)):
+            notation = Notation(element_prefix=prefix)
+            after_name, end = rest.split(notation.write(SAMPLE))
+            return CallFormat("", after_name, end, None, notation=notation)
         first, string_open, to_second, value_open, to_third, _, tail = re.split(
             "|".join(str(word) for pair in SAMPLE.items() for word in pair), rest
         )
@@ -177,10 +182,14 @@ class Samples:
         value_close = up_to_a_mark(common_start(to_third, after_value))
         string_close = up_to_a_mark(common_start(to_second, tail))
         nothing = with_holes(self.reply([{}])).partition(NAMES[0])[2]
+        nested = self.reply([NESTED])
+        if "number" in value_open and value_open.replace("number", "array") in nested:
+            value_open = value_open.replace("number", TYPE)
         pairs = Pairs(to_third.removeprefix(value_close), value_open, value_close, nothing)
         if string_close:
-            pairs = replace(pairs, string_open=string_open, string_close=string_close)
-        notation = Notation(is_python=not string_close or "'text_d'" in self.reply([NESTED]))
+            has_cdata = CDATA_OPEN in self.reply([{"key_a": "a < b"}])
+            pairs = replace(pairs, string_open=string_open, string_close=string_close, has_cdata=has_cdata)
+        notation = Notation(is_python=not string_close or "'text_d'" in nested)
         return CallFormat("", first, after_value.removeprefix(value_close), None, notation=notation, pairs=pairs)
 
 

@@ -30,7 +30,7 @@ class CallFormat:
 
     @property
     def has_braces(self) -> bool:
-        return not self.pairs
+        return not (self.pairs or self.notation.element_prefix)
 
     @property
     def is_a_message(self) -> bool:
@@ -40,8 +40,7 @@ class CallFormat:
     @property
     def texts(self) -> list[str]:
         own = [self.opening, self.after_name, self.call_end, self.between or "", self.closing]
-        of_arguments = [*vars(self.notation).values(), *(vars(self.pairs).values() if self.pairs else ())]
-        return own + [text for text in of_arguments if isinstance(text, str)]
+        return own + self.notation.texts + (self.pairs.texts if self.pairs else [])
 
     @property
     def has_ids(self) -> bool:
