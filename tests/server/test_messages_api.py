@@ -77,6 +77,19 @@ def test_a_system_message_may_last_for_one_turn(server):
     assert ["Be brief." in prompt for prompt in server.engine.prompts[-2:]] == [True, False]
 
 
+def test_a_system_message_may_change_the_effort(server):
+    server.engine.turns = [f"<think>\n{'x' * 140}\n</think>\n\nYes."]
+    change = {"role": "system", "output_config": {"effort": "minimal"}}
+    request = {"messages": [*ASK, change], "thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
+    assert len(message(server, False, **request).content[0].thinking) <= 128
+
+
+def test_a_result_may_refer_to_a_deferred_tool(server):
+    found = exchange("a", content=[{"type": "tool_reference", "tool_name": "weather"}])
+    message(server, False, messages=ASK + found, tools=[THEIR_TOOL | {"defer_loading": True}], max_tokens=1)
+    assert "A forecast" in server.engine.prompts[-1] and "the tool weather" in server.engine.prompts[-1]
+
+
 HISTORY = [*ASK, *exchange("a"), *exchange("b", "clock"), *ASK, *exchange("c"), *exchange("d")]
 THINKING = {"type": "clear_thinking_20251015"}
 USES = {"type": "clear_tool_uses_20250919"}

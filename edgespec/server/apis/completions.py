@@ -30,7 +30,7 @@ class CompletionBody(Body):
 
     def prompts(self, service: Service) -> list[str | list[int]]:
         given = with_whole_numbers(self.prompt)
-        prompts = given if isinstance(given, list) and given and int not in map(type, given) else [given]
+        prompts = given if isinstance(given, list) and given and set(map(type, given)) <= {str, list} else [given]
         if len(prompts) * self.choices > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts may be at most {MAX_CHOICES}. Ask for fewer.", "n")
         if self.suffix:

@@ -57,13 +57,16 @@ class Fields(BaseModel):
                 value.check_other_keys(f"{place}{name}.")
 
 
+def field_of(place: str) -> str:
+    return re.split(r"[.\[]", place)[0]
+
+
 def unsupported(place: str, name: str, known: Collection[str]) -> ApiError:
     """`place` is empty, or ends with a dot."""
     is_misspelt, name = bool(place) or name not in IDLE, name[:LONGEST_NAME]
     nearest = difflib.get_close_matches(name.lower(), known, 1) if is_misspelt else []
     remedy = f"Did you mean {nearest[0]}? If not, leave it out." if nearest else "Leave it out."
-    field = re.split(r"[.\[]", place)[0] or name
-    return ApiError(400, f"{place}{name} is not supported. {remedy}", field, "unsupported_parameter")
+    return ApiError(400, f"{place}{name} is not supported. {remedy}", field_of(place) or name, "unsupported_parameter")
 
 
 def check_keys(item: object, place: str, known: Collection[str]) -> None:
@@ -120,7 +123,7 @@ def validated(kind: type[SomeFields], given: object, place: str = "") -> SomeFie
         words = (word for word in map(str, first["loc"]) if word.islower() and word.isidentifier())
         place = (place + ".".join(word for word in words if word not in ("str", "int", "bool"))).removesuffix(".")
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-        raise ApiError(400, f"{place}: {problem}.", place.partition(".")[0]) from error
+        raise ApiError(400, f"{place}: {problem}.", field_of(place)) from error
     fields.check_other_keys(place)
     return fields
 

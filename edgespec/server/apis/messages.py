@@ -13,7 +13,7 @@ from edgespec.chat.prompt import Prompt
 from edgespec.server.apis.body import stops_of
 from edgespec.server.apis.chat_body import ConversationBody
 from edgespec.server.apis.context_edits import ContextManagement
-from edgespec.server.apis.fields import Fields, check_keys, check_text_parts
+from edgespec.server.apis.fields import Fields, check_keys, check_text_parts, validated
 from edgespec.server.apis.messages_shape import MessagesShape, thoughts_in
 from edgespec.server.apis.offered_tools import OfferedTools
 from edgespec.server.apis.shape import Json, Shape
@@ -55,8 +55,11 @@ class OutputFormat(Fields):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Fields):
+class TurnConfig(Fields):
     effort: str | None = None
+
+
+class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
 
 
@@ -112,7 +115,7 @@ class MessagesBody(ConversationBody):
             "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
             "reasoning": thinks,
             "reasoning_budget": thinking.budget_tokens if thinking and thinks else None,
-            "reasoning_effort": self.output_config.effort if self.output_config and thinks else None,
+            "reasoning_effort": self._effort() if thinks else None,
             "continue_final_message": None if is_bound else True,
         }
 
@@ -127,6 +130,14 @@ class MessagesBody(ConversationBody):
         omits_thinking = bool(self.thinking and self.thinking.display not in (None, "summarized"))
         more = {"context_management": {"applied_edits": list(self._applied_edits)}} if self.context_management else {}
         return MessagesShape(service, sampling, self.only_reads, omits_thinking, more)
+
+    def _effort(self) -> str | None:
+        """A system message may change it."""
+        configs: list[TurnConfig | None] = [self.output_config]
+        for index, item in enumerate(self.messages):
+            if role_of(item) == "system" and item.get("output_config"):
+                configs.append(validated(TurnConfig, item["output_config"], f"messages[{index}].output_config."))
+        return next((config.effort for config in reversed(configs) if config and config.effort), None)
 
 
 def is_billing(text: object) -> bool:
@@ -145,8 +156,11 @@ def messages_of(item: object, place: str, is_past: bool) -> Iterator[tuple[Messa
     check_cancelled()
     if not isinstance(item, dict) or (role := role_of(item) or "") not in BLOCKS:
         raise EdgespecError(f"`{place}` must be an object whose role is user or assistant.")
-    check_keys(item, place, ("role", "content", "clear_at") if role == "system" else ("role", "content"))
-    if is_past and item.get("clear_at") == "next_user_message":
+    check_keys(
+        item, place, ("role", "content", "clear_at", "output_config") if role == "system" else ("role", "content")
+    )
+    is_cleared = is_past and item.get("clear_at") == "next_user_message"
+    if is_cleared or (item.get("output_config") and not item.get("content")):
         return
     blocks = item.get("content")
     if not isinstance(blocks, list):
@@ -172,13 +186,21 @@ def messages_of(item: object, place: str, is_past: bool) -> Iterator[tuple[Messa
         yield Message(role, "\n".join(texts), reasoning_content="\n".join(thoughts), tool_calls=tuple(calls)), place
 
 
+def as_text(part: object) -> object:
+    """A search for tools returns references to deferred ones, which the model was offered from the start."""
+    if isinstance(part, dict) and part.get("type") == "tool_reference":
+        return {"type": "text", "text": f"You can call the tool {part.get('tool_name')}."}
+    return part
+
+
 def result_of(block: Json, place: str) -> Message:
     """No template has a place for `is_error`, so the text says it."""
     if not isinstance(block.get("is_error"), bool | None):
         raise EdgespecError(f"`{place}.is_error` must be true or false.")
     if block.get("status") not in (None, "completed", "failed"):
         raise EdgespecError(f"`{place}.status` must be completed or failed. Send a result when its call has ended.")
-    check_text_parts(block.get("content"), f"{place}.content")
-    text = parse_content(block.get("content") or "", f"{place}.content")
+    content = block.get("content") or ""
+    check_text_parts(content, f"{place}.content")
+    text = parse_content(list(map(as_text, content)) if isinstance(content, list) else content, f"{place}.content")
     text = f"Error: {text}" if block.get("is_error") or block.get("status") == "failed" else text
     return Message("tool", text, tool_call_id=parse_text(block.get("tool_use_id") or None, f"{place}.tool_use_id"))
