@@ -40,7 +40,8 @@ class CallFormat:
     @property
     def texts(self) -> list[str]:
         own = [self.opening, self.after_name, self.call_end, self.between or "", self.closing]
-        return own + self.notation.texts + (self.pairs.texts if self.pairs else [])
+        of_arguments = [*vars(self.notation).values(), *(vars(self.pairs).values() if self.pairs else ())]
+        return own + [text for text in of_arguments if isinstance(text, str)]
 
     @property
     def has_ids(self) -> bool:
