@@ -16,7 +16,10 @@ def emulate(output, width=80, height=500):
 
 
 def text_of(screen):
-    return "\n".join(row.rstrip() for row in screen.display).strip("\n")
+    """Only the cells that were written are read. pyte's own `display` reads them all, which takes far longer."""
+    rows = (screen.buffer[y] for y in range(screen.lines))
+    texts = ("".join(row[x].data for x in range(min(max(row, default=-1) + 1, screen.columns))) for row in rows)
+    return "\n".join(text.rstrip() for text in texts).strip("\n")
 
 
 class Terminal:

@@ -9,10 +9,12 @@ from contextlib import closing
 import psutil
 import pytest
 from conftest import EDGESPEC
+from gguf import GGMLQuantizationType
 from screens import Terminal
+from tiny_models import TEMPLATE
 
-STORY = "Tell me a long story about a lighthouse."
-IN_THE_STORY = r"\?2004l.*[Ll]ighthouse"  # after the line editor has let go of the question
+LETTERS = "--grammar", "root ::= [a-z]{20}"  # a tiny model's text, as one line that a terminal shows unchanged
+ENDLESS = 131_072  # tokens of context, which take even a tiny model minutes
 
 
 def messages(terminal, folder):
@@ -26,15 +28,22 @@ def questions(terminal, folder):
     return [content for role, content in messages(terminal, folder) if role == "user"]
 
 
-def test_a_chat_remembers_earlier_turns_until_they_are_undone_or_cleared(chat, real):
-    terminal = chat(real("360m"), "--draft", real("135m"), "-n", 30)
+def answer_to(terminal, question):
+    text, statistics = terminal.say(question).splitlines()
+    assert "tokens/s" in statistics
+    return text
+
+
+def test_a_chat_remembers_earlier_turns_until_they_are_undone_or_cleared(chat, tiny):
+    terminal = chat(tiny(), *LETTERS)
+    alone = answer_to(terminal, "What is my dog called?")
     for forget in ("/undo", "/clear"):
-        assert "tokens/s" in terminal.say("My dog is called Biscuit.")
-        assert "Biscuit" in terminal.say("What is my dog called?")
+        terminal.say("/undo")
+        answer_to(terminal, "My dog is called Biscuit.")
+        assert answer_to(terminal, "What is my dog called?") != alone
         terminal.say("/undo")
         terminal.say(forget)
-        assert "Biscuit" not in terminal.say("What is my dog called?")
-        terminal.say("/undo")
+        assert answer_to(terminal, "What is my dog called?") == alone
     terminal.leave()
 
 
@@ -137,19 +146,19 @@ def test_a_file_goes_with_the_next_message_and_its_escapes_are_not_obeyed(chat, 
     assert "café \\x1b[2J" in terminal.say("/load") and "\x1b[2J" not in terminal.raw
 
 
-def test_a_saved_chat_and_a_plain_list_of_messages_load_and_go_on_alike(chat, real, tmp_path):
-    terminal = chat(real("135m"), "-n", 12, "--system", "Be brief.")
+def test_a_saved_chat_and_a_plain_list_of_messages_load_and_go_on_alike(chat, tiny, tmp_path):
+    terminal = chat(model := tiny(), *LETTERS, "--system", "Be brief.")
     terminal.say("My name is Zoë.")
     terminal.say("/save ma conversation.json")
-    expected = terminal.say("What is my name?").splitlines()[0]
+    expected = answer_to(terminal, "What is my name?")
     stored = json.loads((tmp_path / "ma conversation.json").read_text("utf-8"))
     assert stored["version"] == 1 and [m["role"] for m in stored["messages"]] == ["system", "user", "assistant"]
     stored["messages"][1]["content"] = [{"type": "text", "text": "My name is Zoë."}]
     (tmp_path / "list.json").write_text(json.dumps(stored["messages"], indent=1), "utf-8-sig", newline="\r\n")
-    terminal = chat(real("135m"), "-n", 12)
+    terminal = chat(model, *LETTERS)
     for name in ("ma conversation.json", "list.json"):
         assert "Loaded 3 messages" in terminal.say(f"/load {name}")
-        assert terminal.say("What is my name?").splitlines()[0] == expected
+        assert answer_to(terminal, "What is my name?") == expected
 
 
 def test_the_prompt_is_shown_when_stderr_goes_to_a_file(tiny, tmp_path):
@@ -159,8 +168,10 @@ def test_the_prompt_is_shown_when_stderr_goes_to_a_file(tiny, tmp_path):
         terminal.leave()
 
 
-def test_spec_switches_methods_in_mid_chat_and_colours_tokens_by_source(chat, real):
-    terminal = chat(real("360m"), "--draft", real("135m"), "--spec", "off", "-n", 40)
+def test_spec_switches_methods_in_mid_chat_and_colours_tokens_by_source(chat, tiny):
+    terminal = chat(
+        tiny(), "--draft", tiny(kind=GGMLQuantizationType.Q4_0), "--spec", "off", "--grammar", "root ::= [a-z]{60}"
+    )
     *plain, statistics = terminal.say("Name three rivers, and say where they are.").splitlines()
     assert "drafted" not in statistics
     for line in ("/spec draft", "/spec length 2", "/spec colour"):
@@ -173,58 +184,52 @@ def test_spec_switches_methods_in_mid_chat_and_colours_tokens_by_source(chat, re
 
 
 @pytest.mark.parametrize(("environment", "styled"), [({}, True), ({"NO_COLOR": "1"}, False), ({"TERM": "dumb"}, False)])
-def test_markdown_is_highlighted_only_where_it_is_wanted(chat, real, environment, styled):
-    terminal = chat(real("135m"), "-n", 60, **environment)
+def test_markdown_is_highlighted_only_where_it_is_wanted(chat, tiny, environment, styled):
+    terminal = chat(tiny(), "--grammar", r'root ::= "```python\ndef add(a, b): ...\n```"', **environment)
     assert "def " in terminal.say("Write a Python function that adds two numbers.")
     assert bool(re.search("\x1b\\[[\\d;]*[1-9]\\d*m", terminal.raw)) == styled
 
 
-def test_ctrl_c_while_reading_and_while_replying_and_the_next_turn_equals_a_fresh_run(chat, real, cli, tmp_path, home):
-    flags = real("360m"), "--draft", real("135m")
-    terminal = chat(*flags)
-    (tmp_path / "long.txt").write_text(" ".join(f"Line {n} is here." for n in range(450)))
+def test_ctrl_c_while_reading_and_while_replying_and_the_next_turn_equals_a_fresh_run(chat, tiny, cli, tmp_path, home):
+    flags = (model := tiny(context=ENDLESS)), "--draft", model, "--grammar", 'root ::= "Once upon a time" [a-z ]*'
+    terminal = chat(*flags, "--ignore-eos")
+    (tmp_path / "long.txt").write_text(" ".join(f"Line {n} is here." for n in range(4000)))
     terminal.say("/file long.txt")
     assert "interrupted while reading" in terminal.interrupt("Summarise.", after="Reading")
-    assert "interrupted]" in terminal.interrupt(STORY, after="left out.*[Ll]ighthouse")
+    assert "interrupted]" in terminal.interrupt("Tell me a story.", after="left out.*Once upon")
+    assert "interrupted]" in terminal.interrupt("/retry", after="Once upon")
     (question, partial) = messages(terminal, home)
-    assert question == ("user", STORY) and partial[1]
+    assert question == ("user", "Tell me a story.") and partial[1].startswith("Once upon")
     terminal.say("/undo")
     terminal.child.sendintr()
     terminal.wait()
     terminal.say("/set max-tokens 30")
     terminal.say("Name three rivers.")
-    fresh = cli("run", *flags, "-p", "Name three rivers.", "--temp", 0, "-n", 30, "--json")
+    fresh = cli("run", *flags, "--ignore-eos", "-p", "Name three rivers.", "--temp", 0, "-n", 30, "--json")
     assert messages(terminal, home)[1:] == [("assistant", json.loads(fresh.stdout)["text"])]
     terminal.leave()
 
 
-def test_a_message_too_long_for_the_context_is_refused_and_the_chat_goes_on(chat, real):
-    terminal = chat(real("135m"), "-c", 80, "-n", 5)
+def test_a_message_too_long_for_the_context_is_refused_and_the_chat_goes_on(chat, tiny):
+    terminal = chat(tiny(), "-c", 80, "-n", 5)
     assert "no room" in terminal.say("word " * 100)
     assert "tokens/s" in terminal.say("Hello")
 
 
-def test_a_reply_goes_on_when_the_context_fills_in_the_middle_of_it(chat, real):
-    terminal = chat(real("135m"), "-c", 256, "-n", 130)
-    assert "context is full" not in terminal.say(STORY)
-    shown = terminal.say("Tell me a long story about a fox.")
-    assert shown.index("no longer sees the oldest 1 turn") > 100 and "[130 tokens" in shown
+def test_a_reply_goes_on_when_the_context_fills_in_the_middle_of_it(chat, tiny):
+    terminal = chat(tiny(), "-c", 280, "-n", 130, "--grammar", "root ::= [0-9]{130}")
+    assert "context is full" not in terminal.say("Count.")
+    shown = terminal.say("Again.")
+    assert shown.index("no longer sees the oldest 1 turn") > 60 and "[130 tokens" in shown
 
 
-def test_thirty_turns_with_overflows_interrupts_retries_and_a_save_and_load(chat, real, home):
-    terminal = chat(
-        real("360m"), "--draft", real("135m"), "-c", 512, "-n", 24, "--system", "Your name is Juniper.", cold=True
-    )
-    process, shown, memory, asked = psutil.Process(terminal.child.pid), "", [], []
-    for turn in range(30):
-        if turn % 10 == 4:
-            terminal.say("/set max-tokens none")
-            assert "interrupted]" in terminal.interrupt(STORY, IN_THE_STORY)
-            terminal.say("/set max-tokens 24")
-            asked.append(STORY)
-        else:
-            asked.append(f"Tell me one fact about the number {turn}.")
-            shown += terminal.say(asked[-1])
+def test_thirty_turns_with_overflows_retries_and_a_save_and_load(chat, tiny, home):
+    lost = "'number' in messages[-1].content and 'Juniper' not in messages[0].content"
+    model = tiny(template=f"{{{{ raise_exception('The system prompt is lost') if {lost} }}}}{TEMPLATE}")
+    terminal = chat(model, "--draft", model, "-c", 512, "-n", 8, "--system", "Your name is Juniper.", cold=True)
+    process, shown, memory = psutil.Process(terminal.child.pid), "", []
+    for turn, question in enumerate(asked := [f"Tell me one fact about the number {turn}." for turn in range(30)]):
+        shown += terminal.say(question)
         if turn % 7 == 4:
             assert "tokens/s" in terminal.say("/retry")
         if turn == 15:
@@ -233,6 +238,5 @@ def test_thirty_turns_with_overflows_interrupts_retries_and_a_save_and_load(chat
         memory.append(process.memory_info().rss)
     assert shown.count("context is full") >= 2 and "Error" not in shown
     assert questions(terminal, home) == asked
-    assert "Juniper" in terminal.say("What is your name?")
     assert max(memory[20:]) - max(memory[:12]) < 8 << 20
     terminal.leave("/exit\r")

@@ -162,6 +162,8 @@ def test_a_line_of_llama_server_serves(tiny):
     with serving(tiny(), "-np", 2, "-a", "mine", "-cram", -1, "--grammar", 'root ::= "yes"', "--jinja") as server:
         reply = server.http.post("/v1/completions", json={"prompt": "hi"}).json()
         assert (reply["model"], reply["choices"][0]["text"]) == ("mine", "yes")
+        reply = server.http.post("/v1/completions", json={"prompt": "hi", "json_schema": {"const": 7}}).json()
+        assert reply["choices"][0]["text"] == "7"
 
 
 def test_flags_without_a_command_are_not_taken_for_help(cli):

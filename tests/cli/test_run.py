@@ -6,19 +6,44 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 
 import pytest
 from conftest import EDGESPEC
 from helpers import check_refusal
 
-from edgespec.cli import main
+from edgespec.cli import aborts, main
 from edgespec.llama import devices
 
 GREEDY = ("--temp", "0", "-n", "12")
 
 
+@pytest.fixture
+def refusal(monkeypatch, capsys):
+    """As the fixture `cli`, but quicker, for a command that ends before it reads or generates anything."""
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["edgespec", *map(str, arguments)])
+        return subprocess.CompletedProcess(arguments, main.exit_status(), *capsys.readouterr())
+
+    monkeypatch.setattr(aborts, "report", lambda *_: None)  # its handler would end pytest
+    monkeypatch.setattr("sys.stdin", None)
+    return run
+
+
 def test_text_goes_to_stdout_and_one_line_of_statistics_to_stderr(cli, real):
-    done = cli("run", real("360m"), "--draft", real("135m"), "--raw", "-p", "1, 2, 3,", *GREEDY, "--draft-length", 3)
+    done = cli(
+        "run",
+        real("135m"),
+        "--spec",
+        "lookup",
+        "--raw",
+        "-p",
+        "1, 2, 3, 4, 5, 6. 1, 2, 3,",
+        *GREEDY,
+        "--draft-length",
+        3,
+    )
     assert done.returncode == 0
     assert "4, 5, 6" in done.stdout
     (line,) = done.stderr.splitlines()
@@ -67,7 +92,6 @@ def test_a_model_without_a_template_says_so_and_works_raw(cli, tiny):
     assert len(json.loads(cli("run", model, "-p", "hi", "--raw", *GREEDY, "--json").stdout)["tokens"]) == 12
 
 
-@pytest.mark.parametrize("as_draft", [False, True])
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
@@ -80,18 +104,19 @@ def test_a_model_without_a_template_says_so_and_works_raw(cli, tiny):
         (lambda data: data.replace(b"blk.1.attn_q", b"blk.1.attn_x"), "damaged"),
     ],
 )
-def test_a_damaged_model_file(cli, tiny, tmp_path, damage, words, as_draft):
+def test_a_damaged_model_file(refusal, tiny, tmp_path, damage, words):
     good, bad = tiny(), tmp_path / "bad.gguf"
     bad.write_bytes(damage(good.read_bytes()))
-    check_refusal(cli("run", *((good, "--draft", bad) if as_draft else (bad,)), "-p", "hi"), 1, "bad.gguf", words)
+    for models in ((bad,), (good, "--draft", bad)):
+        check_refusal(refusal("run", *models, "-p", "hi"), 1, "bad.gguf", words)
 
 
-def test_models_that_are_missing_or_of_the_wrong_kind(cli, tiny, tmp_path):
-    check_refusal(cli("run", "[red]nowhere.gguf", "-p", "hi"), 1, "[red]nowhere.gguf does not exist")
-    check_refusal(cli("run", tmp_path, "-p", "hi"), 1, "is a folder")
-    check_refusal(cli("run", "smollm2:135m-q9", "-p", "hi"), 1, "'q9'", "q4_k_m")
-    check_refusal(cli("run", tiny(metadata={"pooling_type": 1}), "-p", "hi"), 1, "embedding model")
-    check_refusal(cli("run", tiny(metadata={"attention.causal": False}), "-p", "hi"), 1, "embedding model")
+def test_models_that_are_missing_or_of_the_wrong_kind(refusal, tiny, tmp_path):
+    check_refusal(refusal("run", "[red]nowhere.gguf", "-p", "hi"), 1, "[red]nowhere.gguf does not exist")
+    check_refusal(refusal("run", tmp_path, "-p", "hi"), 1, "is a folder")
+    check_refusal(refusal("run", "smollm2:135m-q9", "-p", "hi"), 1, "'q9'", "q4_k_m")
+    check_refusal(refusal("run", tiny(metadata={"pooling_type": 1}), "-p", "hi"), 1, "embedding model")
+    check_refusal(refusal("run", tiny(metadata={"attention.causal": False}), "-p", "hi"), 1, "embedding model")
 
 
 def test_a_failed_assertion_in_llama_cpp_becomes_a_message(cli, tiny):
@@ -135,8 +160,8 @@ def test_bad_prompts(cli, tiny, tmp_path):
         "--system x --raw",
     ],
 )
-def test_wrong_usage_names_the_option(cli, flags):
-    check_refusal(cli("run", "smollm2:135m", "-p", "hi", *flags.split()), 2, flags.split()[0].rstrip("="))
+def test_wrong_usage_names_the_option(refusal, flags):
+    check_refusal(refusal("run", "smollm2:135m", "-p", "hi", *flags.split()), 2, flags.split()[0].rstrip("="))
 
 
 @pytest.mark.skipif(bool(devices.gpus()), reason="this build has a GPU")
@@ -148,8 +173,8 @@ def test_gpu_layers_without_a_gpu_get_a_notice(cli, tiny, flag):
 
 
 @pytest.fixture
-def long_reply(real):
-    command = [*EDGESPEC, "run", real("135m"), "--draft", "none", "--raw", "-p", "1, 2, 3, 4, 5, 6,", "--temp", "0"]
+def long_reply(tiny):
+    command = [*EDGESPEC, "run", tiny(context=131_072), "-p", "hi", "--ignore-eos"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.read(5)
         yield process
@@ -191,19 +216,22 @@ def test_options_for_a_draft_are_refused_where_none_is_found(cli, tiny):
     check_refusal(cli("run", model, "-p", "hi", "--draft-gpu-layers", 3), 2, "--draft-gpu-layers")
 
 
+EVERY_HELP = """
+import sys
+from edgespec.cli import main
+
+for command in ([], *([name] for name in main.cli.commands)):
+    sys.argv[1:] = [*command, "--help"]
+    assert main.exit_status() == 0
+print(*sys.modules, file=sys.stderr)
+"""
+
+
 def test_help_has_examples_and_imports_nothing_heavy():
-    for command in ([], *([name] for name in main.cli.commands)):
-        python = [EDGESPEC[0], "-X", "importtime", *EDGESPEC[1:]]
-        done = subprocess.run([*python, *command, "--help"], capture_output=True, text=True, check=True)
-        assert "Examples:" in done.stdout
-        imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-        assert "click" in imported and not imported & {
-            "numpy",
-            "llama_cpp",
-            "rich",
-            "huggingface_hub",
-            "prompt_toolkit",
-        }
+    done = subprocess.run([sys.executable, "-c", EVERY_HELP], capture_output=True, text=True, check=True)
+    assert done.stdout.count("Examples:") == done.stdout.count("Usage:") == len(main.cli.commands) + 1
+    imported = set(done.stderr.split())
+    assert "click" in imported and not imported & {"numpy", "llama_cpp", "rich", "huggingface_hub", "prompt_toolkit"}
 
 
 @pytest.mark.parametrize(

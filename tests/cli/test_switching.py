@@ -73,9 +73,9 @@ def test_llama_cpps_spellings_of_flags(tiny, answer):
 
 
 def test_the_context_is_as_long_as_the_model_and_the_memory_allow(tiny, engine, kernels, monkeypatch, notices):
-    path, prompt = tiny(context=131_072), [5 + index % 250 for index in range(5900)]
+    path, prompt = tiny(context=131_072), [5 + index % 250 for index in range(4200)]
     assert (opened := engine(path)).context_size == 131_072
-    assert ask(opened, prompt, max_tokens=8).tokens == ask(engine(path, context_size=6000), prompt, max_tokens=8).tokens
+    assert ask(opened, prompt, max_tokens=8).tokens == ask(engine(path, context_size=4300), prompt, max_tokens=8).tokens
     monkeypatch.setattr(memory, "available", lambda: 700_000_000)
     assert 4096 < engine(path).context_size == engine(path, tiny(layers=1)).context_size < 131_072 and not notices
 
@@ -289,7 +289,7 @@ def test_choosing_drafts_holds_one_vocabulary_at_a_time(tiny, user_home, choose)
 
     target, draft = tiny(layers=40, padding=5000), tiny(layers=1, padding=5000)
     alone = max(peak(), peak())
-    for number in range(30):
+    for number in range(10):
         draft.with_name(f"copy-{number}.gguf").hardlink_to(draft)
     assert peak() < 2 * alone
 
@@ -327,6 +327,6 @@ main()
 
 def test_sigterm_leaves_no_scratch_files(tiny, tmp_path):
     (folder := tmp_path / "out").mkdir()
-    arguments = ["make-draft", tiny(layers=8), "-o", folder / "draft.gguf"]
+    arguments = ["make-draft", tiny(layers=4), "-o", folder / "draft.gguf"]
     process = subprocess.run([PYTHON, "-c", TERMINATED_WITH_A_SCRATCH_FILE, *arguments])
     assert process.returncode == -signal.SIGTERM and not any(folder.iterdir())

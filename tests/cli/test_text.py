@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from tiny_models import write_model
 
 import edgespec
 from edgespec import Message
@@ -47,27 +48,25 @@ def test_a_saved_chat_and_a_file_of_prompts_are_not_normalised(tmp_path):
     assert (prompt.id, prompt.messages[0].content) == (TEXT, TEXT)
 
 
-def reasoning_template(opening, closing):
-    return (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-        f"{{{{ '{opening}' + m.reasoning_content + '{closing}' if m.reasoning_content }}}}"
-        "{{ m.content }}<|im_end|>\n{% endfor %}"
-        f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{opening}{{% endif %}}"
-    )
-
-
+# Marks that no table holds: only the template tells them.
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ '<|ponder|>' + m.reasoning_content + '<|speak|>' if m.reasoning_content }}{{ m.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<|ponder|>{% endif %}"
+)
+NO_END = dict.fromkeys(range(5), -100)
 LETTERS = "root ::= [a-z]{12}"
-THINKING = *GREEDY, "--reasoning-budget", 8, "-n", 60
+THINKING = *GREEDY, "--reasoning-budget", 8, "-n", 40, *(f"-l{token}{bias}" for token, bias in NO_END.items())
 
 
-@pytest.fixture(params=[("<think>", "</think>")], ids=["usual marks"])
-def thinker(request, tiny):
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
     """A model whose template opens its reasoning, and the library's reply to "hi"."""
-    model = tiny(template=reasoning_template(*request.param))
+    model = write_model(tmp_path_factory.mktemp("model") / "thinker.gguf", template=TEMPLATE)
     with edgespec.load(model, None) as engine:
-        sampling = edgespec.Sampling(temperature=0, max_tokens=60)
+        sampling = edgespec.Sampling(temperature=0, max_tokens=40, logit_bias=NO_END)
         reply = engine.chat("hi", sampling, options=edgespec.ChatOptions(reasoning_budget=8))
-    assert reply.reasoning_content and reply.content and request.param[1] in reply.text
+    assert reply.reasoning_content and reply.content and "<|speak|>" in reply.text
     return model, reply
 
 
@@ -98,7 +97,7 @@ def test_reasoning_before_a_bound_answer_is_shown_and_is_no_part_of_it(cli, thin
 
 
 def test_a_reply_that_ends_in_its_reasoning_says_so(cli, thinker):
-    done = cli("run", thinker[0], "hi", *GREEDY, "-n", 4)
+    done = cli("run", thinker[0], "hi", *THINKING, "-n", 4)
     assert not done.stdout.strip() and "limit reached before the answer" in done.stderr
 
 
@@ -107,7 +106,7 @@ def test_the_chat_shows_reasoning_apart_and_keeps_it_so(chat, thinker, tmp_path,
     model, reply = thinker
     terminal = chat(model, *THINKING, **environment)
     shown = terminal.say("hi")
-    assert re.match(r"\[reasoning\]\n.+\n\[end of reasoning\]\n.+", shown, re.DOTALL) and "think>" not in shown
+    assert re.match(r"\[reasoning\]\n.+\n\[end of reasoning\]\n.+", shown, re.DOTALL) and "<|" not in shown
     assert bool(re.search(r"\[reasoning\].*\x1b\[0;2m.*\[end of reasoning\]", terminal.raw, re.DOTALL)) == (
         not environment
     )

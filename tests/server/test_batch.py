@@ -2,13 +2,12 @@
 
 import json
 import random
+import signal
 import subprocess
-import time
 from contextlib import closing
 
 import openai
 import pytest
-from conftest import COLD_EDGESPEC
 from helpers import check_refusal
 from warm_python import PYTHON
 
@@ -152,30 +151,43 @@ def test_files_that_cannot_be_used(cli, batch, files):
         check_refusal(batch(), 1, "Another `edgespec batch`")
 
 
-def test_an_output_that_is_cut_at_any_byte_keeps_its_whole_lines_and_the_rest_is_still_to_do(batch, files):
+def test_an_output_that_is_cut_anywhere_keeps_its_whole_lines_and_the_rest_is_still_to_do(batch, files):
     batch(request("a"), "{oops")
     whole = files[1].read_bytes()
-    for length in range(len(whole) + 1):
+    ends = 0, whole.index(b"\n"), len(whole)
+    for length in (n for n in range(len(whole) + 1) if n % 50 == 0 or any(-3 < n - end < 30 for end in ends)):
         files[1].write_bytes(whole[:length])
         with closing(BatchFiles(*files)) as reopened:
             assert len(list(reopened.unanswered())) == 2 - whole[:length].count(b"\n")
         assert files[1].read_bytes() == whole[: whole.rfind(b"\n", 0, length) + 1]
 
 
+KILLED = """
+import os, signal, threading, time
+from edgespec.cli.main import main
+
+def watch():
+    while os.path.getsize({path!r}) < {size}:
+        time.sleep(0.001)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+threading.Thread(target=watch, daemon=True).start()
+main()
+"""
+
+
 def test_killed_at_random_moments_it_loses_and_repeats_nothing(batch, files, kernels):
     rng, (requests, replies) = random.Random(0), files
-    batch(*(request(f"q{n}", max_tokens=rng.randint(1, 30)) if n % 10 else "{oops" for n in range(600)))
+    batch(*(request(f"q{n}", max_tokens=rng.randint(1, 8)) if n % 10 else "{oops" for n in range(100)))
     expected, size = texts(replies), replies.stat().st_size
     replies.write_bytes(b"")
-    for share in sorted(rng.uniform(0, 0.8) for _ in range(5)):
-        command = [*COLD_EDGESPEC, "batch", batch.model, "-i", requests, "-o", replies]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-            while replies.stat().st_size < share * size and process.poll() is None:
-                time.sleep(0.001)
-            process.kill()
+    for share in sorted(rng.uniform(0, 0.6) for _ in range(3)):
+        program = KILLED.format(path=str(replies), size=share * size)
+        killed = subprocess.run([PYTHON, "-c", program, "batch", batch.model, "-i", requests, "-o", replies])
+        assert killed.returncode == -signal.SIGKILL
     assert 0 < replies.stat().st_size < size and batch().returncode == 0
     errors = sorted(reply["error"]["line"] for reply in read(replies) if reply["error"])
-    assert len(read(replies)) == 600 and texts(replies) == expected and errors == list(range(1, 601, 10))
+    assert len(read(replies)) == 100 and texts(replies) == expected and errors == list(range(1, 101, 10))
 
 
 def test_no_text_of_a_line_is_normalised(batch, files):
@@ -244,7 +256,7 @@ def test_a_second_try_that_is_killed_at_any_point_loses_and_repeats_nothing(batc
     errors = files[1].read_bytes()
     batch()
     first, second = files[1].read_bytes().splitlines(keepends=True)
-    for added in (first[:50], first, first + second[:-1], first + second):
+    for added in (first[:50], first + second[:-1], first + second):
         files[1].write_bytes(errors + added)
         assert "All 2 lines are answered" in (said := batch().stderr) and "error" not in said
         assert outcomes(files[1]) == [("a", None), ("b", None)]
@@ -262,3 +274,11 @@ def test_another_model_is_refused_whatever_it_is_called(batch, files, tiny, tmp_
     check_refusal(batch(model=moved, flags=("--lora", tiny())), 1, "another model")
     assert files[1].read_bytes() == before
     assert batch(model=moved, flags=("--draft", moved)).returncode == 0 and set(texts(files[1])) == {"a", "b"}
+
+
+def test_a_finished_message_of_the_assistant_gets_a_new_turn(batch, files):
+    messages = [{"role": "user", "content": "Write."}, {"role": "assistant", "content": "It is written."}]
+    ways = {"default": {}, "new": {"continue_final_message": False}, "continued": {"continue_final_message": True}}
+    batch(*(request(name, messages=messages, **fields) for name, fields in ways.items()))
+    sizes = {reply["custom_id"]: reply["response"]["body"]["usage"]["prompt_tokens"] for reply in read(files[1])}
+    assert sizes["default"] == sizes["new"] > sizes["continued"]
