@@ -94,13 +94,13 @@ def outlook(name: str, path: Path) -> Rows:
 def judge(target: "Header", name: str) -> tuple[bool, str]:
     from edgespec.llama.files import experts
     from edgespec.llama.tokens.vocabulary_match import count_differing, is_shared
-    from edgespec.store import draft_kinds, drafts
+    from edgespec.store import draft_kinds, draft_search, drafts
     from edgespec.store.draft_gains import expected_gain
 
     path = local_file(name)
     try:
         with closing(draft_kinds.open_draft(path)) as draft:
-            if reason := drafts.why_not(target, draft):
+            if reason := draft_kinds.why_not(target, draft):
                 raise EdgespecError(f"{reason[0].upper()}{reason[1:]}.")
     except EdgespecError as error:
         return False, f"{name} does not fit. {error} {drafts.advice(target)}"
@@ -118,7 +118,7 @@ def judge(target: "Header", name: str) -> tuple[bool, str]:
         share = experts.relative_size(draft, target)
         counted = " in active weights" * any(file.count("expert_count") > 1 for file in (target, draft))
         is_dear = not draft_kinds.taps_of(draft) and expected_gain(target, draft) <= 1
-        verdict = ", too much to pay" * (is_dear or share > drafts.LARGEST_SHARE)
+        verdict = ", too much to pay" * (is_dear or share > draft_search.LARGEST_SHARE)
         reasons.append(f"It has {share:.0%} of the target's size{counted}{verdict}.")
     if draft_kinds.taps_of(draft):
         reasons.append(f"It is a head, for --spec {draft_kinds.method_of(draft)}.")
