@@ -128,7 +128,8 @@ def change_setting(chat: Chat, text: str) -> None:
         except ValueError:
             wanted = {int: "a whole number", float: "a number"}.get(parse, "texts, with any quotes closed")  # type: ignore[call-overload]
             raise EdgespecError(f"{name} takes {wanted}, or `default`, and not {value!r}.") from None
-        chat.sampling = dataclasses.replace(chat.sampling, **{field: flag_values.as_in_llama_cpp(field, parsed)})
+        change: dict[str, Any] = {field: flag_values.as_in_llama_cpp(field, parsed)}
+        chat.sampling = dataclasses.replace(chat.sampling, **change)
     values = ((key, getattr(chat.sampling, field)) for key, (field, _) in SETTINGS.items() if name in ("", key))
     terminal.tell(terminal.columns((key, "none" if value in (None, ()) else str(value)) for key, value in values))
 

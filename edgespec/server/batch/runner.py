@@ -91,6 +91,7 @@ class Batch:
             self._fail(job, update.error, is_the_lines_fault=False)
         elif not (job.streams or job.completion.has_unopened or job.has_failed):
             body = job.completion.shape.whole(job.completion.replies)
+            assert isinstance(body, dict)  # only llama-server's own routes give a list
             self._files.write_response(job.line, body, self._model_digest)
 
     def _fail(self, job: Job, error: Exception, is_the_lines_fault: bool) -> None:
