@@ -1,6 +1,5 @@
 """The tools that a model may call."""
 
-import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,13 +29,16 @@ class Tool:
     strict: bool = False  # whether a keyword that cannot be enforced is a reason to refuse it
     place: str = field(default="parameters", compare=False)  # of the schema in the request, for errors
 
-    @functools.cached_property
+    @property
     def compiled(self) -> Compiled:
         """Raises an error for a schema that is past a limit, or that is strict and cannot be enforced."""
-        schema = self.parameters
-        if schema.get("properties") == {} and all(schema.get(key) in (None, []) for key in SOURCES_OF_KEYS):
-            schema = schema | {"additionalProperties": False}  # it is how clients say that a tool has no arguments
-        return enforceable(schema, f"schema in `{self.place}`", self.strict, is_for_a_call=True)
+        if "_compiled" not in vars(self):  # a cached_property has one lock for all tools, up to Python 3.11
+            schema = self.parameters
+            if schema.get("properties") == {} and all(schema.get(key) in (None, []) for key in SOURCES_OF_KEYS):
+                schema = schema | {"additionalProperties": False}  # so clients say that a tool has no arguments
+            vars(self)["_compiled"] = enforceable(schema, f"schema in `{self.place}`", self.strict, is_for_a_call=True)
+        compiled: Compiled = vars(self)["_compiled"]
+        return compiled
 
     @property
     def branches(self) -> list[Object]:

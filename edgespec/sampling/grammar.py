@@ -20,6 +20,7 @@ MAX_SOURCE = 1 << 18  # characters
 MAX_PARTS = 1000  # rules and groups in GBNF. Each may hold the next, and llguidance overflows its stack near 2,000
 # llguidance takes time and memory by the cube of a run of optional items, and cannot be stopped while it compiles.
 MAX_ITEMS = 1000  # optional ones in a row
+MAX_STEPS = 20_000_000  # of llguidance's parser, for one mask
 SCHEMAS = SchemaCache()
 
 
@@ -39,13 +40,15 @@ def matchers() -> "type[LLMatcher]":
     return LLMatcher
 
 
-def parser_limits() -> "LLParserLimits":
-    """llguidance's own are too low for an object with 1,000 properties, or a grammar that is read by characters."""
+def parser_limits(is_gbnf: bool = False) -> "LLParserLimits":
+    """llguidance's own are too low for a grammar that is read by characters, or an object with 1,000 properties."""
     from llguidance import LLParserLimits
 
+    if is_gbnf:
+        return LLParserLimits(step_max_items=MAX_STEPS)
     return LLParserLimits(
         max_items_in_row=100_000,
-        step_max_items=20_000_000,
+        step_max_items=MAX_STEPS,
         initial_lexer_fuel=20_000_000,
         step_lexer_fuel=10_000_000,
         max_grammar_size=2_000_000,
@@ -107,7 +110,7 @@ def grammar_of(sampling: Sampling, token_of: Callable[[str], int] = lambda _: 0)
         check_length(sampling.grammar)
         if sampling.grammar.count("::=") + sampling.grammar.count("(") > MAX_PARTS:
             raise ValueError(f"it has more than the limit of {MAX_PARTS:,} rules and groups")
-        validate(grammar := matcher.grammar_from_lark(to_lark(sampling.grammar, MAX_ITEMS, token_of)))
+        validate(grammar := matcher.grammar_from_lark(to_lark(sampling.grammar, MAX_ITEMS, token_of)), is_gbnf=True)
     except Exception as error:  # the parser of GBNF raises plain ones
         raise refusal("grammar", str(error) or type(error).__name__) from error
     return grammar
@@ -121,10 +124,10 @@ def lark_grammar(text: str, what: str) -> str:
     return grammar
 
 
-def validate(grammar: str) -> None:
+def validate(grammar: str, is_gbnf: bool = False) -> None:
     """Raises ValueError."""
     check_cancelled()
-    failed, messages = matchers().validate_grammar_with_warnings(grammar, limits=parser_limits())
+    failed, messages = matchers().validate_grammar_with_warnings(grammar, limits=parser_limits(is_gbnf))
     if failed:
         raise ValueError(messages[0])
 

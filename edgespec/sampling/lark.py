@@ -1,17 +1,39 @@
 """Collects the rules of a grammar in llguidance's dialect of Lark."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING
 
 from edgespec.cancellation import check_cancelled
 from edgespec.errors import SettingsError
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 MAX_CHARACTERS = 1 << 24
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\x7f")
+
+
+@functools.cache
+def byte_tokenizer() -> "LLTokenizer":
+    from llguidance import LLTokenizer  # an extra
+
+    return LLTokenizer("byte")
+
+
+def has_a_text(grammar: str) -> bool:
+    """Whether a grammar that is one terminal matches any text but the empty one. True if that is too hard to tell."""
+    from llguidance import LLMatcher
+
+    check_cancelled()
+    matcher = LLMatcher(byte_tokenizer(), grammar, log_level=0)
+    mask = matcher.compute_logit_bias()
+    return "NoExtension" not in matcher.get_error() if matcher.is_error() else any(mask[:256])
 
 
 class Lark:

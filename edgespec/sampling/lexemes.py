@@ -9,8 +9,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import AlternativeNode, ASTNode, LiteralNode, RegexNode, RepetitionNode, RuleRefNode
+
+from edgespec.cancellation import check_cancelled
+from edgespec.sampling.lark import has_a_text
 
 Rules = dict[str, ASTNode]
 CHARACTER = re.compile(r"\\x..|\\.|.", re.DOTALL)  # of a literal
@@ -71,9 +73,7 @@ class Lexemes:
         if not ways:
             return False
         overlap = f"start: OVERLAP\nOVERLAP: (({' | '.join(ways)}) /(?s:.*)/) & {self._terminal(name)}"
-        matcher = LLMatcher(LLTokenizer("byte"), "\n".join([overlap, *self._terminals()]), log_level=0)
-        mask = matcher.compute_logit_bias()
-        return "NoExtension" not in matcher.get_error() if matcher.is_error() else any(mask[:256])
+        return has_a_text("\n".join([overlap, *self._terminals()]))
 
     def _outer(self, whole: set[str]) -> list[str]:
         """The rules that the parser sees, when these are lexemes."""
@@ -86,6 +86,7 @@ class Lexemes:
     def _first_characters(self) -> dict[str, set[str]]:
         first: dict[str, set[str]] = defaultdict(set)
         while grown := {n: new for n, body in self._rules.items() if (new := starts(body, first)) != first[n]}:
+            check_cancelled()
             first |= grown
         return first
 
@@ -115,6 +116,7 @@ class Lexemes:
                         after = followed_by(starts(part, self._first), after)
 
         while pending:
+            check_cancelled()
             visit(self._rules[name := pending.pop()], after_rule[name])
         return follow
 

@@ -12,13 +12,17 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 REMEMBERED = 64  # masks: those of one round's nodes
+REASONS = {  # by a part of llguidance's message
+    "NoExtension": "it leaves no way to go on, as when a rule can never end",
+    "symbols.len()": "it has more than the limit of 65,000 rules and words",
+}
 
 
 class GrammarConstraint:
     """Serves one reply. What it allows depends only on the tokens that it is given, so rejected ones leave no trace."""
 
     def __init__(self, grammar: str, tokenizer: "LLTokenizer", ends: list[int], is_gbnf: bool = False) -> None:
-        self._untouched = matchers()(tokenizer, grammar, log_level=0, limits=parser_limits())
+        self._untouched = matchers()(tokenizer, grammar, log_level=0, limits=parser_limits(is_gbnf))
         self._matcher, self._ends, self._is_gbnf = self._untouched.deep_copy(), ends, is_gbnf
         self._consumed: list[int] | None = None  # None while the matcher is new
         self._masks: dict[tuple[int, ...], Mask | str] = {}  # a text is the reason why there is no mask
@@ -50,5 +54,5 @@ class GrammarConstraint:
         # A matcher never recovers from an error. Rejected guesses also count towards its limits, so only the failure
         # of a new one says something about this reply.
         reason, self._matcher, self._consumed = self._matcher.get_error(), self._untouched.deep_copy(), None
-        reason = "it leaves no way to go on, as when a rule can never end" if "NoExtension" in reason else reason
+        reason = next((plain for sign, plain in REASONS.items() if sign in reason), reason)
         return reason if was_new else self._compute(reply)

@@ -104,7 +104,20 @@ def test_half_an_emoji_becomes_a_replacement_character_and_a_null_result_is_empt
     [
         (True, ["Done.", "Why?\n", 'He said "no."', "**Yes!**", "好。", "Enjoy 🎉", "```py\nx\n```", '{"a": 1}']),
         (False, ["```json\n", "```\nprint(1).", "{", '{"a": "b.', '[{"a": 1}']),
-        (None, ["The answer is", "Sure: ", "Sure. ", "1. Mango, 2.", "As in e.g.", "Well...", "- milk\n- eggs", "42", "<answer>"]),
+        (
+            None,
+            [
+                "The answer is",
+                "Sure: ",
+                "Sure. ",
+                "1. Mango, 2.",
+                "As in e.g.",
+                "Well...",
+                "- milk\n- eggs",
+                "42",
+                "<answer>",
+            ],
+        ),
     ],
 )
 def test_whether_a_message_is_finished(verdict, texts):

@@ -114,18 +114,20 @@ class DelimitedWriter(JsonWriter):
         return f"{self._lark.literal(mark)} {ended_by(self._lark, any_of(self._raw, texts), mark, are_listed)}"
 
     def _member(self, key: str | Text, node: Node) -> str:
-        terminal = self._lark.terminal
-        in_quotes = terminal(" | ".join(strings.of(key) for strings in self._quotings))
-        ways = [f"({in_quotes} | {self._delimited([key])}) {terminal(self._colon)} {self.value(node)}"]
-        if isinstance(key, Text) or self._notation.is_bare(key):
-            bare = self._raw.of(key)
-            if isinstance(key, Text):
-                bare = f"({bare} & /{BARE_KEY}/ & ~{containing([self._notation.delimiter])})"
-            # After a colon the key might go on, so a number or a constant there is read in the same terminal.
-            words, phrases = self.words(node), self.phrases(node)
-            ways += [terminal(f"{bare} {self._colon} ({' | '.join(words)})")] if words else []
-            ways += [f"{terminal(f'{bare} {self._colon}')} ({' | '.join(phrases)})"] if phrases else []
-        return self._lark.rule(" | ".join(ways))
+        lark, mark = self._lark, self._notation.delimiter
+        keys, ways = [strings.of(key) for strings in self._quotings], []
+        if isinstance(key, Text):
+            keys.append(f"({self._raw.of(key)} & /{BARE_KEY}/ & ~{containing([mark])})")
+            ways.append(f"{self._delimited([key])} {lark.terminal(self._colon)} {self.value(node)}")
+        elif mark not in key:
+            keys += [quoted(key)] if self._notation.is_bare(key) else []
+            head, rest = quoted(key + lark.split(mark)[0]), lark.literal(mark.removeprefix(lark.split(mark)[0]))
+            ways.append(f"{lark.literal(mark)} {head} {rest} {lark.terminal(self._colon)} {self.value(node)}")
+        # After a colon a bare key might go on, so a number or a constant there is read in the same terminal.
+        head, words, phrases = f"({' | '.join(keys)}) {self._colon}", self.words(node), self.phrases(node)
+        ways += [lark.terminal(f"{head} ({' | '.join(words)})")] if words else []
+        ways += [f"{lark.terminal(head)} {lark.rule(' | '.join(phrases))}"] if phrases else []
+        return lark.rule(" | ".join(ways))
 
 
 class ElementWriter(JsonWriter):

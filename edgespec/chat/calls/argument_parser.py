@@ -30,6 +30,7 @@ class ArgumentParser:
 
     def __init__(self, scanner: Scanner, tool: Tool, notation: Notation, write: Callable[[str], None]) -> None:
         self._scanner, self._notation, self._branches = scanner, notation, Branches(tool.branches, write)
+        self._names = {name for branch in tool.branches for name in branch.named}
         self._value: list[str] = []  # the JSON of the latest argument
 
     def read_object(self) -> Waiting[None]:
@@ -40,9 +41,15 @@ class ArgumentParser:
         scanner = self._scanner
         openings = "|".join(f"({between_tags(text, re.escape)})" for text in pairs.openings)
         more = f"(?P<more>{between_tags(pairs.separator.lstrip(), spaced_freely)})|{end}"
+        # A key that the schema names may begin with a space, or hold the text that ends any other key.
+        marks = {tags_in(text)[0] for text in pairs.openings}
+        odd = [key for key in self._names if key[:1].isspace() or any(mark in key for mark in marks)]
+        odd_keys = {key + mark: key for key in odd for mark in marks}
         self._write("{")
         while True:
-            found = yield from scanner.take(rf"\s*(.*?)(?:{openings})")
+            odd_key = (yield from self._comes(*odd_keys)) if odd_keys else None
+            key_pattern = f"({re.escape(odd_keys[odd_key])})" if odd_key else r"\s*(.*?)"
+            found = yield from scanner.take(f"{key_pattern}(?:{openings})")
             self._write(f"{as_json(key := found[1])}: ")
             is_string = bool(pairs.string_close) and found[2] is not None
             if is_string and (not pairs.hides_types or strings_of(self._branches.node_for(key))):

@@ -78,7 +78,7 @@ class Cleaned:
         if not isinstance(given, dict):
             self._fault(f"{shown(given)} is no schema")
             return {}
-        part: Part = {}
+        part, faults = Part(), len(self.faults)
         for keyword, value in in_the_latest_words(given).items():
             try:
                 if (cleaned := self._keyword(keyword, value, given)) is not None or keyword == "const":
@@ -87,7 +87,7 @@ class Cleaned:
                 raise  # of a part inside, which it names
             except ValueError as error:
                 self._fault(f"`{keyword}` is {shown(value)}, and {error}")
-        part = NO_VALUE if part.get("not") == {} else part
+        part = NO_VALUE if part.get("not") == {} and len(self.faults) == faults else part
         return {"anyOf": [part, {"type": ["null"]}]} if given.get("nullable") is True else part
 
     def _keyword(self, keyword: str, value: Any, owner: Part) -> object:  # noqa: ANN401 - any JSON

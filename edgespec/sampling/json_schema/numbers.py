@@ -23,11 +23,15 @@ Span = tuple[Rational, Rational]  # its ends belong to it
 def number_terminal(lark: Lark, number: Number) -> str:
     if number.step and (remainders := remainders_of(number.step)):
         return multiples(lark, number, number.step, remainders)
+    return lark.terminal(in_range(number))
+
+
+@functools.lru_cache(maxsize=64)
+def in_range(number: Number) -> str:
     ways = [f"{sign} ({plain(span, f'/{WHOLE}/')})" for sign, span in by_sign(integers_of(number))]
-    if not number.is_integer:
-        for sign, span in by_sign(reals_of(number)):
-            ways += [f"{sign} ({way})" for way in (plain(span, f"/{WHOLE}{PLACES}/"), *scientific(span)) if way]
-    return lark.terminal(" | ".join(ways))
+    for sign, span in [] if number.is_integer else by_sign(reals_of(number)):
+        ways += [f"{sign} ({way})" for way in (plain(span, f"/{WHOLE}{PLACES}/"), *scientific(span)) if way]
+    return " | ".join(ways)
 
 
 def spellings_of(value: Rational) -> list[str]:

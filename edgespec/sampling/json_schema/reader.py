@@ -15,6 +15,7 @@ from edgespec.sampling.json_schema.shapes import Array, Constant, Judge, Node, N
 MAX_STEPS = 500_000  # an intersection of choices has a case for each combination
 MAX_SECONDS = 10.0  # patterns take a time that no count of steps foretells
 MAX_KINDS_OF_KEYS = 64  # into which the patternProperties of one object divide its keys
+MAX_UNTAGGED = 200  # branches of a oneOf, that are compared each with each
 NO_LIMIT = 10**7  # no reply has so many characters, items or keys. Libraries write a type's whole range
 STRING: Part = {"type": ["string"]}
 # What no grammar can hold a value to, by the type that it concerns.
@@ -236,14 +237,30 @@ class Reader:
     def _check_one_of(self, cases: list[tuple[Case, Shape]]) -> None:
         """A oneOf is written as an anyOf. That is exact if no value can follow two of its branches."""
         chosen = [(dict(case.branches), shape) for case, shape in cases if case.branches]
-        constants = [key_of(shape.value) for _, shape in chosen if isinstance(shape, Constant)]
-        if "oneOf" in self.left_out or len(set(constants)) == len(chosen):
+        if "oneOf" in self.left_out or have_tags([shape for _, shape in chosen]):
+            return
+        if len(chosen) > MAX_UNTAGGED:
+            self.left_out["oneOf"] = None
             return
         for (ours, written), (theirs, valid) in itertools.permutations(chosen, 2):
             are_branches = any(theirs.get(choice, at) != at for choice, at in ours.items())
             if are_branches and not self._judge.are_apart(written, valid):
                 self.left_out["oneOf"] = None
                 return
+
+
+def have_tags(shapes: Sequence[Shape]) -> bool:
+    """Whether they are different constants, or objects that have different constants under one required key."""
+
+    def differ(values: list[Shape]) -> bool:
+        return len({key_of(value.value) for value in values if isinstance(value, Constant)}) == len(values)
+
+    objects = [shape for shape in shapes if isinstance(shape, Object)]
+    keys = frozenset.intersection(*(shape.required for shape in objects)) if objects else ()
+    is_tagged = not objects or any(
+        differ([tag for shape in objects for tag in shape.named[key].shapes]) for key in keys
+    )
+    return is_tagged and differ([shape for shape in shapes if not isinstance(shape, Object)])
 
 
 def unique(shapes: Iterable[Shape]) -> list[Shape]:

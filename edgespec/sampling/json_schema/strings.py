@@ -9,7 +9,7 @@ from edgespec.sampling.json_schema import characters
 from edgespec.sampling.json_schema.characters import EVERYTHING, Ranges, among, as_class, between, without
 from edgespec.sampling.json_schema.patterns import Characters, Choice, Repeat, Row, Tree
 from edgespec.sampling.json_schema.shapes import Text
-from edgespec.sampling.lark import Lark, quoted
+from edgespec.sampling.lark import Lark, has_a_text, quoted
 
 ESCAPES = {'"': '"', "\\": "\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 PYTHON_ESCAPES = ESCAPES | {"'": "'", "\a": "a", "\v": "v"}
@@ -85,6 +85,7 @@ def repeated(expression: str, least: int, most: int | None) -> str:
     return '""' if most == 0 else f"({expression}){{{least},{'' if most is None else most}}}"
 
 
+@functools.lru_cache(maxsize=128)
 def spellings(ranges: Ranges, quoting: Quoting) -> str:
     """A regular expression for any one of these characters."""
     if not quoting.mark:
@@ -93,7 +94,7 @@ def spellings(ranges: Ranges, quoting: Quoting) -> str:
     unwritten = among(quoting.mark + "\\") + (() if quoting.is_python else ((0, 0x1F),))
     escapes = PYTHON_ESCAPES if quoting.is_python else ESCAPES
     letters = "".join(letter for character, letter in escapes.items() if characters.has(ranges, character))
-    ways = [as_class(without(ranges, unwritten)), rf"\\{as_class(among(letters))}"]
+    ways = [as_class(without(ranges, unwritten)), *[rf"\\{as_class(among(letters))}"] * bool(letters)]
     ways.append(rf"\\u{hexadecimal(between(without(ranges, ()), 0, 0xFFFF), 4)}")
     beyond = tuple((first - 0x10000, last - 0x10000) for first, last in between(ranges, 0x10000, 0x10FFFF))
     for lows, highs in by_leading_digit(beyond, 0x400).items():
@@ -104,7 +105,7 @@ def spellings(ranges: Ranges, quoting: Quoting) -> str:
     return "|".join(ways)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def hexadecimal(ranges: Ranges, width: int) -> str:
     """A regular expression for these numbers, with that many digits in either case."""
     if not (ranges and width):
@@ -137,10 +138,5 @@ def can_be_written(text: Text) -> bool:
         return False
     if not (text.patterns or text.barred_patterns):
         return True
-    from llguidance import LLMatcher, LLTokenizer  # an extra
-
     lark = Lark({})
-    start = lark.terminal(f'"a" {Strings(lark, RAW).of(text)} "a"')
-    matcher = LLMatcher(LLTokenizer("byte"), lark.text(start), log_level=0)
-    mask = matcher.compute_logit_bias()
-    return "NoExtension" not in matcher.get_error() if matcher.is_error() else bool(mask[ord("a")])
+    return has_a_text(lark.text(lark.terminal(f'"a" {Strings(lark, RAW).of(text)}')))

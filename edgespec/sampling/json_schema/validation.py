@@ -7,6 +7,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, ValidationError, validators
 
 from edgespec.sampling.json_schema.cleaning import Cleaned, Part
+from edgespec.sampling.json_schema.reader import INEXACT_PATTERN
 from edgespec.sampling.json_schema.shapes import Judge, is_number, key_of
 
 MAX_SECONDS = 1.0  # other replies may be waiting for this thread
@@ -22,11 +23,18 @@ def first_failure(value: object, cleaned: Cleaned, suspects: Iterable[str]) -> t
     if (error := next(validator.iter_errors(value), None)) is None:
         return None
     # Of a choice, the branch that the grammar followed fails by a keyword that the grammar left out.
-    errors, suspected = [error], set(suspects)
+    errors, suspected = [error], {"pattern" if suspect == INEXACT_PATTERN else suspect for suspect in suspects}
+    suspected |= {"minContains", "maxContains"}
     for each in errors:
         errors += each.context
     error = next((each for each in reversed(errors) if each.validator in suspected), error)
     return str(error.validator), error.json_path
+
+
+def as_a_whole(keyword: str, *arguments: Any) -> Errors:
+    """jsonschema passes on the errors inside these keywords, and none would name the keyword itself."""
+    if next(Draft202012Validator.VALIDATORS[keyword](*arguments), None):
+        yield ValidationError("")
 
 
 class Keywords:
@@ -39,6 +47,8 @@ class Keywords:
     def by_name(self) -> dict[str, Callable[..., Any]]:
         keywords: dict[str, Callable[..., Any]] = dict(Draft202012Validator.VALIDATORS) | {
             "$ref": self._reference,
+            "if": functools.partial(as_a_whole, "if"),
+            "dependentSchemas": functools.partial(as_a_whole, "dependentSchemas"),
             "pattern": self._pattern,
             "patternProperties": self._pattern_properties,
             "additionalProperties": self._additional_properties,

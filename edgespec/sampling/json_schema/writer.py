@@ -2,7 +2,6 @@
 
 import json
 
-from edgespec.cancellation import check_cancelled
 from edgespec.sampling.json_schema import numbers
 from edgespec.sampling.json_schema.members import may_be_empty, members_rule, only_if
 from edgespec.sampling.json_schema.shapes import Array, Constant, Node, Number, Object, Text
@@ -32,15 +31,14 @@ class JsonWriter:
         # So arrays and objects are only ever named by their number, as cases of one rule.
         self._table = lark.name()
         self._cases: dict[tuple[Array | Object, int], str] = {}  # by a shape, and the items that an array has had
+        self._to_write: list[tuple[Array | Object, int]] = []
 
     def finish(self) -> None:
         """Writes the arrays and objects that have been named."""
         bodies: list[str] = []
-        while pending := list(self._cases)[len(bodies) :]:
-            for shape, done in pending:
-                check_cancelled()
-                body = self._object(shape) if isinstance(shape, Object) else self._array(shape, done)
-                bodies.append(f"{self._lark.rule(body)} %if eq(_, {len(bodies)})")
+        for shape, done in self._to_write:  # which grows meanwhile
+            body = self._object(shape) if isinstance(shape, Object) else self._array(shape, done)
+            bodies.append(f"{self._lark.rule(body)} %if eq(_, {len(bodies)})")
         if bodies:
             self._lark.define(f"{self._table}::_", " | ".join(bodies))
 
@@ -91,6 +89,7 @@ class JsonWriter:
             # llguidance fails on a rule that is given new bits from inside itself, so a rule between them gets those.
             self._lark.define(f"{(door := self._lark.name())}::_", f"{self._table}::_{only_if('')}")
             self._cases[shape, done] = self._lark.rule(f"{door}::0x{len(self._cases):x}")
+            self._to_write.append((shape, done))
         return self._cases[shape, done]
 
     def _brackets(self, opening: str, closing: str) -> tuple[str, str]:
