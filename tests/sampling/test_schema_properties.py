@@ -1,48 +1,33 @@
-"""On drawn schemas: a grammar takes every valid value, allows no other, and its parser returns what was written."""
+"""On drawn schemas: a grammar takes every valid value, allows no other, and the parser returns what was written."""
 
 import json
-import os
 import random
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
 import pytest
+from chat.shipped import ALL, marks_of, model_for, read
 from drawn_schemas import Drawer, Speller
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from edgespec import Sampling
-from edgespec.chat.calls.argument_grammar import object_rule, pairs_rule
-from edgespec.chat.calls.argument_parser import ArgumentParser
-from edgespec.chat.calls.notation import JSON, TYPE, Notation, Pairs
-from edgespec.chat.scanner import Scanner
-from edgespec.chat.tools import Tool
-from edgespec.sampling.grammar import grammar_of, lark_grammar, parser_limits
+from edgespec.chat.calls.grammar import CallGrammar
+from edgespec.sampling.grammar import grammar_of, parser_limits
 from edgespec.sampling.json_schema.shapes import parse_exactly
 from edgespec.sampling.lark import Lark
 
 END = 256
-N = int(os.environ.get("N", 4))
-QWEN = Pairs("\n<parameter=", ">\n", "\n</parameter>", "", ">\n", "\n</parameter>")
-GLM = Pairs("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "", "</arg_key>\n<arg_value>", "</arg_value>")
-NOTATIONS = {
-    "json": (JSON, None),
-    "gemma": (Notation(",", ":", delimiter='<|"|>'), None),
-    "elements": (Notation(element_prefix="]<]minimax[>["), None),
-    "python": (Notation(is_python=True), Pairs(", ", "=", "", "")),
-    "qwen": (JSON, QWEN),
-    "glm": (JSON, GLM),
-    "cdata": (JSON, Pairs('<param name="', '">', "</param>", "", '">', "</param>", has_cdata=True)),
-    "flagged": (JSON, Pairs('\n<p name="', '" string="false">', "</p>", "", '" string="true">', "</p>")),
-    "typed": (JSON, Pairs('<p key="', f'" type="{TYPE}"<|sep|>', "</p>", "", '" type="string"<|sep|>', "</p>")),
-}
-MARKS = ['<|"|>', "]<]minimax[>[", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|sep|>"]
+SEEDS = 3  # for each way of writing arguments
 
 
 class Bytes:
-    def __init__(self, marks):
-        self.marks = {mark: 257 + at for at, mark in enumerate(marks)}
-        self.tokens = [*(bytes([byte]) for byte in range(256)), b"<eos>", *map(str.encode, marks)]
-        self.eos_token_id, self.bos_token_id, self.special_token_ids = 256, None, [256, *self.marks.values()]
+    """A vocabulary of single bytes, an end, and special tokens for these marks."""
+
+    def __init__(self, marks=()):
+        self.marks = {mark: END + 1 + at for at, mark in enumerate(marks)}
+        self.tokens = [*(bytes([byte]) for byte in range(END)), b"<end>", *map(str.encode, marks)]
+        self.eos_token_id, self.bos_token_id, self.special_token_ids = END, None, [END, *self.marks.values()]
         self.tokenizer = LLTokenizer(TokenizerWrapper(self))
 
     def __call__(self, text):
@@ -52,101 +37,93 @@ class Bytes:
         parts = enumerate(Lark(self.marks).split(text))
         return [token for at, part in parts for token in ([self.marks[part]] if at % 2 else part.encode())]
 
-    def decode(self, tokens, errors="strict"):
-        return b"".join(self.tokens[token] for token in tokens).decode(errors=errors)
+    def decode(self, tokens):
+        return b"".join(self.tokens[token] for token in tokens).decode(errors="replace")
 
 
-VOCABULARIES = Bytes([]), Bytes(MARKS)
+class Language:
+    def __init__(self, grammar, words):
+        self._start, self._words = LLMatcher(words.tokenizer, grammar, log_level=0, limits=parser_limits()), words
+
+    def check_takes(self, text):
+        matcher, tokens = self._start.deep_copy(), [*self._words.encode(text), END]
+        for at, token in enumerate(tokens):
+            assert matcher.compute_logit_bias()[token], f"{self._words.decode(tokens[: at + 1])!r} of {text!r}"
+            matcher.consume_token(token)
+
+    def strays(self, texts, rng):
+        """Texts that it allows: the start of a valid one, any few tokens, and an end of another that fits there."""
+        for _ in range(8):
+            start, end = (self._words.encode(rng.choice(texts)) for _ in range(2))
+            tokens, matcher = start[: rng.randrange(len(start))], self._start.deep_copy()
+            matcher.consume_tokens(tokens)
+            for _ in range(rng.choice([0, 1, 2, 8])):
+                allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
+                assert not matcher.is_error(), f"no way on from {self._words.decode(tokens)!r}"
+                if (token := int(rng.choice(allowed))) != END:
+                    tokens.append(token)
+                    matcher.consume_token(token)
+            fitting = [at for at in range(len(end) + 1) if matcher.validate_tokens([*end[at:], END]) > len(end) - at]
+            yield from (self._words.decode(tokens + end[at:]) for at in rng.sample(fitting, min(2, len(fitting))))
 
 
-def grammar_for(tool, notation, pairs, words):
-    lark = Lark(words.marks)
-    end = lark.literal(f"{notation.element_prefix}</end>")
-    start = (
-        pairs_rule(lark, tool, notation, pairs, '"("', end, '"-"')
-        if pairs
-        else f"{object_rule(lark, tool, notation)} {end}"
-    )
-    return lark_grammar(lark.text(start), "x")
+def check_valid(text, schema):
+    """With exact numbers, since 0.07 is no multiple of 0.01 in doubles."""
+    jsonschema.Draft202012Validator(parse_exactly(json.dumps(schema))).validate(parse_exactly(text))
 
 
-def parsed(text, tool, notation, pairs, size):
-    if text == "-":
-        return "{}"
-    scanner, pieces = Scanner(), []
-    parser = ArgumentParser(scanner, tool, notation, pieces.append)
-    reading = parser.read_pairs(pairs, "</end>") if pairs else parser.read_object()
-    text = text[bool(pairs) :]
-    for at in range(0, len(text), size):
-        scanner.text += text[at : at + size]
-        if next(reading, "done") == "done":
-            return "".join(pieces) + "}"
-    raise AssertionError((text, pieces))
-
-
-def check_taken(matcher, words, text, schema):
-    matcher, tokens = matcher.deep_copy(), [*words.encode(text), END]
-    for at, token in enumerate(tokens):
-        assert matcher.compute_logit_bias()[token], (
-            words.decode(tokens[: at + 1], "replace"),
-            text,
-            json.dumps(schema),
-            matcher.get_error(),
-        )
-        matcher.consume_token(token)
-
-
-def strays(matcher, words, texts, rng):
-    """Texts that the grammar allows: the start of a valid one, any few tokens, and an end of another that fits."""
-    for _ in range(12):
-        start, end = (words.encode(rng.choice(texts)) for _ in range(2))
-        tokens, walker = start[: rng.randrange(len(start))], matcher.deep_copy()
-        walker.consume_tokens(tokens)
-        for _ in range(rng.choice([0, 1, 2, 8])):
-            allowed = np.flatnonzero(np.frombuffer(walker.compute_logit_bias(), np.uint8))
-            assert not walker.is_error(), (words.decode(tokens, "replace"), walker.get_error())
-            if (token := int(rng.choice(allowed))) != END:
-                tokens.append(token)
-                walker.consume_token(token)
-        fitting = [at for at in range(len(end) + 1) if walker.validate_tokens([*end[at:], END]) > len(end) - at]
-        yield from (words.decode(tokens + end[at:]) for at in rng.sample(fitting, min(2, len(fitting))))
-
-
-def check_valid(text, schema, written=None):
-    errors = list(jsonschema.Draft202012Validator(parse_exactly(json.dumps(schema))).iter_errors(parse_exactly(text)))
-    assert not errors, (written, text, errors[0].message[:200], json.dumps(schema))
-
-
-def test_reply():
-    for seed in range(N):
-        rng, words = random.Random(seed), VOCABULARIES[0]
+def test_a_reply_may_be_any_valid_value_and_no_other():
+    words, strays = Bytes(), 0
+    for seed in range(10 * SEEDS):
+        rng = random.Random(seed)
         schema, value = Drawer(rng).arguments()
-        matcher = LLMatcher(words.tokenizer, grammar_of(Sampling(json_schema=schema)), limits=parser_limits())
+        language = Language(grammar_of(Sampling(json_schema=schema)), words)
         texts = [Speller(rng).value(value()) for _ in range(3)]
         for text in texts:
-            check_taken(matcher, words, text, schema)
-        for text in [*texts, *strays(matcher, words, texts, rng)]:
             check_valid(text, schema)
+            language.check_takes(text)
+        for text in language.strays(texts, rng):
+            check_valid(text, schema)
+            strays += text not in texts
+    assert strays > 100
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
-def test_call(name):
-    notation, pairs = NOTATIONS[name]
-    for seed in range(N):
-        rng, words = random.Random(f"{name}{seed}"), VOCABULARIES[seed % 2]
-        schema, value = Drawer(rng).arguments()
-        tool, speller, texts = Tool("f", "", schema), Speller(rng, notation), []
-        matcher = LLMatcher(words.tokenizer, grammar_for(tool, notation, pairs, words), limits=parser_limits())
-        end = f"{notation.element_prefix}</end>"
-        for _ in range(3):
-            given = value()
-            text = (f"({speller.pairs(given, pairs)}{end}" if given else "-") if pairs else speller.value(given) + end
-            texts.append(text)
-            check_taken(matcher, words, text, schema)
-            back = parsed(text, tool, notation, pairs, rng.choice([1, 3, 1000]))
-            assert json.dumps(json.loads(back), sort_keys=True) == json.dumps(given, sort_keys=True), (
-                text,
-                json.dumps(schema),
-            )
-        for text in strays(matcher, words, texts, rng):
-            check_valid(parsed(text, tool, notation, pairs, rng.choice([7, 1000])), schema, text)
+@pytest.fixture(scope="module")
+def ways_of_writing():
+    """A template for each notation and each set of tags. The tests of chat/ cover the texts around the arguments."""
+    formats = ((name, model_for(name).form(tools=[{"name": "f"}]).formats[0]) for name in ALL)
+    return {(format.notation, format.pairs and replace(format.pairs, nothing="")): name for name, format in formats}
+
+
+def written(format, arguments, rng):
+    speller, sample = Speller(rng, format.notation), {"key": 987654}
+    if not format.pairs:
+        return format.write([("f", sample)]).replace(format.notation.write(sample), speller.value(arguments))
+    usual = format.pairs.write(sample, format.notation)
+    return format.write([("f", sample if arguments else {})]).replace(usual, speller.pairs(arguments, format.pairs))
+
+
+def parsed(text, form, rng):
+    data, size = text.encode(), rng.choice([1, 5, 10_000])
+    said = read([data[at : at + size] for at in range(0, len(data), size)], form)
+    assert [name for name, _ in said.calls] == ["f"], text
+    return json.dumps(said.calls[0][1], sort_keys=True)
+
+
+def test_a_call_in_any_format_may_have_any_valid_arguments_and_no_others(ways_of_writing):
+    assert len(ways_of_writing) > 15
+    for name in ways_of_writing.values():
+        vocabularies = Bytes(marks_of(name)[0]), Bytes()  # some vocabularies spell a mark in plain tokens
+        for seed in range(SEEDS):
+            rng, words = random.Random(f"{name} {seed}"), vocabularies[seed % 2]
+            schema, value = Drawer(rng).arguments()
+            form = model_for(name).form(tools=[{"name": "f"}], tool_choice="required", reasoning=False)
+            form = replace(form, options=replace(form.options, tools=[{"name": "f", "parameters": schema}]))
+            language = Language(CallGrammar(words.marks, form.formats[:1]).text(form.options.tools, False), words)
+            given = [value() for _ in range(3)]
+            texts = [written(form.formats[0], arguments, rng) for arguments in given]
+            for arguments, text in zip(given, texts, strict=True):
+                language.check_takes(text)
+                assert parsed(text, form, rng) == json.dumps(arguments, sort_keys=True), text
+            for text in language.strays(texts, rng):
+                check_valid(parsed(text, form, rng), schema)

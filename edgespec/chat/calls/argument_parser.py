@@ -1,28 +1,22 @@
 """Reads a call's arguments as they are written, and gives them as pieces of JSON. The grammar has kept them valid."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from edgespec.chat.calls.notation import CDATA_CLOSE, CDATA_OPEN, Notation, Pairs, tags_in
-from edgespec.chat.calls.readings import CONSTANTS, Branches, Typed, Written, as_json
+from edgespec.chat.calls.readings import Branches, Readings, Written
+from edgespec.chat.calls.value_parser import ValueParser, as_json, as_other_value
 from edgespec.chat.scanner import Scanner, Waiting
 from edgespec.chat.tools import Tool
 from edgespec.sampling.json_schema.shapes import Node, strings_of
 
-SCALAR = r"(?:-?\d[\d.eE+-]*|true|false|null|True|False|None)(?=[^\w.:+-])"
 # How a value that is no string may begin. No number is longer.
 HEAD_OF_ANOTHER_TYPE, LONGEST_HEAD = re.compile(r"[\[{].*|[\w.+-]{0,199}", re.DOTALL), 200
-PYTHON_ESCAPE = r"\\(?:x[\da-fA-F]{2}|U[\da-fA-F]{8}|[^xU])"
-CONTROLS = {"a": "\a", "v": "\v", "'": "'"}  # that JSON lacks
 
 
 def spaced_freely(text: str) -> str:
     """A pattern for the text, with any white space or none in place of its own."""
     return r"\s*".join(map(re.escape, re.split(r"\s+", text)))
-
-
-def one_of(names: Sequence[str]) -> str:
-    return "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
 
 
 class ArgumentParser:
@@ -31,10 +25,11 @@ class ArgumentParser:
     def __init__(self, scanner: Scanner, tool: Tool, notation: Notation, write: Callable[[str], None]) -> None:
         self._scanner, self._notation, self._branches = scanner, notation, Branches(tool.branches, write)
         self._names = {name for branch in tool.branches for name in branch.named}
+        self._values = ValueParser(scanner, notation, self._write)
         self._value: list[str] = []  # the JSON of the latest argument
 
     def read_object(self) -> Waiting[None]:
-        return self._read_elements() if self._notation.element_prefix else self._read_value(is_outermost=True)
+        return self._read_elements() if self._notation.element_prefix else self._values.read(is_outermost=True)
 
     def read_pairs(self, pairs: Pairs, end: str) -> Waiting[None]:
         """At least one pair, and then the text that the pattern `end` matches."""
@@ -56,9 +51,9 @@ class ArgumentParser:
                 yield from self._read_tagged_string(key, pairs)
             else:
                 self._value.clear()
-                yield from self._read_value()
+                yield from self._values.read()
                 yield from scanner.take(r"\s*" + spaced_freely(pairs.value_close))
-                self._branches.add(key, Typed("".join(self._value)), is_written=True)
+                self._branches.add(key, Readings(None, "".join(self._value)), is_written=True)
             if (yield from scanner.take(rf"\s*(?:{more})"))["more"] is None:
                 return self._branches.finish()
             self._write(", ")
@@ -66,6 +61,9 @@ class ArgumentParser:
     def _write(self, text: str) -> None:
         self._value.append(text)
         self._branches.write(text)
+
+    def _readings(self, text: str) -> Readings:
+        return Readings(text, as_other_value(text, self._notation))
 
     def _comes(self, *texts: str) -> Waiting[str | None]:
         """The one that is next, if any. Nothing is taken."""
@@ -100,7 +98,7 @@ class ArgumentParser:
         yield from self._scanner.take(re.escape(closing))
         self._write('"' * is_a_string)
         text = "".join(pieces)
-        self._branches.add(key, Typed(as_json(text)) if is_a_string else text, is_written=is_a_string)
+        self._branches.add(key, Readings(text, None) if is_a_string else self._readings(text), is_written=is_a_string)
 
     def _read_elements(self) -> Waiting[None]:
         """Up to a closing tag that belongs to none of them."""
@@ -128,50 +126,8 @@ class ArgumentParser:
             elements.append((key, (yield from self._read_content())))
             yield from self._scanner.take("[^>]*>")
         self._scanner.skip(len(f"{prefix}</"))
-        return elements or "".join(pieces)
-
-    def _read_value(self, is_outermost: bool = False) -> Waiting[None]:
-        """It leaves out the last brace of the outermost value."""
-        delimiter, open_signs = self._notation.delimiter, list[str]()
-        quote = one_of([delimiter] * bool(delimiter) + ['"', "'"])
-        item = rf"\s*(?:(?P<quote>{quote})|(?P<scalar>{SCALAR})|(?P<sign>[][{{}},:]))"
-        while True:
-            found = yield from self._scanner.take(item)
-            if found["quote"]:
-                yield from self._read_string(found["quote"])
-            elif sign := found["sign"]:
-                open_signs[:] = open_signs[:-1] if sign in "]}" else open_signs + [sign] * (sign in "[{")
-                self._write("" if is_outermost and not open_signs else sign + " " * (sign in ",:"))
-                if delimiter and sign in "{," and open_signs[-1:] == ["{"]:
-                    yield from self._read_bare_key(quote)
-            else:
-                self._write(CONSTANTS.get(found["scalar"], found["scalar"]))
-            if not open_signs:
-                return
-
-    def _read_bare_key(self, quote: str) -> Waiting[None]:
-        """If one is next. It ends at the first colon that a value follows."""
-        value = rf"\s*(?:{re.escape(self._notation.delimiter)}|[\[{{]|{SCALAR}(?=[\s,}}]))"
-        found = yield from self._scanner.take(rf"\s*(?:(?={quote}|}})|(\S.*?)(?=:{value}))")
-        self._write(as_json(found[1]) if found[1] else "")
-
-    def _read_string(self, quote: str) -> Waiting[None]:
-        self._write('"')
-        if quote == self._notation.delimiter:
-            yield from self._scanner.until([quote], lambda text: self._write(as_json(text)[1:-1]))
-            yield from self._scanner.take(re.escape(quote))
-        else:
-            while (text := (yield from self._scanner.take(rf"{PYTHON_ESCAPE}|[^\\{quote}]+|{quote}"))[0]) != quote:
-                self._write(as_escape(text) if text[0] == "\\" else as_json(text)[1:-1])
-        self._write('"')
+        return elements or self._readings("".join(pieces))
 
 
 def between_tags(text: str, pattern_of: Callable[[str], str]) -> str:
     return r"\s*".join(map(pattern_of, tags_in(text)))
-
-
-def as_escape(escape: str) -> str:
-    """JSON's own stay as they are. Python has more, and keeps a backslash that begins none."""
-    if (letter := escape[1]) in '"\\/bfnrtu':
-        return escape
-    return as_json(chr(int(escape[2:], 16)) if letter in "xU" else CONTROLS.get(letter, escape))[1:-1]

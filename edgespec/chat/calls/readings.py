@@ -1,12 +1,12 @@
 """Finds the types of values whose spelling does not show them, from the branches of the tool's schema."""
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from typing import NamedTuple
 
 from edgespec.chat.calls.notation import ITEM
+from edgespec.chat.calls.value_parser import as_json
 from edgespec.sampling.json_schema.shapes import (
     Array,
     Judge,
@@ -15,25 +15,19 @@ from edgespec.sampling.json_schema.shapes import (
     Object,
     is_within,
     parse_exactly,
-    strings_of,
 )
 
-CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 MAX_SECONDS = 0.5  # for one argument. Past them, a value has the type that it looks like
 
 
-class Typed(NamedTuple):
-    """A value whose spelling showed its type."""
+class Readings(NamedTuple):
+    """What a written value may be. At least one is given."""
 
-    json: str
-
-
-# Or a text between tags, or the elements inside one.
-Written = Typed | str | list[tuple[str, "Written"]]
+    string: str | None
+    other: str | None  # in JSON
 
 
-def as_json(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+Written = Readings | list[tuple[str, "Written"]]  # or the elements inside an element
 
 
 class Branches:
@@ -101,25 +95,17 @@ class Reader:
             self._known[key] = self._elements(value, node) if isinstance(value, list) else self._text(value, node)
         return self._known[key]
 
-    def _text(self, value: Typed | str, node: Node) -> str | None:
-        if isinstance(value, Typed):
-            return value.json if self._accepts(node, value.json) else None
-        if (other := as_other_value(value)) and self._accepts(node, other):
-            # An integer is written without a point, so "1.0" is a string unless a number may stand there.
-            shapes = [shape for shape in node.shapes if not (isinstance(shape, Number) and shape.is_integer)]
-            is_text = isinstance(number := parse_exactly(other), Fraction) and not self.judge.accepts(
-                Node(shapes), number
-            )
-            if not (is_text and strings_of(node)):
-                return other
-        if self.judge.accepts(node, value):
-            return as_json(value)
-        return None if value else self._elements([], node)
-
-    def _accepts(self, node: Node, text: str) -> bool:
+    def _text(self, value: Readings, node: Node) -> str | None:
+        is_a_string = value.string is not None and self.judge.accepts(node, value.string)
         with suppress(ValueError):
-            return self.judge.accepts(node, parse_exactly(text))
-        return False
+            other = parse_exactly(value.other or "")
+            if is_a_string and isinstance(other, Fraction):  # an integer is written without a point, unlike "1.0"
+                node = Node([shape for shape in node.shapes if not (isinstance(shape, Number) and shape.is_integer)])
+            if self.judge.accepts(node, other):
+                return value.other
+        if is_a_string:
+            return as_json(value.string or "")
+        return self._elements([], node) if value.string == "" else None
 
     def _elements(self, elements: list[tuple[str, Written]], node: Node) -> str | None:
         keys = [key for key, _ in elements]
@@ -136,20 +122,10 @@ class Reader:
         return None
 
 
-def as_other_value(text: str) -> str | None:
-    """The JSON of what is no string, if the text spells that."""
-    with suppress(ValueError, RecursionError):
-        if text == text.strip() and not isinstance(parse_exactly(other := CONSTANTS.get(text, text)), str):
-            return other
-    return None
-
-
 def likeliest(value: Written) -> str:
     """For a value that fits no branch, as one may that no grammar has held."""
-    if isinstance(value, Typed):
-        return value.json
-    if isinstance(value, str):
-        return as_other_value(value) or as_json(value)
+    if isinstance(value, Readings):
+        return value.other or as_json(value.string or "")
     keys = [key for key, _ in value]
     return joined(keys, [likeliest(inner) for _, inner in value], set(keys) == {ITEM})
 
