@@ -9,6 +9,7 @@ import httpx
 import openai
 import pytest
 from helpers import OpenEngine
+from servers import DIRECT
 from tiny_models import CONTROLS, TOKENS, write_model
 
 from edgespec import Sampling, Speculation
@@ -96,27 +97,30 @@ class Scripted(OpenEngine):
 
 
 @contextmanager
-def serving_in_process(engine, api_key=None, max_queue=64, **settings):
+def serving_in_process(engine, api_key=None, client_timeout=30, **settings):
     settings = {"sampling": Sampling(temperature=0, max_tokens=400), "speculation": Speculation()} | settings
     service = Service(engine.core, "scripted", **settings)
-    queue = jobs.Jobs(engine.parallel, max_queue, metrics.Metrics(engine.core))
-    server = listening.Server(app.make_app(service, queue, guards.Access(api_key)), queue, 30)
+    queue = jobs.Jobs(engine.parallel, 64, metrics.Metrics(engine.core))
+    server = listening.Server(app.make_app(service, queue, guards.Access(api_key)), queue, client_timeout)
     with listening.listen("127.0.0.1", 0) as socket, ExitStack() as stack:
         url, key = f"http://127.0.0.1:{socket.getsockname()[1]}", api_key or "-"
         (thread := threading.Thread(target=server.run, args=([socket],))).start()
         stack.callback(thread.join)
         stack.callback(setattr, server, "should_exit", True)
         clients = {
-            "http": httpx.Client(base_url=url, trust_env=False, timeout=120),
+            "http": httpx.Client(base_url=url, timeout=120, **DIRECT),
             "openai": openai.OpenAI(
-                base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(trust_env=False)
+                base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(**DIRECT)
             ),
             "anthropic": anthropic.Anthropic(
-                base_url=url, api_key=key, max_retries=0, http_client=anthropic.DefaultHttpxClient(trust_env=False)
+                base_url=url, api_key=key, max_retries=0, http_client=anthropic.DefaultHttpxClient(**DIRECT)
             ),
         }
         yield SimpleNamespace(
-            engine=engine, url=url, **{name: stack.enter_context(client) for name, client in clients.items()}
+            engine=engine,
+            url=url,
+            listener=socket,
+            **{name: stack.enter_context(client) for name, client in clients.items()},
         )
 
 

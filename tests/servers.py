@@ -13,6 +13,8 @@ import openai
 from conftest import COLD_EDGESPEC, EDGESPEC
 from prometheus_client.parser import text_string_to_metric_families
 
+DIRECT = {"trust_env": False, "verify": False}  # no proxy; and plain HTTP needs no certificates, which are slow to load
+
 
 @contextmanager
 def serving(*arguments, stop=signal.SIGINT, cold=False):
@@ -21,8 +23,8 @@ def serving(*arguments, stop=signal.SIGINT, cold=False):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ExitStack() as stack:
         stack.callback(process.kill)
         process.url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+(?=/v1)", line)))
-        process.http = stack.enter_context(httpx.Client(base_url=process.url, trust_env=False, timeout=120))
-        direct = openai.DefaultHttpxClient(trust_env=False)
+        process.http = stack.enter_context(httpx.Client(base_url=process.url, timeout=120, **DIRECT))
+        direct = openai.DefaultHttpxClient(**DIRECT)
         process.client = stack.enter_context(
             openai.OpenAI(base_url=f"{process.url}/v1", api_key="-", max_retries=0, http_client=direct)
         )

@@ -217,7 +217,7 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     [
         (
             "chat/completions",
-            {"tools": with_schema({"properties": {"a": {"type": "word"}}})},
+            {"tools": with_schema({"properties": {"a": {"type": "word"}}}, strict=True)},
             "tools[0].function.parameters",
         ),
         ("chat/completions", {"tools": with_schema(UNIQUE, strict=True)}, "uniqueItems"),

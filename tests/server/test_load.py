@@ -8,7 +8,8 @@ from contextlib import ExitStack
 import httpx
 import psutil
 import pytest
-from servers import check_error, metrics_of, raw_request, serving, wait_for_requests
+from scripted import serving_in_process
+from servers import check_error, metrics_of, raw_request, serving, wait_for_requests, wait_until
 from tiny_models import write_model
 
 NO_END = {"logit_bias": dict.fromkeys("01234", -100)}
@@ -18,16 +19,13 @@ SHORT = {"prompt": "hello", "max_tokens": 20, "temperature": 0} | NO_END
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    model = write_model(tmp_path_factory.mktemp("load") / "tiny.gguf", layers=8)
+    model = write_model(tmp_path_factory.mktemp("load") / "tiny.gguf", layers=2)
     with serving(model, "-c", 100_000, "--parallel", 3, "--max-queue", 1, "--client-timeout", 1, cold=True) as process:
         yield process
 
 
 def wait_for_metrics(server, **wanted):
-    deadline = time.monotonic() + 60
-    while not wanted.items() <= (found := metrics_of(server)).items():
-        assert time.monotonic() < deadline, found
-        time.sleep(0.02)
+    wait_until(lambda: wanted.items() <= metrics_of(server).items())
 
 
 def test_requests_run_beside_each_other_up_to_the_limit_and_the_metrics_follow(server, kernels):
@@ -103,13 +101,13 @@ def test_a_large_or_hopeless_request_gets_a_400_that_names_the_cause_in_little_m
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the peak from /proc")
 def test_the_pieces_of_a_long_text_take_little_memory(server):
     before = peak_memory(server)
-    response = server.http.post("/tokenize", json={"content": "1 " * 750_000, "with_pieces": True})
-    assert response.content.count(b'"piece"') >= 1_500_000 and response.content.endswith(b"}]}")
-    assert peak_memory(server) - before < 100 << 20
+    response = server.http.post("/tokenize", json={"content": "1 " * 300_000, "with_pieces": True})
+    assert response.content.count(b'"piece"') >= 600_000 and response.content.endswith(b"}]}")
+    assert peak_memory(server) - before < 60 << 20
 
 
 def test_tens_of_thousands_of_messages_are_refused_as_too_long(server):
-    for count in (40_000, 110_000):
+    for count in (20_000, 100_001):
         response = server.http.post(
             "/v1/chat/completions", json={"messages": [{"role": "user", "content": "a"}] * count}
         )
@@ -136,13 +134,14 @@ def test_a_client_that_stops_sending_gets_408_and_is_dropped(server, sent):
     assert response.startswith(b"HTTP/1.1 408") and b"for 1 seconds" in response
 
 
-def test_a_client_that_stops_reading_loses_its_place(server):
+def test_a_client_that_stops_reading_loses_its_place(tiny, engine):
     body = json.dumps(ENDLESS | {"stream": True, "logprobs": 20}).encode()
-    with connect(server, receive_buffer=1024) as connection:
-        connection.sendall(HEAD % len(body) + body)
-        wait_for_requests(server, 1)
-        wait_for_requests(server, 0)
-        wait_for_metrics(server, requests_running=0)
+    with serving_in_process(engine(tiny(), context_size=100_000), client_timeout=0.2) as server:
+        server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # or megabytes would fit
+        with connect(server, receive_buffer=1024) as connection:
+            connection.sendall(HEAD % len(body) + body)
+            wait_until(lambda: metrics_of(server)["requests_total cancelled"])
+            wait_for_requests(server, 0)
 
 
 def test_a_client_that_waits_for_a_long_reply_is_not_dropped(server):

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import openai
 import pytest
 from scripted import ASK, Scripted, post, serving_in_process, write_agent
-from servers import check_error, metrics_of, raw_request, serving, wait_for_requests, wait_until
+from servers import DIRECT, check_error, metrics_of, raw_request, serving, wait_for_requests, wait_until
 
 from edgespec.cancellation import check_cancelled
 from edgespec.server.web import answering, jobs
@@ -50,7 +50,7 @@ def stalled(server, requests=1):
 
 def test_sixty_chats_at_once_all_get_their_replies(tiny):
     async def ask_all(url):
-        direct = openai.DefaultAsyncHttpxClient(trust_env=False)
+        direct = openai.DefaultAsyncHttpxClient(**DIRECT)
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=direct) as client:
             asked = (client.chat.completions.create(model="m", messages=ASK, max_tokens=1) for _ in range(60))
             gathered = asyncio.gather(*asked)

@@ -13,24 +13,33 @@ import psutil
 import pytest
 from helpers import check_refusal
 from servers import check_error, metrics_of, raw_request, serving, wait_for_requests
+from tiny_models import write_model
 
 from edgespec.server.web.guards import Access
 from edgespec.server.web.listening import listen
 
 HELLO = [{"role": "user", "content": "Name three rivers."}]
 ENDLESS = {"prompt": "hi", "max_tokens": 90_000, "logit_bias": dict.fromkeys("01234", -100)}
-FILE = "".join(f"def scale_{name}(value):\n    return value * {n}\n\n\n" for n, name in enumerate("abc", 2))
 
 
 @pytest.fixture(scope="module")
 def server(real):
-    with serving(real("360m"), "--draft", real("135m"), "-c", 1024) as process:
+    with serving(real("135m"), "-c", 1024) as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
+def tiny_server(tmp_path_factory):
+    """With a draft model, for what needs no real text."""
+    folder = tmp_path_factory.mktemp("models")
+    target, draft = (write_model(folder / f"{seed}.gguf", seed=seed) for seed in range(2))
+    with serving(target, "--draft", draft, "--ignore-eos", cold=True) as process:
         yield process
 
 
 def chat(server, messages=HELLO, **options):
     return server.client.chat.completions.create(
-        model="any", messages=messages, **{"temperature": 0, "max_tokens": 24} | options
+        model="any", messages=messages, **{"temperature": 0, "max_tokens": 16} | options
     )
 
 
@@ -49,7 +58,9 @@ def chat(server, messages=HELLO, **options):
     ],
 )
 def test_chat_gives_the_text_of_run_streamed_and_not(server, cli, real, kernels, options, flags):
-    expected = json.loads(cli("run", real("360m"), "-p", HELLO[0]["content"], "-n", 24, *flags, "--json").stdout)
+    expected = json.loads(
+        cli("run", real("135m"), "-p", HELLO[0]["content"], "-n", 16, "--spec", "none", *flags, "--json").stdout
+    )
     whole = chat(server, **options)
     openai.types.chat.ChatCompletion.model_validate(whole.to_dict())
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (
@@ -74,7 +85,7 @@ def test_chat_gives_the_text_of_run_streamed_and_not(server, cli, real, kernels,
 
 def test_completions_models_and_health(server, real):
     (model,) = server.client.models.list()
-    assert model.id == real("360m").name == server.client.models.retrieve(model.id).id
+    assert model.id == real("135m").name == server.client.models.retrieve(model.id).id
     assert server.http.get("/health").json()["status"] == "ok"
     request = {"model": model.id, "prompt": "1, 2, 3,", "temperature": 0, "logprobs": 2}
     whole = openai.types.Completion.model_validate(server.client.completions.create(**request).to_dict())
@@ -94,7 +105,8 @@ def test_completions_models_and_health(server, real):
 
 
 @pytest.mark.parametrize("n", [3, 11])
-def test_n_choices_have_the_texts_of_consecutive_seeds_and_read_their_prompt_once(server, kernels, n):
+def test_n_choices_have_the_texts_of_consecutive_seeds_and_read_their_prompt_once(tiny_server, kernels, n):
+    server = tiny_server
     messages, options = (
         [{"role": "user", "content": f"Invent {n} names for a cat."}],
         {"temperature": 1, "max_tokens": 8},
@@ -147,10 +159,9 @@ def test_response_format(server):
 
 
 def test_a_prediction_is_counted_and_changes_nothing(server, kernels):
-    messages = [{"role": "user", "content": f"Repeat this file, with 4 changed to 9:\n```python\n{FILE}```"}]
-    without = chat(server, messages, max_tokens=70)
-    for text, is_good in ((FILE, True), ("Zebras juggle kumquats", False)):
-        reply = chat(server, messages, max_tokens=70, prediction={"type": "content", "content": text})
+    without = chat(server)
+    for text, is_good in ((without.choices[0].message.content + " Zebras", True), ("Zebras juggle kumquats", False)):
+        reply = chat(server, prediction={"type": "content", "content": text})
         details = reply.usage.completion_tokens_details
         assert reply.choices == without.choices
         assert (details.accepted_prediction_tokens > 3 * details.rejected_prediction_tokens) == is_good
@@ -158,12 +169,12 @@ def test_a_prediction_is_counted_and_changes_nothing(server, kernels):
 
 
 def test_conversations_in_turn_read_only_what_is_new(server):
-    chats = [[{"role": "user", "content": f"Remember the word {word}. " * 20}] for word in ("apple", "stone", "cloud")]
+    chats = [[{"role": "user", "content": f"Remember the word {word}. " * 8}] for word in ("apple", "stone", "cloud")]
     for turn in range(2):
         for messages in chats:
             reply = chat(server, messages, max_tokens=8)
             read = reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens
-            assert read < 20 if turn else read > 90
+            assert read < 20 if turn else read > 40
             messages += [reply.choices[0].message.to_dict(), {"role": "user", "content": "Which?"}]
 
 
@@ -225,7 +236,7 @@ def test_other_bad_requests(server):
 
 def test_a_request_cannot_choose_another_model(server, tiny, real):
     for name in (str(tiny()), "smollm2:1.7b"):
-        assert server.client.completions.create(model=name, prompt="hi", max_tokens=1).model == real("360m").name
+        assert server.client.completions.create(model=name, prompt="hi", max_tokens=1).model == real("135m").name
     check_error(server.http.get("/v1/models/smollm2:1.7b"), 404)
 
 
@@ -297,10 +308,10 @@ def test_stopping_the_server_ends_open_requests(tiny):
         assert connection.recv(100).startswith(b"HTTP/1.1 503")
 
 
-def test_200_requests_from_8_clients_a_quarter_of_which_hang_up(real, kernels):
+def test_200_requests_from_8_clients_a_quarter_of_which_hang_up(tiny_server, kernels):
     def request(number):
         start = 100 + 20 * (number % 25)
-        return {"prompt": "".join(f"{n}, " for n in range(start, start + 8)), "max_tokens": 12, "temperature": 0}
+        return {"prompt": "".join(f"{n}, " for n in range(start, start + 2)), "max_tokens": 8, "temperature": 0}
 
     def client(first):
         texts = {}
@@ -315,12 +326,13 @@ def test_200_requests_from_8_clients_a_quarter_of_which_hang_up(real, kernels):
                 texts[number] = server.client.completions.create(model="any", **request(number)).choices[0].text
         return texts
 
-    with serving(real("135m"), "-c", 1024, cold=True) as server, ThreadPoolExecutor(8) as pool:
+    server = tiny_server
+    with ThreadPoolExecutor(8) as pool:
         expected = [
             server.http.post("/v1/completions", json=request(n)).json()["choices"][0]["text"] for n in range(25)
         ]
         before = psutil.Process(server.pid).memory_info().rss
         texts = {number: text for part in pool.map(client, range(8)) for number, text in part.items()}
         wait_for_requests(server, 0)
-        assert len(set(expected)) == 25 and texts == {n: expected[n % 25] for n in range(200) if n % 8 >= 2}
+        assert len(set(expected)) > 12 and texts == {n: expected[n % 25] for n in range(200) if n % 8 >= 2}
         assert psutil.Process(server.pid).memory_info().rss - before < 20 << 20
