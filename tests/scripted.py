@@ -62,6 +62,8 @@ class Scripted(OpenEngine):
         self._run, self.models.target.run = self.models.target.run, self._run_scripted
         self._submit, self.core.submit = self.core.submit, self._submit_noted
         self._pieces = [self.vocabulary.written(token) for token in range(self.vocabulary.size)]
+        self._tokens = {piece: token for token, piece in reversed(list(enumerate(self._pieces)))}
+        self._longest = max(map(len, self._pieces))
 
     def _submit_noted(self, request):
         stream = self._submit(request)
@@ -70,7 +72,7 @@ class Scripted(OpenEngine):
 
     def _text_of(self, tokens):
         """SentencePiece puts a space after every control token."""
-        text = b"".join(self._pieces[token] for token in tokens)
+        text = b"".join([self._pieces[token] for token in tokens])
         for mark in map(str.encode, [*CONTROLS, *MARKS]):
             text = text.replace(mark + b" ", mark)
         return text
@@ -92,8 +94,8 @@ class Scripted(OpenEngine):
             said = said.rpartition(b"</think>")[2]
             script = b"\n\n" + script.rpartition(b"</think>")[2].lstrip(b"\n")
         rest = script[len(said) :] if script.startswith(said) else b""
-        fitting = [token for token, piece in enumerate(self._pieces) if piece and rest.startswith(piece)]
-        return max(fitting, key=lambda token: len(self._pieces[token]), default=self.vocabulary.ends[-1])
+        starts = (rest[:length] for length in range(min(len(rest), self._longest), 0, -1))
+        return next((self._tokens[start] for start in starts if start in self._tokens), self.vocabulary.ends[-1])
 
 
 @contextmanager

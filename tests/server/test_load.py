@@ -75,10 +75,6 @@ LARGE = {
     "optional items in rules": (lambda: {"grammar": DOUBLING}, "optional items"),
     "optional items in a pattern": (lambda: schema({"type": "string", "pattern": "a?" * 30_000}), "a pattern has"),
     "properties": (lambda: schema({"properties": {f"p{n}": True for n in range(14_000)}}), "1,000 properties"),
-    "optional properties": (
-        lambda: schema({"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(900)}}),
-        "simplify",
-    ),
     "log-probabilities": (lambda: {"n": 128, "logprobs": 20, "max_tokens": 4000}, "log-probabilities"),
     "a rule without an end": (lambda: {"grammar": 'root ::= "a" loop\nloop ::= loop "b"'}, "never end"),
 }

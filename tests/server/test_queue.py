@@ -10,7 +10,7 @@ import pytest
 from scripted import ASK, Scripted, post, serving_in_process, write_agent
 from servers import DIRECT, check_error, metrics_of, raw_request, serving, wait_for_requests, wait_until
 
-from edgespec.cancellation import check_cancelled
+from edgespec.cancellation import Cancelled, check_cancelled
 from edgespec.server.web import answering, jobs
 
 SHORT = {"prompt": "<|im_start|>assistant\n", "max_tokens": 1}
@@ -156,3 +156,23 @@ def test_preparations_whose_clients_have_left_hold_nobody_up(server, monkeypatch
             wait_until(lambda: len(busy) == jobs.PREPARING_AT_ONCE)
         assert server.http.post("/v1/completions", json=SHORT, timeout=30).is_success
         wait_until(lambda: is_native or not busy)
+
+
+def test_a_slow_template_stops_when_its_client_leaves(tiny, engine, monkeypatch):
+    def noting_the_end(*arguments):
+        try:
+            ends.append("begun")
+            return prepare(*arguments)
+        except BaseException as error:
+            ends.append(type(error))
+            raise
+
+    slow = "{% if messages[0].content[:4] == 'slow' %}{% for a in range(9999) %}{% for b in range(9999) %}"
+    opened = engine(tiny(template=slow + "{% endfor %}{% endfor %}{% endif %}{{ messages }}"), context_size=100_000)
+    prepare, ends = opened.core.prepare, []
+    monkeypatch.setattr(opened.core, "prepare", noting_the_end)
+    with serving_in_process(opened) as server:
+        with raw_request(server, {"messages": [{"role": "user", "content": "slow" * 100_000}]}, "/v1/chat/completions"):
+            wait_until(lambda: ends)
+        wait_until(lambda: len(ends) == 2)
+    assert ends[1] is Cancelled
