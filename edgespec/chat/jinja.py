@@ -92,18 +92,23 @@ def to_json(
 class Jinja:
     def __init__(self, source: str, bos: str, eos: str) -> None:
         self.source = source
-        environment = Metered(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"], undefined=Blank
+        environment = Metered(  # the optimiser takes longer than all the renderings that it would speed up
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols"],
+            undefined=Blank,
+            optimized=False,
         )
         environment.filters.update(tojson=to_json, counted=counted, bounded=bounded)
         environment.globals.update(REASONING_SWITCHES, bos_token=bos, eos_token=eos, raise_exception=refuse)
         # Transformers marks the assistant's text with this tag, for training. It renders its body.
         source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source)
         try:
-            for loop in list((tree := environment.parse(source)).find_all(nodes.For)):
-                loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, environment=environment)
-            for assignment in list(tree.find_all(nodes.Assign)):
-                assignment.node = nodes.Filter(assignment.node, "bounded", [], [], None, None, environment=environment)
+            for node in list((tree := environment.parse(source)).find_all((nodes.For, nodes.Assign))):
+                if isinstance(node, nodes.For):
+                    node.iter = nodes.Filter(node.iter, "counted", [], [], None, None, environment=environment)
+                else:
+                    node.node = nodes.Filter(node.node, "bounded", [], [], None, None, environment=environment)
             self._template = environment.from_string(tree)
         except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:
             raise EdgespecError(

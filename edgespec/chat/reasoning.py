@@ -90,6 +90,8 @@ def apart(message: Message, own: Marks, is_open: bool) -> Message:
     if marks := opened_by(content, own) or (own if is_open and own.closing in content else None):
         thoughts, _, content = content.lstrip().removeprefix(marks.opening.lstrip()).partition(marks.closing)
         opening = pattern_of(marks.answer_opening if marks.wraps_answer else "")
-        content = re.sub(rf"\A\s*{pattern_of(marks.after)}?\s*{opening}?", "", content)
+        content = re.sub(rf"\A\s*{pattern_of(marks.after)}?\s*{opening}?", "", content).removesuffix(
+            marks.answer_closing * marks.wraps_answer
+        )
     content = content.rpartition(variants(HARMONY.answer_opening)[0])[2].removeprefix(HARMONY.after)
     return replace(message, content=content, reasoning_content=message.reasoning_content or thoughts.strip())

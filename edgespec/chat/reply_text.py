@@ -32,8 +32,8 @@ class ReplyText:
         self._is_verbatim = self._is_inline and not sampling.stop and not (form and form.marks.answer_opening)
         is_opened = form and form.is_thinking and form.begun is None and self._is_inline
         self._lead = form.marks.opening + form.marks.padding if form and is_opened else ""  # a reader needs it
-        self._marks = ""  # since the last text. Inline they stand around reasoning, and are left out elsewhere
-        self._was_thinking = bool(form and form.is_thinking)
+        self._marks = ""  # since the last text. They are shown only in a reply that has reasoning
+        self._has_reasoning = bool(form and form.is_thinking)
 
     @property
     def is_thinking(self) -> bool:
@@ -41,7 +41,7 @@ class ReplyText:
 
     @property
     def calls(self) -> list[ToolCall]:
-        return self._parser.finished_calls if self._parser and not self._stops.found else []
+        return self._parser.finished_calls if self._parser else []
 
     @property
     def stop_string(self) -> str | None:
@@ -76,17 +76,20 @@ class ReplyText:
                 inline, reasoning = inline + span.text * (span.start >= 0), reasoning + span.text
         if is_final or parsed.calls:
             rest = self._stops.push("", final=True)
-            inline, content = inline + rest + self._marks * self._was_thinking, content + rest
+            inline, content = (
+                inline + rest + self._marks * (self._has_reasoning and not self._stops.found),
+                content + rest,
+            )
         text = self._lead + (written if self._is_verbatim else inline if self._is_inline else content)
-        self._lead, calls = "", () if self._stops.found else parsed.calls
-        return Added(text, content, reasoning, calls, self._tokens.take(len(content), is_final))
+        self._lead = ""
+        return Added(text, content, reasoning, parsed.calls, self._tokens.take(len(content), is_final))
 
     def _marks_before(self, span: Span) -> str:
         if span.kind is Kind.MARK:
             self._marks += span.text
             return ""
-        marks = self._marks if self._was_thinking or span.kind is Kind.REASONING else ""
-        self._marks, self._was_thinking = "", span.kind is Kind.REASONING
+        self._has_reasoning |= span.kind is Kind.REASONING
+        marks, self._marks = self._marks * self._has_reasoning, ""
         return marks
 
 

@@ -249,6 +249,6 @@ def test_the_marks_around_an_answer_without_reasoning_are_no_part_of_the_text():
 @pytest.mark.parametrize("name", [R7B, "Apertus-8B-Instruct", "upstage-Solar-Open-100B"])
 def test_reasoning_that_a_client_sends_back_in_the_content_is_taken_out(name):
     template, marks = model_for(name).template, model_for(name).template.marks
-    inline = Message("assistant", marks.around("R") + marks.answer_opening + "A")
+    inline = Message("assistant", marks.around("R") + marks.answer_opening + "A" + marks.answer_closing)
     texts = [template.render([QUESTION, m, QUESTION], ChatOptions()).text for m in (inline, Message("assistant", "A"))]
     assert texts[0] == texts[1]

@@ -4,15 +4,15 @@ import ctypes
 from contextlib import ExitStack, closing
 
 import llama_cpp
-import llama_source
 import pytest
+from shipped import ALL, model_for
 
 from edgespec.chat.template import Rendered
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
+from scripts import llama_source
 
 MODELS = llama_source.source_folder() / "models"
-NOT_FOR_CHAT = ("-tts", "-ASR", "translategemma")
 CHAT = [
     Message("system", "Be brief."),
     Message("user", "Héllo,\n\n世界!"),
@@ -57,11 +57,10 @@ def test_a_conversation_gets_the_tokens_of_llama_cpps_built_in_template(
     assert vocabulary.encode(template(name, vocabulary).render(messages)) == theirs
 
 
-def test_every_template_shows_every_message(vocabularies):
-    names = [path.stem for path in MODELS.glob("templates/*.jinja") if not any(w in path.stem for w in NOT_FOR_CHAT)]
-    assert len(names) > 70
-    for name in names:
-        text = template(name, vocabularies["qwen2"]).render(CHAT).text
+def test_every_template_shows_every_message():
+    assert len(ALL) > 70
+    for name in ALL:
+        text = model_for(name).template.render(CHAT).text
         assert all(message.content in text for message in CHAT), name
 
 

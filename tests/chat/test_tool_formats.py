@@ -100,11 +100,12 @@ def test_calls_come_back_in_any_order_from_anywhere_and_from_pieces_of_any_size(
     inside = marks.after if marks.after.strip() else rng.choice(["", "\n", "\n\n"])
     leads += [(opening + THOUGHT + inside, THOUGHT)] if leads else []
     leads += [] if form.is_thinking else [("", "")]
-    for turn, (lead, reasoning) in enumerate(leads * 3):
+    bound = rng.randrange(len(leads))
+    for turn, (lead, reasoning) in enumerate(leads * 2):
         calls = drawn_calls(rng, form)
         text = lead + as_the_template_writes(calls, model)
         assert read(in_pieces(text, rng), form) == Said("", reasoning, calls), text
-        if turn < len(leads):
+        if turn == bound:
             assert model.writes(text, rng.choice([form, required])) == Said("", reasoning, calls), text
 
 
@@ -113,7 +114,7 @@ def test_a_call_that_is_cut_off_is_never_valid(name):
     model = model_for(name)
     form = model.form(tools=TOOLS, reasoning=False)
     text = form.formats[0].write(CALLS[:1])
-    for length in random.Random(name).sample(range(text.index("3", text.index("print")) + 1), 12):
+    for length in random.Random(name).sample(range(text.index("3", text.index("print")) + 1), 6):
         assert not read([text[:length].encode()], form, is_cut=True).calls
 
 

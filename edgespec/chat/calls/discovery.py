@@ -107,7 +107,7 @@ class Samples:
             format = self._format()
         except ValueError:
             return None
-        samples: list[list[Json]] = [[SAMPLE], [NESTED], [{}], [NESTED, SAMPLE, SAMPLE]]
+        samples: list[list[Json]] = [[SAMPLE], [NESTED], [{}], [NESTED, {}, SAMPLE]]
         for calls in samples if format.between else samples[:-1]:
             if read_calls(self.reply(calls), format, TOOLS) != list(zip(NAMES, calls, strict=False)):
                 return None
@@ -152,14 +152,18 @@ class Samples:
         shared = common_start(between, tail)
         call_end = up_to_a_mark(shared.rpartition(prefix)[0] if (prefix := format.notation.element_prefix) else shared)
         closing = tail.removeprefix(call_end)
+        after_name, pairs = second[: len(format.after_name)], format.pairs
+        if pairs:
+            head = after_name[: len(common_start(pairs.nothing, format.after_name))]  # which may have the number too
+            pairs = replace(pairs, nothing=head + pairs.nothing[len(head) :].removesuffix(closing))
         return replace(
             format,
             opening=numbered(opening, between, self._abilities.generation_prompt),
-            after_name=second[: len(format.after_name)],
+            after_name=after_name,
             call_end=call_end,
             between=between.removeprefix(call_end),
             closing=closing,
-            pairs=format.pairs and replace(format.pairs, nothing=format.pairs.nothing.removesuffix(closing)),
+            pairs=pairs,
         )
 
     def _arguments(self, rest: str) -> CallFormat:
