@@ -8,8 +8,13 @@ from edgespec.sampling.grammar import GrammarError
 
 log = logging.getLogger("edgespec.server")
 ANTHROPIC_TYPES = {
-    **{401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"},
-    **{429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"},
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
 }
 
 

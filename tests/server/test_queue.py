@@ -11,6 +11,7 @@ from scripted import ASK, Scripted, post, serving_in_process, write_agent
 from servers import DIRECT, check_error, metrics_of, raw_request, serving, wait_for_requests, wait_until
 
 from edgespec.cancellation import Cancelled, check_cancelled
+from edgespec.chat import jinja
 from edgespec.server.web import answering, jobs
 
 SHORT = {"prompt": "<|im_start|>assistant\n", "max_tokens": 1}
@@ -59,7 +60,8 @@ def test_sixty_chats_at_once_all_get_their_replies(tiny):
             return await gathered
 
     endless = {"prompt": "hi", "max_tokens": 90_000, "ignore_eos": True}
-    with serving(tiny(), "-c", 100_000, "--parallel", 1) as server, raw_request(server, endless) as blocker:
+    flags = "-c", 100_000, "--parallel", 1, "--threads", 1, "--spec", "off"
+    with serving(tiny(), *flags) as server, raw_request(server, endless) as blocker:
         wait_until(lambda: metrics_of(server)["requests_running"])
         assert [len(reply.choices) for reply in asyncio.run(ask_all(server.url))] == [1] * 60
 
@@ -167,12 +169,13 @@ def test_a_slow_template_stops_when_its_client_leaves(tiny, engine, monkeypatch)
             ends.append(type(error))
             raise
 
-    slow = "{% if messages[0].content[:4] == 'slow' %}{% for a in range(9999) %}{% for b in range(9999) %}"
-    opened = engine(tiny(template=slow + "{% endfor %}{% endfor %}{% endif %}{{ messages }}"), context_size=100_000)
+    slow = "{% if messages[0].content == 'slow' %}{% for a in range(9999) %}{% for b in range(99999) %}"
+    opened = engine(tiny(template=slow + "{% endfor %}{% endfor %}{% endif %}{{ messages }}"))
+    monkeypatch.setattr(jinja, "MAX_STEPS", 10**12)
     prepare, ends = opened.core.prepare, []
     monkeypatch.setattr(opened.core, "prepare", noting_the_end)
     with serving_in_process(opened) as server:
-        with raw_request(server, {"messages": [{"role": "user", "content": "slow" * 100_000}]}, "/v1/chat/completions"):
+        with raw_request(server, {"messages": [{"role": "user", "content": "slow"}]}, "/v1/chat/completions"):
             wait_until(lambda: ends)
         wait_until(lambda: len(ends) == 2)
     assert ends[1] is Cancelled

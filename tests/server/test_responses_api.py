@@ -68,6 +68,10 @@ def test_a_stored_response_can_be_read_and_deleted(server):
         check_error(post(server, "/v1/responses", input=[{"id": gone.output[0].id}]), 404, "input[0].id")
 
 
+def test_what_a_response_could_not_repeat_is_refused(server):
+    check_error(server.http.post("/v1/responses", content='{"input": "?", "metadata": {"a": 1e999}}'), 400, "metadata")
+
+
 def test_the_longest_unused_response_goes_first(server, monkeypatch):
     monkeypatch.setattr(stored_responses, "MAX_KEPT_BYTES", 30_000)
     ids = []

@@ -58,7 +58,9 @@ def chat(server, messages=HELLO, **options):
     ],
 )
 def test_chat_gives_the_text_of_run_streamed_and_not(server, cli, real, kernels, options, flags):
-    expected = json.loads(cli("run", real("135m"), "-p", HELLO[0]["content"], "-n", 16, *flags, "--json").stdout)
+    expected = json.loads(
+        cli("run", real("135m"), "-p", HELLO[0]["content"], "-n", 16, "--spec", "off", *flags, "--json").stdout
+    )
     whole = chat(server, **options)
     openai.types.chat.ChatCompletion.model_validate(whole.to_dict())
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (

@@ -2,29 +2,37 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from edgespec import ChatOptions, Sampling, Speculation
-from edgespec.chat.messages import parse_content, parse_text
+from edgespec.chat.messages import parse_content
 from edgespec.chat.options import NO_OPTIONS
 from edgespec.chat.prompt import Prompt
 from edgespec.engine.engine_request import EngineRequest
 from edgespec.engine.prompt_encoder import Promptable
 from edgespec.sampling.grammar import enforceable
-from edgespec.server.apis.fields import Fields, check_text_parts, whole
+from edgespec.server.apis.fields import Fields, check_text_parts
+from edgespec.server.apis.openai_shapes import CompletionShape
 from edgespec.server.apis.other_fields import is_idle
+from edgespec.server.apis.sampling_fields import (
+    MAX_STOPS,
+    biases_of,
+    grammar_of_choices,
+    names_of_samplers,
+    settings_of_samplers,
+    stops_of,
+    stops_of_tokens,
+)
 from edgespec.server.apis.shape import Shape
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
-from edgespec.settings import SAMPLERS, CodeCompletion
+from edgespec.settings import CodeCompletion
 
 MAX_BODY_BYTES = 4 << 20
-MAX_CHOICES, MAX_STOPS = 128, 16
-MAX_BIASED_TEXTS, MAX_BIASED_CHARACTERS = 4096, 65_536  # of the texts in logit_bias, which must each be tokenised
+MAX_CHOICES = 128
 RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # llama.cpp's, with a sign and without
 LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict")
 
@@ -84,10 +92,13 @@ class StructuredOutputs(Fields):
     choice: list[Any] | None = None
 
 
+NO_OUTPUTS = StructuredOutputs(json=None)
+
+
 class Body(Fields):
     """What all routes that generate have in common. Each API's subclass translates the rest."""
 
-    shape_type: ClassVar[type[Shape]] = Shape  # for a failure before the shape is made
+    shape_type: ClassVar[type[Shape]] = CompletionShape  # for a failure before the shape is made
 
     model: str | None = None  # any name gets the one model
     stream: bool | None = None
@@ -172,7 +183,7 @@ class Body(Fields):
 
     def schemas(self) -> dict[str, dict[str, Any] | None]:
         """By each field that may give one."""
-        outputs, any_object = self.structured_outputs or StructuredOutputs.model_construct(), {"type": "object"}
+        outputs, any_object = self.structured_outputs or NO_OUTPUTS, {"type": "object"}
         return {
             "structured_outputs": any_object if outputs.json_object and not outputs.definition else outputs.definition,
             "response_format": self.response_format.to_schema() if self.response_format else None,
@@ -229,7 +240,7 @@ class Body(Fields):
         return min((limit for limit in self.limits().values() if limit > 0), default=None)
 
     def _grammar(self) -> str | None:
-        outputs = self.structured_outputs or StructuredOutputs.model_construct()
+        outputs = self.structured_outputs or NO_OUTPUTS
         given = {
             "grammar": self.grammar,
             "guided_choice": grammar_of_choices(self.guided_choice, "guided_choice"),
@@ -247,69 +258,3 @@ class Body(Fields):
         if len(set(map(json.dumps, exact.values()))) > 1:
             raise ApiError(400, f"{' and '.join(exact)} give different schemas. Keep one.", next(iter(exact)))
         return next(iter(exact.values()), None)
-
-
-def grammar_of_choices(choices: list[Any] | None, place: str) -> str | None:
-    def literal(text: object) -> str:
-        return '"' + re.sub(r'["\\\x00-\x1f]', lambda match: f"\\x{ord(match[0]):02x}", parse_text(text, place)) + '"'
-
-    return "root ::= " + " | ".join(map(literal, choices)) if choices else None
-
-
-def names_of_samplers(given: object) -> list[str] | None:
-    if given is None:
-        return None
-    names = given.split(";") if isinstance(given, str) else given
-    if not isinstance(names, list) or names != [name for name in SAMPLERS if name in names]:
-        message = f"samplers must be some of {', '.join(SAMPLERS)}, in that order. No other order is supported."
-        raise ApiError(400, message, "samplers")
-    return names
-
-
-def settings_of_samplers(given: object) -> dict[str, Any]:
-    if (names := names_of_samplers(given)) is None:
-        return {}
-    return {field: value for name in SAMPLERS if name not in names for field, value in SAMPLERS[name].items()}
-
-
-def stops_of(given: object, name: str) -> tuple[str, ...] | None:
-    stops: list[Any] = given if isinstance(given, list) else [given]
-    if len(stops) > MAX_STOPS:
-        raise ApiError(400, f"{name} has {len(stops):,} texts, and the limit is {MAX_STOPS}. Send fewer.", name)
-    if given is not None and not all(isinstance(stop, str) for stop in stops):
-        raise ApiError(400, f"{name} must be a text, or a list of texts.", name)
-    return None if given is None else tuple(filter(None, stops))  # an empty one is a form's blank line
-
-
-def stops_of_tokens(given: list[Any], service: Service) -> list[str]:
-    """A stop string may spell a control token. Any other token's text could also be written by other tokens."""
-    tokens = list(map(whole, given))
-    spellings = service.engine.pieces(tokens, with_controls=True)
-    for token, spelling, piece in zip(tokens, spellings, service.engine.pieces(tokens), strict=True):
-        if piece == spelling:
-            message = f"stop_token_ids has {token}, which is no control token. Give its text in stop."
-            raise ApiError(400, message, "stop_token_ids")
-    return [spelling.decode(errors="replace") for spelling in spellings]
-
-
-def biases_of(given: object, service: Service) -> dict[int, float]:
-    """llama-server also takes a list of pairs, a text for its tokens, and false for a ban."""
-    pairs: Any = list(given.items()) if isinstance(given, dict) else given
-    refusal = ApiError(400, "logit_bias must map token ids to numbers from -100 to 100.", "logit_bias")
-    if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-        raise refusal
-    if not all(bias is False or (type(bias) in (int, float) and -100 <= bias <= 100) for _, bias in pairs):
-        raise refusal
-    if isinstance(given, dict):
-        keys = [int(key) if re.fullmatch("-?[0-9]{1,18}", key) else key for key in given]
-    else:
-        keys = [whole(key) for key, _ in pairs]
-    texts = [key for key in keys if isinstance(key, str)]
-    if len(texts) > MAX_BIASED_TEXTS or sum(map(len, texts)) > MAX_BIASED_CHARACTERS:
-        limit = f"{MAX_BIASED_TEXTS:,} texts with {MAX_BIASED_CHARACTERS:,} characters in all"
-        raise ApiError(400, f"logit_bias has more than the limit of {limit}. Give token ids.", "logit_bias")
-    biases: dict[int, float] = {}
-    for key, (_, bias) in zip(keys, pairs, strict=True):
-        tokens = [key] if type(key) is int else service.engine.tokenize(parse_text(key, "logit_bias"), "logit_bias")
-        biases |= dict.fromkeys(tokens, -100 if bias is False else bias)
-    return biases

@@ -57,7 +57,8 @@ class ConversationBody(Body):
         ):
             kept |= {"reasoning": None, "reasoning_effort": None, "reasoning_budget": kept["reasoning_budget"] or None}
             variables.pop("enable_thinking", None)
-        options = ChatOptions(**kept | given | {"chat_template_kwargs": variables | stated_variables})
+        given["chat_template_kwargs"] = variables | stated_variables
+        options = ChatOptions(**kept | given)
         for notice in self.offered.notices:
             service.engine.notify(notice)
         if stated_variables.get("verbosity", "medium") != "medium" and "verbosity" not in (

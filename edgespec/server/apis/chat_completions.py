@@ -27,7 +27,8 @@ REASONING_KEYS = (
     "thinking_blocks",
 )
 MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "refusal", *REASONING_KEYS, *PREFILL_KEYS)
-REPEATING_KEYS = ("parsed", "tool_name", "model")  # they say again what the conversation says already
+# What clients keep of a reply beside its text, or say again of a result.
+RECORD_KEYS = ("parsed", "model", "usage", "timings", "finish_reason", "logprobs", "done", "tool_name")
 CALL_KEYS = ("type", "function", "name", "arguments", "parsed_arguments")
 
 
@@ -129,7 +130,7 @@ def in_openais_form(item: object, place: str) -> object:
     """A message with only the keys that parse_message reads. That refuses whatever is malformed."""
     if not isinstance(item, dict):
         return item
-    check_keys(item, place, (*MESSAGE_KEYS, *REPEATING_KEYS))
+    check_keys(item, place, (*MESSAGE_KEYS, *RECORD_KEYS))
     check_text_parts(item.get("content"), f"{place}.content")
     for index, call in enumerate(item["tool_calls"] if isinstance(item.get("tool_calls"), list) else ()):
         check_keys(call, at := f"{place}.tool_calls[{index}]", CALL_KEYS)

@@ -10,12 +10,12 @@ from edgespec import ChatOptions, EdgespecError, Message, Sampling, ToolCall
 from edgespec.cancellation import check_cancelled
 from edgespec.chat.messages import parse_arguments, parse_content, parse_text, with_results_matched
 from edgespec.chat.prompt import Prompt
-from edgespec.server.apis.body import stops_of
 from edgespec.server.apis.chat_body import ConversationBody
 from edgespec.server.apis.context_edits import ContextManagement
 from edgespec.server.apis.fields import Fields, check_keys, check_text_parts, validated
 from edgespec.server.apis.messages_shape import MessagesShape, thoughts_in
 from edgespec.server.apis.offered_tools import OfferedTools
+from edgespec.server.apis.sampling_fields import stops_of
 from edgespec.server.apis.shape import Json, Shape
 from edgespec.server.service import Service
 

@@ -1,14 +1,14 @@
 """Turns the tools of a request, in any API's form, into the functions that the model is offered."""
 
+import itertools
 import json
 import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from edgespec import EdgespecError
-from edgespec.cancellation import check_cancelled
 from edgespec.chat.messages import as_json_text, parse_text
-from edgespec.chat.tools import NAME, Tool, parse_tool
+from edgespec.chat.tools import MAX_TOOLS, NAME, Tool, parse_tool
 from edgespec.server.apis.fields import check_keys
 from edgespec.server.apis.shape import Json
 
@@ -43,7 +43,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 class OfferedTools:
     def __init__(self, items: list[Any], schema_key: str = "parameters") -> None:
-        self._schema_key = schema_key
+        self._schema_key, self._entries = schema_key, itertools.count(1)
         self.tools: list[Tool] = []
         self.origins: dict[str, Origin] = {}  # by the names that the model knows
         self.notices: dict[str, None] = {}
@@ -53,10 +53,10 @@ class OfferedTools:
         if not isinstance(items, list):
             raise EdgespecError(f"`{place}` must be a list.")
         for index, item in enumerate(items):
-            check_cancelled()
+            if next(self._entries) > MAX_TOOLS:
+                raise EdgespecError(f"`tools` has too many entries, and the limit is {MAX_TOOLS}. Send fewer.")
             at, kind = f"{place}[{index}]", item.get("type") if isinstance(item, dict) else None
             if isinstance(kind, str) and RUN_BY_PROVIDER.fullmatch(kind):
-                as_json_text(item, at)  # a response repeats it
                 self.notices[f"The tool {kind} is left out: only its provider could run it."] = None
             elif kind == "namespace" and namespace is None:
                 self._add_namespace(item, at)
@@ -82,7 +82,6 @@ class OfferedTools:
             return None
         if (namespace := function.get("namespace")) or name in self.origins:
             return flat_name(name, namespace or None)
-        check_cancelled()
         found = [flat for flat, origin in self.origins.items() if origin.name == name]
         return found[0] if len(found) == 1 else name
 

@@ -43,29 +43,26 @@ WITHOUT_EFFECT = frozenset({
     "dynatemp_exponent", "mirostat_tau", "mirostat_eta", "adaptive_decay", "early_stopping",
 })  # fmt: skip
 # What is not supported may still be sent with a value that asks for nothing.
-IDLE: dict[str, tuple[object, ...]] = {
-    name: values
-    for values, names in [
-        ((0,), ("top_logprobs", "n_probs", "mirostat", "dynatemp_range", "top_a", "no_repeat_ngram_size")),
-        ((1,), ("best_of", "tfs_z", "tfs", "repetition_penalty", "rep_pen", "length_penalty", "num_beams")),
-        ((0, 1), ("min_keep",)),
-        ((-1,), ("adaptive_target",)),
-        ((False,), ("echo", "background", "raw", "post_sampling_probs", "return_tokens", "return_token_ids")),
-        ((False,), ("grammar_lazy", "reasoning_control", "use_beam_search", "include_stop_str_in_output")),
-        ((False,), ("safe_prompt", "enable_search")),
-        ((True,), ("penalize_newline", "penalize_nl", "skip_special_tokens", "spaces_between_special_tokens")),
-        ((True,), ("do_sample", "stream_reasoning")),
-        (("",), ("suffix", "reasoning_budget_message")),
-        (([],), ("tools", "functions", "mcp_servers", "response_fields", "lora", "grammar_triggers", "bad_words")),
-        (([],), ("preserved_tokens", "image_data", "images", "plugins", "documents", "files", "tool_ids")),
-        (([], {}, {"edits": []}), ("context_management",)),
-        (("none", "auto"), ("tool_choice", "function_call")),
-        (("medium",), ("verbosity",)),
-        (("disabled",), ("truncation",)),
-        ((["text"],), ("modalities",)),
-    ]
-    for name in names
-}
+IDLE_VALUES: list[tuple[tuple[object, ...], tuple[str, ...]]] = [
+    ((0,), ("top_logprobs", "n_probs", "mirostat", "dynatemp_range", "top_a", "no_repeat_ngram_size")),
+    ((1,), ("best_of", "tfs_z", "tfs", "repetition_penalty", "rep_pen", "length_penalty", "num_beams")),
+    ((0, 1), ("min_keep",)),
+    ((-1,), ("adaptive_target",)),
+    ((False,), ("echo", "background", "raw", "post_sampling_probs", "return_tokens", "return_token_ids")),
+    ((False,), ("grammar_lazy", "reasoning_control", "use_beam_search", "include_stop_str_in_output")),
+    ((False,), ("safe_prompt", "enable_search")),
+    ((True,), ("penalize_newline", "penalize_nl", "skip_special_tokens", "spaces_between_special_tokens")),
+    ((True,), ("do_sample", "stream_reasoning")),
+    (("",), ("suffix", "reasoning_budget_message")),
+    (([],), ("tools", "functions", "mcp_servers", "response_fields", "lora", "grammar_triggers", "bad_words")),
+    (([],), ("preserved_tokens", "image_data", "images", "plugins", "documents", "files", "tool_ids")),
+    (([], {}, {"edits": []}), ("context_management",)),
+    (("none", "auto"), ("tool_choice", "function_call")),
+    (("medium",), ("verbosity",)),
+    (("disabled",), ("truncation",)),
+    ((["text"],), ("modalities",)),
+]
+IDLE = {name: values for values, names in IDLE_VALUES for name in names}
 
 
 def is_idle(name: str, value: object) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from pydantic import Field
 
 from edgespec import ChatOptions, Message, Sampling
-from edgespec.chat.messages import as_json_text
 from edgespec.chat.prompt import Prompt
 from edgespec.sampling.grammar import enforceable
 from edgespec.server.apis.chat_body import ConversationBody, Verbosity
@@ -72,7 +71,7 @@ class ResponsesBody(ConversationBody):
     def prompts(self, service: Service) -> list[list[Message]]:
         if "message.output_text.logprobs" in (self.include or ()):
             raise ApiError(400, "include asks for log-probabilities. Use /v1/chat/completions for those.", "include")
-        as_json_text(self.metadata, "metadata")  # the response repeats it
+        self._check_repeated()
         items = items_of([] if self.input is None else self.input, self.previous_response_id, service.responses)
         self._items, messages = [item for item, _ in items], conversation_of(items)
         for item, place in items:
@@ -122,6 +121,14 @@ class ResponsesBody(ConversationBody):
         }
         store = None if self.store is False else service.responses
         return ResponsesShape(echoed, self.offered.origins, self._items, store, self.only_reads)
+
+    def _check_repeated(self) -> None:
+        """What a response repeats must be fit for JSON."""
+        for name, value in self.model_dump(include={"input", "tools", "tool_choice", "metadata", "text"}).items():
+            try:
+                json.dumps(value, allow_nan=False)
+            except ValueError as error:
+                raise ApiError(400, f"{name} holds NaN or an infinity. Give finite numbers.", name) from error
 
 
 def stored(service: Service, id: str) -> Stored:
