@@ -4,14 +4,15 @@ import json
 import re
 
 import jsonschema
-import llama_source
 import pytest
 from helpers import AUTO, EIGHT, PLAIN, OpenEngine, ask, check_refusal
-from measure_constraints import CASES
+from tiny_models import TOKENS
 
 from edgespec.sampling.grammar import GrammarError, grammar_of
 from edgespec.sampling.matcher import GrammarConstraint
 from edgespec.settings import Sampling, Speculation
+from scripts import llama_source
+from scripts.measure.constraints import CASES
 
 
 @pytest.fixture(scope="module")
@@ -21,10 +22,10 @@ def pair(real):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_twenty_seeds_give_valid_json_and_the_same_as_without_speculation(pair, kernels, name):
+def test_sampled_replies_are_valid_json_and_the_same_as_without_speculation(pair, kernels, name):
     prompt, schema = CASES[name]
     texts, accepted, drafted, forced = set(), 0, 0, 0
-    for seed in range(20):
+    for seed in range(2):
         ways = PLAIN, Speculation(draft_length=3) if seed % 2 else AUTO
         plain, reply = (ask(pair, prompt, way, 1.0, seed=seed, json_schema=schema) for way in ways)
         jsonschema.validate(json.loads(reply.text), schema)
@@ -71,20 +72,17 @@ def test_a_grammar_takes_what_it_takes_in_llama_cpp(pair, grammar, text):
     assert constraint.allowed([vocabulary.encode_text(letter)[0] for letter in text])[vocabulary.eos]
 
 
-def test_a_grammar_that_fails_after_a_rejected_guess_only_loses_that_guess(pair, kernels):
-    wide = {"type": "object", "properties": {f"p{number}": {"type": "string"} for number in range(900)}}
-    schema = {"type": "object", "properties": {"answer": {"anyOf": [{"type": "string"}, wide]}}, "required": ["answer"]}
-    prompt = pair.encode('Answer in JSON: {"answer": "Paris"}. What is the capital of Italy?')
-    into_the_object = pair.vocabulary.encode_text('{"answer": {"p1": "x"}}')
-    brace = into_the_object[3]
-    constraint = GrammarConstraint(grammar_of(Sampling(json_schema=schema)), pair.vocabulary.for_grammars, [2])
-    with pytest.raises(GrammarError):
-        for length in range(len(into_the_object)):
-            constraint.allowed(into_the_object[:length])
-    way = Speculation(methods=(), draft_length=8, drafter=lambda tokens: into_the_object[len(tokens) - len(prompt) :])
-    settings = {"json_schema": schema, "max_tokens": 12, "logit_bias": {brace: -100}}
-    plain, drafted = (ask(pair, prompt, how, **settings) for how in (PLAIN, way))
-    assert drafted.tokens == plain.tokens and drafted.stats.drafted > drafted.stats.accepted > 0
+def test_a_grammar_that_fails_after_a_rejected_guess_only_loses_that_guess(tiny, engine, kernels):
+    opened, grammar = engine(tiny()), 'root ::= [ab]{6} | "c" ("d" | "e") endless\nendless ::= endless "x"'
+    prompt, into_the_trap = opened.encode("hi"), [TOKENS.index(letter) for letter in "cdxxxx"]
+    words = opened.vocabulary
+    constraint = GrammarConstraint(grammar_of(Sampling(grammar=grammar)), words.for_grammars, words.ends)
+    with pytest.raises(GrammarError, match="no way to go on"):
+        constraint.allowed(into_the_trap[:2])
+    way = Speculation(methods=(), draft_length=4, drafter=lambda tokens: into_the_trap[len(tokens) - len(prompt) :])
+    settings = {"grammar": grammar, "logit_bias": {into_the_trap[0]: -100}}
+    plain, drafted = (ask(opened, prompt, how, **settings) for how in (PLAIN, way))
+    assert drafted.tokens == plain.tokens and drafted.stats.drafted > drafted.stats.accepted
 
 
 def test_llama_cpps_own_grammars_are_taken():

@@ -10,15 +10,15 @@ import re
 import uuid
 from typing import Annotated, Literal
 
-import llama_source
 import pydantic
 import pytest
-from check_grammars import cases, difference, takes
 from helpers import ask
 from tiny_models import TOKENS
 
 from edgespec import EdgespecError, Sampling
 from edgespec.sampling.grammar import enforceable, grammar_of
+from scripts import llama_source
+from scripts.check.grammars import cases, difference, takes
 
 FINISHED = {
     "arithmetic": "1+x=2\n",
@@ -35,7 +35,7 @@ FINISHED = {
 def test_the_grammars_in_llama_cpps_tests_take_the_same_texts():
     found = cases("grammar")
     differing = [case.name for case in found if difference(case, is_schema=False)]
-    assert len(found) > 20 and differing == ["token rule alternative after a char rule"]  # as docs/usage.md says
+    assert len(found) > 20 and differing == ["token rule alternative after a char rule"]  # as the manual says
 
 
 @pytest.mark.parametrize("name", [path.stem for path in (llama_source.source_folder() / "grammars").glob("*.gbnf")])
