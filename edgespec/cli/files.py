@@ -1,7 +1,9 @@
-"""Reads what people hand to a command: text files, and the names of models."""
+"""Reads what people hand to a command: text files, piped input, and the names of models."""
 
 import io
 import re
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,6 +11,7 @@ from edgespec.cli import terminal
 from edgespec.errors import EdgespecError
 
 MAX_TEXT_BYTES = 16 << 20
+PIPE = Path("-")
 
 
 def read_text(source: BinaryIO, name: str) -> str:
@@ -44,6 +47,32 @@ def quoted(name: str, text: str) -> str:
     """A file's text under its name, and fenced."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{name}:\n{fence}\n{text}\n{fence}"
+
+
+def gather_prompt(words: Sequence[str], flag: str | None, paths: Sequence[Path], raw: bool) -> str | None:
+    """The one prompt of `run`, or None for a chat. The question comes after the material."""
+    is_terminal, is_named = bool(sys.stdin and sys.stdin.isatty()), flag is not None or bool(paths)
+    if is_terminal and not words and not is_named:
+        return None
+    sources = list(dict.fromkeys(paths))
+    if PIPE not in sources and not is_terminal and flag is None and (words or not paths):
+        sources.append(PIPE)
+    elif PIPE not in sources and terminal.has_piped_input():
+        terminal.notify("The piped input is not read. To ask about it, add `-f -`.")
+    texts = {path: as_prompt(read_file_or_pipe(path)) for path in sources}
+    if len(paths) > 1 and not raw:
+        names = [path.name for path in sources]
+        headings = {path: path.name if names.count(path.name) == 1 else str(path) for path in sources if path != PIPE}
+        texts |= {path: quoted(heading, texts[path]) for path, heading in headings.items()}
+    if not (prompt := "\n\n".join(filter(None, (*texts.values(), flag, " ".join(words))))).strip():
+        raise EdgespecError("The prompt is empty. Give text with -p, -f or a pipe, or run on a terminal to chat.")
+    return prompt
+
+
+def read_file_or_pipe(path: Path) -> str:
+    if path != PIPE:
+        return read_text_file(path)
+    return read_text(sys.stdin.buffer, "The piped input") if sys.stdin else ""
 
 
 def find_models(target: str, *drafts: str | None) -> tuple[Path, list[Path]]:

@@ -19,8 +19,16 @@ DIM, HEADING, CODE = "2", "1;35", "36"
 EMPHASIS = {"strong": "1", "em": "3", "s": "9"}
 # The terminal's own colours, so that they suit its background.
 SYNTAX = {
-    **{Comment: DIM, Keyword: "35", Operator.Word: "35", String: "32", Number: "33"},
-    **{Name.Builtin: "36", Name.Function: "34", Name.Class: "34", Name.Decorator: "34", Name.Tag: "34"},
+    Comment: DIM,
+    Keyword: "35",
+    Operator.Word: "35",
+    String: "32",
+    Number: "33",
+    Name.Builtin: "36",
+    Name.Function: "34",
+    Name.Class: "34",
+    Name.Decorator: "34",
+    Name.Tag: "34",
 }
 LONGEST_CARRY = 2000  # characters of an unfinished string or comment that are lexed again with each line
 TIMES = "\x01"  # stands in for a star within a formula. A reply's own control characters are escapes by now

@@ -8,8 +8,7 @@ import click
 
 from edgespec.chat.messages import is_text
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
-from edgespec.cli import flag_values, opening, options, terminal
-from edgespec.cli.prompt import read_prompt
+from edgespec.cli import files, flag_values, opening, options, terminal
 from edgespec.errors import SettingsError
 from edgespec.message import Message
 from edgespec.settings import Loading, Sampling, Speculation
@@ -65,7 +64,7 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
         raise SettingsError("The flags for reasoning need the chat template, which --raw turns off. Leave them out.")
     system_prompt = options.text_or_file(flags, "system_prompt")
     check_usage(flags, sampling, speculation)
-    prompt = read_prompt(flags["words"], flags["prompt"], flags["file"], flags["raw"])
+    prompt = files.gather_prompt(flags["words"], flags["prompt"], flags["file"], flags["raw"])
     if prompt is None and flags["as_json"]:
         raise SettingsError("--json prints one answer. Give a prompt with -p, -f or a pipe.")
 

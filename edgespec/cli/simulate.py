@@ -55,10 +55,17 @@ def simulate(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by 
     best = speed_ups.index(max(speed_ups))
     simulation = simulator.simulate(alpha, gamma, flags["rounds"], flags["seed"])
     figures = {
-        **{"alpha": alpha, "gamma": gamma, "cost": step_cost, "tokens_per_pass": theory.tokens_per_pass(alpha, gamma)},
-        **{"simulated_tokens_per_pass": simulation.tokens_per_pass, "standard_error": simulation.standard_error},
-        **{"speedup": speed_ups[gamma], "best_gamma": best, "best_speedup": speed_ups[best]},
-        **{"p_value": simulation.fit.p_value, "pass_costs": pass_costs},
+        "alpha": alpha,
+        "gamma": gamma,
+        "cost": step_cost,
+        "tokens_per_pass": theory.tokens_per_pass(alpha, gamma),
+        "simulated_tokens_per_pass": simulation.tokens_per_pass,
+        "standard_error": simulation.standard_error,
+        "speedup": speed_ups[gamma],
+        "best_gamma": best,
+        "best_speedup": speed_ups[best],
+        "p_value": simulation.fit.p_value,
+        "pass_costs": pass_costs,
     }
     terminal.write((json.dumps(figures) if flags["as_json"] else report(figures, simulation, speed_ups)) + "\n")
     if flags["plot"]:

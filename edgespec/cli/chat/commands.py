@@ -34,15 +34,16 @@ def parse_stops(text: str) -> tuple[str, ...]:
     return tuple(word.replace(r"\n", "\n").replace(r"\t", "\t") for word in words)
 
 
+WHOLE_NUMBERS = "top-k", "seed", "max-tokens", "repeat-last-n", "dry-allowed-length", "dry-penalty-last-n"
+NUMBERS = (
+    *("top-p", "min-p", "typical-p", "top-n-sigma", "xtc-probability", "xtc-threshold", "dry-multiplier", "dry-base"),
+    *("repeat-penalty", "presence-penalty", "frequency-penalty"),
+)
 # By the flag's name: the field of Sampling, and the type of its value.
 SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "temp": ("temperature", float),
-    **{name: (name.replace("-", "_"), int) for name in ("top-k", "seed", "max-tokens", "repeat-last-n")},
-    **{name: (name.replace("-", "_"), int) for name in ("dry-allowed-length", "dry-penalty-last-n")},
-    **{name: (name.replace("-", "_"), float) for name in ("top-p", "min-p", "typical-p", "top-n-sigma")},
-    **{name: (name.replace("-", "_"), float) for name in ("xtc-probability", "xtc-threshold")},
-    **{name: (name.replace("-", "_"), float) for name in ("dry-multiplier", "dry-base")},
-    **{f"{name}-penalty": (f"{name}_penalty", float) for name in ("repeat", "presence", "frequency")},
+    **{name: (name.replace("-", "_"), int) for name in WHOLE_NUMBERS},
+    **{name: (name.replace("-", "_"), float) for name in NUMBERS},
     "stop": ("stop", parse_stops),
 }
 OTHER_NAMES = {"temperature": "temp", "num-predict": "max-tokens"}  # Ollama's
