@@ -107,7 +107,7 @@ class Jinja:
             for node in list((tree := environment.parse(source)).find_all((nodes.For, nodes.Assign))):
                 if isinstance(node, nodes.For):
                     node.iter = nodes.Filter(node.iter, "counted", [], [], None, None, environment=environment)
-                else:
+                elif isinstance(node, nodes.Assign):
                     node.node = nodes.Filter(node.node, "bounded", [], [], None, None, environment=environment)
             self._template = environment.from_string(tree)
         except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:

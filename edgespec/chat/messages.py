@@ -1,5 +1,6 @@
 """Reads and writes messages in OpenAI's form."""
 
+import difflib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,15 @@ from edgespec.errors import EdgespecError
 from edgespec.message import Message, ToolCall
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "refusal", *REASONING_KEYS)
+# With which other runners change the answer, and what to do instead.
+UNSUPPORTED_KEYS = {
+    **dict.fromkeys(("audio", "images", "videos", "files", "attachments", "documents"), "Only text is. Leave it out."),
+    **dict.fromkeys(("prefix", "partial"), "Set continue_final_message instead."),
+    "function_call": "Give it in tool_calls.",
+    "tools": "Give them in the options.",
+}
 MAX_DEPTH = 64  # of JSON that a template is given
 
 
@@ -43,22 +53,31 @@ def parse_message(item: object, place: str) -> Message:
     role, content, calls = item["role"], item.get("content"), item.get("tool_calls") or ()
     if not isinstance(role, str) or role not in ROLES:
         raise EdgespecError(f"`{place}` has the role {role!r}. Use one of {', '.join(ROLES)}.")
-    if unsupported := [key for key in ("function_call", "audio") if item.get(key)]:
-        raise EdgespecError(f"`{place}.{unsupported[0]}` is not supported. Leave it out.")
+    check_other_keys(item, place)
     if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
         raise EdgespecError(f"`{place}.tool_calls` must be a list, in a message of the assistant.")
 
     def text(key: str) -> str:
         return "" if item.get(key) is None else parse_text(item[key], f"{place}.{key}")
 
+    may_be_null = role in ("assistant", "tool")
     return Message(
         ROLES[role],
-        "" if content is None and role in ("assistant", "tool") else parse_content(content, f"{place}.content"),
-        reasoning_content=(text("reasoning_content") or text("reasoning")) if role == "assistant" else "",
+        text("refusal") if content is None and may_be_null else parse_content(content, f"{place}.content"),
+        reasoning_content=next(filter(None, map(text, REASONING_KEYS)), "") if role == "assistant" else "",
         tool_calls=tuple(parse_call(call, f"{place}.tool_calls[{index}]") for index, call in enumerate(calls)),
         tool_call_id=(text("tool_call_id") or None) if role == "tool" else None,
         name=text("name") or None,
     )
+
+
+def check_other_keys(item: Mapping[Any, object], place: str) -> None:
+    """A program may keep what it likes in a message, such as a time, as long as it is not meant for the model."""
+    for key in (str(key) for key, value in item.items() if value and key not in KEYS):
+        if key in UNSUPPORTED_KEYS:
+            raise EdgespecError(f"`{place}.{key}` is not supported. {UNSUPPORTED_KEYS[key]}")
+        if meant := difflib.get_close_matches(key.lower(), KEYS, n=1, cutoff=0.88):
+            raise EdgespecError(f"`{place}.{key}` is not a field of a message. Did you mean {meant[0]}?")
 
 
 def parse_text(value: object, place: str) -> str:

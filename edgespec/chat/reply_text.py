@@ -67,19 +67,18 @@ class ReplyText:
     def _added(self, written: str, parsed: Parsed, is_final: bool) -> Added:
         inline = content = reasoning = ""
         for span in parsed.spans:
+            if self._stops.found:
+                break
             if span.kind is Kind.CONTENT:
                 self._tokens.add_content(span)
             # No stop string reaches past a mark.
             certain = self._stops.push(span.text) if span.kind is Kind.CONTENT else self._stops.push("", final=True)
             inline, content = inline + self._marks_before(span) + certain, content + certain
-            if span.kind is Kind.REASONING and not self._stops.found:
+            if span.kind is Kind.REASONING:
                 inline, reasoning = inline + span.text * (span.start >= 0), reasoning + span.text
-        if is_final or parsed.calls:
+        if (is_final or parsed.calls) and not self._stops.found:
             rest = self._stops.push("", final=True)
-            inline, content = (
-                inline + rest + self._marks * (self._has_reasoning and not self._stops.found),
-                content + rest,
-            )
+            inline, content = inline + rest + self._marks * self._has_reasoning, content + rest
         text = self._lead + (written if self._is_verbatim else inline if self._is_inline else content)
         self._lead = ""
         return Added(text, content, reasoning, parsed.calls, self._tokens.take(len(content), is_final))

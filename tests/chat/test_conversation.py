@@ -74,8 +74,15 @@ def test_version_1_opens(tmp_path):
         ([{"role": "user", "content": None}], "content` must be a text"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url'"),
         ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "tool_calls"),
+        ([{"role": "user", "content": "a", "images": ["aGk="]}], "images` is not supported"),
+        ([{"role": "assistant", "content": "a", "toolCalls": [{}]}], "Did you mean tool_calls"),
     ],
 )
 def test_messages_that_cannot_be_read(items, words):
     with pytest.raises(EdgespecError, match=words):
         parse_messages(items)
+
+
+def test_a_messages_other_keys_are_honoured_or_cannot_change_the_answer():
+    item = {"role": "assistant", "content": None, "refusal": "No.", "thinking": "Hm", "images": [], "created_at": 1}
+    assert parse_messages([item]) == [Message("assistant", "No.", reasoning_content="Hm")]
