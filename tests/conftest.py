@@ -31,6 +31,9 @@ COLD_EDGESPEC = [sys.executable, "-m", "edgespec"]  # for a test that looks at t
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # For pytest's workers. Some tests have more threads than cores, and OpenMP would spin for milliseconds at each barrier.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+# Some images turn the cache of bytecode off, and each process would then compile all of edgespec again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 @contextmanager
@@ -94,6 +97,13 @@ def tiny(tmp_path):
     """Writes a tiny model; see tiny_models.write_model."""
     numbers = itertools.count()
     return lambda *args, **options: write_model(tmp_path / f"tiny-{next(numbers)}.gguf", *args, **options)
+
+
+@pytest.fixture
+def one_prompt(tmp_path):
+    """A file for --prompts."""
+    (path := tmp_path / "one.jsonl").write_text('{"messages": [{"role": "user", "content": "Begin a story."}]}')
+    return path
 
 
 @pytest.fixture

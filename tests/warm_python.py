@@ -7,6 +7,8 @@ The client passes signals on, and ends as the command ends. Only the process id 
 client's, so a test of those uses `sys.executable`. So does a test of what is imported, or of a missing package.
 """
 
+import atexit
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -22,6 +24,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import types
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -171,8 +174,24 @@ def run(option, program, *arguments):
         runpy.run_module(program, run_name="__main__", alter_sys=True)
 
 
+def end(status):
+    """As Python does, but it frees no objects. That would copy every page, and cost more than most commands."""
+    if not isinstance(status, int | None):
+        print(status, file=sys.stderr)
+        status = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    ctypes.CDLL(None).exit(status or 0)  # C's own, so that the native libraries' destructors run
+
+
 if __name__ == "__main__":
     sys.executable = sys.argv[1]  # so that a command's own children are warm too
     client, settings, files = serve(socket.socket(fileno=int(sys.argv[2])))
     take_place_of(client, settings, files)
-    run(*settings["arguments"])
+    try:
+        run(*settings["arguments"])
+        end(None)
+    except SystemExit as stop:
+        end(stop.code)

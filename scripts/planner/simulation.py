@@ -72,6 +72,7 @@ class Replayed(FunctionModel):
         super().__init__(self._logits_after, vocab_size, context_size=1 << 20, slots=SLOTS)
         self.passes: list[tuple[int, int]] = []  # the length of the first text after each, and its width
         self._cost, self._clock, self._is_target = cost, clock, is_target
+        self._unlikely = np.linspace(-100, -101, vocab_size, dtype=np.float32)
 
     def play(self, recordings: Sequence[Recording]) -> None:
         self._recordings = [(recording, recording.text) for recording in recordings]
@@ -85,7 +86,7 @@ class Replayed(FunctionModel):
     def _logits_after(self, text: list[int]) -> Logits:
         recording, whole = next(pair for pair in self._recordings if text[: len(pair[0].prompt)] == pair[0].prompt)
         tops = recording.target if self._is_target else recording.draft
-        row = np.linspace(-100, -101, self.vocab_size, dtype=np.float32)
+        row = self._unlikely.copy()
         if not self._is_target or text == whole[: len(text)]:
             for token, logit in tops[min(len(text) - len(recording.prompt), len(tops) - 1)]:
                 row[token] = logit

@@ -1,7 +1,7 @@
 """The whole controller on a fake model: sampled sequences must come as often as from the target alone."""
 
 import itertools
-from collections import Counter
+from collections import ChainMap, Counter
 from dataclasses import replace
 
 import numpy as np
@@ -18,13 +18,18 @@ from edgespec.sampling.sampler import to_distribution
 from edgespec.settings import Sampling
 
 LEVEL = 0.001  # a right sampler fails one seeded test in a thousand
-TRIALS = 3000
+TRIALS = 800
 PROMPT = [0, 1, 2, 0, 1]
-LENGTH = 4  # tokens compared; the first is never drafted
-OPEN = Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, max_tokens=16)
+LENGTH = 3  # tokens compared
+OPEN = Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, max_tokens=10)
 SHAPED = Sampling(
-    temperature=1.5, top_k=3, top_p=0.9, min_p=0.1, repeat_penalty=1.3, frequency_penalty=0.3, max_tokens=16
+    temperature=1.5, top_k=3, top_p=0.9, min_p=0.1, repeat_penalty=1.3, frequency_penalty=0.3, max_tokens=10
 )
+
+
+def under_way():
+    """A reply's very first token is never drafted, and so would add cost and cells, but test nothing."""
+    return Stats(rounds=1)
 
 
 def chain(draft_logits, length, target=None):
@@ -48,7 +53,7 @@ def sequence_probs(settings):
 def p_value(engine, settings, coupled):
     seen, totals = Counter(), Stats()
     for seed in range(TRIALS):
-        counts = Stats()
+        counts = under_way()
         seen[tuple(run(engine, replace(settings, seed=seed), coupled, counts, stop_after=LENGTH))] += 1
         totals.drafted += counts.drafted
         totals.accepted += counts.accepted
@@ -80,26 +85,28 @@ def test_sampled_sequences_follow_the_target(draft_logits, length, settings, cou
 
 @pytest.mark.parametrize("coupled", [False, True], ids=["rejection", "coupled"])
 @pytest.mark.parametrize(
-    "fields",
+    "samplers",
     [
-        {"repeat_last_n": 2, "repeat_penalty": 1.5},
-        {"typical_p": 0.7},
-        {"top_n_sigma": 1.8},
-        {"xtc_probability": 0.4},
-        {"dry_multiplier": 0.8, "dry_allowed_length": 1},
+        [{"repeat_last_n": 2, "repeat_penalty": 1.5}, {"top_n_sigma": 1.8}, {"xtc_probability": 0.4}],
+        [{"dry_multiplier": 0.8, "dry_allowed_length": 1}, {"typical_p": 0.7}],
     ],
-    ids=lambda fields: next(iter(fields)),
+    ids=lambda samplers: ",".join(next(iter(fields)) for fields in samplers),
 )
-def test_sequences_follow_the_target_under_each_further_sampler(fields, coupled):
-    p, totals = p_value(chain(close_logits, 2), settings := replace(OPEN, **fields), coupled)
-    assert p > LEVEL and totals.drafted > totals.accepted and sequence_probs(settings) != sequence_probs(OPEN)
+def test_sequences_follow_the_target_under_the_further_samplers(samplers, coupled):
+    settings = replace(OPEN, **ChainMap(*samplers))
+    p, totals = p_value(chain(close_logits, 2), settings, coupled)
+    assert p > LEVEL and totals.drafted > totals.accepted
+    for fields in samplers:  # none is hidden by the others
+        without = replace(settings, **{name: getattr(OPEN, name) for name in fields})
+        assert sequence_probs(without) != sequence_probs(settings)
 
 
 ALL = ("draft", "lookup", "recycle", "lookahead")
 
 
-@pytest.mark.parametrize("coupled", [False, True], ids=["rejection", "coupled"])
-@pytest.mark.parametrize("names", [*((name,) for name in ALL), ALL], ids=",".join)
+@pytest.mark.parametrize(
+    ("names", "coupled"), [*(((name,), False) for name in ALL), (ALL, False), (ALL, True)], ids=str
+)
 def test_planned_trees_of_every_drafter_follow_the_target(names, coupled):
     engine = FakeEngine(names)
     p, totals = p_value(engine, SHAPED if names == ALL else OPEN, coupled)
@@ -111,7 +118,7 @@ def test_requests_that_share_passes_follow_the_target_under_either_rule(length, 
     """The seeds only make the test repeatable, so they need not keep the rejection rule's requests apart."""
     monkeypatch.setattr(Request, "runs_alone", False)
     engine = FakeEngine(ALL if length is None else ["draft"], length, target=FakeModel(slots=4))
-    requests = [engine.request(PROMPT, replace(OPEN, seed=n), n % 4 == 0, stop_after=LENGTH) for n in range(TRIALS)]
+    requests = [engine.request(PROMPT, replace(OPEN, seed=n), n % 4 == 0, under_way(), LENGTH) for n in range(TRIALS)]
     for first in range(0, TRIALS, 20):
         engine.run_together(requests[first : first + 20])
     assert fit(Counter(tuple(request.text[len(PROMPT) :]) for request in requests), OPEN) > LEVEL

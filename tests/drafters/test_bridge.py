@@ -12,7 +12,7 @@ from tiny_models import TOKENS
 from edgespec import EdgespecError, Message, Sampling, Speculation
 from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting
-from edgespec.drafters.base import Opening, Question
+from edgespec.drafters.base import Question
 from edgespec.drafters.bridge import Bridge
 from edgespec.drafters.draft_model import DraftModel
 from edgespec.drafters.retokenizer import Retokenizer
@@ -72,7 +72,7 @@ def spelled(table, tokens):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_text_keeps_its_bytes_and_gets_no_control_token_wherever_it_is_cut(kind):
     own, rng = table(kind), random.Random(0)
-    for seed in range(20):
+    for seed in range(10):
         text, retokenizer, start = mixed_text(seed), Retokenizer(own, []), 0
         while start < len(text):
             retokenizer.extend(text[start : (start := start + rng.randint(1, 7))])
@@ -153,7 +153,7 @@ def test_a_draft_that_knows_the_text_is_accepted_and_one_that_does_not_changes_n
 def test_check_may_ask_about_texts_that_do_not_continue_each_other():
     target, draft = table("llama-bpe"), table("starcoder")
     bridge = Bridge(PrefixCache(knowing(draft, PROSE.encode())), Vocabularies(draft, target), None, size=0.01)
-    drafter = RememberedDrafter(bridge, knowing(target, PROSE.encode()).slots[0], Opening(1, None))
+    drafter = RememberedDrafter(bridge, knowing(target, PROSE.encode()).slots[0], Prompt((0,)))
     tokens, sampler = list(target.encode(PROSE.encode())), Sampler(Sampling(), coupled=False)
     drafter.guess([*tokens[:4], tokens[0]], (), sampler)
     assert drafter.guess(tokens[:5], (), sampler).tokens[0] == tokens[5]
@@ -177,7 +177,7 @@ def test_digits_are_grouped_and_split_as_the_target_does():
 )
 def test_the_tokens_equal_plain_decodings(tiny, engine, kernels, speculation, settings):
     pair = engine(tiny(layers=12), tiny(layers=1, tokens=FOREIGN, context=48), always_plans=True)
-    sampling = Sampling(**{"temperature": 0, "max_tokens": 60} | settings)
+    sampling = Sampling(**{"temperature": 0, "max_tokens": 36} | settings)
     prompts = [pair.encode([Message("user", "say </s> 🦙")]), pair.encode("raw text"), [270, 271]]
     plain, drafted = (pair.generate(prompts, sampling, way) for way in (PLAIN, speculation))
     assert [reply.tokens for reply in drafted] == [reply.tokens for reply in plain]

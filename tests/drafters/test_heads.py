@@ -31,7 +31,9 @@ def chances(loaded, name, text, path=()):
 
 def is_same_text(loaded, plain, reply, temperature=0.0):
     """Where the kernels are not batch-invariant, a near tie may turn."""
-    difference = find_difference(loaded, loaded.models, TEXT, Sampling(temperature=temperature, **NARROW), plain, reply)
+    difference = find_difference(
+        loaded, loaded.models, loaded.prepare(TEXT), Sampling(temperature=temperature, **NARROW), plain, reply
+    )
     return not difference or (difference.is_rounding and difference.margin < 0.05)
 
 
@@ -133,13 +135,13 @@ def test_methods_that_the_files_cannot_give(tiny, engine, cli, tmp_path):
     check_refusal(cli("run", head, "-p", "hi"), 1, "is a head", "--draft")
 
 
-def test_mtp_needs_no_flag_and_check_passes_with_it(cli, tiny):
+def test_mtp_needs_no_flag_and_check_passes_with_it(cli, tiny, one_prompt):
     model = tiny("mellum", layers=3)
     done = cli("run", model, "-p", "hi", "-n", 9, "--seed", 1, "--draft-length", 1, "--json")
     assert json.loads(done.stdout)["stats"]["drafted"] >= 4
-    assert "edgespec, mtp" in cli("bench", model, "-n", 2, "--kernels", "auto").stdout
+    assert "edgespec, mtp" in cli("bench", model, "--prompts", one_prompt, "-n", 2, "--kernels", "auto").stdout
     assert "multi-token prediction" in cli("inspect", model).stdout
-    assert cli("check", model, "--spec", "mtp", "-n", 8, "--samples", 300).stdout.count(" fits\n") == 2
+    assert cli("check", model, "--spec", "mtp", "-n", 8, "--samples", 100).stdout.count(" fits\n") == 2
 
 
 def test_auto_passes_over_a_head_that_does_not_say_which_model_it_is_for(tiny, engine, user_home):

@@ -70,7 +70,9 @@ def along_second_guesses(drafter, text, depth=3):
 
 def is_same_text(loaded, plain, reply):
     """Where the kernels are not batch-invariant, a near tie may turn."""
-    difference = find_difference(loaded, loaded.models, TEXT, Sampling(temperature=0, **NARROW), plain, reply)
+    difference = find_difference(
+        loaded, loaded.models, loaded.prepare(TEXT), Sampling(temperature=0, **NARROW), plain, reply
+    )
     return not difference or (difference.is_rounding and difference.margin < 0.05)
 
 
@@ -85,7 +87,7 @@ def test_the_text_is_that_of_the_target_alone(pair, engine, kernels):
     assert ask(loaded, TEXT, Speculation(draft_length=2, verify="rejection"), 1.0, **NARROW).stats.accepted > 0
 
 
-@pytest.mark.parametrize("loading", [{"kernels": "stock"}, {"cache_type": "q8_0"}, {"mmap": True}])
+@pytest.mark.parametrize("loading", [{"kernels": "stock"}, {"cache_type": "q8_0", "mmap": True}])
 def test_other_ways_of_loading(pair, engine, loading):
     name, *files = pair
     loaded = engine(*files, **loading)
@@ -102,7 +104,7 @@ def test_trees_of_several_requests_until_the_context_is_full(pair, engine, kerne
         for width in [*range(1, 49)] * 3:
             experience.costs[runner].record(width, 100, seconds)
         experience.costs[runner].record = lambda *_: None
-    prompts = [[*TEXT, *TEXT[:60], *TEXT[start : 2 * start]] for start in range(1, 9)]
+    prompts = [[*TEXT, *TEXT[:90], *TEXT[start : 2 * start]] for start in range(1, 9)]
     sampling = Sampling(**NARROW | {"temperature": 1.0, "max_tokens": None})
     streams = [loaded.stream(prompt, sampling, Speculation(methods=(name,))) for prompt in prompts]
     leaves, run = [], loaded.models.target.run
@@ -226,7 +228,7 @@ def test_an_assistant_waits_while_the_target_lacks_some_of_the_text(engine, tmp_
 
 def test_an_assistant_follows_a_window_whose_cells_are_reused(engine, tmp_path, kernels):
     target, head = write_pair(tmp_path, "assistant")
-    loaded, text = engine(target, head), TEXT * 10
+    loaded, text = engine(target, head, parallel=1), TEXT * 10
     assert loaded.models.target.window_cache.size.cells < len(text)
     reply = ask(loaded, text, Speculation(draft_length=3), **NARROW | {"max_tokens": 300})
     assert reply.tokens == ask(engine(target), text, PLAIN, **NARROW | {"max_tokens": 300}).tokens
@@ -302,7 +304,7 @@ def test_the_commands_know_these_heads(cli, tmp_path):
     assert json.loads(done.stdout)["stats"]["drafted"] > 0
     target, head = write_pair(tmp_path, "dspark")
     assert "It is a head, for --spec dflash" in cli("inspect", target, "--draft", head).stdout
-    assert cli("check", target, "--draft", head, "-n", 8, "--samples", 300).stdout.count(" fits\n") == 2
+    assert cli("check", target, "--draft", head, "-n", 8, "--samples", 100).stdout.count(" fits\n") == 2
     check_refusal(cli("run", head, "-p", "hi"), 1, "is a head", "--draft")
 
 

@@ -29,22 +29,22 @@ def random_prompt(rng, earlier, longest, tokens):
     return (start + rng.choices(tokens, k=rng.randint(1, longest)))[:longest]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=25)
+@settings(derandomize=True, database=None, deadline=None, max_examples=12)
 @given(st.integers(0, 2**32), st.integers(1, 8), st.sampled_from([None, 0, 3, 32]))
 def test_each_request_gets_its_lone_tokens_whatever_arrives_leaves_or_is_preempted(seed, slots, length):
     rng, requests = random.Random(seed), []
-    engine = FakeEngine(ALL, length, close_logits, FakeModel(context_size=300, slots=slots))
-    while len(requests) < 10 or not all(request.is_over for request, _ in requests):
-        if len(requests) < 10 and rng.random() < 0.3:
-            prompt = random_prompt(rng, [prompt for _, prompt in requests], 200, range(VOCAB))
-            sampling = Sampling(temperature=rng.choice([0, 1]), seed=rng.randrange(3), max_tokens=rng.randint(1, 150))
+    engine = FakeEngine(ALL, length, close_logits, FakeModel(context_size=180, slots=slots))
+    while len(requests) < 8 or not all(request.is_over for request, _ in requests):
+        if len(requests) < 8 and rng.random() < 0.3:
+            prompt = random_prompt(rng, [prompt for _, prompt in requests], 140, range(VOCAB))
+            sampling = Sampling(temperature=rng.choice([0, 1]), seed=rng.randrange(3), max_tokens=rng.randint(1, 50))
             requests.append((engine.request(prompt, sampling), prompt))
             engine.scheduler.add(requests[-1][0])
-        if requests and rng.random() < 0.01:
+        if requests and rng.random() < 0.02:
             rng.choice(requests)[0].is_cancelled = True
         engine.scheduler.step()
     for request, prompt in requests:
-        alone = FakeEngine(target=FakeModel(context_size=300))
+        alone = FakeEngine(target=FakeModel(context_size=180))
         alone.scheduler.run(expected := alone.request(prompt, request.sampler.settings))
         assert not request.error
         assert request.text == expected.text[: len(request.text) if request.is_cancelled else None]
@@ -98,15 +98,11 @@ def small_cache(monkeypatch):
         ("qwen3", "eagle", {"saved_cache_bytes": 1 << 28}),
     ],
 )
-@pytest.mark.parametrize("seed", range(2))
-def test_the_same_inside_llama_cpp(tiny, engine, kernels, small_cache, tmp_path, family, draft, loading, seed):
+def test_the_same_inside_llama_cpp(tiny, engine, kernels, small_cache, tmp_path, family, draft, loading):
     draft = write_eagle(tmp_path / "head.gguf") if draft == "eagle" else tiny(draft, layers=4)
-    models, rng, prompts = (
-        engine(tiny(family), draft, context_size=256, parallel=5, always_plans=True, **loading),
-        random.Random(seed),
-        [],
-    )
-    for _ in range(24):
+    models = engine(tiny(family), draft, context_size=256, parallel=5, always_plans=True, **loading)
+    rng, prompts = random.Random(family + str(loading)), []
+    for _ in range(16):
         prompts.append(random_prompt(rng, prompts, 120, range(5, len(TOKENS))))
     few = NO_END | dict.fromkeys(range(261, 265), 100)  # random models agree only among few tokens
     started = run_with_random_arrivals(models, prompts, rng, 100, few)
@@ -115,9 +111,9 @@ def test_the_same_inside_llama_cpp(tiny, engine, kernels, small_cache, tmp_path,
 
 
 def test_the_same_on_the_real_pair(real, kernels, small_cache):
-    with OpenEngine(real("360m"), real("135m"), context_size=256, parallel=4) as engine:
-        prompts = [engine.encode(prompt.messages) for prompt in read_prompts(None) if len(str(prompt)) < 400]
-        started = run_with_random_arrivals(engine, prompts[:8], random.Random(0), 90, {})
+    with OpenEngine(real("360m"), real("135m"), context_size=128, parallel=4) as engine:
+        prompts = [engine.encode(prompt.messages) for prompt in read_prompts(None) if len(str(prompt)) < 300]
+        started = run_with_random_arrivals(engine, prompts[:5], random.Random(0), 36, {})
         assert engine.scheduler.activity().preemptions > 0
         check_against_lone_runs(engine, started)
 

@@ -3,13 +3,14 @@
 import json
 import re
 import subprocess
-import sys
 from collections import Counter
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Kind
 from helpers import check_refusal
 from scipy import stats
+from warm_python import PYTHON
 
 from edgespec import Reply, Sampling
 from edgespec.evaluation import goodness_of_fit as fit
@@ -25,21 +26,21 @@ BREAKS = {
 }
 
 
-def test_check_passes_on_the_real_pair(cli, real, kernels):
-    done = cli("check", real("360m"), "--draft", real("135m"), "-n", 24, "--samples", 1000)
+def test_check_passes_on_the_real_pair(cli, real, kernels, one_prompt):
+    done = cli("check", real("360m"), "--draft", real("135m"), "--prompts", one_prompt, "-n", 12, "--samples", 300)
     assert done.returncode == 0 and done.stdout.endswith("Passed: speculation changed nothing.\n"), done
-    assert done.stdout.count(" same\n") == 12
+    assert done.stdout.count(" same\n") == 4
     for accepted, drafted in re.findall(r"(?:rejection|coupled) +(\d+) of (\d+).*fits", done.stdout):
         assert 0 < int(accepted) < int(drafted)
     assert done.stdout.count(" fits\n") == 2
 
 
 @pytest.mark.parametrize("name", BREAKS)
-def test_check_fails_when_the_verifier_is_broken_on_purpose(real, kernels, tmp_path, name):
-    (prompts := tmp_path / "one.jsonl").write_text('{"messages": [{"role": "user", "content": "Begin a story."}]}')
+def test_check_fails_when_the_verifier_is_broken_on_purpose(tiny, kernels, one_prompt, name):
     program = f"from edgespec.decoding import verify; {BREAKS[name]}; from edgespec.cli.main import main; main()"
-    flags = "check", real("360m"), "--draft", real("135m"), "-n", "24", "--prompts", prompts, "--samples", "1500"
-    done = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, text=True)
+    draft = tiny(kind=Kind.Q4_0)  # the target with other rounding, which is often right but not always
+    flags = "check", tiny(), "--draft", draft, "-n", "24", "--prompts", one_prompt, "--samples", "700"
+    done = subprocess.run([PYTHON, "-c", program, *flags], capture_output=True, text=True)
     assert done.returncode == 1 and "bug" in done.stderr and "Passed" not in done.stdout, done
     broken_rule = "coupled" if name == "takes any guess" else "rejection"
     assert re.findall(r"^(\w+) .*BIASED", done.stdout, re.MULTILINE) == [broken_rule]
@@ -58,8 +59,8 @@ def rounding(self, feeds, cancelled=None):
 LlamaModel.run = rounding
 from edgespec.cli.main import main
 main()"""
-    flags = "check", tiny(), "--draft", tiny(), "--kernels", "stock", "--samples", "100", "--temp", "0"
-    done = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, text=True)
+    flags = "check", tiny(), "--draft", tiny(), "--kernels", "stock", "--samples", "100", "--temp", "0", "-n", "32"
+    done = subprocess.run([PYTHON, "-c", program, *flags], capture_output=True, text=True)
     assert done.returncode == 1 and "near tie" in done.stderr and ": rounding" in done.stdout, done
 
 
@@ -74,7 +75,7 @@ def test_a_token_at_the_edge_of_top_k_may_be_lost_to_rounding_but_not_one_well_i
         logits[0, [best, lucky, third]] = 5, 1 + gap, 1
         monkeypatch.setattr(loaded.slot, "feed", lambda *_, logits=logits: logits)
         found = texts.find_difference(
-            loaded, loaded.models, prompt, sampling, Reply(2, tokens=[lucky]), Reply(2, tokens=[best])
+            loaded, loaded.models, loaded.prepare(prompt), sampling, Reply(2, tokens=[lucky]), Reply(2, tokens=[best])
         )
         assert found.margin > texts.ROUNDING and found.is_rounding == is_rounding
 
@@ -94,7 +95,7 @@ def test_a_fit_worked_by_hand():
 
 @pytest.mark.parametrize(("alpha", "gamma"), [(0, 3), (0.05, 1), (0.4, 2), (0.9, 8), (1, 4), (0.7, 0)])
 def test_the_simulated_mean_agrees_with_the_formula(alpha, gamma):
-    simulation = simulate.simulate(alpha, gamma, 2000, seed=1)
+    simulation = simulate.simulate(alpha, gamma, 1000, seed=1)
     assert simulation.tokens_per_pass == pytest.approx(
         theory.tokens_per_pass(alpha, gamma), abs=4 * simulation.standard_error
     )

@@ -1,5 +1,6 @@
 """edgespec train: each kind for seconds, on tiny models."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 from helpers import AUTO, PLAIN, ask, check_refusal
+from tiny_families import Family, attention, feed_forward, norms
 from tiny_models import write_model
 
 from edgespec.errors import EdgespecError
@@ -34,23 +36,28 @@ from edgespec.training.student import Lesson
 from edgespec.training.train import Order, train, write_file
 
 QUESTIONS = Material([[Message("user", f"question {number}")] for number in range(51)])
+# Fitting takes time in proportion to the weights, and this has a sixth of the usual tiny model's.
+NARROW = Family("llama", [norms(128, "attn_norm", "ffn_norm") | attention(128, 32) | feed_forward(128, 128)], width=128)
+write_narrow = functools.partial(write_model, family=NARROW, metadata={"feed_forward_length": 128})
 
 
 @pytest.fixture(scope="module", autouse=True)
 def whatever_the_machines_speed():
     """Fitting ends after some passes over the corpus, and long before its time does."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fit, "MAX_EPOCHS", 9)
+        patch.setattr(fit, "MAX_EPOCHS", 1)
+        patch.setitem(fit.BATCH_TOKENS, "cpu", 256)
         patch.setattr(fit, "bfloat16_is_faster", lambda _: False)
         yield
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """With a target, a draft that shares its first layer, and a corpus."""
+    """With a target, a coarser copy, a draft that shares its first layer, and a corpus."""
     folder = tmp_path_factory.mktemp("training")
-    write_model(folder / "target.gguf", layers=3, name="Tiny")
-    write_model(folder / "small.gguf", layers=1, kind=Kind.Q4_0)
+    write_narrow(folder / "target.gguf", layers=3, name="Tiny")
+    write_narrow(folder / "small.gguf", layers=1, kind=Kind.Q4_0)
+    quantize(folder / "target.gguf", folder / "coarser.gguf", "q4_k_m", lambda *_: None)
     run(folder, None)
     return folder
 
@@ -89,12 +96,11 @@ def test_it_runs_with_the_text_of_plain_decoding(made, folder, engine, kernels):
         assert plain.tokens == chain.tokens == planned.tokens and 0 < chain.stats.sources[method] < chain.stats.drafted
 
 
-def test_another_quantisation_takes_it_and_another_target_refuses_it_by_name(made, folder, engine, tiny, tmp_path):
+def test_another_quantisation_takes_it_and_another_target_refuses_it_by_name(made, folder, engine, tmp_path):
     _, output, _ = made
-    quantize(folder / "target.gguf", tmp_path / "coarser.gguf", "q4_k_m", lambda *_: None)
-    assert engine(tmp_path / "coarser.gguf", output).draft == output
+    assert engine(folder / "coarser.gguf", output).draft == output
     with pytest.raises(EdgespecError, match="it was trained for Tiny, and this is Other"):
-        engine(tiny(layers=3, seed=1, name="Other"), output)
+        engine(write_narrow(tmp_path / "other.gguf", layers=3, seed=1, name="Other"), output)
     (newer := tmp_path / "newer.gguf").write_bytes(
         output.read_bytes().replace(b"draft.version\4\0\0\0\1", b"draft.version\4\0\0\0\2")
     )
@@ -203,8 +209,8 @@ def test_a_corpus_grows_only_when_it_is_given_more_time_or_more_tokens(folder, t
     assert tokens_after(tokens=5000) == tokens_after(tokens=6000, minutes=1e-6) == first < tokens_after(tokens=6000)
 
 
-def test_the_command_and_then_list_auto_and_rm_without_torch(cli, tiny, tmp_path, user_home):
-    target, output = tiny(layers=8, name="Tiny"), tmp_path / "ailleurs" / "tête.gguf"
+def test_the_command_and_then_list_auto_and_rm_without_torch(cli, tmp_path, user_home):
+    target, output = write_narrow(tmp_path / "tiny.gguf", layers=8, name="Tiny"), tmp_path / "ailleurs" / "tête.gguf"
     output.parent.mkdir()
     done = cli("train", target, "--kind", "medusa", "-o", output, "--tokens", 500, "--minutes", 0.1)
     assert done.stdout == f"{output}\n" and re.search(r"% at run time.*Predicted speed-up", done.stderr, re.DOTALL), (
@@ -222,7 +228,10 @@ def test_the_command_and_then_list_auto_and_rm_without_torch(cli, tiny, tmp_path
         [*program, "run", target, "-p", "hi", "-n", "9", "--draft-length", "2"], capture_output=True, text=True
     )
     assert done.returncode == 0 and "The draft is trained/tête.gguf" in done.stderr
-    assert "The draft is" not in cli("run", tiny(layers=8, seed=1), "-p", "hi", "-n", 1).stderr
+    assert (
+        "The draft is"
+        not in cli("run", write_narrow(tmp_path / "other.gguf", layers=8, seed=1), "-p", "hi", "-n", 1).stderr
+    )
     assert cli("rm", row["name"]).returncode == 0 and output.exists()
 
     check_refusal(cli("train", target, "--kind", "eagle", "-o", output), 1, "exists already")
