@@ -79,7 +79,7 @@ def is_closed(prompt: str, marks: Marks) -> bool:
     return end.endswith(marks.closing) and (not marks.wraps_answer or before.endswith(marks.opening))
 
 
-def opened_by(text: str, own: Marks = KNOWN[0]) -> Marks | None:
+def opened_by(text: str, own: Marks) -> Marks | None:
     text = text.lstrip()
     return next((marks for marks in (own, *KNOWN) if marks.opening and text.startswith(marks.opening.lstrip())), None)
 

@@ -30,33 +30,15 @@ class Scanner:
         self.skip(match.end())
         return match
 
-    def peek(self, marks: Sequence[str]) -> Waiting[str | None]:
-        """The mark that comes next, after any white space. Nothing is taken."""
-        while True:
-            text = self.text.lstrip()
-            if found := next((mark for mark in marks if text.startswith(mark)), None):
-                return found
-            if self.is_over or not any(mark.startswith(text) for mark in marks):
-                return None
-            yield
-
-    def skip_space(self) -> Waiting[None]:
-        while not (self.is_over or self.text.strip()):
-            yield
-        self.text = self.text.lstrip()
-
-    def until(self, marks: Sequence[str], emit: Callable[[str], None], hold_space: bool = False) -> Waiting[str | None]:
-        """Emits the text before the first mark, which it returns and does not take. None if the text ends first.
-
-        With `hold_space`, the white space before the mark is not taken either.
-        """
+    def until(self, marks: Sequence[str], emit: Callable[[str], None]) -> Waiting[str | None]:
+        """Emits the text before the first mark, which it returns and does not take. None if the text ends first."""
         while True:
             at, mark = min(((at, mark) for mark in marks if (at := self.text.find(mark)) >= 0), default=(0, None))
             if mark is None and self.is_over:
                 emit(self.skip(len(self.text)))
                 return None
             at = at if mark else start_of_unfinished(self.text, marks)
-            emit(self.skip(len(self.text[:at].rstrip()) if hold_space else at))
+            emit(self.skip(at))
             if mark:
                 return mark
             yield
