@@ -4,6 +4,7 @@ A schema's texts are compared as JSON values, because edgespec writes JSON in on
 """
 
 import ast
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -65,8 +66,14 @@ def cases(kind: str) -> list[Case]:
     ]
 
 
+@functools.lru_cache(maxsize=1)  # one grammar is tried on many texts
+def constraint_for(gbnf: str | None, schema: str) -> GrammarConstraint:
+    grammar = grammar_of(Sampling(grammar=gbnf, json_schema=json.loads(schema)))
+    return GrammarConstraint(grammar, BYTES, [BYTES.eos_token], is_gbnf=gbnf is not None)
+
+
 def takes(sampling: Sampling, text: str) -> bool:
-    constraint = GrammarConstraint(grammar_of(sampling), BYTES, [BYTES.eos_token], is_gbnf=True)
+    constraint = constraint_for(sampling.grammar, json.dumps(sampling.json_schema))
     tokens = [*text.encode(), BYTES.eos_token]
     try:
         return all(constraint.allowed(tokens[:at])[token] for at, token in enumerate(tokens))

@@ -106,7 +106,7 @@ def test_infill_keeps_what_llama_cpps_keeps(vocabulary):
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("fields", [*SETTINGS.values(), SHORT_WINDOW], ids=[*SETTINGS, "window"])
 def test_seeded_text_is_that_of_plain_decoding(tiny, engine, kernels, fields, temperature):
-    opened = engine(tiny(), tiny())
+    opened = engine(tiny(), tiny(), always_plans=True)
     settings = fields | {"xtc_threshold": 0.03, "seed": 1, "max_tokens": 60, "ignore_eos": True}
     plain, *drafted = (ask(opened, "ab ab ab ab", way, temperature, **settings) for way in (PLAIN, EIGHT, AUTO))
     assert [reply.tokens for reply in drafted] == [plain.tokens] * 2 and drafted[0].stats.accepted > 30

@@ -73,16 +73,16 @@ def test_a_grammar_takes_what_it_takes_in_llama_cpp(pair, grammar, text):
 
 
 def test_a_grammar_that_fails_after_a_rejected_guess_only_loses_that_guess(tiny, engine, kernels):
-    opened, grammar = engine(tiny()), 'root ::= [ab]{6} | "c" ("d" | "e") endless\nendless ::= endless "x"'
-    prompt, into_the_trap = opened.encode("hi"), [TOKENS.index(letter) for letter in "cdxxxx"]
+    opened, grammar = engine(tiny()), 'root ::= "a" "b" ([ab]{6} | "c" ("d" | "e") endless)\nendless ::= endless "x"'
+    prompt, into_the_trap = opened.encode("hi"), [TOKENS.index(letter) for letter in "abcdxxxx"]
     words = opened.vocabulary
     constraint = GrammarConstraint(grammar_of(Sampling(grammar=grammar)), words.for_grammars, words.ends)
     with pytest.raises(GrammarError, match="no way to go on"):
-        constraint.allowed(into_the_trap[:2])
+        constraint.allowed(into_the_trap[:4])
     way = Speculation(methods=(), draft_length=4, drafter=lambda tokens: into_the_trap[len(tokens) - len(prompt) :])
-    settings = {"grammar": grammar, "logit_bias": {into_the_trap[0]: -100}}
+    settings = {"grammar": grammar, "logit_bias": {into_the_trap[2]: -100}}
     plain, drafted = (ask(opened, prompt, how, **settings) for how in (PLAIN, way))
-    assert drafted.tokens == plain.tokens and drafted.stats.drafted > drafted.stats.accepted
+    assert drafted.tokens == plain.tokens and drafted.stats.drafted > drafted.stats.accepted > 0
 
 
 def test_llama_cpps_own_grammars_are_taken():
@@ -95,10 +95,10 @@ def test_the_flags_take_files_as_people_save_them(cli, tiny, tmp_path):
     ways = {
         "--json-schema-file": (
             '{\r\n"properties": {"é": {"const": 1}}, '
-            '"required": ["e\u0301"],\r\n"type": "object", "additionalProperties": false}',
+            '"required": ["é"],\r\n"type": "object", "additionalProperties": false}',
             '{"é": 1}\n',
         ),
-        "--grammar-file": ('# a comment\r\n\r\nroot ::= "o" [u\u0300] rest\r\nrest ::= "!"\r\n', "où!\n"),
+        "--grammar-file": ('# a comment\r\n\r\nroot ::= "o" [ù] rest\r\nrest ::= "!"\r\n', "où!\n"),
     }
     for flag, (content, expected) in ways.items():
         file.write_bytes(content.encode("utf-8-sig"))

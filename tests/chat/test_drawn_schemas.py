@@ -7,9 +7,9 @@ from dataclasses import replace
 import jsonschema
 import numpy as np
 import pytest
-from chat.shipped import ALL, marks_of, model_for, read
 from drawn_schemas import Drawer, Speller
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from shipped import ALL, marks_of, model_for, read
 
 from edgespec import Sampling
 from edgespec.chat.calls.grammar import CallGrammar

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from chat.shipped import model_for
 from scripted import call
+from shipped import model_for
 
 from edgespec import ChatOptions, EdgespecError, Message, Sampling, ToolCall
 
