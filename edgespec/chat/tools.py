@@ -3,18 +3,18 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgespec.chat.messages import as_json_text, parse_text
 from edgespec.errors import EdgespecError
-from edgespec.sampling.grammar import enforceable
-from edgespec.sampling.json_schema.cleaning import TYPES
-from edgespec.sampling.json_schema.compiled import Compiled
-from edgespec.sampling.json_schema.shapes import Object
+
+if TYPE_CHECKING:
+    from edgespec.sampling.json_schema.compiled import Compiled
 
 MAX_TOOLS = 256
 MAX_CHARACTERS = 1 << 20  # of all tools together
 NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+OTHER_TYPES = ("array", "string", "number", "integer", "boolean", "null")
 SOURCES_OF_KEYS = (
     *("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"),
     *("required", "$ref", "allOf", "anyOf", "oneOf"),
@@ -30,8 +30,10 @@ class Tool:
     place: str = field(default="parameters", compare=False)  # of the schema in the request, for errors
 
     @property
-    def compiled(self) -> Compiled:
+    def compiled(self) -> "Compiled":
         """Raises an error for a schema that is past a limit, or that is strict and cannot be enforced."""
+        from edgespec.sampling.grammar import enforceable  # it brings numpy, which `edgespec --help` does without
+
         if "_compiled" not in vars(self):  # a cached_property has one lock for all tools, up to Python 3.11
             schema = self.parameters
             if schema.get("properties") == {} and all(schema.get(key) in (None, []) for key in SOURCES_OF_KEYS):
@@ -39,11 +41,6 @@ class Tool:
             vars(self)["_compiled"] = enforceable(schema, f"schema in `{self.place}`", self.strict, is_for_a_call=True)
         compiled: Compiled = vars(self)["_compiled"]
         return compiled
-
-    @property
-    def branches(self) -> list[Object]:
-        """The shapes that its arguments may have."""
-        return [shape for shape in self.compiled.root.shapes if isinstance(shape, Object)]
 
     def as_json(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -78,7 +75,7 @@ def parse_tool(item: object, place: str, schema_key: str) -> Tool:
         raise EdgespecError(f"`{place}.name` must be 1 to 128 letters, digits or any of _-.:/ and nothing else.")
     if (schema := function.get(schema_key)) in (None, {}, []):  # PHP writes an empty object as []
         schema = {"type": "object", "properties": {}}
-    if not isinstance(schema, dict) or (schema.get("type") in TYPES and schema["type"] != "object"):
+    if not isinstance(schema, dict) or schema.get("type") in OTHER_TYPES:
         raise EdgespecError(f'`{place}.{schema_key}` must be a JSON schema whose type is "object".')
     description = parse_text(function.get("description") or "", f"{place}.description")
     return Tool(name, description, schema, function.get("strict") is True, f"{place}.{schema_key}")

@@ -93,16 +93,12 @@ def test_llama_cpps_own_grammars_are_taken():
 def test_the_flags_take_files_as_people_save_them(cli, tiny, tmp_path):
     model, file = tiny(), tmp_path / "mon schéma"
     ways = {
-        "--json-schema-file": (
-            '{\r\n"properties": {"é": {"const": 1}}, '
-            '"required": ["é"],\r\n"type": "object", "additionalProperties": false}',
-            '{"é": 1}\n',
-        ),
-        "--grammar-file": ('# a comment\r\n\r\nroot ::= "o" [ù] rest\r\nrest ::= "!"\r\n', "où!\n"),
+        "--json-schema-file": ('{\r\n"enum": [["é"]],\r\n"type": "array"}', json.loads, ["é"]),
+        "--grammar-file": ('# a comment\r\n\r\nroot ::= "o" [ù] rest\r\nrest ::= "!"\r\n', str.strip, "où!"),
     }
-    for flag, (content, expected) in ways.items():
+    for flag, (content, read, expected) in ways.items():
         file.write_bytes(content.encode("utf-8-sig"))
-        assert cli("run", model, "-p", "hi", flag, file).stdout.lstrip() == expected
+        assert read(cli("run", model, "-p", "hi", flag, file).stdout) == expected
 
 
 @pytest.mark.parametrize(

@@ -28,25 +28,25 @@ GAP = r"/[ \t\r\n]{0,32}/"  # between two tags
 
 def object_rule(lark: Lark, tool: Tool, notation: Notation) -> str:
     """An expression for the tool's arguments as one object, with its braces if the notation has any."""
-    writer, root = writer_for(lark, notation), tool.compiled.root
-    rule = writer.arguments(root) if isinstance(writer, ElementWriter) else writer.value(root)
+    writer, schema = writer_for(lark, notation), tool.compiled
+    rule = writer.arguments(schema.objects) if isinstance(writer, ElementWriter) else writer.value(schema.root)
     writer.finish()
     return rule
 
 
 def pairs_rule(lark: Lark, tool: Tool, notation: Notation, pairs: Pairs, opening: str, closing: str, empty: str) -> str:
     """An expression for `opening PAIRS closing`, or for `empty` if the tool needs no arguments. All are expressions."""
-    values, ways = writer_for(lark, notation), []
+    values, branches, ways = writer_for(lark, notation), tool.compiled.objects, []
     is_comma = pairs.separator == notation.comma
     separator = values.comma if is_comma else spaced(lark, ["", *tags_in(pairs.separator.lstrip())])
     alone = PairWriter(lark, values, pairs, rivals=[]).pair
-    has_rivals = pairs.hides_types and len(tool.branches) > 1
-    pair = PairWriter(lark, values, pairs, tool.branches).pair if has_rivals else alone
-    for shape in tool.branches:
+    has_rivals = pairs.hides_types and len(branches) > 1
+    pair = PairWriter(lark, values, pairs, branches).pair if has_rivals else alone
+    for shape in branches:
         if members := members_rule(lark, shape, pair, separator, closing, in_order=False):
             ways.append(f"{opening} {members}")
         # After its tag, a branch need not leave room for the values of the others.
-        tag = tag_of(shape, tool.branches) if has_rivals else None
+        tag = tag_of(shape, branches) if has_rivals else None
         if tag and (rest := members_rule(lark, without_key(shape, tag), alone, separator, closing, in_order=False)):
             ways.append(f"{opening} {alone(tag, shape.named[tag])} {separator} {rest}")
         ways += [empty] * may_be_empty(shape)
@@ -139,8 +139,7 @@ class ElementWriter(JsonWriter):
         self._tag, self._end_tag = lark.literal(f"{prefix}<"), lark.literal(f"{prefix}</")
         self.comma = ""
 
-    def arguments(self, root: Node) -> str:
-        shapes = [shape for shape in root.shapes if isinstance(shape, Object)]
+    def arguments(self, shapes: Sequence[Object]) -> str:
         ways = [members_rule(self._lark, shape, self._member, "", '""', in_order=False) for shape in shapes]
         return self._lark.rule(" | ".join(filter(None, [*ways, '""' * any(map(may_be_empty, shapes))])))
 

@@ -23,8 +23,8 @@ class ArgumentParser:
     """Serves one call. It writes all but the last brace, so that a call which is cut off is never valid."""
 
     def __init__(self, scanner: Scanner, tool: Tool, notation: Notation, write: Callable[[str], None]) -> None:
-        self._scanner, self._notation, self._branches = scanner, notation, Branches(tool.branches, write)
-        self._names = {name for branch in tool.branches for name in branch.named}
+        self._scanner, self._notation, self._branches = scanner, notation, Branches(tool.compiled.objects, write)
+        self._names = {name for branch in tool.compiled.objects for name in branch.named}
         self._values = ValueParser(scanner, notation, self._write)
         self._value: list[str] = []  # the JSON of the latest argument
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from edgespec.sampling.json_schema.cleaning import Cleaned, Part
 from edgespec.sampling.json_schema.reader import MAX_SECONDS, Reader
-from edgespec.sampling.json_schema.shapes import Node
+from edgespec.sampling.json_schema.shapes import Node, Object
 
 MAX_CACHED_BYTES = 64 << 20
 # What a character of a schema and a step of its reading may take in memory, as upper estimates.
@@ -22,6 +22,11 @@ class Compiled:
     unenforced: tuple[str, ...]  # keywords that its grammar leaves out, and parts that made no sense
     unknown_formats: tuple[str, ...]  # JSON Schema itself treats a format as a remark
     size: int  # in bytes
+
+    @property
+    def objects(self) -> list[Object]:
+        """The shapes that a call's arguments may have: one for each branch."""
+        return [shape for shape in self.root.shapes if isinstance(shape, Object)]
 
     @property
     def left_out(self) -> tuple[str, ...]:

@@ -67,7 +67,7 @@ def reals_of(number: Number) -> Span:
 def by_sign(span: Span) -> list[tuple[str, Span]]:
     """Each sign, in Lark, with the magnitudes that may follow it."""
     low, high = span
-    sides = [('""', (max(low, 0), high)), *[('"-"', (max(-high, 0), -low))] * (low < 0)]
+    sides: list[tuple[str, Span]] = [('""', (max(low, 0), high)), *[('"-"', (max(-high, 0), -low))] * (low < 0)]
     return [(sign, (least, most)) for sign, (least, most) in sides if least <= most]
 
 
@@ -90,7 +90,7 @@ def scientific(span: Span) -> list[str]:
         return ways
     first, last = exponent_of(low), exponent_of(high)
     for least, most in dict.fromkeys([(first, first), (first + 1, last - 1), (last, last)]):
-        mantissas = max(1, low / Fraction(10) ** least), min(10, high / Fraction(10) ** most)
+        mantissas = max(Fraction(1), low / Fraction(10) ** least), min(Fraction(10), high / Fraction(10) ** most)
         if least <= most and (mantissa := plain(mantissas, f"/[1-9]({PLACES})?/")):
             exponents = (
                 f"{'/[+]?/' if sign == quoted('') else sign} /0{{0,2}}/ ({plain(span, f'/{WHOLE}/')})"
