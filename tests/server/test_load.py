@@ -86,20 +86,21 @@ def peak_memory(server):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the peak from /proc")
+def test_the_pieces_of_a_long_text_take_little_memory(server):
+    """It comes first of the large requests, since a peak that an earlier one reached would hide its own."""
+    before = peak_memory(server)
+    response = server.http.post("/tokenize", json={"content": "1 " * 300_000, "with_pieces": True})
+    assert response.content.count(b'"piece"') >= 600_000 and response.content.endswith(b"}]}")
+    assert peak_memory(server) - before < 60 << 20
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads the peak from /proc")
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_or_hopeless_request_gets_a_400_that_names_the_cause_in_little_memory(server, name):
     fields, words = LARGE[name]
     before = peak_memory(server)
     check_error(server.http.post("/v1/completions", json=SHORT | fields()), 400, words)
     assert peak_memory(server) - before < 250 << 20
-
-
-@pytest.mark.skipif(not psutil.LINUX, reason="reads the peak from /proc")
-def test_the_pieces_of_a_long_text_take_little_memory(server):
-    before = peak_memory(server)
-    response = server.http.post("/tokenize", json={"content": "1 " * 300_000, "with_pieces": True})
-    assert response.content.count(b'"piece"') >= 600_000 and response.content.endswith(b"}]}")
-    assert peak_memory(server) - before < 60 << 20
 
 
 def test_tens_of_thousands_of_messages_are_refused_as_too_long(server):

@@ -41,7 +41,8 @@ class ConversationBody(Body):
     def chat_options(self, service: Service) -> ChatOptions:
         defaults, stated_variables = service.options, self._variables()
         budgets = [b for b in (self.reasoning_budget_tokens, self.thinking_budget_tokens) if b not in (None, -1)]
-        given = self.offered.chosen(self.tool_choice) | {"parallel_tool_calls": self.parallel_tool_calls}
+        given = self.offered.chosen(self.tool_choice)
+        given["parallel_tool_calls"] = self.parallel_tool_calls
         given |= {"reasoning_effort": self.reasoning_effort, "reasoning_budget": next(iter(budgets), None)}
         stated = [*given.items(), *self.own_options(defaults).items()]
         given = {name: value for name, value in stated if value is not None}
