@@ -232,7 +232,7 @@ class Loading:
     context_size: int | None = None  # the model's own, as far as the memory allows; 0 is the model's own in any case
     threads: int | None = None  # one for each fast core that may be used
     kernels: str = "auto"
-    cache_type: str | None = None  # f16; q8_0 if memory is short
+    cache_type: str | None = None  # f16; q8_0 takes half the memory, and changes the text
     gpu_layers: int | None = None  # as many as fit on the GPUs and workers; -1 is all
     draft_gpu_layers: int | None = None
     rpc: Sequence[str] = ()  # HOST:PORT of each worker
