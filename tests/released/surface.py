@@ -22,14 +22,14 @@ NO_END = {"logit_bias": dict.fromkeys("01234", -100)}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 # A value for each field that both routes take.
 FIELDS = {
-    **{"model": "any", "temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 1, "stop": ["x"]},
-    **{"presence_penalty": 1, "frequency_penalty": 1, "repeat_penalty": 1.1, "grammar": 'root ::= "a"'},
-    **{"response_format": {"type": "json_object"}, "prediction": {"type": "content", "content": "a"}},
-    **{"max_completion_tokens": 2, "n": 1, "best_of": 1, "echo": False, "suffix": "", "modalities": ["text"]},
-    **{"tools": [], "functions": [], "tool_choice": "none", "function_call": "none", "parallel_tool_calls": True},
-    **{"user": "u", "metadata": {}, "store": False, "service_tier": "auto", "safety_identifier": "s"},
-    **{"prompt_cache_key": "k", "prompt_cache_options": {}, "prompt_cache_retention": "24h"},
-}
+    "model": "any", "temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 1, "stop": ["x"],
+    "presence_penalty": 1, "frequency_penalty": 1, "repeat_penalty": 1.1, "grammar": 'root ::= "a"',
+    "response_format": {"type": "json_object"}, "prediction": {"type": "content", "content": "a"},
+    "max_completion_tokens": 2, "n": 1, "best_of": 1, "echo": False, "suffix": "", "modalities": ["text"],
+    "tools": [], "functions": [], "tool_choice": "none", "function_call": "none", "parallel_tool_calls": True,
+    "user": "u", "metadata": {}, "store": False, "service_tier": "auto", "safety_identifier": "s",
+    "prompt_cache_key": "k", "prompt_cache_options": {}, "prompt_cache_retention": "24h",
+}  # fmt: skip
 
 
 def parameters(name, function):
@@ -114,7 +114,8 @@ def surface(model):
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parent.parent))
+    import warm_python
     from tiny_models import write_model
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warm_python.serving():
         print(*sorted(surface(write_model(Path(folder, "tiny.gguf")))), sep="\n")

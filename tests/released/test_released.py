@@ -1,4 +1,7 @@
-"""Programs and files from the last release keep working. The files in this folder were written by commit 638f21f."""
+"""Programs and files from the last release keep working.
+
+chat.json, costs.json and medusa.gguf were written by commit 638f21f, and the other files here by commit 295555f.
+"""
 
 import json
 import shutil
@@ -12,12 +15,19 @@ from edgespec.cli.chat import saved
 from edgespec.planner.cost_cache import CostCache
 
 HERE = Path(__file__).parent
+# Lines of the surface that were changed on purpose. CHANGELOG.md has the upgrade step for each.
+CHANGED = {
+    "ChatOptions(continue_final_message): keyword, default True",
+    "edgespec batch --reasoning-format: default 'none'",
+    "edgespec serve --max-queue: default 16",
+    "edgespec serve --reasoning-format: default 'none'",
+}
 
 
 def test_nothing_is_missing_from_the_released_surface(tiny):
     model = tiny()
     released = set((HERE / "surface.txt").read_text("utf-8").splitlines())
-    assert len(released) > 600 and released - surface(model.rename(model.with_name("tiny.gguf"))) == set()
+    assert len(released) > 800 and released - surface(model.rename(model.with_name("tiny.gguf"))) == CHANGED
 
 
 def test_a_saved_chat_opens_whole():
