@@ -181,6 +181,7 @@ class ReplyConstraint:
             # A model that was cut short may otherwise begin to reason again.
             if was_thinking and place.part is not Part.REASONING and (self._is_led or is_spent):
                 after = self._marks.after if text[found.at : found.end] != self._marks.after.strip() else ""
+                after = after.removeprefix(text[found.end :])  # the mark's last token may have some of it
                 may_think = bool(self._marks.after.strip()) and not is_spent  # in another message
                 ways = self._ways_to_answer(after, place.part is Part.ANSWER, may_think)
                 ways += (Way((), is_last=True), Way(self._encode(after), is_last=True)) * ends_with_call

@@ -1,6 +1,6 @@
 """Renders a conversation with a model's own template, and says what form the reply will have.
 
-It gives the tokens that llama-server gives; scripts/check_templates.py compares the two.
+It gives the tokens that llama-server gives; scripts/check/templates.py compares the two.
 """
 
 import functools
