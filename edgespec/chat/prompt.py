@@ -18,6 +18,8 @@ class Prompt:
     form: ReplyForm | None = field(default=None, repr=False)
     # Lengths at which the next turn's prompt will still match this one, for a cache that cannot be cut back to them.
     checkpoints: tuple[int, ...] = ()
+    # Calls as the model mostly spells them. The grammar leaves room for other white space, so it forces little of that.
+    sample_calls: tuple[int, ...] = field(default=(), repr=False)
 
     @property
     def binds_reply(self) -> bool:

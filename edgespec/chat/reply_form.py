@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from edgespec.chat.calls.format import CallFormat
 from edgespec.chat.options import ChatOptions
+from edgespec.chat.plain_schemas import listed
 from edgespec.chat.reasoning import Marks
 from edgespec.settings import Sampling
 
@@ -26,6 +27,14 @@ class ReplyForm:
     def tool_names(self) -> list[str]:
         """Of those that may be called."""
         return [tool.name for tool in self.options.callable_tools]
+
+    @property
+    def sample_calls(self) -> str:
+        """One of each tool, with its required arguments."""
+        tools = self.options.callable_tools
+        keys = ([key for key in listed(tool.parameters.get("required")) if isinstance(key, str)] for tool in tools)
+        calls = [(tool.name, dict.fromkeys(required, "a")) for tool, required in zip(tools, keys, strict=True)]
+        return "".join(format.write(calls + calls[:1]) for format in self.formats[:1] if calls)
 
     @property
     def may_think_before_a_schema(self) -> bool:

@@ -114,7 +114,15 @@ class PromptEncoder:
         tokens = self._tokens_of(rendered)
         end = len(tokens) - self._unsure_end(template) if self._needs_checkpoints else 0
         checkpoints = (end,) if end > 0 else ()
-        return Prompt(tokens, messages=tuple(messages), options=options, form=rendered.form, checkpoints=checkpoints)
+        samples = self.vocabulary.encode_following(rendered.form.sample_calls) if rendered.form else []
+        return Prompt(
+            tokens,
+            messages=tuple(messages),
+            options=options,
+            form=rendered.form,
+            checkpoints=checkpoints,
+            sample_calls=tuple(samples),
+        )
 
     def _template_for(self, options: ChatOptions) -> ChatTemplate:
         return self._tool_template if options.tools else self.template
