@@ -36,6 +36,22 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
 
+# Each file runs whole in one worker. These start first, so that none is left to run alone at the end.
+SLOWEST = [
+    "test_exactness",
+    "test_real_models",
+    "test_converter",
+    "test_planner",
+    "test_published_heads",
+    "test_library",
+]
+SLOWEST += ["test_training", "test_scheduler", "test_families", "test_kernels", "test_bridge", "test_check"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: SLOWEST.index(item.path.stem) if item.path.stem in SLOWEST else len(SLOWEST))
+
+
 @contextmanager
 def on_cores(cores):
     before = os.sched_getaffinity(0)

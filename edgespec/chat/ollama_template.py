@@ -1,6 +1,6 @@
 """Turns the TEMPLATE of a Modelfile into a chat template, which gets a conversation as Ollama would give it.
 
-scripts/check_ollama.py compares the prompts with Ollama's own.
+scripts/check/ollama.py compares the prompts with Ollama's own.
 """
 
 from edgespec.chat.abilities import Abilities

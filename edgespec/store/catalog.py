@@ -38,7 +38,7 @@ class Entry:
 
     @property
     def imatrix_path(self) -> Path:
-        """Of its importance matrix for this type, which only a few have. scripts/make_imatrix.py writes it."""
+        """Of its importance matrix for this type, which only a few have. scripts/release/make_imatrix.py writes it."""
         return Path(__file__).with_name("imatrix") / self.path.with_suffix(".npz").name
 
     @property

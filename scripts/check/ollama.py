@@ -38,8 +38,10 @@ def compare(name: str, address: str) -> str:
             theirs = post(f"{address}/api/chat", body)["_debug_info"]["rendered_template"]
         except urllib.error.HTTPError as error:
             return f"Ollama failed: {error.read().decode()}"
-        ours = template.render(parse_messages(messages), ChatOptions(reasoning=think)).text
-        if messages[-1]["role"] == "assistant":  # edgespec continues it, even where the template would close it
+        is_continued = messages[-1]["role"] == "assistant"
+        options = ChatOptions(reasoning=think, continue_final_message=is_continued)
+        ours = template.render(parse_messages(messages), options).text
+        if is_continued:  # edgespec continues it, even where the template would close it
             theirs = "".join(theirs.partition(messages[-1]["content"])[:2])
         if ours != theirs:
             pairs = differing_parts(ours, theirs)

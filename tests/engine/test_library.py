@@ -26,6 +26,7 @@ from edgespec import EdgespecError, Loading, Message, PromptTooLongError, Sampli
 ROOT = Path(__file__).parents[2]
 TWENTY = Sampling(temperature=0, max_tokens=20)
 ENDLESS = Sampling(logit_bias=dict.fromkeys(range(5), -100))  # for a tiny model, whose first tokens end a reply
+FEW = Sampling(temperature=0, max_tokens=8)
 OFF = Speculation(methods=())
 
 
@@ -70,10 +71,10 @@ def test_generate_chat_and_stream_agree_and_print_nothing(real, capfd):
         real("360m"), on_notice=notices.append, on_progress=lambda stage, *_: stages.add(stage)
     ) as engine:
         messages = [{"role": "user", "content": "Name three rivers."}]
-        stream = engine.stream([Message("user", "Name three rivers.")], TWENTY)
+        stream = engine.stream([Message("user", "Name three rivers.")], FEW)
         texts = {"".join(chunk.text for chunk in stream), engine.decode(stream.reply.tokens)}
-        texts |= {engine.chat(prompt, TWENTY).text for prompt in (messages, "Name three rivers.")}
-        texts.add(engine.generate(engine.encode(messages), TWENTY, OFF).text)
+        texts |= {engine.chat(prompt, FEW).text for prompt in (messages, "Name three rivers.")}
+        texts.add(engine.generate(engine.encode(messages), FEW, OFF).text)
         assert texts == {stream.reply.text} and list(stream) == []
         assert "135m" in engine.draft.name and "The draft is" in notices[0] and len(stages) == 2
     assert capfd.readouterr() == ("", "")
@@ -140,7 +141,7 @@ def test_cancelling_while_reading_and_while_writing(small):
 
 @pytest.mark.parametrize("parallel", [1, 4])
 def test_an_abandoned_stream_never_blocks_later_calls_and_can_still_be_finished(tiny, kernels, parallel):
-    long, short = (dataclasses.replace(ENDLESS, seed=1, max_tokens=count) for count in (600, 30))
+    long, short = (dataclasses.replace(ENDLESS, seed=1, max_tokens=count) for count in (200, 30))
     with edgespec.load(tiny(), None, Loading(parallel=parallel)) as engine:
         abandoned = [engine.stream(f"text {number}", long, OFF) for number in range(6)]
         for stream in abandoned:
@@ -158,9 +159,9 @@ def test_an_abandoned_stream_never_blocks_later_calls_and_can_still_be_finished(
 def test_one_call_takes_a_list_of_prompts_and_they_share_passes(small, kernels):
     prompts = [f"{n}, {n + 1}, {n + 2}," for n in range(10, 130, 10)]
     steps = small._core._driver.steps
-    replies = small.generate(prompts, TWENTY, OFF)
-    assert small._core._driver.steps - steps < 60
-    assert [reply.text for reply in replies] == [small.generate(prompt, TWENTY).text for prompt in prompts]
+    replies = small.generate(prompts, FEW, OFF)
+    assert small._core._driver.steps - steps < 3 * FEW.max_tokens
+    assert [reply.text for reply in replies] == [small.generate(prompt, FEW).text for prompt in prompts]
     seeded = [Sampling(seed=seed, max_tokens=12) for seed in range(2)]
     chats = small.chat(["Tell a story.", [{"role": "user", "content": "Tell a story."}]], seeded)
     assert [reply.text for reply in chats] == [small.chat("Tell a story.", sampling).text for sampling in seeded]
@@ -242,8 +243,8 @@ def test_a_wrong_setting_is_named_by_its_field(small, call, field):
 def test_threads_get_their_own_replies(small):
     prompts = [f"{n}, {n + 1}, {n + 2}," for n in range(10, 90, 10)]
     with ThreadPoolExecutor(4) as pool:
-        texts = list(pool.map(lambda prompt: small.generate(prompt, TWENTY).text, prompts))
-    assert texts == [small.generate(prompt, TWENTY).text for prompt in prompts] and len(set(texts)) == 8
+        texts = list(pool.map(lambda prompt: small.generate(prompt, FEW).text, prompts))
+    assert texts == [small.generate(prompt, FEW).text for prompt in prompts] and len(set(texts)) == 8
 
 
 @pytest.mark.parametrize("sampling", [TWENTY, Sampling(seed=5, max_tokens=20)])

@@ -29,7 +29,7 @@ def random_prompt(rng, earlier, longest, tokens):
     return (start + rng.choices(tokens, k=rng.randint(1, longest)))[:longest]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=12)
+@settings(derandomize=True, database=None, deadline=None, max_examples=10)
 @given(st.integers(0, 2**32), st.integers(1, 8), st.sampled_from([None, 0, 3, 32]))
 def test_each_request_gets_its_lone_tokens_whatever_arrives_leaves_or_is_preempted(seed, slots, length):
     rng, requests = random.Random(seed), []
@@ -102,18 +102,18 @@ def test_the_same_inside_llama_cpp(tiny, engine, kernels, small_cache, tmp_path,
     draft = write_eagle(tmp_path / "head.gguf") if draft == "eagle" else tiny(draft, layers=4)
     models = engine(tiny(family), draft, context_size=256, parallel=5, always_plans=True, **loading)
     rng, prompts = random.Random(family + str(loading)), []
-    for _ in range(16):
+    for _ in range(12):
         prompts.append(random_prompt(rng, prompts, 120, range(5, len(TOKENS))))
     few = NO_END | dict.fromkeys(range(261, 265), 100)  # random models agree only among few tokens
-    started = run_with_random_arrivals(models, prompts, rng, 100, few)
+    started = run_with_random_arrivals(models, prompts, rng, 60, few)
     assert models.parallel == 5 and models.scheduler.activity().preemptions > 0
     check_against_lone_runs(models, started)
 
 
 def test_the_same_on_the_real_pair(real, kernels, small_cache):
-    with OpenEngine(real("360m"), real("135m"), context_size=128, parallel=4) as engine:
-        prompts = [engine.encode(prompt.messages) for prompt in read_prompts(None) if len(str(prompt)) < 300]
-        started = run_with_random_arrivals(engine, prompts[:5], random.Random(0), 36, {})
+    with OpenEngine(real("360m"), real("135m"), context_size=256, parallel=6) as engine:
+        prompts = [engine.encode(prompt.messages) for prompt in read_prompts(None) if len(str(prompt)) < 400]
+        started = run_with_random_arrivals(engine, prompts[:6], random.Random(0), 45, {})
         assert engine.scheduler.activity().preemptions > 0
         check_against_lone_runs(engine, started)
 

@@ -4,7 +4,6 @@ import random
 from contextlib import closing
 from datetime import datetime
 
-import llama_source
 import pytest
 from helpers import EIGHT, PLAIN, ask
 from tiny_models import TEMPLATE, TOKENS
@@ -14,6 +13,7 @@ from edgespec.chat.template import ChatTemplate, Rendered
 from edgespec.errors import EdgespecError
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
+from scripts import llama_source
 
 BOS = TOKENS.index("<s>")
 

@@ -1,1 +1,0 @@
-from scripts.check.grammars import cases, difference, takes  # noqa: F401

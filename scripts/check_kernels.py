@@ -1,1 +1,0 @@
-from scripts.check.kernels import differing_widths, perplexity  # noqa: F401

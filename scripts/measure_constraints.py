@@ -1,1 +1,0 @@
-from scripts.measure.constraints import CASES  # noqa: F401
