@@ -10,6 +10,7 @@ from scripted import TEMPLATE, TOOL, Scripted, call, write_agent
 from tiny_models import TOKENS
 
 from edgespec import ChatOptions, Message, Sampling, SettingsError, Speculation, ToolCall
+from edgespec.chat.constraint import constraint_of
 
 GREEDY, WITH_TOOL = Sampling(temperature=0, max_tokens=300), ChatOptions(tools=[TOOL])
 QUESTION = Message("user", "Weather?")
@@ -58,10 +59,12 @@ def test_a_template_without_tools_gets_a_generic_format_and_the_user_is_told(tin
     assert ["has no tools" in notice for notice in notices] == [True]
 
 
-def test_the_skeleton_of_a_call_is_guessed_for_sure(scripted):
-    scripted.turns = [call()]
-    reply = scripted.chat([QUESTION], GREEDY, options=WITH_TOOL)
-    assert reply.stats.sources["forced"] > 0 and reply.stats.rounds < len(reply.tokens)
+def test_the_skeleton_of_a_call_is_guessed_also_where_the_grammar_leaves_a_choice(scripted):
+    scripted.turns, form = [call()], scripted.prepare([QUESTION], options=WITH_TOOL).form
+    chunks = list(stream := scripted.stream([QUESTION], GREEDY, Speculation(draft_length=8), options=WITH_TOOL))
+    constraint, tokens = constraint_of(GREEDY, form, scripted.vocabulary), stream.reply.tokens
+    choices = [constraint.allowed(tokens[:at]).sum() for at, chunk in enumerate(chunks) if chunk.source == "forced"]
+    assert 1 in choices and sum(count > 1 for count in choices) > 5
 
 
 def test_chunks_add_up_to_the_reply(scripted):
