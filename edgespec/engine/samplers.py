@@ -8,6 +8,7 @@ from edgespec.chat.reply_form import ReplyForm
 from edgespec.engine.engine_request import EngineRequest
 from edgespec.engine.loading.loader import Models
 from edgespec.sampling import infill
+from edgespec.sampling.escapes import without_stray_escapes
 from edgespec.sampling.grammar import reply_schema
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling, check_range, is_coupled
@@ -26,9 +27,11 @@ def sampler_for(models: Models, request: EngineRequest) -> Sampler:
         )
     breakers = vocabulary.breakers(tuple(sampling.dry_sequence_breakers)) if sampling.dry_multiplier else None
     banned = vocabulary.suppressed + (vocabulary.ends if sampling.ignore_eos else [])
-    return Sampler(
-        sampling, is_coupled(request.speculation, sampling), constraint, banned, last_step, breakers, vocabulary.ends
-    )
+    narrow_mask = None
+    if sampling.json_schema is not None or (form and form.tool_names):
+        narrow_mask = functools.partial(without_stray_escapes, backslashes=list(vocabulary.breakers(("\\",))))
+    coupled = is_coupled(request.speculation, sampling)
+    return Sampler(sampling, coupled, constraint, banned, last_step, breakers, vocabulary.ends, narrow_mask)
 
 
 def notices_for(sampling: Sampling, form: ReplyForm | None) -> Iterator[str]:

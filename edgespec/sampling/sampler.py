@@ -213,9 +213,11 @@ class Sampler:
         last_step: Callable[[Distribution], Distribution] | None = None,
         breakers: Breakers | None = None,
         ends: Sequence[int] = (),
+        narrow_mask: Callable[[Mask, Logits], Mask] | None = None,
     ) -> None:
         """The `ends` are banned until the reply has its least number of tokens."""
         self.settings, self.constraint, self._last_step, self._breakers = settings, constraint, last_step, breakers
+        self._narrow_mask = narrow_mask
         self.prompt_length = 0  # where the reply begins in a history
         self.coupled = coupled or settings.temperature == 0
         seeds = np.random.SeedSequence(secrets.randbits(64) if settings.seed is None else settings.seed)
@@ -227,9 +229,8 @@ class Sampler:
         self._biases = np.array(list(self._bias.values()), np.float32)
 
     def distribution(self, logits: Logits, history: Sequence[int]) -> Distribution:
-        choices = to_distribution(
-            self._biased(logits, history), history, self.settings, self.allowed(history), self._breakers
-        )
+        logits = self._biased(logits, history)
+        choices = to_distribution(logits, history, self.settings, self._mask(logits, history), self._breakers)
         return self._last_step(choices) if self._last_step else choices
 
     def allowed(self, history: Sequence[int]) -> Mask | None:
@@ -286,7 +287,12 @@ class Sampler:
         return ranking(choices.ids[order].tolist(), scores[order].tolist())
 
     def _adjusted(self, logits: Logits, history: Sequence[int]) -> Logits:
-        return adjust(self._biased(logits, history), history, self.settings, self.allowed(history), self._breakers)
+        logits = self._biased(logits, history)
+        return adjust(logits, history, self.settings, self._mask(logits, history), self._breakers)
+
+    def _mask(self, logits: Logits, history: Sequence[int]) -> Mask | None:
+        allowed = self.allowed(history)
+        return self._narrow_mask(allowed, logits) if self._narrow_mask and allowed is not None else allowed
 
     def _biased(self, logits: Logits, history: Sequence[int]) -> Logits:
         if 0 <= len(history) - self.prompt_length < self.settings.min_tokens:

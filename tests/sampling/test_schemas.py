@@ -1,13 +1,16 @@
 """A reply under a schema: its grammar bars only what is invalid, and what no grammar can hold is checked at the end."""
 
 import json
+import re
 import tracemalloc
 
+import numpy as np
 import openai
 import pytest
 from scripted import chat
 
 from edgespec import EdgespecError, Sampling
+from edgespec.sampling.escapes import without_stray_escapes
 from edgespec.sampling.grammar import enforceable
 from scripts.check.grammars import takes
 
@@ -37,6 +40,20 @@ def reply_to(scripted_server):
 def test_a_model_may_copy_escapes_and_large_numbers(reply_to):
     text = rf'{{"city": "M\u00fcnchen \ud83d\ude00 a\/b", "id": {ODD}}}'
     assert reply_to(text, having(city=STRING, id={"const": ODD})).content == text
+
+
+def test_an_escape_that_is_a_likely_second_choice_stays_allowed():
+    allowed = np.array([False, True, True, False, False])
+    masks = (without_stray_escapes(allowed, np.array([0, logit, -9, -9, -9]), [1]) for logit in (-1, -5))
+    assert [mask[1] for mask in masks] == [True, False]
+
+
+def test_a_model_that_wanted_other_words_does_not_fall_into_escapes(scripted_server, reply_to):
+    schema = having(["größe", "code"], größe={"const": 'a/"'}, code=STRING | {"pattern": "^[A-C]{2}$"})
+    eager = dict.fromkeys(scripted_server.engine.vocabulary.breakers(("\\",)), 20)
+    assert re.fullmatch(r'{"größe": "a/\\.*", "code": "[A-C]{2}"}', reply_to("No.", schema, logit_bias=eager).content)
+    meant = r'{"gr\u00f6\u00dfe": "a\/\"", "code": "\u0041B"}'
+    assert reply_to(meant, schema).content == meant
 
 
 @pytest.mark.parametrize(
