@@ -177,7 +177,7 @@ def test_a_pattern_holds_as_far_as_it_is_regular(pattern, good, bad, is_exact):
     [
         ({"type": "string", "format": "starts_with", "pattern": "^a.*"}, "starts_with", False),
         ({"type": "array", "uniqueItems": True}, "uniqueItems", True),
-        ({"type": "number", "multipleOf": 0.123457}, "multipleOf", True),
+        ({"type": "integer", "multipleOf": 0.123456789}, "multipleOf", True),
         ({"type": "string", "pattern": "^(?!ab)a.*$"}, "looks ahead", True),
     ],
 )

@@ -13,7 +13,8 @@ from edgespec.sampling.lark import Lark, quoted
 MAX_DIGITS = 80  # before the point
 MAX_PLACES = 40  # after it
 MAX_DIGITS_OF_A_MULTIPLE = 24
-MAX_REMAINDERS = 3000  # terminals for one `multipleOf`. Each stands for a place and a remainder
+MAX_STEP = 100_000  # that is left to llguidance, whose time for a mask grows with it
+MAX_REMAINDERS = 6000  # terminals for one `multipleOf`. Each stands for a place and a remainder
 LARGEST, SMALLEST = Fraction(repr(sys.float_info.max)), Fraction("5e-324")  # that a client reads as finite, and not 0
 WHOLE = f"(0|[1-9][0-9]{{0,{MAX_DIGITS - 1}}})"
 PLACES = rf"\.[0-9]{{1,{MAX_PLACES}}}"
@@ -184,7 +185,7 @@ def needs_a_rule(number: Number) -> bool:
 
 def can_enforce(step: Fraction) -> bool:
     """llguidance's own rule for multiples refuses many valid numbers unless the step is whole."""
-    return bool(remainders_of(step)) or (step.denominator == 1 and step < 2**28)
+    return bool(remainders_of(step)) or (step.denominator == 1 and step <= MAX_STEP)
 
 
 def number_rule(lark: Lark, number: Number) -> str:
