@@ -181,8 +181,9 @@ def end(status):
         status = 1
     threading._shutdown()
     atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        if not stream.closed:
+            stream.flush()
     ctypes.CDLL(None).exit(status or 0)  # C's own, so that the native libraries' destructors run
 
 

@@ -72,6 +72,15 @@ def run_with_random_arrivals(engine, prompts, rng, longest_reply, logit_bias):
     return started
 
 
+def run_until_one_is_preempted(engine, *arguments):
+    """Whether one is depends on how many guesses the planner finds worth their time."""
+    for _ in range(10):
+        started = run_with_random_arrivals(engine, *arguments)
+        if engine.scheduler.activity().preemptions:
+            return started
+    pytest.fail("no request was preempted")
+
+
 def check_against_lone_runs(engine, started):
     for prompt, sampling, reply in started:
         engine.forget()
@@ -102,19 +111,18 @@ def test_the_same_inside_llama_cpp(tiny, engine, kernels, small_cache, tmp_path,
     draft = write_eagle(tmp_path / "head.gguf") if draft == "eagle" else tiny(draft, layers=4)
     models = engine(tiny(family), draft, context_size=256, parallel=5, always_plans=True, **loading)
     rng, prompts = random.Random(family + str(loading)), []
-    for _ in range(12):
+    for _ in range(14):
         prompts.append(random_prompt(rng, prompts, 120, range(5, len(TOKENS))))
     few = NO_END | dict.fromkeys(range(261, 265), 100)  # random models agree only among few tokens
-    started = run_with_random_arrivals(models, prompts, rng, 60, few)
-    assert models.parallel == 5 and models.scheduler.activity().preemptions > 0
+    started = run_until_one_is_preempted(models, prompts, rng, 80, few)
+    assert models.parallel == 5
     check_against_lone_runs(models, started)
 
 
 def test_the_same_on_the_real_pair(real, kernels, small_cache):
     with OpenEngine(real("360m"), real("135m"), context_size=256, parallel=6) as engine:
         prompts = [engine.encode(prompt.messages) for prompt in read_prompts(None) if len(str(prompt)) < 400]
-        started = run_with_random_arrivals(engine, prompts[:6], random.Random(0), 45, {})
-        assert engine.scheduler.activity().preemptions > 0
+        started = run_until_one_is_preempted(engine, prompts[:6], random.Random(0), 70, {})
         check_against_lone_runs(engine, started)
 
 
