@@ -92,7 +92,6 @@ def outlook(name: str, path: Path) -> Rows:
 
 
 def judge(target: "Header", name: str) -> tuple[bool, str]:
-    from edgespec.llama.files import experts
     from edgespec.llama.tokens.vocabulary_match import count_differing, is_shared
     from edgespec.store import draft_kinds, draft_search, drafts
     from edgespec.store.draft_gains import expected_gain
@@ -115,7 +114,7 @@ def judge(target: "Header", name: str) -> tuple[bool, str]:
     if not draft.tensors:
         reasons.append("It has no weights, though, so it cannot run.")
     elif target.tensors:
-        share = experts.relative_size(draft, target)
+        share = draft.size_read() / target.size_read()
         counted = " in active weights" * any(file.count("expert_count") > 1 for file in (target, draft))
         is_dear = not draft_kinds.taps_of(draft) and expected_gain(target, draft) <= 1
         verdict = ", too much to pay" * (is_dear or share > draft_search.LARGEST_SHARE)

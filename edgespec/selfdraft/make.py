@@ -1,7 +1,7 @@
 """Searches for layers to drop, writes the draft, and measures what it is worth."""
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,10 +23,11 @@ from edgespec.model import Logits
 from edgespec.planner import theory
 from edgespec.progress import Progress
 from edgespec.sampling.sampler import softmax
-from edgespec.selfdraft import cut, search
+from edgespec.selfdraft import cut
 from edgespec.settings import Loading, Sampling, Speculation
 from edgespec.store.model_files import open_model
 
+RECHECKED = 3  # layers tried again before each further drop
 SEARCH_PROMPTS = (
     "Why is the sea salty?",
     "Write a JavaScript function that reverses the words in a sentence.",
@@ -67,6 +68,29 @@ class Report:
     gain: float  # predicted, at the best length of draft
 
 
+def evaluations(candidates: int, drops: int) -> int:
+    return candidates + sum(min(RECHECKED, candidates - done) for done in range(1, drops))
+
+
+def choose_layers(candidates: Sequence[int], drops: int, agreement: Callable[[Collection[int]], float]) -> list[int]:
+    """Greedy, one layer at a time.
+
+    Layers stand in for each other, so a layer's harm must be measured with the earlier drops in place. Harm rarely
+    shrinks, so only the layers that did least harm when last tried are tried again.
+    """
+    kept_share = {layer: agreement([layer]) for layer in candidates}  # of the agreement before the drop
+    scores, dropped = dict(kept_share), []
+    while True:
+        dropped.append(best := max(scores, key=scores.__getitem__))
+        del kept_share[best]
+        if len(dropped) == drops:
+            return sorted(dropped)
+        before = max(scores[best], 1e-9)
+        hopeful = sorted(kept_share, key=kept_share.__getitem__, reverse=True)[:RECHECKED]
+        scores = {layer: agreement([*dropped, layer]) for layer in hopeful}
+        kept_share.update({layer: score / before for layer, score in scores.items()})
+
+
 def write_examples(engine: Engine, has_template: bool, prompts: Collection[str]) -> list[Example]:
     encoded = [engine.encode([Message("user", prompt)] if has_template else prompt) for prompt in prompts]
     replies = engine.generate(encoded, Sampling(temperature=0, max_tokens=REPLY_TOKENS), Speculation(methods=()))
@@ -84,10 +108,10 @@ def find_layers(
         """The mean probability of the target's tokens: smoother than counting the right ones."""
         skipper.skip(dropped)
         probs = [softmax(row)[token] for e in examples for row, token in zip(e.logits(target), e.reply, strict=True)]
-        progress("Searching", next(done), search.evaluations(len(candidates), drops))
+        progress("Searching", next(done), evaluations(len(candidates), drops))
         return float(np.mean(probs))
 
-    return search.choose_layers(candidates, drops, agreement)
+    return choose_layers(candidates, drops, agreement)
 
 
 def make_draft(

@@ -14,7 +14,7 @@ from edgespec.errors import EdgespecError
 from edgespec.llama.files.parts import parts_of, paths_of, without_part
 from edgespec.machine import disk
 from edgespec.progress import Progress
-from edgespec.store import checkpoints, hub, local, pins
+from edgespec.store import checkpoints, digests, hub, local, pins
 from edgespec.store.catalog import ANOTHER_STORE, models_folder
 from edgespec.store.hub import GoneError, Revision
 from edgespec.store.hub_names import HubName, is_model, name_for
@@ -134,9 +134,4 @@ class Download:
     def _is_right(self, path: Path, progress: Progress) -> bool:
         if (size := path.stat().st_size) != self.size or not self._has_hash:
             return size == self.size
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while data := file.read(1 << 22):
-                digest.update(data)
-                progress(f"Checking {self._name}", file.tell(), self.size)
-        return digest.hexdigest() == self._etag
+        return digests.sha256_of(path, progress, self._name).hex() == self._etag

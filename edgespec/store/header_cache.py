@@ -5,18 +5,18 @@ The cache is one file, which may be deleted: a line with a checksum, and then a 
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from edgespec.kernels.loader import LLAMA_CPP_VERSION
 from edgespec.llama.files.parts import paths_of
 from edgespec.machine import disk
 from edgespec.store import catalog
+from edgespec.store.digests import Stamp
 
 VERSION = 1  # of the questions and their answers
 MOST_UNUSED = 5000  # answers that are kept beside those of the latest run
@@ -25,24 +25,13 @@ FINE_TICK, COARSE_TICK = 20_000_000, 2_000_000_000
 Answer = TypeVar("Answer")  # anything that JSON gives back as it was
 
 
-class Stamp(NamedTuple):
-    """Of a file's content. A program can put the time of modification back, but not that of the last change."""
-
-    device: int
-    inode: int
-    size: int
-    modified: int
-    changed: int
-
-    @property
-    def is_settled(self) -> bool:
-        return time.time_ns() - self.changed > (FINE_TICK if self.changed % 1_000_000_000 else COARSE_TICK)
+def has_settled(stamp: Stamp) -> bool:
+    return time.time_ns() - stamp.changed_ns > (FINE_TICK if stamp.changed_ns % 1_000_000_000 else COARSE_TICK)
 
 
 def stamps_of(*models: Path) -> tuple[Stamp, ...]:
     """Of all their parts."""
-    files = (os.stat(part) for model in models for part in paths_of(model))
-    return tuple(Stamp(file.st_dev, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files)
+    return tuple(Stamp.of(part) for model in models for part in paths_of(model))
 
 
 def checksum(content: bytes) -> bytes:
@@ -75,7 +64,7 @@ class HeaderCache:
             if key in self._stored and (self._stored[key] or not doubts_no):
                 self._used[key] = self._stored[key]
             else:
-                is_settled = all(stamp.is_settled for stamp in stamps)
+                is_settled = all(map(has_settled, stamps))
                 self._used[key] = work_out()
                 if not is_settled or stamps != stamps_of(*models):
                     self._unsettled.add(key)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.errors import EdgespecError
-from edgespec.llama.files.experts import size_read
 from edgespec.llama.files.header import FlawedFileError, Header
 from edgespec.llama.heads.head_formats import is_head
 from edgespec.llama.tokens import vocabulary_match
@@ -44,7 +43,7 @@ def outline_of(file: Header) -> Outline:
     return Outline(
         file.path,
         file.size,
-        [size_read(file, width) for width in range(1, WIDEST_PASS + 1)],
+        [file.size_read(width) for width in range(1, WIDEST_PASS + 1)],
         file.parameters,
         file.vocab_size,
         main_type,

@@ -18,8 +18,9 @@ from warm_python import PYTHON
 
 import edgespec
 from edgespec import Loading, Sampling, Speculation
-from edgespec.engine.caching import disk_cache, model_digest, prefix_files
+from edgespec.engine.caching import disk_cache, prefix_files
 from edgespec.llama.files.parts import parts_of
+from edgespec.store import digests
 
 
 @pytest.fixture
@@ -84,7 +85,7 @@ def overwrite(path, other, how):
 
 @pytest.mark.parametrize("how", ["rename", "in place"])
 def test_a_model_of_the_same_size_and_time_gains_nothing(tiny, once, monkeypatch, how):
-    monkeypatch.setattr(model_digest, "SETTLED_AFTER", 0)
+    monkeypatch.setattr(digests, "SETTLED_AFTER", 0)
     once(path := tiny(), text(0))
     overwrite(path, tiny(seed=1), how)
     assert once(path, text(0)).stats.prompt_tokens_read > 600
@@ -126,7 +127,7 @@ def test_a_model_is_hashed_once_and_keeps_its_prefixes_when_it_moves(tiny, once,
         return f"Checking {path.name}" in stages
 
     once(path := tiny(), text(0))
-    monkeypatch.setattr(model_digest, "SETTLED_AFTER", 0)
+    monkeypatch.setattr(digests, "SETTLED_AFTER", 0)
     moved = path.rename(path.with_name("moved.gguf"))
     assert [is_hashed(moved), is_hashed(moved)] == [True, False]
     assert once(moved, text(0)).stats.prompt_tokens_read == 1

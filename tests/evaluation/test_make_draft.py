@@ -10,7 +10,7 @@ from tiny_models import HIDDEN, TOKENS
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.skipping import Skipper
 from edgespec.planner.theory import speed_ups
-from edgespec.selfdraft import cut, search
+from edgespec.selfdraft import cut, make
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 80).tolist()
 
@@ -42,8 +42,8 @@ def test_the_search_sees_that_two_layers_stand_in_for_each_other():
         calls.append(dropped)
         return np.prod([1 - harm[layer] for layer in dropped]) * (0.1 if {1, 2} <= set(dropped) else 1)
 
-    assert search.choose_layers(list(harm), 3, agreement) == [1, 3, 6]
-    assert len(calls) == search.evaluations(len(harm), 3)
+    assert make.choose_layers(list(harm), 3, agreement) == [1, 3, 6]
+    assert len(calls) == make.evaluations(len(harm), 3)
 
 
 def test_predicted_gain():

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from test_planner import CODE, POEM, VOCAB, recording
 
-from edgespec.llama.files.experts import size_read
 from edgespec.llama.files.header import Header
 from edgespec.planner.costs import DENSE, Costs, prior_of
 from edgespec.planner.experience import TARGET
@@ -30,9 +29,9 @@ def costs_after(prior, widths):
 
 def test_the_weights_that_a_pass_reads_follow_from_the_numbers_of_experts(tiny):
     dense, mixture = Header(tiny()), Header(tiny("experts"))  # two layers, with two of four experts for each token
-    assert size_read(dense) == size_read(dense, 8) == dense.size
-    asleep = [(mixture.size - size_read(mixture, tokens)) / (2 * EXPERT) for tokens in (1, 2, 3)]
-    assert asleep == pytest.approx([2, 1, 0.5]) and prior_of(functools.partial(size_read, dense)) == list(DENSE)
+    assert dense.size_read() == dense.size_read(8) == dense.size
+    asleep = [(mixture.size - mixture.size_read(tokens)) / (2 * EXPERT) for tokens in (1, 2, 3)]
+    assert asleep == pytest.approx([2, 1, 0.5]) and prior_of(dense.size_read) == list(DENSE)
 
 
 def test_untried_widths_follow_the_experts_that_wake():

@@ -13,12 +13,12 @@ import numpy as np
 
 from edgespec.engine.caching import prefix_files
 from edgespec.engine.caching.disk_cache import DiskCache, files_of, hash_of
-from edgespec.engine.caching.model_digest import WeightFiles
 from edgespec.engine.caching.prefix_files import UnusableFileError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION
 from edgespec.llama.context import LlamaModel
 from edgespec.model import SavedSlot, Slot
 from edgespec.progress import Progress
+from edgespec.store.digests import WeightFiles
 
 TRIAL = 16  # tokens that are read again, and then as many whose logits are compared
 TOLERANCE = 0.1  # of the logits' spread. Passes of another width may round differently

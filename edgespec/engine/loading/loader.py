@@ -10,7 +10,6 @@ from edgespec.drafters.registry import METHODS
 from edgespec.drafters.source import Loaded, Runner, Source
 from edgespec.engine.caching import disk_cache, migration
 from edgespec.engine.caching.disk_cache import DiskCache
-from edgespec.engine.caching.model_digest import WeightFiles
 from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.loading.memory_plan import MemoryPlanner, Plan, for_drafting
 from edgespec.engine.prompt_encoder import PromptEncoder, chat_template_of
@@ -18,9 +17,7 @@ from edgespec.errors import SettingsError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION, Kernels
 from edgespec.llama import rpc, runtime
 from edgespec.llama.context import LlamaModel
-from edgespec.llama.files import experts
 from edgespec.llama.files.header import Header
-from edgespec.llama.files.parts import parts_of
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu, memory
 from edgespec.model import Model
@@ -33,6 +30,7 @@ from edgespec.progress import Progress, no_progress
 from edgespec.settings import Loading
 from edgespec.store import draft_kinds, drafts
 from edgespec.store.catalog import home
+from edgespec.store.digests import WeightFiles
 from edgespec.store.model_files import open_model
 
 DRAFT_SHARE = 0.2  # of the memory for saved prefixes
@@ -44,10 +42,6 @@ def cost_cache_of(model: Runner) -> CostCache:
     settings = model.kernels, placement.threads, placement.cache_type, offload, placement.common_tokens, placement.taps
     identity = cpu.identity(), str(model.path.resolve()), file.st_size, file.st_mtime_ns, settings
     return CostCache(home() / "costs", identity)
-
-
-def parts(model: Path) -> list[Path]:
-    return [model.with_name(name) for name in parts_of(model.name)] if model.name else []
 
 
 def identity_of(model: LlamaModel, digests: list[bytes]) -> object:
@@ -73,7 +67,7 @@ class Models:
         self.notify_once = functools.lru_cache(1024)(notify)
         if loading.cache_dir is not None:
             disk_cache.prepare(Path(loading.cache_dir))
-        self._target_files = WeightFiles([*parts(target), *map(Path, loading.lora or ())])
+        self._target_files = WeightFiles(target, map(Path, loading.lora or ()))
         with ExitStack() as resources, ExitStack() as while_loading:
             self.file = resources.enter_context(closing(open_model(target)))
             if loading.chat_template is not None:
@@ -124,14 +118,14 @@ class Models:
 
         def load(method: str, file: Header, placement: Placement, size: float) -> Loaded:
             progress = self._loading_of(file)
-            pool_of = functools.partial(cache_of, files=WeightFiles(parts(file.path)), share=DRAFT_SHARE)
+            pool_of = functools.partial(cache_of, files=WeightFiles(file.path), share=DRAFT_SHARE)
             source = Source(file, placement, size, self.file, self.target, resources, progress, pool_of)
             loaded: Loaded = METHODS[method].load_factory()(source)
             return loaded
 
         loaded = []
         if draft_file and plan.draft:
-            size = experts.relative_size(draft_file, self.file)
+            size = draft_file.size_read() / self.file.size_read()
             loaded.append(load(draft_kinds.method_of(draft_file), draft_file, plan.draft, size))
         if plan.target.with_mtp:
             size = min(0.2, 3 / draft_kinds.depth_of(self.file))  # a layer, and a share of the output matrix
@@ -160,7 +154,7 @@ class Models:
 
     def _load_costs(self, name: str, runner: Runner, file: Header | None, resources: ExitStack) -> None:
         """`file` is None for a head."""
-        cache, prior = cost_cache_of(runner), prior_of(functools.partial(experts.size_read, file)) if file else DENSE
+        cache, prior = cost_cache_of(runner), prior_of(file.size_read) if file else DENSE
         self.planner.experience.costs[name] = costs = cache.load(prior)
         resources.callback(cache.save, costs)
 

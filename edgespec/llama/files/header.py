@@ -198,6 +198,17 @@ class Header:
         text = self.setting(key) or ""
         return int(text) if text.isdecimal() else 0
 
+    def size_read(self, tokens: int = 1) -> float:
+        """The bytes of weights that a pass reads: all of a dense model's, and those of the experts that it wakes.
+
+        Each token is taken to pick its experts at random.
+        """
+        count, used = self.count("expert_count"), self.count("expert_used_count")
+        if not 0 < used < count:
+            return self.size
+        experts = sum(tensor.size for name, tensor in self.tensors.items() if "exps." in name)
+        return self.size - experts * (1 - used / count) ** tokens
+
     @functools.cached_property
     def tokens(self) -> list[bytes]:
         """Each token as the file spells it."""

@@ -2,18 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from edgespec.engine.loading.spec import ModelSpec
 from edgespec.errors import EdgespecError
-from edgespec.llama.files.parts import parts_of
+from edgespec.llama.files.parts import paths_of
 from edgespec.progress import Progress
 from edgespec.store import names
-
-BLOCK = 4 << 20  # bytes
+from edgespec.store.digests import digest_of
 
 
 class Author(NamedTuple):
@@ -26,25 +25,13 @@ def author_of(spec: ModelSpec, progress: Progress) -> Author:
 
     For one file with nothing added, it is that file's SHA-256. Outputs hold it, so it must stay as it is.
     """
-    adapters = list((spec.loading.lora or {}).items())
-    parts = [spec.target.with_name(name) for name in parts_of(spec.target.name)]
-    digests = list(digests_of([*parts, *(Path(path) for path, _ in adapters)], progress))
-    added = sorted((digest, float(scale)) for digest, (_, scale) in zip(digests[len(parts) :], adapters, strict=True))
+    parts = [digest_of(path, progress).hex() for path in paths_of(spec.target)]
+    adapters = (spec.loading.lora or {}).items()
+    added = sorted((digest_of(Path(path), progress).hex(), float(scale)) for path, scale in adapters)
     messages = [(message.role, message.content) for message in spec.defaults.messages]
-    if len(digests) == 1 and not messages:
-        return Author(spec.label, digests[0])
-    return Author(spec.label, hashlib.sha256(json.dumps([digests[: len(parts)], added, messages]).encode()).hexdigest())
-
-
-def digests_of(paths: Sequence[Path], progress: Progress) -> Iterator[str]:
-    done, total = 0, sum(path.stat().st_size for path in paths)
-    for path in paths:
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(BLOCK):
-                digest.update(block)
-                progress("Checking the model", done := done + len(block), total)
-        yield digest.hexdigest()
+    if len(parts) == 1 and not added and not messages:
+        return Author(spec.label, parts[0])
+    return Author(spec.label, hashlib.sha256(json.dumps([parts, added, messages]).encode()).hexdigest())
 
 
 def check_is_the_same(author: Author, target: Path, earlier: Collection[Author], output: Path) -> None:
