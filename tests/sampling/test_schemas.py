@@ -141,6 +141,11 @@ BROKEN = {
     "contains": ({"type": "array", "contains": {"multipleOf": 0.01, "type": "number"}}, "[0.07]", '["a"]'),
     "if": ({"if": INTEGER, "then": {"minimum": 5}}, "7", "1"),
     "dependentRequired": (having(a={}, b={}) | {"dependencies": {"a": ["b"]}}, '{"b": 1}', '{"a": 1}'),
+    "unevaluatedProperties": (
+        {"patternProperties": {"^a": {}}, "unevaluatedProperties": False},
+        '{"a": 1}',
+        '{"b": 1}',
+    ),
     "pattern": (STRING | {"pattern": "^(?!ab)a"}, '"ac"', '"ab"'),
 }
 

@@ -38,7 +38,6 @@ class Cleaned:
     def __init__(self, source: str, is_lenient: bool) -> None:
         self.faults: list[str] = []
         self.patterns: dict[str, Pattern] = {}
-        self.has_patterns_for_keys = False
         self.definitions: dict[str, Part] = {}  # by the $ref that leads to each
         self._is_lenient = is_lenient
         self._given = json.loads(source, parse_float=Fraction, parse_constant=float)
@@ -65,7 +64,7 @@ class Cleaned:
             if isinstance(name := value.get("$id"), str):
                 self._by_uri.setdefault(uri := joined(base, name).removesuffix("#"), value)
                 base = uri.partition("#")[0]
-            if isinstance(name := value.get("$anchor"), str):
+            if isinstance(name := value.get("$anchor", value.get("$dynamicAnchor")), str):
                 self._by_uri.setdefault(f"{base}#{name}", value)
             self._bases[id(value)] = base
         for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
@@ -123,7 +122,6 @@ class Cleaned:
             case "properties" | "dependentSchemas":
                 return {name: self._schema(inner) for name, inner in items_of(value)}
             case "patternProperties":
-                self.has_patterns_for_keys = True
                 return {self._pattern(source): self._schema(inner) for source, inner in items_of(value)}
             case "dependentRequired":
                 return {name: names_in(names) for name, names in items_of(value)}

@@ -18,6 +18,7 @@ GROUP = f"{HEX}{{1,4}}"
 LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 HOSTNAME = rf"{LABEL}(\.{LABEL})*"
 ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
+QUOTED = r'"([ !#-\[\]-~]|\\[ -~])*"'
 
 
 def ipv6() -> str:
@@ -45,7 +46,7 @@ FORMATS = {
     "time": TIME,
     "date-time": f"{DATE}[tT]{TIME}",
     "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({HOURS})?|{HOURS}|\d+W)",
-    "email": rf"{ATOM}(\.{ATOM})*@({HOSTNAME}|\[{IPV4}\])",
+    "email": rf"({ATOM}(\.{ATOM})*|{QUOTED})@({HOSTNAME}|\[({IPV4}|IPv6:{ipv6()})\])",
     "hostname": HOSTNAME,
     "ipv4": IPV4,
     "ipv6": ipv6(),

@@ -31,6 +31,10 @@ def first_failure(value: object, cleaned: Cleaned, suspects: Iterable[str]) -> t
     return str(error.validator), error.json_path
 
 
+def holds(validator: Any, instance: Any, part: Part) -> bool:
+    return next(validator.descend(instance, part), None) is None
+
+
 def as_a_whole(keyword: str, *arguments: Any) -> Errors:
     """jsonschema passes on the errors inside these keywords, and none would name the keyword itself."""
     if next(Draft202012Validator.VALIDATORS[keyword](*arguments), None):
@@ -89,10 +93,27 @@ class Keywords:
             if not is_matched and key not in part.get("properties", ()):
                 yield from validator.descend(instance[key], inner, path=key)
 
-    def _unevaluated_properties(self, *arguments: Any) -> Any:
-        if self._cleaned.has_patterns_for_keys:  # jsonschema would match them with `re`, which cannot be stopped
-            return ()
-        return Draft202012Validator.VALIDATORS["unevaluatedProperties"](*arguments)
+    def _unevaluated_properties(self, validator: Any, inner: Part, instance: Any, part: Part) -> Errors:
+        if not isinstance(instance, dict):
+            return
+        left, parts = set(instance), [part]
+        for each in parts:  # it, and those parts for the same value that hold
+            if "additionalProperties" in each or ("unevaluatedProperties" in each and each is not part):
+                return
+            sources = each.get("patternProperties", ())
+            left = {
+                key for key in left - each.get("properties", {}).keys() if not any(self._finds(s, key) for s in sources)
+            }
+            applied = [*each.get("allOf", ()), *each.get("anyOf", ()), *each.get("oneOf", ())]
+            applied += [self._cleaned.definitions[each["$ref"]]] if "$ref" in each else []
+            applied += [dependent for key, dependent in each.get("dependentSchemas", {}).items() if key in instance]
+            if "if" in each:
+                applied += [each["if"], each.get("then" if holds(validator, instance, each["if"]) else "else", {})]
+            parts += [
+                new for new in applied if all(new is not old for old in parts) and holds(validator, instance, new)
+            ]
+        if not all(holds(validator, instance[key], inner) for key in left):
+            yield ValidationError("")
 
     def _unique_items(self, _: Any, __: bool, instance: Any, ___: Part) -> Errors:
         if isinstance(instance, list) and len(set(map(key_of, instance))) < len(instance):
