@@ -62,7 +62,7 @@ def test_the_examples_in_the_docs(real, home, page, outputs):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     for example, output in zip(examples, outputs, strict=True):
         done = subprocess.run([PYTHON, "-c", example], capture_output=True, text=True)
-        complaints = re.sub(r"The chat template has no tools.*\n", "", done.stderr)  # a notice, and true of SmolLM2
+        complaints = re.sub(r"(The draft is|The chat template has no tools).*\n", "", done.stderr)  # two notices
         assert (done.returncode, complaints) == (0, "") and re.search(output, done.stdout, re.DOTALL), done
 
 
