@@ -96,6 +96,7 @@ class Reply:
     tool_calls: list[ToolCall] = field(default_factory=list)  # that are whole
     stop_string: str | None = None  # that ended it
     content_logprobs: list[Logprob] = field(default_factory=list)  # those of `logprobs` whose tokens wrote `content`
+    has_cut_call: bool = False  # whether a limit ended it inside a call, which `tool_calls` then lacks
 
     @property
     def message(self) -> Message:

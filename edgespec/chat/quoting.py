@@ -10,6 +10,7 @@ from edgespec.chat.spelling import TAG
 OPENING_FENCE = re.compile(r"\A[\s>*\d.-]*(`{3,}|~{3,})[^`]*\Z|\A[^`]*(`{3,})[\w+-]*\s*\Z")
 LAST_TAG = regex.compile(rf"(?r)(?:{TAG})\s*\Z")
 CODE_SPAN = re.compile(r"(`++).*?\1")
+OPEN_SPAN = re.compile(r"(?<![a-zA-Z0-9])`|`\Z")  # straight after a word it is an apostrophe: I`ll
 # A quoted line, or a quotation mark that has just opened.
 QUOTATION = re.compile(r"\A {0,3}> |(?:\A|\s)[\"'\u201c\u2018]\Z")
 
@@ -17,11 +18,14 @@ QUOTATION = re.compile(r"\A {0,3}> |(?:\A|\s)[\"'\u201c\u2018]\Z")
 def ends_in_a_quotation(text: str) -> bool:
     """In a block of code, in code within a line, or in a quote."""
     text = LAST_TAG.sub("", text)  # the outer one of a call, which shares its fate
-    fence = line = ""
+    fences, line = list[str](), ""
     for line in text.split("\n"):
-        if fence and line.rstrip().endswith(fence):
-            fence = line = ""
-        elif not fence and (opening := OPENING_FENCE.match(line)):
-            fence = opening[1] or opening[2]
+        if not fences:
+            fences += [opening[1] or opening[2]] if (opening := OPENING_FENCE.match(line)) else []
+        elif re.fullmatch(rf"\s*{fences[-1]}\w[\w+-]*\s*", line):  # models nest blocks without a longer fence
+            fences.append(fences[-1])
+        elif line.rstrip().endswith(fences[-1]) or line.startswith(f"{fences[-1]} "):
+            fence = fences.pop()
+            line = line.rpartition(fence)[2]
     is_indented = text.endswith(f"\n\n{line}") and line.startswith(("    ", "\t"))
-    return bool(fence or is_indented or "`" in CODE_SPAN.sub("", line) or QUOTATION.search(line))
+    return bool(fences or is_indented or OPEN_SPAN.search(CODE_SPAN.sub("", line)) or QUOTATION.search(line))

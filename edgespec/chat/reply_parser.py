@@ -58,6 +58,8 @@ class ReplyParser:
         self._tentative: Tentative | None = None
         self._has_text = bool(self._text)  # in this part
         self._has_content = self._has_reasoning = self._is_over = self._is_cut = False
+        self.has_ended = False  # by a spelled end token. What follows that is no part of the reply
+        self.is_in_a_call = False  # of which pieces have been given
         self._parsing = self._parse()
 
     @property
@@ -83,14 +85,15 @@ class ReplyParser:
                 if self._is_cut and not self.is_thinking and re.search(TAG, self._text[found.at :]):
                     self._text = self._text[: found.at]
                 found = self._sections.find(self._text, self._place, is_over=True)
-            is_last = self._is_over and not found.sign
+            self.has_ended = bool(found.sign and found.sign.ends_reply)
+            is_last = self.has_ended or (self._is_over and not found.sign)
             self._say(found.at, holds_space=not is_last and self._space_may_be_a_gap(found))
+            if is_last:
+                break
             if found.sign and found.sign.format:
                 yield from self._read_calls(found, found.sign.format)
             elif found.sign:
                 self._pass(found)
-            elif is_last:
-                break
             else:
                 self._place = self._place._replace(at=found.at)
                 yield
@@ -158,6 +161,7 @@ class ReplyParser:
             if not is_tentative:
                 self._pieces += calls.pieces
                 self.finished_calls[before:] = calls.finished
+                self.is_in_a_call = calls.is_in_a_call
             calls.pieces.clear()
             if is_whole or self._is_over:
                 break

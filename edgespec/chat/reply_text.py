@@ -29,7 +29,8 @@ class ReplyText:
         self._parser = ReplyParser(form, binds_answer(sampling)) if form else None
         self._is_inline = not form or form.keeps_reasoning_inline(sampling)
         # Then nothing can be taken out of the text, so it need not wait for the parser.
-        self._is_verbatim = self._is_inline and not sampling.stop and not (form and form.marks.answer_opening)
+        hides_marks = form and (form.marks.answer_opening or form.spelled_end)
+        self._is_verbatim = self._is_inline and not sampling.stop and not hides_marks
         is_opened = form and form.is_thinking and form.begun is None and self._is_inline
         self._lead = form.marks.opening + form.marks.padding if form and is_opened else ""  # a reader needs it
         self._marks = ""  # since the last text. They are shown only in a reply that has reasoning
@@ -50,7 +51,13 @@ class ReplyText:
     @property
     def finish_reason(self) -> str | None:
         """If the text itself has ended the reply."""
-        return "stop" if self._stops.found else "length" if self._lines and self._lines.are_reached else None
+        if self._stops.found or (self._parser and self._parser.has_ended):
+            return "stop"
+        return "length" if self._lines and self._lines.are_reached else None
+
+    @property
+    def is_in_a_call(self) -> bool:
+        return bool(self._parser and self._parser.is_in_a_call)
 
     def push(self, piece: bytes, seconds: float) -> Added:
         """One token's. `seconds` count from the first token."""

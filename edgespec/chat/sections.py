@@ -44,6 +44,11 @@ class Sign(NamedTuple):
     marks: Marks
     format: CallFormat | None = None  # if it begins calls
     is_last: bool = False  # it counts only at the reply's end
+    ends_reply: bool = False
+
+    @property
+    def may_be_quoted(self) -> bool:
+        return bool(self.format) or self.ends_reply
 
 
 class Found(NamedTuple):
@@ -64,7 +69,7 @@ class Sections:
     def __init__(self, form: ReplyForm, heads: Sequence[Head], is_bound: bool) -> None:
         """An answer that `is_bound` by a schema or a grammar is text to its end, whatever it spells."""
         self._form, self._heads, self._is_bound = form, heads, is_bound
-        self._signs = functools.cache(lambda part, marks: signs_in(part, marks) + list(self._calls_in(part, marks)))
+        self._signs = functools.cache(lambda part, marks: [*signs_in(part, marks), *self._own_signs_in(part, marks)])
 
     @property
     def beginning(self) -> Place:
@@ -96,14 +101,16 @@ class Sections:
                 continue
             if match.partial or (sign.is_last and not is_over):
                 is_open = not is_over
-            elif sign.format and not ends_in_a_quotation(text[place.start : at]):
+            elif sign.may_be_quoted and not ends_in_a_quotation(text[place.start : at]):
                 return Found(at, match.end(), sign)
-            elif not sign.format and match.end() > (best.end if best else at):
+            elif not sign.may_be_quoted and match.end() > (best.end if best else at):
                 best = Found(at, match.end(), sign)
         opens_reasoning = best and best.sign and text[at : best.end] == best.sign.marks.opening.lstrip()
         return Found(at, at) if is_open and not opens_reasoning else best
 
-    def _calls_in(self, part: Part, marks: Marks) -> Iterator[Sign]:
+    def _own_signs_in(self, part: Part, marks: Marks) -> Iterator[Sign]:
+        if (end := self._form.spelled_end) and part is not Part.REASONING and not self._is_bound:
+            yield Sign(regex.compile(regex.escape(end)), end[0], part, marks, ends_reply=True)
         for head in self._heads:
             if head.first or part in (Part.PLAIN, Part.BETWEEN):
                 yield Sign(head.pattern, head.first, part, marks, head.format)

@@ -26,6 +26,9 @@ from edgespec.chat.unfinished import is_finished
 from edgespec.errors import EdgespecError
 from edgespec.message import Message
 
+# Laguna and Ling sometimes end a turn with these in ordinary tokens. Other models that spell an end token mean the text.
+SPELLED_ENDS = ("</assistant>", "<|role_end|>")
+
 
 @dataclass(frozen=True)
 class Rendered:
@@ -96,6 +99,7 @@ class ChatTemplate:
 
         formats = self.tool_support.formats if options.tools else ()
         form = replace(form, budget=self._budget(options), formats=formats, notices=tuple(self._notices(options)))
+        form = replace(form, spelled_end=next((end for end in SPELLED_ENDS if end in self._ends), ""))
         parts = list(map(escaper.unescape, self._structural.split(text))) if escaper.hidden else None
         return Rendered(escaper.unescape(text), parts, frozenset(escaper.hidden), form)
 

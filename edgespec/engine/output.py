@@ -69,7 +69,7 @@ class TextOutput:
         self._add(rest := self._chunk_of(text.finish(is_cut=reason == "length"), PLAIN, None), len(text.calls))
         reason = text.finish_reason or reason
         reply.finish_reason = "tool_calls" if reason == "stop" and reply.tool_calls else reason
-        reply.stop_string = text.stop_string
+        reply.stop_string, reply.has_cut_call = text.stop_string, text.is_in_a_call
         if self._prediction:
             reply.stats.accepted_prediction_tokens = count_kept(self._prediction, reply.tokens)
             reply.stats.rejected_prediction_tokens = len(self._prediction) - reply.stats.accepted_prediction_tokens

@@ -143,3 +143,10 @@ def test_reasoning_of_earlier_turns_can_be_left_out(server):
     for context, is_shown in (("all_turns", True), ("current_turn", False)):
         respond(server, False, input="?", previous_response_id=first.id, reasoning={"context": context})
         assert ("I need a tool." in server.engine.prompts[-1]) == is_shown
+
+
+@streamed_and_not
+def test_a_text_is_complete_when_the_limit_cuts_the_call_after_it(server, is_streamed):
+    server.engine.turns = [f"Hi.\n{call()}"]
+    response = respond(server, is_streamed, input="?", tools=[FLAT_TOOL], max_output_tokens=45)
+    assert (response.status, [item.status for item in response.output]) == ("incomplete", ["completed"])

@@ -28,6 +28,10 @@ class CallParser:
         self._call = ToolCall("", "", "")
         self._written: list[str] = []  # of its arguments
 
+    @property
+    def is_in_a_call(self) -> bool:
+        return bool(self._call.id) and not (self.finished and self.finished[-1].id == self._call.id)
+
     def read(self, format: CallFormat, several: bool = True) -> Waiting[None]:
         """From the first call's opening to the end of the closing. It never returns from a call that is cut off."""
         names = list(self._tools)

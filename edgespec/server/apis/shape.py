@@ -123,7 +123,10 @@ class BlockShape(Shape):
 
     def _judge_last(self, reply: Reply) -> None:
         last, finished = self.blocks[-1], [call.id for call in reply.tool_calls]
-        last.is_whole = last.call.id in finished if last.kind == "call" else reply.finish_reason != "length"
+        if last.kind == "call":
+            last.is_whole = last.call.id in finished
+        else:  # a text is whole once a call has begun after it
+            last.is_whole = reply.finish_reason != "length" or (reply.has_cut_call and bool(last.text))
 
     def _begin(self, block: Block) -> list[Json]:
         events = self.ended(self.blocks[-1]) if self.blocks else []
