@@ -18,6 +18,7 @@ from edgespec.cli import llama_flags, terminal
 
 ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 WITH_ESCAPES = "prompt", "system_prompt", "stop"  # the options whose values -e applies to
+MODEL_NAME = re.compile(r"\S+\.gguf|hf\.co/\S+|[a-z][\w.-]*:(\d[\d.]*[bm]\S*|latest)")
 
 
 class Commands(click.Group):
@@ -81,7 +82,11 @@ class CommandLine:
             self._refuse_value(flag, attached)
             self._flags.append((ours, None))
         elif ours in self._own:
-            self._flags.append((ours, self._value(flag, attached)))
+            value = self._value(flag, attached)
+            if flag == "--draft" and value.isdecimal() and self._runs_a_model and not os.path.exists(value):
+                self._without_effect.append(f"--draft {value}")  # llama.cpp's, which is the longest draft
+            else:
+                self._flags.append((ours, value))
         elif flag in llama_flags.SOURCES and self._takes_a_model:
             self._sources[llama_flags.SOURCES[flag]] = flag, self._value(flag, attached)
         elif not (self._runs_a_model and self._read_their_flag(flag, attached)):
@@ -149,6 +154,9 @@ class CommandLine:
         name, repository, file = map(self._sources.get, ("name", "repository", "file"))
         if name and repository:
             self._context.fail(f"{name[0]} and {repository[0]} both name the model. Leave one of them out.")
+        given = name or repository
+        if given and (other := next(filter(MODEL_NAME.fullmatch, self._arguments[:1]), None)):  # not a prompt's word
+            self._context.fail(f"{given[0]} and {other} both name the model. Leave one of them out.")
         if file and not repository:
             self._context.fail(f"{file[0]} names a file in a repository. Give that with -hf OWNER/REPO.")
         if repository:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from edgespec import Loading
+from edgespec import EdgespecError, Loading
 from edgespec.cli import opening, options, terminal
 
 
@@ -45,9 +45,11 @@ def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     from edgespec.server.batch import authors
     from edgespec.server.batch.files import BatchFiles
     from edgespec.server.batch.runner import Batch
+    from edgespec.store.digests import WeightFiles
 
     with closing(BatchFiles(flags["requests"], flags["replies"])) as files:
         spec = opening.find_spec(flags["model"], flags["draft"], loading, settings.speculation)
+        weights = WeightFiles(spec.target, map(Path, spec.loading.lora or ()))
         with terminal.progress_bars(passing=True) as progress:
             author = authors.author_of(spec, progress)
         authors.check_is_the_same(author, spec.target, files.authors, flags["replies"])
@@ -62,6 +64,8 @@ def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
                     opening.open_service(spec, flags, settings) as service,
                     terminal.progress_bars(logged=True) as progress,
                 ):
+                    if weights.have_changed():  # the replies would get another model's digest
+                        raise EdgespecError(f"A file of {spec.label} changed while it loaded. Run the command again.")
                     Batch(service, files, author.digest, progress).run()
         finally:
             files.remove_replaced_errors()

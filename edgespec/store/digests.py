@@ -55,9 +55,11 @@ class WeightFiles:
         """Once they are loaded. None if one has changed meanwhile, since nobody then knows what was read."""
         with suppress(OSError):
             found = [digest_of(path, progress) for path in self.stamps]
-            if all(stamp and stamp == stamp_if_any(path) for path, stamp in self.stamps.items()):
-                return found
+            return None if self.have_changed() else found
         return None
+
+    def have_changed(self) -> bool:
+        return not all(stamp and stamp == stamp_if_any(path) for path, stamp in self.stamps.items())
 
     def are_overwritten(self) -> bool:
         """That changes the weights which are mapped from a file. Putting a new file in its place does not."""

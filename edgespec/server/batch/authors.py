@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from edgespec.engine.loading.spec import ModelSpec
 from edgespec.errors import EdgespecError
+from edgespec.llama.files.header import check_is_gguf
 from edgespec.llama.files.parts import paths_of
 from edgespec.progress import Progress
 from edgespec.store import names
@@ -27,6 +28,8 @@ def author_of(spec: ModelSpec, progress: Progress) -> Author:
     """
     parts = [digest_of(path, progress).hex() for path in paths_of(spec.target)]
     adapters = (spec.loading.lora or {}).items()
+    for path, _ in adapters:
+        check_is_gguf(Path(path))  # a pipe or a device would be read for ever
     added = sorted((digest_of(Path(path), progress).hex(), float(scale)) for path, scale in adapters)
     messages = [(message.role, message.content) for message in spec.defaults.messages]
     if len(parts) == 1 and not added and not messages:
