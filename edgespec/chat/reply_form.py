@@ -19,7 +19,7 @@ class ReplyForm:
     is_answering: bool = False  # it ends after the answer's opening
     budget: int | None = None  # tokens of reasoning
     begun: str | None = None  # the part of the reasoning or the answer that the prompt has, if a message is continued
-    may_be_finished: bool = False  # that message. If the model adds nothing to it, a new turn begins
+    may_be_finished: bool = False  # that message. If the model might well end it, a new turn begins
     formats: tuple[CallFormat, ...] = ()  # none without tools
     spelled_end: str = ""  # the end token's spelling, if the model may write that as text in its place
     notices: tuple[str, ...] = ()  # for the user, on what the template could not show

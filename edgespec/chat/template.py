@@ -26,7 +26,7 @@ from edgespec.chat.unfinished import is_finished
 from edgespec.errors import EdgespecError
 from edgespec.message import Message
 
-# Laguna and Ling sometimes end a turn with these in ordinary tokens. Other models that spell an end token mean the text.
+# Laguna and Ling sometimes end a turn with these in ordinary tokens. Others that spell an end token mean the text.
 SPELLED_ENDS = ("</assistant>", "<|role_end|>")
 
 

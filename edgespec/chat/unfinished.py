@@ -1,6 +1,7 @@
 """What a conversation may hold that was left half written: the arguments of a call, and its last message."""
 
 import json
+import math
 import re
 from contextlib import suppress
 from typing import NoReturn
@@ -32,8 +33,11 @@ def object_in(text: str) -> Json | None:
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is no JSON")
 
+    def finite(number: str) -> float:
+        return value if math.isfinite(value := float(number)) else refuse(number)
+
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text, parse_constant=refuse, strict=False), dict):
+        if isinstance(value := json.loads(text, parse_constant=refuse, parse_float=finite, strict=False), dict):
             return value
     return None
 

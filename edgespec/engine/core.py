@@ -8,9 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from edgespec.chat.constraint import NoContinuationError
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.chat.prompt import Prompt
+from edgespec.decoding.round import Token
 from edgespec.engine import timing
 from edgespec.engine.driver import Driver
 from edgespec.engine.engine_request import EngineRequest
@@ -31,12 +34,22 @@ from edgespec.sampling.mask_threads import MaskThreads, ThreadedConstraint
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import Sampling, Speculation, check_count
 
+# The probability of an end token from which a message counts as finished. SmolLM2 360M gives one 12% or more after a
+# title, a haiku or a signature, and 0.2% or less inside a sentence.
+LIKELY_END = 0.05
+
 
 class SpecialTokens(NamedTuple):
     start: list[int]  # that the model wants before a text
     bos: str
     eos: str
     infill: Mapping[str, int]  # by llama.cpp's names: pre, suf, mid, rep and sep
+
+
+def would_end(first: Token, ends: list[int]) -> bool:
+    """Whether the message that the model was to continue is finished. Chance or a sampler's settings barely count."""
+    weights = np.exp(first.logits - first.logits.max())
+    return first.id in ends or bool(weights[ends].sum() >= LIKELY_END * weights.sum())
 
 
 def sampler_beside_others(models: Models, threads: MaskThreads, request: EngineRequest) -> Sampler:
@@ -91,9 +104,8 @@ class EngineCore:
         def as_new_turn() -> EngineRequest:
             return replace(request, prompt=models.prompts.as_new_turn(prompt), make_room=None)
 
-        def start_over(first_token: int) -> tuple[Prompt, Sampler] | None:
-            """If the model adds nothing to the message that it was to continue, that message was finished."""
-            if not models.vocabulary.is_end(first_token):
+        def start_over(first: Token) -> tuple[Prompt, Sampler] | None:
+            if not would_end(first, models.vocabulary.ends):
                 return None
             output.start_over(again := as_new_turn())
             return again.prompt, make_sampler(again)

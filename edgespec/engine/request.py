@@ -44,7 +44,7 @@ class Request:
     make_room: Callable[[int], Prompt | None] | None = None
     scope: CacheScope = UNSALTED
     # Is told the reply's first token, and may return another prompt to begin again with, and its sampler.
-    start_over: Callable[[int], tuple[Prompt, Sampler] | None] | None = None
+    start_over: Callable[[Token], tuple[Prompt, Sampler] | None] | None = None
 
     text: list[int] = field(init=False)  # the prompt, and then the committed tokens
     slot: Slot | None = None  # while it runs
@@ -174,7 +174,7 @@ class Request:
 
     def _starts_over(self, first: Token) -> bool:
         start_over, self.start_over = self.start_over, None
-        if not (again := start_over and start_over(first.id)):
+        if not (again := start_over and start_over(first)):
             return False
         (prompt, self.sampler), stats = again, self.stats
         cached = min(len(self.text) - stats.prompt_tokens_read, shared_length(self.text, list(prompt.tokens)))

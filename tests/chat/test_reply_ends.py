@@ -15,8 +15,9 @@ def spelled_out(name, text, **options):
         if not reply.finish_reason:
             parts.append(reply.push(bytes([byte]), 0))
     parts.append(reply.finish(is_cut=False))
-    assert "".join(part.content for part in parts) == (text := "".join(part.text for part in parts))
-    return text, reply.finish_reason
+    content = "".join(part.content for part in parts)
+    assert content == "".join(part.text for part in parts)
+    return content, reply.finish_reason
 
 
 @pytest.mark.parametrize("tools", [[], TOOLS], ids=["plain", "tools"])

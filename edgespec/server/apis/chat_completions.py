@@ -28,7 +28,10 @@ REASONING_KEYS = (
 )
 MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "refusal", *REASONING_KEYS, *PREFILL_KEYS)
 # What clients keep of a reply beside its text, or say again of a result.
-RECORD_KEYS = ("parsed", "model", "usage", "timings", "finish_reason", "logprobs", "done", "tool_name")
+RECORD_KEYS = (
+    *("parsed", "model", "usage", "timings", "finish_reason", "logprobs", "done", "tool_name", "type", "weight"),
+    *("response_metadata", "usage_metadata", "uuid", "key", "message_id", "time", "date", "created", "createdAt"),
+)
 CALL_KEYS = ("type", "function", "name", "arguments", "parsed_arguments")
 
 
@@ -136,11 +139,25 @@ def in_openais_form(item: object, place: str) -> object:
         check_keys(call, at := f"{place}.tool_calls[{index}]", CALL_KEYS)
         check_keys(call.get("function") if isinstance(call, dict) else None, f"{at}.function", CALL_KEYS)
     message = {key: item[key] for key in ("role", "content", "name", "tool_calls", "tool_call_id") if key in item}
+    if item.get("role") == "assistant" and isinstance(parts := item.get("content"), list):
+        message["content"] = [refusal_as_text(part) for part in parts if not is_thinking(part)]
+        message["reasoning_content"] = text_of_thoughts(list(filter(is_thinking, parts)))
     if item.get("refusal") and not item.get("content"):
         message["content"] = item["refusal"]
     if thoughts := next(filter(None, map(item.get, REASONING_KEYS)), None):
         message["reasoning_content"] = text_of_thoughts(thoughts) if isinstance(thoughts, list) else thoughts
     return message
+
+
+def is_thinking(part: object) -> bool:
+    """LangChain keeps Anthropic's blocks in a history, whichever API it then goes to."""
+    return isinstance(part, dict) and part.get("type") == "thinking" and isinstance(part.get("thinking"), str)
+
+
+def refusal_as_text(part: object) -> object:
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        return {"type": "text", "text": part.get("refusal")}
+    return part
 
 
 def text_of_thoughts(parts: list[Any]) -> str:
