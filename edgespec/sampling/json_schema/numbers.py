@@ -68,8 +68,8 @@ def reals_of(number: Number) -> Span:
 def by_sign(span: Span) -> list[tuple[str, Span]]:
     """Each sign, in Lark, with the magnitudes that may follow it."""
     low, high = span
-    sides: list[tuple[str, Span]] = [('""', (max(low, 0), high)), *[('"-"', (max(-high, 0), -low))] * (low < 0)]
-    return [(sign, (least, most)) for sign, (least, most) in sides if least <= most]
+    positive: list[tuple[str, Span]] = [('""', (max(low, 0), high))] if max(low, 0) <= high else []
+    return [*positive, ('"-"', (max(-high, 0), -low))] if low < 0 and low <= high else positive
 
 
 def plain(span: Span, form: str) -> str:
