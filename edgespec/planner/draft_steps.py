@@ -35,47 +35,47 @@ class DraftStepper:
     seconds: float = 0.0  # spent on guesses, without the backlogs
     all_seconds: float = 0.0
 
-    def ask(self, asks: Sequence[DraftStep], costs: Costs, width: int = 0) -> dict[Round, Guesses]:
+    def ask(self, steps: Sequence[DraftStep], costs: Costs, width: int = 0) -> dict[Round, Guesses]:
         """The guesses of those drafters that could catch up with their texts in time. A step may be `width` wide."""
         started = self.clock()
-        guesses = self._ask(asks, costs, width)
+        guesses = self._ask(steps, costs, width)
         self.all_seconds += self.clock() - started
         return guesses
 
-    def _ask(self, asks: Sequence[DraftStep], costs: Costs, width: int) -> dict[Round, Guesses]:
-        steps: list[tuple[int, float]] = []  # each one's width, and when it began
+    def _ask(self, steps: Sequence[DraftStep], costs: Costs, width: int) -> dict[Round, Guesses]:
+        passes: list[tuple[int, float]] = []  # of the drafter: each one's width, and when it began
         try:
-            backlogs = [(ask, self._catch_up(ask, PIECE // len(asks), costs)) for ask in asks]
-            if not (ready := [ask._replace(unread=unread) for ask, unread in backlogs if unread is not None]):
+            backlogs = [(step, self._catch_up(step, PIECE // len(steps), costs)) for step in steps]
+            if not (ready := [step._replace(unread=unread) for step, unread in backlogs if unread is not None]):
                 return {}
-            questions, started = [ask.question() for ask in ready], self.clock()
-            while len(steps) < MOST_STEPS and (taken := ready[0].drafter.prepare(questions, width)):
-                steps.append((taken, started))
+            questions, started = [step.question() for step in ready], self.clock()
+            while len(passes) < MOST_STEPS and (taken := ready[0].drafter.prepare(questions, width)):
+                passes.append((taken, started))
                 started = self.clock()
         except EdgespecError as error:
-            for ask in asks:
-                ask.round.fail(ask.drafter, error)
+            for step in steps:
+                step.round.fail(step.drafter, error)
             return {}
-        guesses = {ask.round: ask.round.ask(ask.drafter, ask.node) for ask in ready}
-        if not steps and (unread := sum(ask.unread for ask in ready)):
-            steps.append((unread, started))  # it did its work while it guessed
-        self._record(steps, ready, costs)
+        guesses = {step.round: step.round.ask(step.drafter, step.node) for step in ready}
+        if not passes and (unread := sum(step.unread for step in ready)):
+            passes.append((unread, started))  # it did its work while it guessed
+        self._record(passes, ready, costs)
         return guesses
 
-    def _record(self, steps: list[tuple[int, float]], asks: Sequence[DraftStep], costs: Costs) -> None:
-        ends, context = [*(start for _, start in steps), self.clock()][1:], sum(len(ask.round.text) for ask in asks)
-        for (width, start), end in zip(steps, ends, strict=True):
-            costs.record(width, context, costs.rebuilds.record(Shape(width, len(asks), len(asks)), end - start))
-            self.seconds += (end - start) * min(1, 4 * len(asks) / width)  # a longer read is a backlog too
-        costs.count_steps(len(steps))
+    def _record(self, passes: list[tuple[int, float]], steps: Sequence[DraftStep], costs: Costs) -> None:
+        ends, context = [*(start for _, start in passes), self.clock()][1:], sum(len(step.round.text) for step in steps)
+        for (width, start), end in zip(passes, ends, strict=True):
+            costs.record(width, context, costs.rebuilds.record(Shape(width, len(steps), len(steps)), end - start))
+            self.seconds += (end - start) * min(1, 4 * len(steps) / width)  # a longer read is a backlog too
+        costs.count_steps(len(passes))
 
-    def _catch_up(self, ask: DraftStep, few: int, costs: Costs) -> int | None:
+    def _catch_up(self, step: DraftStep, few: int, costs: Costs) -> int | None:
         """Reads until only a `few` tokens are unread, and returns how many. None if time runs out first."""
-        text, unread = ask.round.text, ask.unread
+        text, unread = step.round.text, step.unread
         while unread > few:
-            if (started := self.clock()) > self.deadline or ask.round.is_cancelled():
+            if (started := self.clock()) > self.deadline or step.round.is_cancelled():
                 return None
-            if not (count := ask.drafter.read_ahead(text, PIECE)):
+            if not (count := step.drafter.read_ahead(text, PIECE)):
                 return unread if unread <= PIECE else None  # only its path is left, or else its KV cache is full
             seconds = costs.rebuilds.record(Shape(count, 0, 1), self.clock() - started)
             costs.record(count, max(0, len(text) - unread + count), seconds)

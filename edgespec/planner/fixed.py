@@ -31,13 +31,13 @@ def gather_offers(
     ends: Mapping[Round, Node], stepper: DraftStepper, costs: Mapping[str, Costs]
 ) -> dict[Round, dict[str, Guesses]]:
     offers: dict[Round, dict[str, Guesses]] = {round: {} for round in ends}
-    asks = defaultdict(list)
+    steps = defaultdict(list)
     for round, end in ends.items():
         for drafter in round.drafters:
             offers[round][drafter.name] = Guesses() if drafter.size else round.ask(drafter, end)
             if drafter.size and (unread := drafter.unread(round.text, end.path)) is not None:
-                asks[drafter.name].append(DraftStep(round, drafter, end, unread, SURE))
-    for name, together in asks.items():
+                steps[drafter.name].append(DraftStep(round, drafter, end, unread, SURE))
+    for name, together in steps.items():
         for round, guesses in stepper.ask(together, costs[name]).items():
             offers[round][name] = guesses
     return offers
