@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from edgespec.cancellation import check_cancelled
-from edgespec.chat.unfinished import arguments_in
 from edgespec.errors import EdgespecError
 from edgespec.message import Message, ToolCall
 
@@ -112,6 +111,8 @@ def parse_call(item: object, place: str) -> ToolCall:
 
 def parse_arguments(given: object, place: str) -> str:
     """From an object, or from the text that a model wrote. That stays as it is, even if it is cut off or no JSON."""
+    from edgespec.chat.unfinished import arguments_in  # it brings jinja2 and regex, which `--help` does without
+
     if isinstance(given, str) and given.strip():
         as_json_text(arguments_in(given), place)
         return well_formed(given)

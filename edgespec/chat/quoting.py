@@ -9,7 +9,7 @@ from edgespec.chat.spelling import TAG
 # At a line's start a fence may have any text after it. Models also put one at the end of a line of prose.
 OPENING_FENCE = re.compile(r"\A[\s>*\d.-]*(`{3,}|~{3,})[^`]*\Z|\A[^`]*(`{3,})[\w+-]*\s*\Z")
 LAST_TAG = regex.compile(rf"(?r)(?:{TAG})\s*\Z")
-CODE_SPAN = re.compile(r"(`++).*?\1")
+CODE_SPAN = regex.compile(r"(`++).*?\1")
 OPEN_SPAN = re.compile(r"(?<![a-zA-Z0-9])`|`\Z")  # straight after a word it is an apostrophe: I`ll
 # A quoted line, or a quotation mark that has just opened.
 QUOTATION = re.compile(r"\A {0,3}> |(?:\A|\s)[\"'\u201c\u2018]\Z")

@@ -10,7 +10,7 @@ import regex
 
 from edgespec.chat.jinja import Json
 
-STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[][{}]', re.DOTALL)
+STRING_OR_BRACKET = regex.compile(r'"(?:[^"\\]++|\\.?)*+"?|[][{}]', regex.DOTALL)
 # What may have to go from the end of a cut-off object: half an escape, half a constant or a number, or a comma.
 LOOSE_END = re.compile(r"(?:\\(?:u\w{0,3})?|[tfn][a-z]{0,3}|[-+.eE]{1,2}|,\s{0,64})\Z")
 END_OF_SENTENCE = regex.compile(r"(?r)(?:\p{Sentence_Terminal}|\p{Extended_Pictographic})[\p{Pe}\p{Pf}\p{M}\"'*_]*\Z")
