@@ -115,6 +115,8 @@ TAGGED = having(["kind"], kind=STRING) | {"anyOf": [having(kind={"const": k}, **
         ({"minimum": 1, "exclusiveMinimum": True}, [2], [1]),
         ({"$id": "http://a.invalid/s", "$defs": {"x": {"$anchor": "n"} | INTEGER}, "$ref": "s#n"}, [1], [1.5]),
         ({"pattern": r"(?i)^ab$|(^|,)c(/|$)"}, ['"aB"', '"x,c"', '"C/x"'], ['"abx"', '"xc"']),
+        ({"pattern": "^a{,3}$"}, ['""', '"aaa"'], ['"aaaa"', '"a{,3}"']),
+        (having(a=STRING | {"required": True}), [{"a": "x"}], [{"a": 1}]),
         ({"format": "date"}, ['"2000-02-29"'], ['"1900-02-29"', '"2001-04-31"']),
         ({"format": "ipv6"}, ['"::"', '"1::8"', '"::ffff:1.2.3.4"'], ['"1::2::3"', '"1:2:3:4:5:6:7:8:9"']),
         ({"format": "duration"}, ['"P1Y2MT3S"', '"P2W"'], ['"P"', '"P1S"']),

@@ -22,6 +22,15 @@ ONE_SCHEMA = (
     *("items", "contains", "unevaluatedItems", "additionalProperties", "propertyNames", "unevaluatedProperties"),
     *("not", "if", "then", "else"),
 )
+KEYWORDS_BY_TYPE = {
+    "object": (
+        *("properties", "required", "additionalProperties", "patternProperties", "propertyNames"),
+        *("minProperties", "maxProperties"),
+    ),
+    "array": ("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"),
+    "string": ("pattern", "format", "minLength", "maxLength"),
+    "number": (*BOUNDS, "multipleOf"),
+}
 MAX_OBJECTS = 2500
 MAX_PROPERTIES = 1000  # of one object
 MAX_DEPTH = 128  # of objects and arrays in each other
@@ -79,6 +88,8 @@ class Cleaned:
             return {}
         part, faults = Part(), len(self.faults)
         for keyword, value in in_the_latest_words(given).items():
+            if is_for_another_type(keyword, given.get("type")):
+                continue
             try:
                 if (cleaned := self._keyword(keyword, value, given)) is not None or keyword == "const":
                     part[keyword] = cleaned
@@ -164,6 +175,15 @@ def check_limits(part: Part, objects_so_far: int) -> None:
     patterns = [part.get("pattern"), *(names if isinstance(names := part.get("patternProperties"), dict) else ())]
     if any(isinstance(pattern, str) and sum(map(pattern.count, "?*(")) > MAX_REPEATS for pattern in patterns):
         raise ValueError(f"a pattern has more than the limit of {MAX_REPEATS:,} groups and repeats")
+
+
+def is_for_another_type(keyword: str, given: object) -> bool:
+    """It then cannot matter, whatever its value. Draft 3 gave a string `"required": true`."""
+    names = given if isinstance(given, list) else [given]
+    if not all(name in TYPES for name in names):
+        return False
+    types = {"number" if name == "integer" else name for name in names}
+    return any(keyword in keywords for name, keywords in KEYWORDS_BY_TYPE.items() if name not in types)
 
 
 def in_the_latest_words(given: Part) -> Part:

@@ -57,7 +57,7 @@ def reals_of(number: Number) -> Span:
     """A client reads these as doubles. So one that would be rounded to an excluded bound is left out."""
 
     def end(bound: Rational | None, is_excluded: bool, inwards: int) -> Rational:
-        if bound is None or abs(bound) >= LARGEST:
+        if bound is None or not -LARGEST < bound < LARGEST:
             return -inwards * LARGEST if bound is None else bound
         return Fraction(repr(math.nextafter(bound, inwards * math.inf))) if is_excluded else bound
 

@@ -93,7 +93,7 @@ class Pattern:
                 rows.append([])
             elif found := self._take(r"\(\?([imsux]*)(?:-([imsux]+))?\)"):
                 self._flags = (self._flags | set(found[1])) - set(found[2] or "")
-            elif found := self._take(r"([*+?]|\{(\d{1,9})(,(\d{0,9}))?\})[?+]?"):
+            elif found := self._take(r"([*+?]|\{(?=,?\d)(\d{0,9})(,(\d{0,9}))?\})[?+]?"):
                 if not rows[-1]:
                     raise ValueError(f"it has nothing to repeat before {found[0]}")
                 rows[-1].append(self._repeat(rows[-1].pop(), found))
@@ -108,7 +108,7 @@ class Pattern:
         self._for_python.append(found[1])
         if found[1] in COUNTS:
             return Repeat(item, *COUNTS[found[1]])
-        least, most = int(found[2]), found[4] if found[3] else found[2]
+        least, most = int(found[2] or 0), found[4] if found[3] else found[2]
         if most and int(most) < least:
             raise ValueError(f"it has the repeat {found[1]}, whose counts are out of order")
         return Repeat(item, least, int(most) if most else None)
