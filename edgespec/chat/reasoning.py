@@ -46,7 +46,7 @@ HARMONY = Marks(
         f"<|channel|>{either('commentary', 'analysis')} to={WORD}{CONTENT_TYPE}<|message|>",
         f" to={WORD}<|channel|>{either('commentary', 'analysis')}{CONTENT_TYPE}<|message|>",
     ),
-    answer_opening=f"<|channel|>{either('final', 'commentary')}{CONTENT_TYPE}<|message|>",
+    answer_opening=f"<|channel|>{either('final', 'commentary', 'final to=user')}{CONTENT_TYPE}<|message|>",
     headers=("<|channel|>commentary" + either("", " to=assistant"),),
 )
 # A reply that begins with one of these is reasoning, whatever its template says.

@@ -1,8 +1,8 @@
-"""Where a reply ends, and where a quotation in it does."""
+"""Where a reply, a quotation in it, and a header of Harmony end."""
 
 import pytest
 from shipped import Said, model_for
-from test_reply_parts import JSON_CALL, OSLO, QWEN, TOOLS, said
+from test_reply_parts import ANALYSIS, ARGUMENTS, JSON_CALL, NEXT, OSLO, OSS, QWEN, TOOLS, said
 
 from edgespec import Sampling
 from edgespec.chat.reply_text import ReplyText
@@ -42,3 +42,18 @@ def test_a_call_after_loose_markdown_is_a_call(before):
 def test_a_call_after_an_inner_block_of_code_is_still_quoted():
     text = f"```md\n```sh\nls\n```\n{JSON_CALL}\n```"
     assert said(QWEN, text, tools=TOOLS) == Said(text)
+
+
+@pytest.mark.parametrize("name", ["weather", "find"])
+@pytest.mark.parametrize("prefix", ["", "functions."])
+def test_harmony_may_name_a_tool_without_its_namespace(prefix, name):
+    text, tools = (
+        f"{ANALYSIS}R{NEXT}<|channel|>commentary to={prefix}{name} json{ARGUMENTS}",
+        [TOOLS[0] | {"name": name}],
+    )
+    assert said(OSS, text, tools=tools) == Said("", "R", [(name, OSLO[1])])
+    assert model_for(OSS).bars(text.replace("city", "town"), model_for(OSS).form(tools=tools))
+
+
+def test_harmony_may_address_its_answer_to_the_user():
+    assert said(OSS, f"{ANALYSIS}R{NEXT}<|channel|>final to=user<|message|>A") == Said("A", "R")

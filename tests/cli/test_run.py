@@ -231,7 +231,8 @@ def test_help_has_examples_and_imports_nothing_heavy():
     done = subprocess.run([sys.executable, "-c", EVERY_HELP], capture_output=True, text=True, check=True)
     assert done.stdout.count("Examples:") == done.stdout.count("Usage:") == len(main.cli.commands) + 1
     imported = set(done.stderr.split())
-    assert "click" in imported and not imported & {"numpy", "llama_cpp", "rich", "huggingface_hub", "prompt_toolkit"}
+    heavy = {"numpy", "llama_cpp", "rich", "huggingface_hub", "prompt_toolkit", "jinja2", "regex"}
+    assert "click" in imported and not imported & heavy
 
 
 @pytest.mark.parametrize(

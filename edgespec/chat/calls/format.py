@@ -86,8 +86,8 @@ def in_any_channel(format: CallFormat) -> tuple[CallFormat, ...]:
     """Harmony's models mostly name the channel before the recipient, and also call from that of their reasoning."""
     channel, rest = "<|channel|>" + either("commentary", "analysis"), f"{CONTENT_TYPE}<|message|>"
     recipient_first = replace(format, after_name=either(format.after_name, channel + rest))
-    after_name = either(" <|constrain|>json<|message|>", rest)
-    channel_first = replace(format, opening=channel + format.opening, after_name=after_name, notation=COMPACT)
+    recipient, after_name = either(format.opening, " to="), either(" <|constrain|>json<|message|>", rest)
+    channel_first = replace(format, opening=channel + recipient, after_name=after_name, notation=COMPACT)
     if not format.between:
         return recipient_first, channel_first
     head = format.between.removesuffix(format.opening)

@@ -42,6 +42,9 @@ class CallGrammar:
 
     def _words(self, variant: str) -> str:
         """All between two special tokens is one word, since llguidance never takes back the start of one."""
+        head, to, namespace = variant.rpartition(" to=")
+        if to and namespace:  # it may be left out, and a tool's name may begin as it does
+            return f"{self._words(head + to)} {self._words(namespace)}"
         parts: list[tuple[bool, str]] = []
         for part in parts_of(variant):
             if not isinstance(part, str):

@@ -51,6 +51,8 @@ def binding_heads(formats: Sequence[CallFormat], names: Sequence[str]) -> list[H
             patterns += [named + re.escape(end) for end in re.findall(r"\A[^\n>]*>\n?", usual(format.after_name))]
         if tag and tag[0] == opening.rstrip():
             patterns.append(f"{escaped(tag[0])}\n?(?:{one_of(names)})")
+        elif tag and opening.endswith(" to="):
+            pass  # the recipient may still be one of the model's own tools
         elif re.search(TAG, opening) or format.is_a_message:
             patterns.append(pattern_of("".join(opening.partition('"')[:2])))
         heads.append(Head(regex.compile("|".join(patterns)), first_of(opening), format))
