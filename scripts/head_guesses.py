@@ -2,6 +2,9 @@
 
 llama-server writes a greedy reply, and its log shows each batch that it verifies. edgespec's drafter is then asked for
 its best guess at each place of each of those batches.
+
+A block's guesses depend on its length. So give scripts.compare the --draft-length that edgespec's block has: 7 for a
+block of 8, or 8 if DSpark's first row guesses too.
 """
 
 import re

@@ -1,6 +1,8 @@
 """Turns the TEMPLATE of a Modelfile into a chat template, which gets a conversation as Ollama would give it.
 
-scripts/check/ollama.py compares the prompts with Ollama's own.
+scripts/check/ollama.py compares the prompts with Ollama's own. They differ on purpose in three ways. A system message
+that the template would drop goes into a user's message. Reasoning that is switched off is closed, if the template opens
+it anyway. Tools and calls are written as their whole JSON, with the keys in their own order.
 """
 
 from edgespec.chat.abilities import Abilities

@@ -1,6 +1,7 @@
 """Renders a conversation with a model's own template, and says what form the reply will have.
 
-It gives the tokens that llama-server gives; scripts/check/templates.py compares the two.
+It gives the tokens that llama-server gives; scripts/check/templates.py compares the two. Three templates differ:
+llama.cpp turns Apertus's reasoning off and trims Step 3.5's messages, and TranslateGemma needs language codes.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""The models that edgespec knows by name, and where their files are kept."""
+"""The models that edgespec knows by name, and where their files are kept.
+
+A repository that has not been `tried` is named as in llama.cpp's scripts and docs, or in those of its model's makers.
+That of gemma3:270m is known only from other users' download scripts.
+"""
 
 import json
 import os

@@ -1,6 +1,8 @@
 """Runs the grammars and schemas in llama.cpp's tests, from its source, and lists those that edgespec treats otherwise.
 
-A schema's texts are compared as JSON values, because edgespec writes JSON in one layout.
+A schema's texts are compared as JSON values, because edgespec writes JSON in one layout. These differ on purpose: a
+token that matches both a rule for tokens and some text counts only for the rule, an integer may have over 16 digits,
+and a schema without a `type` allows any type, as JSON Schema says.
 """
 
 import ast

@@ -1,4 +1,7 @@
-"""What one pass of a block head says about the next positions, and how that depends on the guesses before each."""
+"""What one pass of a block head says about the next positions, and how that depends on the guesses before each.
+
+DSpark's confidence head is not read, because the planner learns each guess's chance by itself.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol
