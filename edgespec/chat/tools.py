@@ -75,10 +75,11 @@ def parse_tool(item: object, place: str, schema_key: str) -> Tool:
         raise EdgespecError(f"`{place}.name` must be 1 to 128 letters, digits or any of _-.:/ and nothing else.")
     if (schema := function.get(schema_key)) in (None, {}, []):  # PHP writes an empty object as []
         schema = {"type": "object", "properties": {}}
-    if not isinstance(schema, dict) or schema.get("type") in OTHER_TYPES:
+    is_strict = function.get("strict") is True
+    if not isinstance(schema, dict) or (is_strict and schema.get("type") in OTHER_TYPES):
         raise EdgespecError(f'`{place}.{schema_key}` must be a JSON schema whose type is "object".')
     description = parse_text(function.get("description") or "", f"{place}.description")
-    return Tool(name, description, schema, function.get("strict") is True, f"{place}.{schema_key}")
+    return Tool(name, description, schema, is_strict, f"{place}.{schema_key}")
 
 
 def length_of(tools: Sequence[Tool]) -> int:

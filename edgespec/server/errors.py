@@ -55,4 +55,6 @@ class ApiError(Exception):
     def anthropic_body(self) -> dict[str, object]:
         lead = f"prompt is too long: {self.sizes[0]} tokens > {self.sizes[1] - 1} maximum. " if self.sizes else ""
         kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": lead + self.message}}
+        # Anthropic's tool runner asks for a thread by default. Told this, it sends whole conversations instead.
+        details = {"details": {"error_code": "thread_unsupported_request"}} if self.param == "thread" else {}
+        return {"type": "error", "error": {"type": kind, "message": lead + self.message, **details}}

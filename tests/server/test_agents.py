@@ -244,7 +244,7 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         ("responses", {"input": "?", "previous_response_id": "resp_0"}, "previous_response_id"),
         ("responses", {"input": "?", "background": True}, "background"),
         ("messages", {"messages": IMAGE}, "messages[0].content[0]"),
-        ("messages", {"tools": [{"name": "f", "input_schema": {"type": "string"}}]}, "tools[0].input_schema"),
+        ("messages", {"tools": [{"name": "f", "input_schema": "string"}]}, "tools[0].input_schema"),
         (
             "messages",
             {"messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}]}]},

@@ -24,7 +24,7 @@ WITHOUT_EFFECT = frozenset({
     # Billing, caches and records, at OpenAI, Anthropic and DeepSeek.
     "user", "user_id", "metadata", "client_metadata", "store", "service_tier", "safety_identifier", "inference_geo",
     "speed", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control", "diagnostics",
-    "user_profile_id", "workspace_id", "parallel_tool_calls",
+    "user_profile_id", "workspace_id", "billing_policy", "server_timeout_minutes", "parallel_tool_calls",
     # It counts only the calls of tools that a provider runs.
     "max_tool_calls",
     # How llama-server goes about its work, and what it reports on the way.
@@ -58,6 +58,8 @@ IDLE_VALUES: list[tuple[tuple[object, ...], tuple[str, ...]]] = [
     (([],), ("preserved_tokens", "image_data", "images", "plugins", "documents", "files", "tool_ids")),
     (([], {}, {"edits": []}), ("context_management",)),
     (("none", "auto"), ("tool_choice", "function_call")),
+    ((None,), ("thread",)),
+    (({"type": "disabled"},), ("resumption",)),
     (("medium",), ("verbosity",)),
     (("disabled",), ("truncation",)),
     ((["text"],), ("modalities",)),

@@ -1,8 +1,9 @@
-"""Conversations that other models, servers and programs have had a hand in."""
+"""What other models, servers and programs put in a request."""
 
+import anthropic
 import numpy as np
 import pytest
-from scripted import ASK, TOOL, post
+from scripted import ASK, TOOL, call, post, streamed_and_not
 
 
 @pytest.mark.parametrize("record", [{"type": "message"}, {"time": 5, "uuid": "a"}, {"response_metadata": {"a": 1}}])
@@ -37,3 +38,27 @@ def test_a_message_is_finished_if_the_model_might_well_have_ended_it(scripted_se
     monkeypatch.setattr(engine, "turns", ["The Life of Cats", "Too short."])
     response = post(scripted_server, messages=[*ASK, {"role": "assistant", "content": "The Life"}])
     assert response.json()["choices"][0]["message"]["content"] == reply
+
+
+@streamed_and_not
+def test_anthropics_tool_runner_does_without_a_thread(scripted_server, monkeypatch, is_streamed):
+    @anthropic.beta_tool
+    def weather(city: str, days: int) -> str:
+        """A forecast."""
+        return f"{days} wet days in {city}"
+
+    monkeypatch.setattr(scripted_server.engine, "turns", [call(), "It rains."])
+    runner = scripted_server.anthropic.beta.messages.tool_runner(
+        model="m", max_tokens=200, messages=ASK, tools=[weather], stream=is_streamed
+    )
+    assert runner.until_done().content[0].text == "It rains."
+    assert "2 wet days in Oslo" in scripted_server.engine.prompts[-1]
+
+
+def test_a_tool_whose_parameters_are_no_object_takes_any_unless_it_is_strict(scripted_server, monkeypatch):
+    monkeypatch.setattr(scripted_server.engine, "turns", [call('{"a": 1}', "odd")])
+    odd = {"name": "odd", "parameters": {"type": "array"}}
+    message = post(scripted_server, tools=[TOOL, odd]).json()["choices"][0]["message"]
+    assert message["tool_calls"][0]["function"]["arguments"] == '{"a": 1}'
+    assert "odd" in scripted_server.engine.notices[-1]
+    assert post(scripted_server, tools=[TOOL, odd | {"strict": True}]).status_code == 400
