@@ -13,6 +13,8 @@ from edgespec.chat.sections import Found, Part, Sections
 from edgespec.chat.spelling import TAG
 from edgespec.message import ToolCall
 
+NO_PROSE = re.compile(rf"{TAG}|.{{10}}", re.DOTALL)  # a text that follows a head or a mark this far
+
 
 class Kind(enum.Enum):
     REASONING = enum.auto()
@@ -82,8 +84,8 @@ class ReplyParser:
             found = self._sections.find(self._text, self._place)
             if self._is_over and not found.sign:
                 # The token limit may fall inside a call's head, which is then dropped like the rest of a cut call.
-                if self._is_cut and not self.is_thinking and re.search(TAG, self._text[found.at :]):
-                    self._text = self._text[: found.at]
+                if self._is_cut and not self.is_thinking and NO_PROSE.search(self._text, found.at):
+                    self._text = self._text[: self._given] + self._text[self._given : found.at].rstrip()
                 found = self._sections.find(self._text, self._place, is_over=True)
             self.has_ended = bool(found.sign and found.sign.ends_reply)
             is_last = self.has_ended or (self._is_over and not found.sign)

@@ -1,8 +1,8 @@
 """Where a reply, a quotation in it, and a header of Harmony end."""
 
 import pytest
-from shipped import Said, model_for
-from test_reply_parts import ANALYSIS, ARGUMENTS, JSON_CALL, NEXT, OSLO, OSS, QWEN, TOOLS, said
+from shipped import Said, model_for, read
+from test_reply_parts import ANALYSIS, ARGUMENTS, JSON_CALL, NEXT, OSLO, OSS, QWEN, R7B, TOOLS, said
 
 from edgespec import Sampling
 from edgespec.chat.reply_text import ReplyText
@@ -57,3 +57,11 @@ def test_harmony_may_name_a_tool_without_its_namespace(prefix, name):
 
 def test_harmony_may_address_its_answer_to_the_user():
     assert said(OSS, f"{ANALYSIS}R{NEXT}<|channel|>final to=user<|message|>A") == Said("A", "R")
+
+
+@pytest.mark.parametrize("name", [R7B, OSS, "MiniMax-M2", "openbmb-MiniCPM5-1B", "meta-llama-Llama-3.1-8B-Instruct"])
+def test_a_limit_inside_the_head_or_the_closing_of_a_call_leaves_no_content(name):
+    form = model_for(name).form(tools=TOOLS, reasoning=False)
+    text = form.formats[0].write([OSLO])
+    for length in range(text.index("weather"), len(text)):
+        assert read([text[:length].encode()], form, is_cut=True).content == ""

@@ -43,7 +43,10 @@ class CallParser:
             head = yield from self._next(head_pattern(format, format.between, names))
         # A longer variant of the closing may still come while the text is the start of one.
         closing, scanner = rf"\s*{pattern_of(format.closing)}", self._scanner
-        while not scanner.is_over and regex.fullmatch(f"{closing}\0", scanner.text, partial=True):
+        while regex.fullmatch(f"{closing}\0", scanner.text, partial=True):
+            if scanner.is_over:  # a closing that is cut off is no content either
+                scanner.skip(len(scanner.text))
+                return
             yield
         scanner.skip(match.end() if (match := regex.match(closing, scanner.text)) else 0)
 
