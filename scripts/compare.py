@@ -168,7 +168,8 @@ def decode(args: argparse.Namespace) -> None:
 
     Both programs count tokens a second from the first generated token to the last.
     """
-    target, drafts = bench_runs.find_drafts(files.find_models(args.model)[0], [args.draft])
+    target, _ = files.find_models(args.model)
+    drafts = bench_runs.find_drafts(target, [args.draft])
     draft = drafts[0] if drafts else None
     prompts = bench_runs.read_prompts(args.prompts)
     if args.system:
