@@ -13,7 +13,7 @@ from edgespec.engine.engine_request import EngineRequest
 from edgespec.engine.loading.spec import ModelSpec
 from edgespec.engine.prompt_encoder import Messages, Promptable
 from edgespec.engine.stream import Multiplexer, Stream
-from edgespec.engine.token_lists import TokenLists
+from edgespec.engine.token_lists import TokenLists, restored
 from edgespec.errors import PromptTooLongError, SettingsError
 from edgespec.message import Message
 from edgespec.progress import Progress, no_progress
@@ -156,7 +156,10 @@ class Engine:
     def prepare(self, prompt: Promptable, *, options: ChatOptions = NO_OPTIONS) -> Prompt:
         """What the model would read, for `generate` or `stream`. Raises PromptTooLongError if no reply would fit."""
         check_type("options", options, ChatOptions, "an edgespec.ChatOptions")
-        return self._core.prepare(self._token_lists.restore(prompt), options)
+        prepared = self._core.prepare(given := restored(prompt), options)
+        if prepared.messages is None and not isinstance(given, str | Prompt):
+            self._token_lists.refuse_copy(prepared.tokens)
+        return prepared
 
     def encode(self, prompt: Promptable, *, options: ChatOptions = NO_OPTIONS) -> list[int]:
         """The tokens of what `prepare` returns."""

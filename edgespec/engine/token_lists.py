@@ -1,7 +1,8 @@
 """`Engine.encode` returns a list, and `generate` takes one. This keeps a prompt's tools from getting lost between."""
 
-import numbers
-from collections.abc import Iterable
+import hashlib
+from array import array
+from collections.abc import Iterable, Sequence
 
 from edgespec.chat.prompt import Prompt
 from edgespec.engine.prompt_encoder import Promptable
@@ -19,23 +20,29 @@ class TokenLists:
     """Of one engine. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._bound: set[int] = set()  # a hash for each list whose prompt binds the reply
+        self._bound: dict[int, set[bytes]] = {}  # by length, a digest of each list whose prompt binds the reply
 
     def of(self, prompt: Prompt) -> list[int]:
         if prompt.binds_reply:
-            self._bound.add(hash(prompt.tokens))
+            digest = hashlib.blake2s(array("i", prompt.tokens)).digest()
+            self._bound.setdefault(len(prompt.tokens), set()).add(digest)
         return Encoded(prompt.tokens, prompt)
 
-    def restore(self, given: Promptable) -> Promptable:
-        """A list from `of` becomes its prompt again. A copy of one is refused if that would change the reply."""
-        if isinstance(given, Encoded) and given.prompt and tuple(given) == given.prompt.tokens:
-            return given.prompt
-        if self._bound and isinstance(given, list | tuple) and self._is_bound(tuple(given)):
-            raise SettingsError(
-                "These token ids were encoded with tools or a limit on reasoning, which a copy of them has lost. "
-                "Give the result of `prepare` instead, or edgespec.Prompt(ids) to continue them as plain text."
-            )
-        return given
+    def refuse_copy(self, tokens: Sequence[int]) -> None:
+        """If these token ids begin with a list whose prompt binds the reply."""
+        so_far, start = hashlib.blake2s(), 0
+        for length in sorted(length for length in self._bound.copy() if length <= len(tokens)):
+            so_far.update(array("i", tokens[start:length]))
+            start = length
+            if so_far.digest() in self._bound[length]:
+                raise SettingsError(
+                    "These token ids were encoded with tools or a limit on reasoning, which a copy of them has lost. "
+                    "Give the result of `prepare` instead, or edgespec.Prompt(ids) to continue them as plain text."
+                )
 
-    def _is_bound(self, items: tuple[object, ...]) -> bool:
-        return all(isinstance(item, numbers.Integral) for item in items) and hash(items) in self._bound
+
+def restored(given: Promptable) -> Promptable:
+    """A list from `TokenLists.of` becomes its prompt again, unless it was changed."""
+    if isinstance(given, Encoded) and given.prompt and tuple(given) == given.prompt.tokens:
+        return given.prompt
+    return given

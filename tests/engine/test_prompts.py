@@ -34,7 +34,7 @@ def test_a_prompt_keeps_its_tools(agent, make, kept):
     assert list(map(calls_in, replies)) == [[("weather", {"city": "Oslo"})]] * 3
 
 
-@pytest.mark.parametrize("strip", [list, tuple, lambda tokens: tokens[:], lambda ids: json.loads(json.dumps(ids))])
+@pytest.mark.parametrize("strip", [list, tuple, lambda ids: [*ids, 9, 9], lambda ids: json.loads(json.dumps(ids))])
 def test_a_copy_that_has_lost_the_tools_is_refused(agent, strip):
     tokens = strip(agent.encode(QUESTION, options=MUST_CALL))
     for use in (agent.generate, agent.stream):
