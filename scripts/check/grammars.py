@@ -5,6 +5,7 @@ token that matches both a rule for tokens and some text counts only for the rule
 and a schema without a `type` allows any type, as JSON Schema says.
 """
 
+import argparse
 import ast
 import functools
 import json
@@ -100,6 +101,7 @@ def difference(case: Case, is_schema: bool) -> str | None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     for kind in ("grammar", "schema"):
         found = [(case.name, difference(case, kind == "schema")) for case in cases(kind)]
         print(f"{sum(not problem for _, problem in found)} of {len(found)} {kind}s take and refuse the same texts.")
