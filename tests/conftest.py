@@ -103,7 +103,8 @@ def real():
     def path_of(name):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("EDGESPEC_HOME", str(STORE))
-            return pull(catalog.look_up(f"smollm2:{name}"), lambda *_: None)
+            entry = catalog.look_up(f"smollm2:{name}")
+            return entry.path if entry.path.exists() else pull(entry, lambda *_: None)  # a pull waits for any other
 
     return path_of
 
