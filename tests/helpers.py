@@ -1,3 +1,5 @@
+from fakes import RestlessPlanner
+
 from edgespec.engine.api import Engine
 from edgespec.engine.core import EngineCore
 from edgespec.engine.loading.loader import Models
@@ -13,15 +15,16 @@ class OpenEngine(Engine):
     """An engine with the product's defaults, which shows its insides.
 
     A tiny model's rounds are not worth planning, so AUTO soon stops guessing on one, unless the engine `always_plans`.
+    Its planner then has made-up costs, so that what it guesses does not depend on how busy the machine is.
     """
 
     def __init__(self, target, draft=None, notify=print, always_plans=False, **loading):
         models = Models(target, draft, Loading(**loading), notify)
+        if always_plans:
+            models.planner = RestlessPlanner()
         super().__init__(core := EngineCore(models))
         self.core, self.models, self.vocabulary = core, models, models.vocabulary
         self.driver, self.scheduler = core._driver, core._driver.scheduler
-        if always_plans:
-            models.planner.time_step = lambda *_: None
 
     @property
     def slot(self):
