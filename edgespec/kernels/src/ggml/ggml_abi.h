@@ -47,12 +47,18 @@ enum class Op : int {
     Rope = 45,
     Clamp = 47,
     Pool1D = 57,
+    Pool2D = 58,
     Pad = 61,
+    Arange = 64,
     Argsort = 66,
     TopK = 67,
     Fill = 70,
     FlashAttention = 71,
-    HyperConnection = 86,
+    Indexer = 84,
+    MixStreams = 85,  // these three serve hyper-connections
+    JoinStreams = 86,
+    SplitStreams = 87,
+    TopKMask = 88,
     Unary = 89,
     Custom = 93,
     Glu = 98,
@@ -172,35 +178,52 @@ struct Cells {
 
 using Forward = void (*)(const ComputeParams*, Tensor*);
 
-// Small operations that keep ggml's own code, but run in our schedule. On floats, none of them has a barrier inside.
+// Small operations that keep ggml's own code, but run in our schedule. None of them has a barrier inside, and each
+// computes an element or a row alone, in a way that does not depend on the number of rows.
 struct Borrowed {
     Op op;
     const char *name, *symbol;
 };
 constexpr Borrowed kBorrowed[] = {
+    {Op::Dup, "DUP", "ggml_compute_forward_dup"},
     {Op::Add, "ADD", "ggml_compute_forward_add"},
     {Op::AddId, "ADD_ID", "ggml_compute_forward_add_id"},
+    {Op::Sub, "SUB", "ggml_compute_forward_sub"},
     {Op::Mul, "MUL", "ggml_compute_forward_mul"},
     {Op::Div, "DIV", "ggml_compute_forward_div"},
+    {Op::Sqr, "SQR", "ggml_compute_forward_sqr"},
+    {Op::Sqrt, "SQRT", "ggml_compute_forward_sqrt"},
+    {Op::Log, "LOG", "ggml_compute_forward_log"},
     {Op::SumRows, "SUM_ROWS", "ggml_compute_forward_sum_rows"},
-    {Op::SoftMax, "SOFT_MAX", "ggml_compute_forward_soft_max"},
-    {Op::Clamp, "CLAMP", "ggml_compute_forward_clamp"},
-    {Op::Argsort, "ARGSORT", "ggml_compute_forward_argsort"},
+    {Op::Mean, "MEAN", "ggml_compute_forward_mean"},
+    {Op::Repeat, "REPEAT", "ggml_compute_forward_repeat"},
+    {Op::Concat, "CONCAT", "ggml_compute_forward_concat"},
     {Op::Norm, "NORM", "ggml_compute_forward_norm"},
     {Op::RmsNorm, "RMS_NORM", "ggml_compute_forward_rms_norm"},
+    {Op::L2Norm, "L2_NORM", "ggml_compute_forward_l2_norm"},
     {Op::Scale, "SCALE", "ggml_compute_forward_scale"},
+    {Op::Cpy, "CPY", "ggml_compute_forward_cpy"},
+    {Op::Cont, "CONT", "ggml_compute_forward_cont"},
     {Op::GetRows, "GET_ROWS", "ggml_compute_forward_get_rows"},
     {Op::SetRows, "SET_ROWS", "ggml_compute_forward_set_rows"},
+    {Op::SoftMax, "SOFT_MAX", "ggml_compute_forward_soft_max"},
     {Op::Rope, "ROPE", "ggml_compute_forward_rope"},
+    {Op::Clamp, "CLAMP", "ggml_compute_forward_clamp"},
+    {Op::Pool1D, "POOL_1D", "ggml_compute_forward_pool_1d"},
+    {Op::Pool2D, "POOL_2D", "ggml_compute_forward_pool_2d"},
+    {Op::Pad, "PAD", "ggml_compute_forward_pad"},
+    {Op::Arange, "ARANGE", "ggml_compute_forward_arange"},
+    {Op::Argsort, "ARGSORT", "ggml_compute_forward_argsort"},
+    {Op::TopK, "TOP_K", "ggml_compute_forward_top_k"},
+    {Op::Fill, "FILL", "ggml_compute_forward_fill"},
+    {Op::MixStreams, "DSV4_HC_COMB", "ggml_compute_forward_dsv4_hc_comb"},
+    {Op::JoinStreams, "DSV4_HC_PRE", "ggml_compute_forward_dsv4_hc_pre"},
+    {Op::SplitStreams, "DSV4_HC_POST", "ggml_compute_forward_dsv4_hc_post"},
+    {Op::TopKMask, "TOP_K_MASK", "ggml_compute_forward_top_k_mask"},
     {Op::Unary, "UNARY", "ggml_compute_forward_unary"},
     {Op::Glu, "GLU", "ggml_compute_forward_glu"},
 };
 constexpr int kBorrowedCount = sizeof(kBorrowed) / sizeof(kBorrowed[0]);
-
-// Further operations that compute each element or row alone, in a way that does not depend on the number of rows.
-constexpr Op kRowByRow[] = {Op::Dup,    Op::Sub,    Op::Sqr,    Op::Sqrt,           Op::Mean, Op::Repeat,
-                            Op::Concat, Op::L2Norm, Op::Cpy,    Op::Cont,           Op::Pad,  Op::TopK,
-                            Op::Fill,   Op::Log,    Op::Pool1D, Op::HyperConnection};
 
 struct Library {
     Registry* registry;

@@ -44,16 +44,34 @@ bool is_whole_packed(const Tensor* weight, bool has_experts) {
 // With a mask it belongs to attention, and its sums run over cells that depend on the pass.
 bool is_masked_soft_max(const Tensor* node) { return node->op == Op::SoftMax && node->src[1]; }
 
+bool is_copy(const Tensor* node) { return node->op == Op::Dup || node->op == Op::Cpy || node->op == Op::Cont; }
+
+// Its index in kBorrowed, or kBorrowedCount.
+int borrowed_index(const Tensor* node) {
+    const auto is_its = [&](const Borrowed& borrowed) { return borrowed.op == node->op; };
+    return int(std::find_if(std::begin(kBorrowed), std::end(kBorrowed), is_its) - kBorrowed);
+}
+
+// For blocks of quantised numbers, ggml's code wants memory of its own, and may meet weights that it has repacked.
+bool has_plain_types(const Tensor* node) {
+    const auto is_plain = [](const Tensor* tensor) { return is_float(tensor->type) || tensor->type == Type::I32; };
+    if (node->op == Op::SetRows) return node->src[0]->type == Type::F32;
+    return is_plain(node) && (!node->src[0] || is_plain(node->src[0]));
+}
+
 class BorrowedJob : public Job {
   public:
     BorrowedJob(Forward forward, Tensor* node, int threads) : forward_(forward), node_(node) {
         const Tensor* rows = node->op == Op::SetRows ? node->src[0] : node;
-        items = elements(rows) == rows->ne[0] || elements(rows) <= kSoloFloats ? 1 : threads;
+        // Only a copy can share out a single row.
+        const bool is_one_piece = elements(rows) == rows->ne[0] && !is_copy(node);
+        items = is_one_piece || elements(rows) <= kSoloFloats ? 1 : threads;
     }
 
     // These keep a row for each thread, a cache line apart.
     size_t scratch_floats() const override {
-        return node_->op == Op::Rope || node_->op == Op::SoftMax ? (node_->ne[0] + 64) * items : 0;
+        const bool keeps_row = node_->op == Op::Rope || node_->op == Op::SoftMax || node_->op == Op::TopK;
+        return keeps_row ? (node_->src[0]->ne[0] + 64) * items : 0;
     }
 
     void run(int item, float* scratch) const override {
@@ -165,17 +183,13 @@ bool computes(const Tensor* node) {
 
 bool depends_on_width(const Tensor* node) {
     if (node->op == Op::MulMat) return node->op_params[1] != kHadamardHint;
-    const auto is_its = [&](const Borrowed& borrowed) { return borrowed.op == node->op; };
-    if (std::any_of(std::begin(kBorrowed), std::end(kBorrowed), is_its)) return is_masked_soft_max(node);
-    return std::find(std::begin(kRowByRow), std::end(kRowByRow), node->op) == std::end(kRowByRow);
+    return borrowed_index(node) == kBorrowedCount || is_masked_soft_max(node);
 }
 
 std::unique_ptr<Job> borrowed_job(Tensor* node, int threads) {
-    for (int i = 0; i < kBorrowedCount; i++) {
-        if (kBorrowed[i].op == node->op && node->src[0]->type == Type::F32 && !is_masked_soft_max(node))
-            return std::make_unique<BorrowedJob>(ggml.forward[i], node, threads);
-    }
-    return nullptr;
+    const int index = borrowed_index(node);
+    if (index == kBorrowedCount || !has_plain_types(node) || is_masked_soft_max(node)) return nullptr;
+    return std::make_unique<BorrowedJob>(ggml.forward[index], node, threads);
 }
 
 }  // namespace edgespec
