@@ -32,6 +32,8 @@ class Feed(NamedTuple):
     tokens: Sequence[int]  # that are appended to the slot
     outputs: int
     branches: Sequence[Branch] = ()
+    # A recurrent state can be cut back to just before the first token with logits, or to this length if that is less.
+    committed: int | None = None
 
     @property
     def width(self) -> int:

@@ -14,6 +14,7 @@ from edgespec.llama import adapters, long_rope, runtime
 from edgespec.llama.attached import Attached
 from edgespec.llama.cache.sequences import MAX_BRANCHES, BatchToken, Sequences
 from edgespec.llama.cache.slot import LlamaSlot
+from edgespec.llama.cache.states import States, StockStates
 from edgespec.llama.cache.traits import traits_of
 from edgespec.llama.files.header import Header
 from edgespec.llama.files.model_file import load_model
@@ -62,6 +63,7 @@ class LlamaModel:
             self._resources = resources.pop_all()
         self.vocabulary = Vocabulary(llama_cpp.llama_model_get_vocab(self.model), file.tokens)
         self.cache = traits_of(self.model, llama_cpp.llama_n_rs_seq(self.context))
+        self.states: States | None = None if self.cache.can_fork else StockStates(self.context)
         self.window: int = llama_cpp.llama_model_n_swa(self.model)
         self.kernels = self.attached.name
         self.attached.follow(llama_cpp.llama_get_memory(self.context))
@@ -130,7 +132,8 @@ class LlamaModel:
         self._sequences = Sequences(llama_cpp.llama_get_memory(self.context), count, bool(window), self.window_cache)
         traces = (Trace(self.context_size, self._taps.width) if self._taps else None for _ in range(count))
         self.slots: list[LlamaSlot] = [
-            LlamaSlot(self, number, self.context, self._sequences, window, trace) for number, trace in enumerate(traces)
+            LlamaSlot(self, number, self.context, self._sequences, window, trace, self.states)
+            for number, trace in enumerate(traces)
         ]
 
     def _decode(self, batch: list[BatchToken], cancelled: Callable[[], bool] | None) -> None:

@@ -50,6 +50,10 @@ class Placement:
     def cache_size(self) -> int:
         return self.context_size + self.extra_cells
 
+    @property
+    def on_our_kernels(self) -> bool:
+        return bool(self.kernels) and not self.offloaded_layers
+
 
 def model_params(placement: Placement) -> Any:  # noqa: ANN401 - a ctypes structure
     params = llama_cpp.llama_model_default_params()

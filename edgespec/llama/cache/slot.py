@@ -1,32 +1,35 @@
 """One text in a llama.cpp context's KV cache: cutting it, sharing its prefix, and copying it out and back."""
 
-import ctypes
 import mmap
 from collections.abc import Sequence
 
 import llama_cpp
 
 from edgespec.llama.cache.sequences import Sequences
+from edgespec.llama.cache.states import States as RecurrentStates
+from edgespec.llama.cache.states import as_bytes, new_buffer
 from edgespec.llama.heads.trace import Trace
 from edgespec.model import Branch, Feed, Logits, Model, SavedSlot, Slot, States, shared_length
-
-RECURRENT_PART = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-
-
-def as_bytes(state: mmap.mmap) -> "ctypes.Array[ctypes.c_uint8]":
-    return (ctypes.c_uint8 * len(state)).from_buffer(state)
 
 
 class LlamaSlot(Slot):
     def __init__(
-        self, model: Model, number: int, context: int, sequences: Sequences, window: int, trace: Trace | None
+        self,
+        model: Model,
+        number: int,
+        context: int,
+        sequences: Sequences,
+        window: int,
+        trace: Trace | None,
+        states: RecurrentStates | None,
     ) -> None:
         super().__init__(model, number)
         self._context, self._sequences, self._window, self.trace = context, sequences, window, trace
+        self._states = states
         self.is_unsettled = False  # whether the KV cache may hold more than `tokens`, after an error or Ctrl-C
         self._first = 0  # of its tokens whose cells the layers with a sliding window still have
         self._least = 0  # that it can be cut to, short of emptying it: the next token needs a whole window
-        self._checkpoint: tuple[int, ctypes.Array[ctypes.c_uint8]] | None = None
+        self._checkpoint: tuple[int, mmap.mmap] | None = None
 
     def feed(self, tokens: Sequence[int], outputs: int, branches: Sequence[Branch] = ()) -> Logits:
         if self.is_unsettled:  # settling a recurrent state may lose tokens
@@ -47,11 +50,10 @@ class LlamaSlot(Slot):
         super().truncate(length)
         if self._checkpoint and self._checkpoint[0] > len(self.tokens):
             self._checkpoint = None
-        # Only a recurrent model refuses a cut, and it has no other slot.
-        if not (self._sequences.cut(self.number, len(self.tokens)) or self._return_to_checkpoint()):
+        if not (self._cut(len(self.tokens)) or self._return_to_checkpoint()):  # only a recurrent state refuses
             super().truncate(0)
             self._checkpoint = None
-            self._sequences.clear()
+            self._cut(0)
         self._sequences.drop_before(self.number, self._first)
         if self.trace:
             self.trace.cut(len(self.tokens))
@@ -61,6 +63,8 @@ class LlamaSlot(Slot):
         lost, branch = feed.way_to(row)
         start, self.is_unsettled = len(self.tokens) - lost, True
         super().truncate(start)
+        if self._states:
+            self._states.keep_branch(feed, row)
         self._sequences.keep_branch(self.number, row - feed.outputs, start, start + len(branch))
         if self.trace:
             self.trace.take_branch(self.tokens + branch, start)
@@ -68,7 +72,7 @@ class LlamaSlot(Slot):
         self.is_unsettled = False
 
     def can_cut_to(self, length: int) -> bool:
-        return length >= self._least and (self.model.cache.max_rollback is None or length == len(self.tokens))
+        return length >= max(self._least, self._states.least(self.number, len(self.tokens)) if self._states else 0)
 
     def reach(self, length: int) -> int:
         return super().reach(length) or (
@@ -100,12 +104,9 @@ class LlamaSlot(Slot):
                 slot.settle()
 
     def checkpoint(self) -> None:
-        if self.model.cache.max_rollback is None:
-            return
-        size = llama_cpp.llama_state_seq_get_size_ext(self._context, self.number, RECURRENT_PART)
-        state = (ctypes.c_uint8 * size)()
-        saved = llama_cpp.llama_state_seq_get_data_ext(self._context, state, size, self.number, RECURRENT_PART) == size
-        self._checkpoint = (len(self.tokens), state) if saved and not self.is_unsettled else None
+        if self._states:
+            state = None if self.is_unsettled else self._states.copy(self.number, len(self.tokens))
+            self._checkpoint = (len(self.tokens), state) if state else None
 
     def states_before_last(self, text: list[int]) -> States | None:
         return self.trace.before_last(text, shared_length(self.tokens, text), len(self.tokens)) if self.trace else None
@@ -118,13 +119,13 @@ class LlamaSlot(Slot):
         self.settle()
         size = llama_cpp.llama_state_seq_get_size(self._context, self.number)
         try:
-            state = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            state = new_buffer(size)
             hidden = self.trace.rows[: len(self.tokens)].copy() if self.trace else None
         except (OSError, MemoryError):
             return None
         # Of a sliding window's layers, llama.cpp saves only what the next token will see.
         has_lost_cells = bool(self._least) or 0 < self._window <= len(self.tokens)
-        can_be_cut = self.model.cache.max_rollback is None and not has_lost_cells
+        can_be_cut = not self._states and not has_lost_cells
         written = llama_cpp.llama_state_seq_get_data(self._context, as_bytes(state), size, self.number)
         return SavedSlot(self.tokens.copy(), state, hidden, can_be_cut, self.scope.salt) if written == size else None
 
@@ -145,10 +146,13 @@ class LlamaSlot(Slot):
             self.is_unsettled = False
             self.model.expect(self.tokens)
 
+    def _cut(self, length: int) -> bool:
+        is_cut = not self._states or self._states.cut(self.number, length)
+        return is_cut and self._sequences.cut(self.number, length)
+
     def _return_to_checkpoint(self) -> bool:
-        if not self._checkpoint:
+        if not (self._states and self._checkpoint):
             return False
         length, state = self._checkpoint
         super().truncate(length)
-        restored = llama_cpp.llama_state_seq_set_data_ext(self._context, state, len(state), self.number, RECURRENT_PART)
-        return bool(restored) and self._sequences.cut(self.number, length)  # a hybrid's keys and values remain to cut
+        return self._states.load(self.number, length, state) and self._sequences.cut(self.number, length)
