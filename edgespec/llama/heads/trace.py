@@ -70,6 +70,18 @@ class Trace:
         if length <= self._start:
             self._branches = {}
 
+    def share(self, source: "Trace", length: int) -> None:
+        self.rows[:length] = source.rows[:length]
+
+    def saved_size(self, length: int) -> int:
+        return self.rows[:length].nbytes
+
+    def save(self, length: int) -> States:
+        return self.rows[:length].copy()
+
+    def restore(self, rows: States) -> None:
+        self.rows[: len(rows)] = rows
+
     def take_branch(self, text: list[int], start: int) -> bool:
         """Fills in the text's rows from `start` on, and says whether the last pass scored them all as a branch."""
         for position in range(start, len(text)):
