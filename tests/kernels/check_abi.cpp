@@ -60,6 +60,9 @@ FIELD(ComputeParams, ggml_compute_params, ith); FIELD(ComputeParams, ggml_comput
 FIELD(ComputeParams, ggml_compute_params, wsize); FIELD(ComputeParams, ggml_compute_params, wdata);
 FIELD(ComputeParams, ggml_compute_params, use_ref);
 
+FIELD_AT(TypeTraits, block_size, ggml_type_traits, blck_size); FIELD(TypeTraits, ggml_type_traits, to_float);
+FIELD_AT(TypeTraits, block_bytes, ggml_type_traits, type_size);
+
 METHOD(Registry, ggml_backend_reg, get_proc_address);
 METHOD(Device, ggml_backend_device, init_backend);
 

@@ -4,6 +4,8 @@
 //
 // Each lane sums its own columns in order, and the lanes are then added in a fixed order. So a result does not depend
 // on which rows and tokens are computed beside it.
+//
+// A matrix of any other type becomes F32 first, a few rows and a span of columns at a time, once for all tokens.
 #pragma once
 
 namespace edgespec {
@@ -65,8 +67,37 @@ __attribute__((flatten)) void multiply_floats_of(const FloatMatrix& matrix, cons
     }
 }
 
+// Adds the share of four rows' span of columns from `first` on to totals[token][row].
+inline void add_span(const FloatMatrix& matrix, int64_t row, int rows, int64_t first, const float* const* inputs,
+                     int tokens, float (*totals)[4]) {
+    const int64_t columns = matrix.columns - first < kDequantizedColumns ? matrix.columns - first : kDequantizedColumns;
+    const uint8_t* blocks = matrix.data + row * matrix.row_stride + first / kDequantizedColumns * matrix.span_bytes;
+    alignas(64) float weights[4][kDequantizedColumns];
+    for (int r = 0; r < rows; r++) matrix.dequantize(blocks + r * matrix.row_stride, weights[r], columns);
+
+    float shares[kMaxTokens][4], *outputs[kMaxTokens];
+    const float* spans[kMaxTokens];
+    for (int t = 0; t < tokens; t++) spans[t] = inputs[t] + first, outputs[t] = shares[t];
+    const FloatMatrix span = {Type::F32, rows, columns, reinterpret_cast<uint8_t*>(weights), sizeof weights[0]};
+    multiply_floats_of<Type::F32>(span, spans, tokens, {outputs, 0, rows});
+    for (int t = 0; t < tokens; t++) {
+        for (int r = 0; r < rows; r++) totals[t][r] += shares[t][r];
+    }
+}
+
+void multiply_dequantized(const FloatMatrix& matrix, const float* const* inputs, int tokens, const Output& out) {
+    for (int64_t row = out.first_row, end = row + out.rows; row < end; row += 4) {
+        const int rows = end - row < 4 ? int(end - row) : 4;
+        float totals[kMaxTokens][4] = {};
+        for (int64_t first = 0; first < matrix.columns; first += kDequantizedColumns)
+            add_span(matrix, row, rows, first, inputs, tokens, totals);
+        for (int t = 0; t < tokens; t++) __builtin_memcpy(out.tokens[t] + row, totals[t], 4 * rows);
+    }
+}
+
 void multiply_floats(const FloatMatrix& matrix, const float* const* inputs, int tokens, const Output& out) {
-    (matrix.type == Type::F32   ? multiply_floats_of<Type::F32>
+    (matrix.dequantize          ? multiply_dequantized
+     : matrix.type == Type::F32 ? multiply_floats_of<Type::F32>
      : matrix.type == Type::F16 ? multiply_floats_of<Type::F16>
                                 : multiply_floats_of<Type::BF16>)(matrix, inputs, tokens, out);
 }

@@ -29,6 +29,7 @@ const char* resolve(void* library, void* cpu_library) {
     find(cpu_buffer_type, "ggml_backend_cpu_buffer_type");
     find(extra_buffer_types, "_Z39ggml_backend_cpu_get_extra_buffer_typesv");
     find(ggml.nbytes, "ggml_nbytes");
+    find(ggml.type_traits, "ggml_get_type_traits");
     find(ggml.is_host, "ggml_backend_buffer_is_host");
     find(ggml.layer_ids, "_ZNK14llama_kv_cache13get_layer_idsEv");
     find(ggml.key_storage, "_ZNK14llama_kv_cache13get_k_storageEi");

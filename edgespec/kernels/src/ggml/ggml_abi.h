@@ -176,6 +176,14 @@ struct Cells {
     std::vector<int32_t> pos;
 };
 
+struct TypeTraits {
+    const char* name;
+    int64_t block_size, interleave;
+    size_t block_bytes;
+    bool is_quantized;
+    void (*to_float)(const void* blocks, float* out, int64_t count);  // null for F32 and for integers
+};
+
 using Forward = void (*)(const ComputeParams*, Tensor*);
 
 // Small operations that keep ggml's own code, but run in our schedule. None of them has a barrier inside, and each
@@ -231,6 +239,7 @@ struct Library {
     BufferType* cpu_buffer_type;
     std::vector<BufferType*>* extra_buffer_types;
     size_t (*nbytes)(const Tensor*);
+    const TypeTraits* (*type_traits)(Type);
     bool (*is_host)(Buffer*);  // false for a device's memory, and for weights that someone has repacked
     Forward forward[kBorrowedCount];
     // Methods of llama_kv_cache, and of llama_kv_cache_iswa, which holds two of those.

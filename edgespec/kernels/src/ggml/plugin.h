@@ -34,5 +34,9 @@ const int32_t* cell_positions(const abi::Memory* memory, const abi::Tensor* keys
 // Whether a tensor, which may be null, is in our buffer.
 bool is_packed(const abi::Tensor* tensor);
 PackedMatrix packed_matrix(const abi::Tensor* tensor, const Isa& isa);
+// Whether a tensor, or a view, has rows in plain memory that can be read as floats, whatever its type.
+bool has_readable_rows(const abi::Tensor* tensor);
+// The first slice of such a tensor.
+FloatMatrix float_matrix(const abi::Tensor* tensor);
 
 }  // namespace edgespec

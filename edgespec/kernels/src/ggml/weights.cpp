@@ -50,13 +50,15 @@ Buffer* alloc_lazily(BufferType* type, size_t size) {
 }
 
 // ggml's own function lists the buffer types only once, so a model that the host program loaded first would hide ours.
+// A model on our kernels is offered no other: what we do not pack must stay as the file has it, for us to read.
 BufferType** list_extra_types(Device*) {
+    static BufferType* ours[] = {&packed_type, nullptr};
     static std::vector<BufferType*> types = [] {
         std::vector<BufferType*> all = *ggml.extra_buffer_types;
         all.push_back(nullptr);
         return all;
     }();
-    return types.data();
+    return loading ? ours : types.data();
 }
 
 void* get_proc_address(Registry* registry, const char* name) {
@@ -82,6 +84,8 @@ Buffer* alloc_packed(BufferType*, size_t size) {
     return buffer;
 }
 
+bool is_readable(Type type) { return is_float(type) || ggml.type_traits(type)->to_float; }
+
 struct Offer : ExtraBufferType {
     bool supports_op(Device*, const Tensor* op) override {
         // A weight with no data yet is on offer. One with data was taken, and this is a graph that uses it. Were we
@@ -90,10 +94,11 @@ struct Offer : ExtraBufferType {
         if (std::any_of(std::begin(op->src), std::end(op->src), is_taken)) return true;
         const Tensor* weight = op->src[0];
         if (!loading || !is_packed(weight)) return false;
-        loading->matrices += is_float(weight->type) && (op->op == Op::MulMat || op->op == Op::MulMatId);
-        if (format_of(weight->type) < 0) return false;
         // Packing the embeddings lets a model with a tied output matrix keep one copy.
-        return is_packed_product(op) || (is_packed_lookup(op) && std::strcmp(weight->name, "token_embd.weight") == 0);
+        const bool is_embedding = is_packed_lookup(op) && std::strcmp(weight->name, "token_embd.weight") == 0;
+        if (format_of(weight->type) >= 0 && (is_packed_product(op) || is_embedding)) return true;
+        loading->matrices += is_readable(weight->type) && (op->op == Op::MulMat || op->op == Op::MulMatId);
+        return false;
     }
 
     void* get_tensor_traits(const Tensor*) override { return nullptr; }  // backend.cpp runs our operations
@@ -106,6 +111,21 @@ bool is_packed(const Tensor* tensor) { return tensor && tensor->buffer && tensor
 PackedMatrix packed_matrix(const Tensor* tensor, const Isa& isa) {
     const int64_t* ne = tensor->ne;
     return {format_of(tensor->type), ne[1], ne[0], isa.tile_rows, static_cast<uint8_t*>(tensor->data), ne[2]};
+}
+
+bool has_readable_rows(const Tensor* tensor) {
+    return is_readable(tensor->type) && tensor->nb[0] == ggml.type_traits(tensor->type)->block_bytes &&
+           tensor->buffer && ggml.is_host(tensor->buffer);
+}
+
+FloatMatrix float_matrix(const Tensor* tensor) {
+    const uint8_t* data = static_cast<const uint8_t*>(tensor->data);
+    FloatMatrix matrix = {tensor->type, tensor->ne[1], tensor->ne[0], data, tensor->nb[1]};
+    if (is_float(tensor->type)) return matrix;
+    const TypeTraits& traits = *ggml.type_traits(tensor->type);
+    matrix.dequantize = traits.to_float;
+    matrix.span_bytes = kDequantizedColumns / traits.block_size * traits.block_bytes;
+    return matrix;
 }
 
 void install_weights() {

@@ -42,12 +42,18 @@ struct MatrixKernels {
     void (*read_row)(Tile tile, int64_t blocks, int row, float* out);
 };
 
-// A matrix of F32, F16 or BF16, in rows as the file has them.
+// Turns `count` weights, which are whole blocks of their type, into floats.
+using Dequantize = void (*)(const void* blocks, float* out, int64_t count);
+constexpr int kDequantizedColumns = 1024;  // of a row at a time; a multiple of every type's block
+
+// A matrix in rows as the file has them: of F32, F16 or BF16, or of any other type with a function that makes floats.
 struct FloatMatrix {
     Type type;
     int64_t rows, columns;
     const uint8_t* data;
     size_t row_stride;
+    Dequantize dequantize = nullptr;
+    size_t span_bytes = 0;  // of kDequantizedColumns weights
 };
 
 // The keys or the values of a layer, F16 or Q8_0.
