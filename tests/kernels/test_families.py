@@ -17,7 +17,7 @@ from edgespec.llama.files.header import Header
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 136).tolist()  # a pass of each width from 1 to 16
 WITH_STATE = ["recurrent", "hybrid", "lfm2moe"]  # a recurrent one, or a convolution's
-MIXTURES = ["q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_0", "q5_1"]
+MIXTURES = ["q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_0", "q5_1", "tq2_0"]
 UNMIXED = ["mxfp4", "f16", "bf16", "f32"]
 FLOAT_ERROR = 0.002  # allowed where the stock kernels round no activations at all, as with F32 weights
 
@@ -120,14 +120,6 @@ def test_speculation_leaves_the_text_of_experts_alone(tiny, engine, kernels, fam
     assert drafted.tokens == plain.tokens
     for reply in (plain, drafted):
         assert (reply.stats.kernels, reply.stats.batch_invariant) == (kernels.chosen_set(), True)
-
-
-@pytest.mark.parametrize("family", ["llama", "experts"])
-def test_other_types_run_outside_the_guarantee_and_the_statistics_say_so(tiny, engine, load, kernels, family):
-    path = file_of_type(tiny, family, "tq2_0")  # its output matrix is Q6_K, so both kinds of kernels run
-    assert error(logits_of(load(path, kernels), 7), logits_of(load(path, None), 7)) < 0.1
-    reply = ask(engine(path, threads=1), "hello", PLAIN, max_tokens=3)
-    assert (reply.stats.kernels, reply.stats.batch_invariant) == (kernels.chosen_set(), False)
 
 
 def test_an_f16_file_runs_on_our_kernels(tiny, engine, kernels):

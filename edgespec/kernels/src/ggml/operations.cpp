@@ -101,17 +101,11 @@ bool is_packed_lookup(const Tensor* node) {
            elements(node->src[1]) == node->src[1]->ne[0];
 }
 
-bool is_float_product(const Tensor* node) {
-    const Tensor* matrix = node->src[0];
-    return is_product(node) && is_float(matrix->type) && matrix->nb[0] == (matrix->type == Type::F32 ? 4 : 2) &&
-           matrix->buffer && ggml.is_host(matrix->buffer);
-}
+bool is_float_product(const Tensor* node) { return is_product(node) && has_readable_rows(node->src[0]); }
 
 FloatProduct float_product(const Tensor* node) {
     const Tensor* matrix = node->src[0];
-    return {{matrix->type, matrix->ne[1], matrix->ne[0], static_cast<const uint8_t*>(matrix->data), matrix->nb[1]},
-            rows_of<const uint8_t>(matrix),
-            rows_of<const float>(node->src[1]),
+    return {float_matrix(matrix), rows_of<const uint8_t>(matrix), rows_of<const float>(node->src[1]),
             rows_of<float>(node)};
 }
 

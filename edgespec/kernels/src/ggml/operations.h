@@ -31,7 +31,7 @@ bool is_packed_product(const abi::Tensor* node);
 // Rows of a packed matrix, by their numbers.
 bool is_packed_lookup(const abi::Tensor* node);
 
-// The same product with floats, which need not be weights.
+// The same product with a matrix of any type that is read where it lies, as floats. It need not be weights.
 bool is_float_product(const abi::Tensor* node);
 FloatProduct float_product(const abi::Tensor* node);
 
