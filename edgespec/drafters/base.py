@@ -7,6 +7,7 @@ from typing import NamedTuple
 from edgespec.chat.prompt import Prompt
 from edgespec.errors import EdgespecError
 from edgespec.model import Logits, Slot
+from edgespec.sampling.places import Ids
 from edgespec.sampling.sampler import Distribution, NoChoiceError, Sampler
 
 Path = tuple[int, ...]  # drafted tokens that follow the committed text
@@ -30,6 +31,7 @@ class Question(NamedTuple):
     path: Path
     sampler: Sampler
     margin: float  # the chance of reaching the node, in multiples of the chance at which a step of this drafter pays
+    companions: tuple[Path, ...] = ()  # further nodes of the tree that are worth a place in the same step
 
 
 class Drafter(ABC):
@@ -42,6 +44,7 @@ class Drafter(ABC):
     # The work of one guess, as a share of a pass of the target. It stands in until guesses have been timed.
     # A drafter of size 0 is asked at every node; any other only where its guess is likely to pay.
     size = 0.0
+    nodes_in_a_step = 1  # of one request's tree, that `prepare` can score in one pass
     # A fallback knows little that a costly drafter does not, and is left out while one of those is at work.
     is_fallback = False
     # What its `guess` may raise. That drops a costly drafter from the request, and ends the request of any other.
@@ -101,11 +104,11 @@ class Drafter(ABC):
         """Is shown each pass: logits[i] is the target's after `text` and paths[i], whether that was accepted or not."""
 
 
-def guesses_from(logits: Logits, history: list[int], sampler: Sampler) -> Guesses:
-    """For a drafter that computes logits of its own."""
+def guesses_from(logits: Logits, history: list[int], sampler: Sampler, ids: Ids | None = None) -> Guesses:
+    """For a drafter that computes logits of its own, for all tokens or for those `ids`."""
     if sampler.coupled:
-        return modest_guesses(*sampler.preferences(logits, history))
-    drawn = sampler.distribution(logits, history)
+        return modest_guesses(*sampler.preferences(logits, history, ids=ids))
+    drawn = sampler.distribution(logits, history, ids)
     return modest_guesses(drawn.ids[:CANDIDATES].tolist(), drawn.probs[:CANDIDATES].tolist(), drawn)
 
 

@@ -135,9 +135,9 @@ class Footprint:
         return Footprint(self.weights + other.weights, self.cache + other.cache, self.scratch + other.scratch)
 
 
-def head_cells(placement: Placement) -> int:
-    """A head has few layers, so each slot gets a whole context. A block may reach past the end of one."""
-    return placement.slots * placement.context_size + MAX_OUTPUTS
+def head_cells(file: Header, placement: Placement) -> int:
+    """A head has few layers, so each slot gets all that it may need. A block may reach past the end of a context."""
+    return placement.slots * head_formats.cells_of_a_slot(file, placement.context_size) + MAX_OUTPUTS
 
 
 def head_footprint(file: Header, placement: Placement) -> Footprint:
@@ -146,7 +146,7 @@ def head_footprint(file: Header, placement: Placement) -> Footprint:
         return Footprint(file.size)
     layers = file.count("nextn_predict_layers") or file.count("block_count")
     values = layers * max(head_formats.kv_heads(file), default=0) * sum(head_formats.head_sizes(file))
-    cells = 0 if file.architecture == head_formats.ASSISTANT else head_cells(placement) + CACHE_STEP
+    cells = 0 if file.architecture == head_formats.ASSISTANT else head_cells(file, placement) + CACHE_STEP
     logits = LOGIT_COPIES * MAX_OUTPUTS * file.vocab_size * ctypes.sizeof(ctypes.c_float)
     # Each layer for MTP has a context, with room for the keys and values of all.
     contexts = (cells and file.count("nextn_predict_layers")) or 1

@@ -1,5 +1,6 @@
 """DRY, "don't repeat yourself": penalises a token that would extend a repetition, the more the longer that is."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from edgespec.model import Logits
+from edgespec.sampling.places import Ids, locate
 from edgespec.settings import Sampling
 
 # For each token that has a breaker or its beginning: the tokens that would have to follow, for each such breaker.
@@ -29,13 +31,14 @@ def find_breakers(texts: Sequence[str], pieces: Sequence[bytes], encode: Callabl
     return dict(breakers)
 
 
-def penalize_repetitions(logits: Logits, window: Sequence[int], settings: Sampling, breakers: Breakers) -> Logits:
+def penalize_repetitions(logits: Logits, window: Sequence[int], settings: Sampling, breakers: Breakers, ids: Ids | None = None) -> Logits:
     lengths = repetitions(window, min(since_breaker(window, breakers), LONGEST_REPETITION))
     logits = logits.copy()
-    for token, length in lengths.items():
-        if length >= settings.dry_allowed_length and token < len(logits) and () not in breakers.get(token, ()):
+    found, places = locate(lengths, logits, ids)
+    for (token, length), place in zip(itertools.compress(lengths.items(), found), places, strict=True):
+        if length >= settings.dry_allowed_length and () not in breakers.get(token, ()):
             growth = (length - settings.dry_allowed_length) * math.log(settings.dry_base)
-            logits[token] -= settings.dry_multiplier * math.exp(min(growth, math.log(LARGEST_PENALTY)))
+            logits[place] -= settings.dry_multiplier * math.exp(min(growth, math.log(LARGEST_PENALTY)))
     return logits
 
 

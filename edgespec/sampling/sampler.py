@@ -1,4 +1,7 @@
-"""From logits to probabilities and tokens, the same way for target and draft."""
+"""From logits to probabilities and tokens, the same way for target and draft.
+
+Where a function takes `ids`, the logits may be those of a shortlist alone; see places.py.
+"""
 
 import functools
 import math
@@ -14,10 +17,10 @@ from numpy.typing import NDArray
 from edgespec.errors import EdgespecError
 from edgespec.model import Logits
 from edgespec.sampling.dry import Breakers, penalize_repetitions
+from edgespec.sampling.places import Ids, locate
 from edgespec.settings import Sampling
 
 BANNED = -1e9  # as a bias. It is finite, so that a grammar can still force such a token
-Ids = NDArray[np.intp]
 Probs = NDArray[np.float64]
 Mask = NDArray[np.bool_]  # for each token, whether it may come
 Ranking = tuple[list[int], list[float]]  # a few tokens, the likeliest first, and their probabilities
@@ -91,25 +94,29 @@ def recent(history: Sequence[int], count: int) -> Sequence[int]:
     return history if count < 0 else history[max(0, len(history) - count) :]
 
 
-def penalize(logits: Logits, history: Sequence[int], settings: Sampling) -> Logits:
+def penalize(logits: Logits, history: Sequence[int], settings: Sampling, ids: Ids | None = None) -> Logits:
     if not has_penalties(settings):
         return logits
-    counts = Counter(token for token in recent(history, settings.repeat_last_n) if token < len(logits))
-    ids, logits = list(counts), logits.copy()
-    seen = logits[ids]
+    counts = Counter(recent(history, settings.repeat_last_n))
+    (found, places), logits = locate(counts, logits, ids), logits.copy()
+    seen = logits[places]
     seen = np.where(seen > 0, seen / settings.repeat_penalty, seen * settings.repeat_penalty)
-    logits[ids] = seen - np.array(list(counts.values())) * settings.frequency_penalty - settings.presence_penalty
+    repeats = np.array(list(counts.values()))[found]
+    logits[places] = seen - repeats * settings.frequency_penalty - settings.presence_penalty
     return logits
 
 
 def adjust(
-    logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None, breakers: Breakers | None = None
+    logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None, breakers: Breakers | None = None, ids: Ids | None = None
 ) -> Logits:
     """Penalties and a constraint."""
-    logits = penalize(logits, history, settings)
+    logits = penalize(logits, history, settings, ids)
     if settings.dry_multiplier:
-        logits = penalize_repetitions(logits, recent(history, settings.dry_penalty_last_n), settings, breakers or {})
-    return logits if allowed is None else np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+        window = recent(history, settings.dry_penalty_last_n)
+        logits = penalize_repetitions(logits, window, settings, breakers or {}, ids)
+    if allowed is None:
+        return logits
+    return np.where(allowed[: len(logits)] if ids is None else allowed.take(ids), logits, np.float32(-np.inf))
 
 
 def is_greedy(settings: Sampling) -> bool:
@@ -123,10 +130,10 @@ def best_token(logits: Logits) -> int:
     return best
 
 
-def favourites(logits: Logits, count: int) -> Ranking:
+def favourites(logits: Logits, count: int, ids: Ids | None = None) -> Ranking:
     """The best tokens, each with its share of their probability."""
-    ids = top_ids(logits, count)
-    return ranking(ids.tolist(), logits[ids].tolist())
+    best = top_ids(logits, count)
+    return ranking((best if ids is None else ids[best]).tolist(), logits[best].tolist())
 
 
 def ranking(tokens: list[int], scores: list[float]) -> Ranking:
@@ -144,9 +151,15 @@ def to_distribution(
     settings: Sampling,
     allowed: Mask | None = None,
     breakers: Breakers | None = None,
+    ids: Ids | None = None,
 ) -> Distribution:
-    """`adjust`, then top-n-sigma, top-k, typical-p, top-p, min-p, XTC and temperature, in llama.cpp's order."""
-    best = best_token(logits := adjust(logits, history, settings, allowed, breakers))
+    choices = truncated(adjust(logits, history, settings, allowed, breakers, ids), settings)
+    return choices if ids is None else Distribution(ids[choices.ids], choices.probs)
+
+
+def truncated(logits: Logits, settings: Sampling) -> Distribution:
+    """Top-n-sigma, top-k, typical-p, top-p, min-p, XTC and temperature, in llama.cpp's order."""
+    best = best_token(logits)
     if is_greedy(settings):
         return Distribution.certain(best)
     if settings.top_n_sigma > 0:
@@ -228,9 +241,9 @@ class Sampler:
         self._biased_ids = np.array(list(self._bias), np.intp)
         self._biases = np.array(list(self._bias.values()), np.float32)
 
-    def distribution(self, logits: Logits, history: Sequence[int]) -> Distribution:
-        logits = self._biased(logits, history)
-        choices = to_distribution(logits, history, self.settings, self._mask(logits, history), self._breakers)
+    def distribution(self, logits: Logits, history: Sequence[int], ids: Ids | None = None) -> Distribution:
+        logits = self._biased(logits, history, ids)
+        choices = to_distribution(logits, history, self.settings, self._mask(logits, history, ids), self._breakers, ids)
         return self._last_step(choices) if self._last_step else choices
 
     def allowed(self, history: Sequence[int]) -> Mask | None:
@@ -249,11 +262,11 @@ class Sampler:
         choices = self.distribution(logits, history)
         return int(choices.ids[self._noisy_scores(choices, len(history)).argmax() if len(choices.ids) > 1 else 0])
 
-    def preferences(self, logits: Logits, history: Sequence[int], count: int = RANKED) -> Ranking:
+    def preferences(self, logits: Logits, history: Sequence[int], count: int = RANKED, ids: Ids | None = None) -> Ranking:
         """A draft's view of what `choose` will give for the target: its own choice first, then the runners-up."""
         if is_greedy(self.settings):
-            return favourites(self._adjusted(logits, history), count)
-        return self._noisy_ranking(self.distribution(logits, history), len(history), count)
+            return favourites(self._adjusted(logits, history, ids), count, ids)
+        return self._noisy_ranking(self.distribution(logits, history, ids), len(history), count)
 
     def preferences_among(self, weights: Mapping[int, float], history: Sequence[int]) -> Ranking:
         """The same for a draft that only has a weight for each of a few tokens. The rejection rule has no noise."""
@@ -286,21 +299,24 @@ class Sampler:
         order = np.argsort(-scores)[:count]
         return ranking(choices.ids[order].tolist(), scores[order].tolist())
 
-    def _adjusted(self, logits: Logits, history: Sequence[int]) -> Logits:
-        logits = self._biased(logits, history)
-        return adjust(logits, history, self.settings, self._mask(logits, history), self._breakers)
+    def _adjusted(self, logits: Logits, history: Sequence[int], ids: Ids | None = None) -> Logits:
+        logits = self._biased(logits, history, ids)
+        return adjust(logits, history, self.settings, self._mask(logits, history, ids), self._breakers, ids)
 
-    def _mask(self, logits: Logits, history: Sequence[int]) -> Mask | None:
+    def _mask(self, logits: Logits, history: Sequence[int], ids: Ids | None) -> Mask | None:
+        """Narrowing needs all logits. A draft that does without only guesses a little worse."""
         allowed = self.allowed(history)
-        return self._narrow_mask(allowed, logits) if self._narrow_mask and allowed is not None else allowed
+        if self._narrow_mask and allowed is not None and ids is None:
+            return self._narrow_mask(allowed, logits)
+        return allowed
 
-    def _biased(self, logits: Logits, history: Sequence[int]) -> Logits:
+    def _biased(self, logits: Logits, history: Sequence[int], ids: Ids | None) -> Logits:
         if 0 <= len(history) - self.prompt_length < self.settings.min_tokens:
             logits = logits.copy()
-            logits[self._ends[self._ends < len(logits)]] += BANNED
+            logits[locate(self._ends, logits, ids)[1]] += BANNED
         if len(self._biases):
-            known, logits = self._biased_ids < len(logits), logits.copy()  # a draft may have fewer tokens
-            logits[self._biased_ids[known]] += self._biases[known]
+            (found, places), logits = locate(self._biased_ids, logits, ids), logits.copy()
+            logits[places] += self._biases[found]
         return logits
 
     def _noisy_scores(self, choices: Distribution, position: int) -> Probs:

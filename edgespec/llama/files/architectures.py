@@ -29,3 +29,5 @@ WITH_MTP = frozenset(
     qwen35 qwen35moe qwen3next qwen4exp step35 xing4_0
     """.split()
 )
+# Their layers for MTP keep a hybrid's memory, in which a token cannot belong to several sequences.
+WITH_UNFORKABLE_MTP = frozenset("glm5-next qwen4exp".split())

@@ -29,22 +29,24 @@ def as_row(state: States) -> object:
 
 
 class HeadContext:
-    """Sequence n follows slot n of the target. It must be closed before the target."""
+    """It must be closed before the target."""
 
     context_type = llama_cpp.LLAMA_CONTEXT_TYPE_DEFAULT
 
     def __init__(
-        self, file: Header, target: LlamaModel, placement: Placement, twin: "HeadContext | None" = None
+        self, file: Header, target: LlamaModel, placement: Placement, twin: "HeadContext | None" = None, lanes: int = 1
     ) -> None:
-        """It uses the weights of its `twin`, which must outlive it."""
+        """It uses the weights of its `twin`, which must outlive it. Each slot of the target gets `lanes` sequences."""
         placement = replace(placement, chunk=MAX_OUTPUTS, slots=len(target.slots))
         self.path = file.path
-        self.placement = replace(placement, extra_cells=head_cells(placement) - placement.context_size)
+        self.placement = replace(placement, context_size=head_cells(file, placement), extra_cells=0)
         self._vocab_size = file.vocab_size
         self._attached = Attached(placement, file.vocab_size)
         with ExitStack() as resources:
             params = context_params(self.placement, CacheTraits())
-            params.ctx_type, params.ctx_other, params.n_seq_max = self.context_type, target.context, placement.slots
+            params.ctx_type, params.ctx_other = self.context_type, target.context
+            params.n_seq_max = lanes * placement.slots
+            params.n_outputs_max = max(MAX_OUTPUTS, params.n_seq_max)  # as llama.cpp demands
             with self._attached.loading():
                 if twin:
                     self._model: int = twin._model
@@ -73,9 +75,9 @@ class HeadContext:
         resources.callback(llama_cpp.llama_model_free, model)
         return model
 
-    def _add_token(self, slot: int, token: int, position: int, wanted: bool) -> int:
+    def _add_token(self, sequence: int, token: int, position: int, wanted: bool) -> int:
         """To the batch. Returns its index there. A token of the target's padding has no embedding here."""
-        index: int = llama_cpp.llama_batch_ext_add_token(self._batch, slot, token if token < self._vocab_size else 0)
+        index: int = llama_cpp.llama_batch_ext_add_token(self._batch, sequence, token if token < self._vocab_size else 0)
         self._place(index, position, wanted)
         return index
 

@@ -10,6 +10,8 @@ from edgespec.model import MAX_OUTPUTS
 
 EAGLE, MEDUSA, DFLASH, ASSISTANT = "eagle3", "edgespec-medusa", "dflash", "gemma4-assistant"  # architectures
 USUAL_BLOCK = 16  # where a DFlash file names none
+PAIR_WINDOW = 2048  # pairs of a text that EAGLE's layer or one for MTP sees, at most; see pairs.py
+GUESSED_PAIRS = 96  # that it holds beyond those, at most
 
 
 class BlockKind(Enum):
@@ -40,6 +42,12 @@ def is_mtp_file(file: Header) -> bool:
 
 def is_head(file: Header) -> bool:
     return file.architecture in (EAGLE, MEDUSA, DFLASH, ASSISTANT) or is_mtp_file(file)
+
+
+def cells_of_a_slot(file: Header, context_size: int) -> int:
+    """In the KV cache of a head, or of a model's own layer for MTP."""
+    reads_pairs = file.architecture not in (DFLASH, ASSISTANT)
+    return min(context_size, PAIR_WINDOW) + GUESSED_PAIRS if reads_pairs else context_size
 
 
 def block_format(file: Header) -> BlockFormat:
