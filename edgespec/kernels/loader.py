@@ -29,6 +29,7 @@ class Attachment(ctypes.Structure):
         ("memory", ctypes.c_void_p),
         ("common_groups", ctypes.c_int),
         ("wanted_groups", ctypes.c_void_p),
+        ("only_fills_cache", ctypes.c_int),
     )
 
 

@@ -1,6 +1,7 @@
 """One context's use of our kernels, if it has them."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from edgespec.kernels.shortlist import Shortlist
 from edgespec.llama.placement import Placement
@@ -25,6 +26,17 @@ class Attached:
         """Lets attention add each text's cells in the order of their positions, wherever they lie in this KV cache."""
         if self._attachment:
             self._attachment.memory = memory
+
+    @contextmanager
+    def only_filling_cache(self, is_so: bool) -> Iterator[None]:
+        """A pass inside it, which must have no outputs, computes nothing but its keys and values."""
+        if self._attachment:
+            self._attachment.only_fills_cache = is_so
+        try:
+            yield
+        finally:
+            if self._attachment:
+                self._attachment.only_fills_cache = False
 
     def share_weights_of(self, other: "Attached") -> None:
         """Only a context on our kernels can read packed weights, and it gets them only if it has some."""

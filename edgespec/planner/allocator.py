@@ -23,7 +23,7 @@ from edgespec.drafters.base import Drafter
 from edgespec.planner.acceptance import Candidate
 from edgespec.planner.costs import MAX_WIDTH, Curve
 from edgespec.planner.draft_steps import DraftStepper
-from edgespec.planner.draft_worth import DraftPrices, steps_worth_taking
+from edgespec.planner.draft_worth import DraftPrices, Waiting, steps_worth_taking, with_companions
 from edgespec.planner.experience import TARGET, Experience
 from edgespec.planner.rebuilds import Shape
 from edgespec.planner.tree_builder import Forecast, Tip, TreeBuilder
@@ -160,12 +160,15 @@ class Allocator:
         """Adds a costly drafter's guesses, where they are expected to be worth their time."""
         costs = self._experience.costs[name]
         own = costs.curve(sum(len(tip.tree.round.text) for tip, _ in among))
-        padded = own.cheap_width(costs.rebuilds.seconds) if own and len(among) == 1 else 0
+        scores_trees = among[0][1].nodes_in_a_step > 1  # and so has better uses for a wide step than padding
+        padded = own.cheap_width(costs.rebuilds.seconds) if own and len(among) == 1 and not scores_trees else 0
         # Until it has been timed, a drafter costs what the target would at its size.
         curve, rate = (own, self._rate) if own else (self.curve, self._rate * among[0][1].size)
         prices = DraftPrices(costs, curve, rate, padded, self._experience.hit_rates[name].value, self._price())
         if not (steps := steps_worth_taking(among, prices)):
             return
+        if scores_trees:
+            steps = with_companions(steps, self._waiting(), prices)
         answers = self.stepper.ask(steps, costs, padded)
         for tip, _ in among:
             if guesses := answers.get(tip.tree.round):
@@ -173,6 +176,14 @@ class Allocator:
                 forecast.offers = {name: guesses, **forecast.offers}
                 forecast.candidates = self._experience.calibration.merge(forecast.offers)
                 forecast.consulted.append(name)
+
+    def _waiting(self) -> list[Waiting]:
+        """The offers that are likely to join and get followers. A token that is still to be drawn is not known."""
+        return [
+            Waiting(parent.tree.round, (*parent.node.path, candidate.token), -negated_chance)
+            for negated_chance, _, parent, candidate in sorted(self._frontier)
+            if -negated_chance > self._price() and parent.tree.places > 2 and not candidate.draft_probs
+        ]
 
     def _prune(self) -> None:
         """Cuts back to the best width, where nodes ran out before a step of the staircase had paid for itself."""

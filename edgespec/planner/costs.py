@@ -135,6 +135,11 @@ class Costs:
         self.rebuilds = Rebuilds()
         self.steps = 1.0  # passes that a drafter's guess has taken lately
 
+    @property
+    def has_timed_reading(self) -> bool:
+        """Whether the cost of a wide pass is known."""
+        return any(WIDE in curve.shape for curve in self.curves.values())
+
     def count_steps(self, steps: int) -> None:
         self.steps += (steps - self.steps) / MEMORY
 

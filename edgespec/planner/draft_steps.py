@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from edgespec.decoding.round import Round
 from edgespec.decoding.tree import Node
-from edgespec.drafters.base import Drafter, Guesses, Question
+from edgespec.drafters.base import Drafter, Guesses, Path, Question
 from edgespec.errors import EdgespecError
-from edgespec.planner.costs import Clock, Costs
+from edgespec.planner.costs import MAX_WIDTH, Clock, Costs
 from edgespec.planner.rebuilds import Shape
 
 PIECE = 64  # tokens of a backlog that a drafter reads at a time
@@ -21,9 +21,10 @@ class DraftStep(NamedTuple):
     node: Node
     unread: int  # tokens that the drafter must read first
     margin: float  # see Question
+    companions: tuple[Path, ...] = ()  # likewise
 
     def question(self) -> Question:
-        return Question(self.drafter, self.round.text, self.node.path, self.round.sampler, self.margin)
+        return Question(self.drafter, self.round.text, self.node.path, self.round.sampler, self.margin, self.companions)
 
 
 @dataclass(eq=False)
@@ -78,6 +79,7 @@ class DraftStepper:
             if not (count := step.drafter.read_ahead(text, PIECE)):
                 return unread if unread <= PIECE else None  # only its path is left, or else its KV cache is full
             seconds = costs.rebuilds.record(Shape(count, 0, 1), self.clock() - started)
-            costs.record(count, max(0, len(text) - unread + count), seconds)
+            if count > MAX_WIDTH:  # a shorter piece has no logits, and so says little about a step of its width
+                costs.record(count, max(0, len(text) - unread + count), seconds)
             unread = max(1, unread - count)
         return unread

@@ -5,12 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from edgespec.drafters.base import Drafter
+from edgespec.decoding.round import Round
+from edgespec.drafters.base import Drafter, Path
 from edgespec.planner.costs import Costs, Curve
-from edgespec.planner.draft_steps import DraftStep
+from edgespec.planner.draft_steps import PIECE, DraftStep
 from edgespec.planner.rebuilds import Shape
 from edgespec.planner.tree_builder import Tip
 
+SMALL = 0.25  # of the target's size: a drafter that is likely to pay
 LEAST_GAIN = 0.03  # tokens, of asking a drafter that knows its answer already
 USUAL_BACKLOG = 6  # tokens
 EXPECTED_REPLY = 128  # tokens still to come, at least, over which a drafter's catching up is spread
@@ -27,6 +29,14 @@ class DraftPrices(NamedTuple):
     padded: int  # a width to which a step is filled up
     hit_rate: float  # how often it is right where the free drafters are not
     node: float  # the price of one more token in the target's pass
+
+
+class Waiting(NamedTuple):
+    """A guess that has not joined its tree yet."""
+
+    round: Round
+    path: Path
+    chance: float
 
 
 def steps_worth_taking(among: Sequence[tuple[Tip, Drafter]], prices: DraftPrices) -> list[DraftStep]:
@@ -46,7 +56,9 @@ def steps_worth_taking(among: Sequence[tuple[Tip, Drafter]], prices: DraftPrices
             # Falling a few tokens behind happens again and again. A longer backlog is read once, for the reply.
             usual = min(unread, USUAL_BACKLOG)
             good_guesses_to_come = hit_rate * min(round.room, EXPECTED_REPLY + round.drafting.generated)
-            gain -= rate * (curve.seconds(unread) - curve.seconds(usual)) / max(1, good_guesses_to_come)
+            # Steps say little about the cost of reading, so a small drafter is let read until that has been timed.
+            if costs.has_timed_reading or drafter.size >= SMALL or unread <= PIECE:
+                gain -= rate * (curve.seconds(unread) - curve.seconds(usual)) / max(1, good_guesses_to_come)
             useful.append((gain, usual, step))
     useful.sort(key=lambda entry: -entry[0])
     gains = itertools.accumulate(gain for gain, _, _ in useful)
@@ -56,6 +68,24 @@ def steps_worth_taking(among: Sequence[tuple[Tip, Drafter]], prices: DraftPrices
         seconds = curve.seconds(width := max(width, padded)) + costs.rebuilds.cost(Shape(width, count, count))
         profits.append(gain - rate * costs.steps * seconds)
     return free + [step for _, _, step in useful[: profits.index(max(profits))]]
+
+
+def with_companions(steps: Sequence[DraftStep], waiting: Sequence[Waiting], prices: DraftPrices) -> list[DraftStep]:
+    """Widens the steps' pass by the waiting guesses, likeliest first, whose followers are worth one more place in it.
+
+    Where such a guess then joins its tree, its followers cost no step of their own.
+    """
+    _, curve, rate, _, hit_rate, node_price = prices
+    widened, width = {step.round: step for step in steps}, sum(bool(step.unread) for step in steps)
+    for round, path, chance in waiting:
+        step = widened.get(round)
+        if not step or not step.unread or len(step.companions) + 1 >= step.drafter.nodes_in_a_step:
+            continue
+        price = rate * (curve.seconds(width + 1) - curve.seconds(width))
+        if gain_of(chance, 0, hit_rate, node_price, rate * curve.seconds(1)) <= max(price, LEAST_GAIN):
+            break
+        widened[round], width = step._replace(companions=(*step.companions, path)), width + 1
+    return list(widened.values())
 
 
 def gain_of(chance: float, known: float, hit_rate: float, price: float, step_price: float) -> float:

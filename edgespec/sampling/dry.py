@@ -31,7 +31,9 @@ def find_breakers(texts: Sequence[str], pieces: Sequence[bytes], encode: Callabl
     return dict(breakers)
 
 
-def penalize_repetitions(logits: Logits, window: Sequence[int], settings: Sampling, breakers: Breakers, ids: Ids | None = None) -> Logits:
+def penalize_repetitions(
+    logits: Logits, window: Sequence[int], settings: Sampling, breakers: Breakers, ids: Ids | None = None
+) -> Logits:
     lengths = repetitions(window, min(since_breaker(window, breakers), LONGEST_REPETITION))
     logits = logits.copy()
     found, places = locate(lengths, logits, ids)

@@ -107,7 +107,12 @@ def penalize(logits: Logits, history: Sequence[int], settings: Sampling, ids: Id
 
 
 def adjust(
-    logits: Logits, history: Sequence[int], settings: Sampling, allowed: Mask | None, breakers: Breakers | None = None, ids: Ids | None = None
+    logits: Logits,
+    history: Sequence[int],
+    settings: Sampling,
+    allowed: Mask | None,
+    breakers: Breakers | None = None,
+    ids: Ids | None = None,
 ) -> Logits:
     """Penalties and a constraint."""
     logits = penalize(logits, history, settings, ids)
@@ -262,7 +267,9 @@ class Sampler:
         choices = self.distribution(logits, history)
         return int(choices.ids[self._noisy_scores(choices, len(history)).argmax() if len(choices.ids) > 1 else 0])
 
-    def preferences(self, logits: Logits, history: Sequence[int], count: int = RANKED, ids: Ids | None = None) -> Ranking:
+    def preferences(
+        self, logits: Logits, history: Sequence[int], count: int = RANKED, ids: Ids | None = None
+    ) -> Ranking:
         """A draft's view of what `choose` will give for the target: its own choice first, then the runners-up."""
         if is_greedy(self.settings):
             return favourites(self._adjusted(logits, history, ids), count, ids)

@@ -139,9 +139,9 @@ def test_requests_that_share_the_heads_pass_get_the_guesses_that_they_get_alone(
         Question(drafter_at(loaded, name, text, slot), text, (), GREEDY, 1.0) for slot, text in enumerate(texts)
     ]
     first, second = (questions[0].drafter.prepare(questions, 0) for _ in range(2))
-    assert name == "nextn" or (first >= 8 and second == 0)
+    assert first >= 8 and second == 0
     for drafter, text, *_ in questions:
-        assert name == "nextn" or drafter.unread(text, ()) == 0
+        assert drafter.unread(text, ()) == 0
         assert chances(drafter, text) == pytest.approx(chances(drafter_at(alone, name, text), text), rel=1e-3)
 
 

@@ -18,6 +18,7 @@ from tiny_models import write_model
 from edgespec.errors import EdgespecError
 from edgespec.llama.files.header import Header
 from edgespec.llama.files.quantize import quantize
+from edgespec.llama.heads.layer_head import Reading, Step
 from edgespec.machine import memory
 from edgespec.message import Message
 from edgespec.settings import TRAINED_KINDS, Speculation
@@ -141,12 +142,13 @@ def test_eagles_later_steps_in_training_are_those_of_a_real_draft(folder, engine
     ]
     loaded, tokens = engine(target.path, tmp_path / "head.gguf", parallel=1), example.tokens.tolist()
     loaded.slot.feed(tokens, 0)
-    head, last = loaded.models.speculator.drafters["eagle"]._head, 12
-    logits, state = head.read(0, tokens[: last + 1], 0, loaded.slot.states_before_last(tokens[: last + 1]))
+    head, last, guessed = loaded.models.speculator.drafters["eagle"]._head, 12, []
+    reading = Reading(0, tokens[: last + 1], loaded.slot.states_before_last(tokens[: last + 1]))
     for depth, ours in enumerate(steps):
+        [(logits, _, state)] = head.run([Step(reading, tuple(tokens[last + 1 : last + 1 + depth]), guessed)])
         fits = [correlation(any_step[last - 1 + depth], logits) for any_step in steps]
         assert correlation(ours[last - 1 + depth], logits) == max(fits) > 0.9, fits
-        logits, state = head.step(0, last + depth, tokens[last + 1 + depth], state)
+        guessed.append(state)
 
 
 def test_the_corpus_has_what_the_target_gives_alone_and_held_out_prompts_stay_out(folder, load, kernels):

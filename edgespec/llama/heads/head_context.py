@@ -77,7 +77,9 @@ class HeadContext:
 
     def _add_token(self, sequence: int, token: int, position: int, wanted: bool) -> int:
         """To the batch. Returns its index there. A token of the target's padding has no embedding here."""
-        index: int = llama_cpp.llama_batch_ext_add_token(self._batch, sequence, token if token < self._vocab_size else 0)
+        index: int = llama_cpp.llama_batch_ext_add_token(
+            self._batch, sequence, token if token < self._vocab_size else 0
+        )
         self._place(index, position, wanted)
         return index
 

@@ -136,7 +136,9 @@ class Layer(HeadContext):
         if depths[lane] < len(held.paths[lane]):
             llama_cpp.llama_memory_seq_rm(self._memory, first + lane, fork, -1)
         if depths[lane] < known:
-            llama_cpp.llama_memory_seq_cp(self._memory, first + depths.index(known), first + lane, fork, held.count + known)
+            llama_cpp.llama_memory_seq_cp(
+                self._memory, first + depths.index(known), first + lane, fork, held.count + known
+            )
         held.paths[lane], taken[lane] = path[:known], path
         return [
             Pair([first + lane], held.count + depth, path[depth], step.guessed[depth], is_guessed=True)

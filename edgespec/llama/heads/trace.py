@@ -59,7 +59,7 @@ class Trace:
         self._branches: dict[tuple[int, ...], States] = {}  # of that pass, by the tokens from its start
 
     def record(self, start: int, feed: Feed, states: States) -> None:
-        _, tokens, outputs, branches = feed
+        tokens, outputs, branches = feed.tokens, feed.outputs, feed.branches
         self.rows[start : start + len(tokens)] = states[: len(tokens)]
         paths = [tuple(tokens[:end]) for end in range(len(tokens) - outputs + 1, len(tokens) + 1)] if branches else []
         for branch in branches:

@@ -20,6 +20,7 @@ struct Attachment {
     // Both fields are set before the first pass.
     int common_groups;
     const uint8_t* wanted_groups;  // null to score everything
+    int only_fills_cache;          // set for a head's pass without outputs, whose states nobody reads either
 };
 
 // The model that this thread is loading or making a context for; null for one on the stock kernels.

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "compute/float_shortlist.h"
+#include "ggml/drafting.h"
 #include "ggml/operations.h"
 
 namespace edgespec {
@@ -24,10 +26,6 @@ bool is_sibling(const Tensor* node, const Tensor* other) {
 
 int64_t tokens_of(const Tensor* product) {
     return product->op == Op::MulMatId ? product->ne[2] : rows_of<float>(product).size();
-}
-
-bool is_output_matrix(const Tensor* weight) {
-    return std::strcmp(weight->name, "output.weight") == 0 || std::strcmp(weight->name, "token_embd.weight") == 0;
 }
 
 size_t activations_of(const Tensor* input) { return rows_of<float>(input).size() * (input->ne[0] / kBlock); }
@@ -86,6 +84,7 @@ void Program::rebuild(const Graph& graph) {
 
     std::vector<Tensor*> nodes;
     std::copy_if(graph.nodes, graph.nodes + graph.n_nodes, std::back_inserter(nodes), computes);
+    if (attachment_.only_fills_cache) keep_cache_writes(graph, nodes);
     for (const Tensor* node : nodes) {
         if (is_packed_product(node)) activations_.reserve(kMaxProducts * activations_of(node->src[1]));
     }
@@ -195,9 +194,8 @@ void Program::add_products(const std::vector<Tensor*>& nodes) {
                 {{bytes_of(input)}, {activations.bytes()}});
         }
         Product product = {matrix, activations, static_cast<float*>(node->data), matrix.rows};
-        const int64_t common_rows = int64_t(attachment_.common_groups) * kShortlistGroup;
-        if (attachment_.wanted_groups && common_rows < matrix.rows && is_output_matrix(node->src[0])) {
-            product.rows = common_rows;
+        if (has_shortlist(attachment_, node->src[0])) {
+            product.rows = int64_t(attachment_.common_groups) * kShortlistGroup;
             add(std::make_unique<ShortlistJob>(isa, product, attachment_.wanted_groups, threads),
                 {access.reads, {bytes_of(node)}});
         }
@@ -213,6 +211,8 @@ void Program::add_products(const std::vector<Tensor*>& nodes) {
 void Program::add_float_product(const Tensor* node) {
     const Isa& isa = *attachment_.isa;
     Access access = access_of(node);
+    if (const uint8_t* wanted = attachment_.wanted_groups; has_shortlist(attachment_, node->src[0]))
+        return add(std::make_unique<FloatShortlistJob>(isa, float_product(node), wanted, team_.capacity()), access);
     if (node->op == Op::MulMat)
         return add(std::make_unique<FloatJob>(isa, float_product(node), team_.capacity()), access);
     const RouteJob& routing = routing_of(node);
