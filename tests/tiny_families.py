@@ -1,57 +1,28 @@
 """The tensors and metadata of each family of tiny models. tiny_models.py writes them."""
 
-from dataclasses import dataclass, field
-
 from gguf import GGMLQuantizationType as Kind
+
+from scripts.standins import families, layers
+from scripts.standins.families import Family
+from scripts.standins.layers import Heads, Scan, norms, routing, without
 
 WIDTH, HEADS, HEAD_SIZE, KV_WIDTH, HIDDEN = 256, 4, 64, 128, 512
 
 
-@dataclass(frozen=True)
-class Family:
-    architecture: str
-    layers: list[dict]  # the shapes of each layer's tensors, in rotation
-    metadata: dict = field(default_factory=dict)
-    depth: int = 2  # the fewest layers that show all of its traits
-    width: int = WIDTH
-    tied: bool = False  # the embeddings are the output matrix too
-    outer: dict = field(default_factory=dict)  # the shapes of its own tensors outside the layers
-    kinds: dict = field(default_factory=dict)  # of the matrices whose type does not follow the file's
-    gains: dict = field(default_factory=dict)  # factors on some tensors' random values
-
-
 def attention(width=WIDTH, head_size=HEAD_SIZE, kv_heads=2):
-    return {
-        "attn_q.weight": (HEADS * head_size, width),
-        "attn_k.weight": (kv_heads * head_size, width),
-        "attn_v.weight": (kv_heads * head_size, width),
-        "attn_output.weight": (width, HEADS * head_size),
-    }
+    return layers.attention(width, Heads(HEADS, kv_heads, head_size))
 
 
 def feed_forward(width=WIDTH, hidden=HIDDEN):
-    return {"ffn_gate.weight": (hidden, width), "ffn_up.weight": (hidden, width), "ffn_down.weight": (width, hidden)}
+    return layers.feed_forward(width, hidden)
 
 
 def experts(count, width=WIDTH, hidden=HIDDEN):
-    stacked = {name.replace(".", "_exps."): (count, *shape) for name, shape in feed_forward(width, hidden).items()}
-    return {"ffn_gate_inp.weight": (count, width)} | stacked
-
-
-def routing(count, used, hidden):
-    return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": hidden}
-
-
-def norms(size, *names):
-    return {f"{name}.weight": (size,) for name in names}
+    return layers.experts(count, width, hidden)
 
 
 def with_biases(matrices):
     return matrices | {name.replace(".weight", ".bias"): shape[:-1] for name, shape in matrices.items()}
-
-
-def without(layer, *names):
-    return {name: shape for name, shape in layer.items() if name not in names}
 
 
 def gemma_layer(width, head_size, kv_heads, hidden):
@@ -74,41 +45,16 @@ NORMS = {"attn_norm.weight": (WIDTH,), "ffn_norm.weight": (WIDTH,)}
 HEAD_NORMS = {"attn_q_norm.weight": (HEAD_SIZE,), "attn_k_norm.weight": (HEAD_SIZE,)}
 POST_NORMS = {"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
 DENSE = NORMS | ATTENTION | FEED_FORWARD
-CONVOLUTION = {
-    "shortconv.conv.weight": (WIDTH, 3),
-    "shortconv.in_proj.weight": (3 * WIDTH, WIDTH),
-    "shortconv.out_proj.weight": (WIDTH, WIDTH),
-}
-MTP = {"nextn.eh_proj.weight": (WIDTH, 2 * WIDTH)} | {
-    f"nextn.{n}norm.weight": (WIDTH,) for n in ("e", "h", "shared_head_")
-}
-GATED_ATTENTION = (
-    ATTENTION
-    | HEAD_NORMS
-    | FEED_FORWARD
-    | {"attn_q.weight": (2 * WIDTH, WIDTH)}
-    | {"attn_norm.weight": (WIDTH,), "post_attention_norm.weight": (WIDTH,)}
-)
-DELTA_NET = (
-    FEED_FORWARD
-    | {"attn_norm.weight": (WIDTH,), "post_attention_norm.weight": (WIDTH,)}
-    | {"attn_qkv.weight": (3 * WIDTH, WIDTH), "attn_gate.weight": (WIDTH, WIDTH), "ssm_out.weight": (WIDTH, WIDTH)}
-    | {"ssm_conv1d.weight": (3 * WIDTH, 4), "ssm_dt.bias": (4,), "ssm_a": (4,), "ssm_norm.weight": (64,)}
-    | {"ssm_beta.weight": (4, WIDTH), "ssm_alpha.weight": (4, WIDTH)}
-)
+CONVOLUTION, MTP = layers.short_convolution(WIDTH, 3), layers.mtp(WIDTH)
+QWEN_NORMS, SCAN = norms(WIDTH, "attn_norm", "post_attention_norm"), Scan(4, 4, 64, 64)
+GATED_ATTENTION = layers.gated_attention(WIDTH, Heads(HEADS, 2, HEAD_SIZE)) | FEED_FORWARD | QWEN_NORMS
+DELTA_NET = FEED_FORWARD | QWEN_NORMS | layers.delta_net(WIDTH, SCAN)
 PHI = (
     NORMS
     | {"attn_qkv.weight": (WIDTH + 2 * KV_WIDTH, WIDTH), "attn_output.weight": (WIDTH, WIDTH)}
     | {"ffn_up.weight": (2 * HIDDEN, WIDTH), "ffn_down.weight": (WIDTH, HIDDEN)}
 )
-MAMBA = (
-    {"attn_norm.weight": (WIDTH,), "ssm_in.weight": (2 * HIDDEN, WIDTH), "ssm_out.weight": (WIDTH, HIDDEN)}
-    | {"ssm_conv1d.weight": (HIDDEN, 4), "ssm_conv1d.bias": (HIDDEN,), "ssm_x.weight": (64, HIDDEN)}
-    | {"ssm_dt.weight": (HIDDEN, 32), "ssm_dt.bias": (HIDDEN,), "ssm_a": (HIDDEN, 16), "ssm_d": (HIDDEN,)}
-)
-SHARED_EXPERT = {"ffn_gate_inp_shexp.weight": (WIDTH,)} | {
-    name.replace(".", "_shexp."): shape for name, shape in FEED_FORWARD.items()
-}
+SHARED_EXPERT = layers.shared_expert(WIDTH, HIDDEN)
 BIASED_ROUTING = experts(8, hidden=128) | {"exp_probs_b.bias": (8,)}
 
 WINDOW = {"attention.sliding_window": 24}
@@ -261,11 +207,7 @@ FAMILIES = {
         tied=True,
         outer={"rope_factors_long.weight": (24,), "rope_factors_short.weight": (24,)},
     ),
-    "recurrent": Family(
-        "mamba",
-        [MAMBA],
-        {"ssm.conv_kernel": 4, "ssm.inner_size": HIDDEN, "ssm.state_size": 16, "ssm.time_step_rank": 32},
-    ),
+    "recurrent": families.mamba(2, WIDTH, 16, 32),
     "hybrid": Family("lfm2", [NORMS | FEED_FORWARD | CONVOLUTION, DENSE | HEAD_NORMS], {"shortconv.l_cache": 3}),
     "lfm2moe": Family(
         "lfm2moe",
@@ -289,8 +231,8 @@ WITH_MTP = {
     "qwen35": Family(
         "qwen35",
         [DELTA_NET, GATED_ATTENTION, GATED_ATTENTION | MTP],
-        {"ssm.conv_kernel": 4, "ssm.inner_size": WIDTH, "ssm.state_size": 64, "ssm.time_step_rank": 4}
-        | {"ssm.group_count": 4, "full_attention_interval": 2}
+        SCAN.settings()
+        | {"full_attention_interval": 2}
         | {"rope.dimension_sections": [11, 11, 10, 0], "nextn_predict_layers": 1},
     ),
 }
