@@ -2,7 +2,8 @@
 
 compare.py    edgespec beside llama-server, or beside another version of itself
 measure/      how fast one part is
-check/        whether edgespec agrees with llama.cpp and Ollama, on their own material
+check/        whether edgespec agrees with llama.cpp and Ollama, on their own material, and with itself
+standins/     files that stand in for trained hybrids, and the writer of the tests' tiny models
 planner/      the planner on simulated machines
 release/      the wheels, the pin of llama.cpp, and the generated files that are committed
 

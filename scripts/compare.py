@@ -35,6 +35,7 @@ from edgespec.replies import Reply, Stats
 from edgespec.settings import KERNELS, Loading, Sampling, Speculation
 from edgespec.store.draft_kinds import method_of
 from scripts import head_guesses
+from scripts.check.speculation import SAMPLINGS
 from scripts.llama_server import SERVER_SETTINGS, command_for, post, serving
 from scripts.llama_source import source_folder
 
@@ -51,7 +52,6 @@ with edgespec.load(model, draft, edgespec.Loading(**loading)) as engine:
         speeds = reply.stats.tokens_per_second, reply.stats.prompt_tokens_per_second
         print(json.dumps([reply.tokens, *speeds]), flush=True)
 """
-SAMPLINGS = {"greedy": {"temperature": 0}, "seeded": {"temperature": 0.8, "seed": 1}}
 HEADS_PROMPT = "Write a function that merges two sorted lists, and then explain step by step why it takes linear time."
 
 
@@ -97,7 +97,7 @@ def release(args: argparse.Namespace) -> None:
     The exit status is 1 if any tokens differ.
     """
     target, drafts = files.find_models(args.model, args.draft)
-    prompts, pairs = bench_runs.read_prompts(args.prompts), defaultdict(list)
+    prompts, pairs = bench_runs.read_prompts(args.prompts)[: args.first], defaultdict(list)
     for repeat in range(args.repeats):  # new processes, because where a model lies in memory affects its speed
         with version(sys.executable, target, *drafts) as ours, version(args.python, target, *drafts) as theirs:
             if not repeat:
@@ -171,7 +171,7 @@ def decode(args: argparse.Namespace) -> None:
     target, _ = files.find_models(args.model)
     drafts = bench_runs.find_drafts(target, [args.draft])
     draft = drafts[0] if drafts else None
-    prompts = bench_runs.read_prompts(args.prompts)
+    prompts = bench_runs.read_prompts(args.prompts)[: args.first]
     if args.system:
         prompts = [replace(prompt, messages=(Message("system", args.system), *prompt.messages)) for prompt in prompts]
     sampling = Sampling(temperature=args.temp, max_tokens=args.max_tokens, seed=0)
@@ -267,6 +267,7 @@ def parse_arguments() -> argparse.Namespace:
     def add_replies(add: Callable[..., object]) -> None:
         add("model", help="a GGUF file or a catalog name")
         add("--prompts", type=Path, help="by default, the 14 of the headline")
+        add("--first", type=int, metavar="N", help="use only so many of the prompts")
         add("--max-tokens", type=int, default=128)
         add("--repeats", type=int, default=1)
 
