@@ -1,8 +1,9 @@
 """What the scheduler and the drafters need from a language model. llama/ implements it, and so do the tests' fakes."""
 
+import bisect
 import itertools
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -96,6 +97,20 @@ class Model(Protocol):
         """Has a model that scores only part of its vocabulary score these too, until its KV cache is emptied."""
 
 
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A copy of a recurrent state. It never changes, so slots and saved copies that begin with its text share it."""
+
+    length: int  # of that text
+    state: mmap.mmap
+    is_fork: bool = False  # whether it was taken because two texts were seen to part there
+
+
+def size_of(checkpoints: Iterable[Checkpoint]) -> int:
+    """In bytes. A shared one counts once."""
+    return sum(len(checkpoint.state) for checkpoint in set(checkpoints))
+
+
 @dataclass(eq=False)
 class SavedSlot:
     """A copy of a slot, outside the KV cache."""
@@ -105,14 +120,27 @@ class SavedSlot:
     hidden: States | None  # for a head
     can_be_cut: bool
     salt: str = ""
+    checkpoints: Sequence[Checkpoint] = ()  # the shortest first
+
+    @property
+    def checkpoint_lengths(self) -> list[int]:
+        return [checkpoint.length for checkpoint in self.checkpoints]
+
+    @property
+    def own_size(self) -> int:
+        """Its bytes, without the checkpoints."""
+        return len(self.state) + (0 if self.hidden is None else self.hidden.nbytes)
 
     @property
     def size(self) -> int:
-        return len(self.state) + (0 if self.hidden is None else self.hidden.nbytes)
+        return self.own_size + size_of(self.checkpoints)
 
 
 class Slot:
     """One text in a model's KV cache. This class keeps the books, and a subclass moves the real keys and values."""
+
+    has_state = False  # a recurrent one, which goes back further than the last pass only by a checkpoint
+    has_window = False  # a sliding one, whose older cells a saved copy lacks
 
     def __init__(self, model: Model, number: int) -> None:
         self.model, self.number = model, number
@@ -121,6 +149,9 @@ class Slot:
         # A label for each token's cell. Slots that share a prefix have the same labels there, and others nowhere.
         self.cells: list[int] = []
         self._labels = itertools.count(number << 48)
+        self.checkpoints: list[Checkpoint] = []  # the shortest first
+        self.places: Sequence[int] = ()  # lengths that later prompts are likely to share, the most valuable first
+        self.forks: set[int] = set()  # lengths that other texts were seen to share
 
     def feed(self, tokens: Sequence[int], outputs: int, branches: Sequence[Branch] = ()) -> Logits:
         """Reads any number of tokens, in passes that hold nothing else."""
@@ -140,6 +171,8 @@ class Slot:
 
     def truncate(self, length: int) -> None:
         """Cuts it to `length` tokens, or to fewer if it cannot be cut there."""
+        while self.checkpoints and self.checkpoints[-1].length > length:
+            self.checkpoints.pop()
         del self.tokens[length:]
         del self.cells[length:]
 
@@ -157,22 +190,34 @@ class Slot:
         return length if self.can_cut_to(length) else 0
 
     def share(self, source: "Slot", length: int) -> None:
-        """Drops its own tokens, and takes the first `length` of another slot. Their cells are not copied."""
+        """Drops its own tokens, and takes the first `length` of another slot. Their cells are not copied.
+
+        `length` is one that the source can `reach`. It stays empty if there is no memory to copy a recurrent state.
+        """
         self.cells, self.tokens = source.cells[:length], source.tokens[:length]
+        self.checkpoints = [checkpoint for checkpoint in source.checkpoints if checkpoint.length <= length]
+
+    def last_checkpoint(self, length: int) -> Checkpoint | None:
+        """Of at most that many tokens."""
+        index = bisect.bisect(self.checkpoints, length, key=lambda checkpoint: checkpoint.length)
+        return self.checkpoints[index - 1] if index else None
+
+    def add_checkpoint(self, is_fork: bool = False) -> None:
+        """Remembers a recurrent state as it is now, if there is memory for that."""
 
     def checkpoint(self) -> None:
-        """Remembers a recurrent state as it is now, in place of its last checkpoint."""
+        """As `add_checkpoint`, in place of the one that the last such call made."""
 
     def states_before_last(self, text: list[int]) -> States | None:
         """The hidden states of each token but the last, for a head. None if it has not kept them all."""
         return None
 
     def saved_size(self) -> int:
-        """The bytes that `save` would take."""
+        """The bytes that `save` would copy."""
         return 0
 
-    def save(self) -> SavedSlot | None:
-        """None if no copy can be made, as for want of memory."""
+    def save(self, checkpoints: Iterable[Checkpoint] = ()) -> SavedSlot | None:
+        """With these of its checkpoints. None if no copy can be made, as for want of memory."""
         return None
 
     def restore(self, saved: SavedSlot) -> None:
@@ -188,6 +233,9 @@ class SlotPool(Protocol):
 
     def release(self, slot: Slot) -> None:
         """It must hold no guesses, since it may be saved."""
+
+    def before_reading(self, slot: Slot, count: int) -> int:
+        """Takes a checkpoint if one is due, and says how many of `count` committed tokens the next pass may read."""
 
     def make_room(self, cells: int) -> bool: ...
 

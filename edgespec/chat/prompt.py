@@ -16,8 +16,9 @@ class Prompt:
     messages: tuple[Message, ...] | None = None  # None for a text or token ids
     options: ChatOptions = NO_OPTIONS
     form: ReplyForm | None = field(default=None, repr=False)
-    # Lengths at which the next turn's prompt will still match this one, for a cache that cannot be cut back to them.
+    # For a cache that cannot be cut back: lengths that later prompts are likely to share, the most valuable first.
     checkpoints: tuple[int, ...] = ()
+    message_ends: tuple[int, ...] = field(default=(), repr=False)  # likewise, in order, as far as its tokens show them
     # Calls as the model mostly spells them. The grammar leaves room for other white space, so it forces little of that.
     sample_calls: tuple[int, ...] = field(default=(), repr=False)
 

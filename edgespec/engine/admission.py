@@ -2,13 +2,14 @@
 
 from collections import deque
 
-from edgespec.engine.caching.prefix_cache import PrefixCache, cells_in
+from edgespec.engine.caching.prefix_cache import PrefixCache, Resumption, cells_in
 from edgespec.engine.request import Request
-from edgespec.model import SavedSlot, shared_length
+from edgespec.model import shared_length
 from edgespec.planner.costs import Clock
 
 HEADROOM = 16  # cells for each request's next tokens; without them a newcomer would be preempted at once
 WORTH_A_WAIT = 8  # tokens of a common prefix that another request is about to read
+LOOKAHEAD = 16  # waiting requests that are compared with the prompts that are being read
 
 
 class Admission:
@@ -17,7 +18,7 @@ class Admission:
         self.arrivals: deque[Request] = deque()  # any thread may append
         self.waiting: list[Request] = []  # in the order of arrival, after those that were preempted
         self.running: list[Request] = []  # in the order of admission
-        self.saved: dict[Request, SavedSlot] = {}  # from which waiting requests will go on
+        self.saved: dict[Request, Resumption] = {}  # from which waiting requests will go on
         self.preemptions = 0
 
     @property
@@ -36,6 +37,7 @@ class Admission:
         self.retire()
         if self.waiting:
             self._admit()
+            self._note_forks()
         # The newest gives way, so the oldest always finishes. It keeps its tokens, and reads them again later.
         while len(self.running) > 1 and self.spare_cells < 0:
             self.preemptions += 1
@@ -54,10 +56,10 @@ class Admission:
         self.running.remove(request)
         slot = request.slot
         request.leave()  # first, because this cuts off the guesses
-        if slot:
-            if not request.is_over and (saved := self._cache.copy_to_resume(slot)):
-                self.saved[request] = saved
+        if slot and request.is_over:
             self._cache.release(slot)
+        elif slot and (resumption := self._cache.set_aside(slot)):
+            self.saved[request] = resumption
 
     def _admit(self) -> None:
         self.waiting = [request for request in self.waiting if not request.is_over]
@@ -75,7 +77,8 @@ class Admission:
         for slot in set(self._cache.busy) - {other.slot for other in self.running}:
             self._cache.release(slot)
         promised = sum(other.unread for other in self.running)
-        acquired = self._cache.acquire(request.text, request.scope, promised, self.saved.get(request))
+        resumption, places = self.saved.get(request), request.prompt.checkpoints
+        acquired = self._cache.acquire(request.text, request.scope, promised, resumption, places)
         assert acquired
         request.begin(acquired, self._clock())
         self.running.append(request)
@@ -92,8 +95,16 @@ class Admission:
             if other.unread >= WORTH_A_WAIT and request.scope.may_use(other.scope)
         )
 
+    def _note_forks(self) -> None:
+        """A recurrent state can be shared only from a checkpoint, which its reader must take on the way."""
+        for reader in self.running:
+            if reader.slot and reader.slot.has_state and reader.unread >= WORTH_A_WAIT:
+                followers = [other for other in self.waiting[:LOOKAHEAD] if other.scope.may_use(reader.scope)]
+                reader.slot.forks |= {shared_length(reader.text, other.text[:-1]) for other in followers}
+
     def _fits(self, request: Request) -> bool:
         if request.runs_alone or self.running[0].runs_alone:
             return False
-        needed = self._cache.cells_needed(request.text, request.scope)
+        is_copied = request in self.saved and self.saved[request].saved  # a copy shares no cells
+        needed = len(request.text) if is_copied else self._cache.cells_needed(request.text, request.scope)
         return needed + HEADROOM * (len(self.running) + 1) <= self.spare_cells

@@ -10,6 +10,7 @@ from edgespec.chat.messages import is_text, length_of, parse_messages, parse_tex
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.chat.prompt import Prompt
 from edgespec.chat.template import ChatTemplate, Rendered
+from edgespec.engine.caching import places
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError, SetupError
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.message import Message
@@ -18,7 +19,6 @@ from edgespec.store import ollama
 
 Messages = Sequence[Message | Mapping[str, object]]
 Promptable = str | Sequence[int] | Messages | Prompt
-BEYOND_THE_USUAL = 8  # tokens that options may add to the end of a prompt, as when they switch reasoning off
 MAX_CHARACTERS = 1 << 24  # of a conversation that is only rendered or counted, and need not fit the context
 
 
@@ -40,8 +40,12 @@ def characters_in(messages: Sequence[Message], options: ChatOptions) -> int:
 class PromptEncoder:
     """Any thread may use it."""
 
-    def __init__(self, file: ModelFile, own_template: str | None, context_size: int, needs_checkpoints: bool) -> None:
-        self._file, self.vocabulary, self._needs_checkpoints = file, file.vocabulary, needs_checkpoints
+    def __init__(
+        self, file: ModelFile, own_template: str | None, context_size: int, has_state: bool, has_window: bool
+    ) -> None:
+        """A recurrent state and a sliding window cannot be cut back, so prompts say where they need checkpoints."""
+        self._file, self.vocabulary = file, file.vocabulary
+        self._has_state, self._has_window = has_state, has_window
         self._own_template, self._context_size = own_template, context_size
 
     @functools.cached_property
@@ -58,7 +62,7 @@ class PromptEncoder:
         if isinstance(given, Prompt):
             if options not in (NO_OPTIONS, given.options):
                 raise SettingsError("`options` differ from those that the prompt was made with. Give the messages.")
-            return replace(given, tokens=self._fitting(given.tokens))
+            return self._with_places(replace(given, tokens=self._fitting(given.tokens)))
         if isinstance(given, bytes) or not isinstance(given, Sequence):
             raise SettingsError(f"A prompt is a text, or a list of messages or token ids, not {type(given).__name__}.")
         if given and not isinstance(given, str) and not isinstance(given[0], numbers.Integral):
@@ -66,10 +70,10 @@ class PromptEncoder:
         if options != NO_OPTIONS:
             raise SettingsError("`options` are for the chat template, which a text or token ids skip. Give messages.")
         if not isinstance(given, str):
-            return Prompt(self._fitting(given))
+            return self._with_places(Prompt(self._fitting(given)))
         if not is_text(given):
             raise EdgespecError("The prompt holds a lone surrogate, which is not text. Remove it.")
-        return Prompt(self._tokens_of(Rendered(given, None)))
+        return self._with_places(Prompt(self._tokens_of(Rendered(given, None))))
 
     def as_new_turn(self, prompt: Prompt) -> Prompt:
         """For a conversation whose last message has turned out to be finished."""
@@ -110,26 +114,40 @@ class PromptEncoder:
         if len(items) >= self._context_size:  # spares the template
             raise self._too_long(f"The conversation has {len(items):,} messages", len(items))
         self._check_characters(characters_in(messages := parse_messages(list(items)), options), "conversation")
-        rendered = (template := self._template_for(options)).render(messages, options)
+        rendered = self._template_for(options).render(messages, options)
         tokens = self._tokens_of(rendered)
-        end = len(tokens) - self._unsure_end(template) if self._needs_checkpoints else 0
-        checkpoints = (end,) if end > 0 else ()
         samples = self.vocabulary.encode_following(rendered.form.sample_calls) if rendered.form else []
-        return Prompt(
+        prompt = Prompt(
             tokens,
             messages=tuple(messages),
             options=options,
             form=rendered.form,
-            checkpoints=checkpoints,
+            checkpoints=self._places_in(messages, options, tokens),
             sample_calls=tuple(samples),
         )
+        return self._with_places(prompt)
 
     def _template_for(self, options: ChatOptions) -> ChatTemplate:
         return self._tool_template if options.tools else self.template
 
-    def _unsure_end(self, template: ChatTemplate) -> int:
-        """Tokens at the end of a prompt, that the next turn's may spell differently."""
-        return len(self.vocabulary.encode_following(template.generation_prompt)) + BEYOND_THE_USUAL
+    def _places_in(self, messages: list[Message], options: ChatOptions, tokens: tuple[int, ...]) -> tuple[int, ...]:
+        if not (self._has_state or self._has_window):
+            return ()
+        template = self._template_for(options)
+        end = len(tokens) - len(self.vocabulary.encode_following(template.generation_prompt))
+        if not self._has_state:
+            return (end,)
+        return places.in_conversation(
+            messages, list(tokens), end, lambda other: self.vocabulary.encode(template.render(other, options))
+        )
+
+    def _with_places(self, prompt: Prompt) -> Prompt:
+        """Those that its tokens show, unless it has better ones."""
+        if not self._has_state:
+            return prompt
+        ends = places.message_ends(prompt.tokens, set(self.vocabulary.ends))
+        checkpoints = prompt.checkpoints or places.in_tokens(len(prompt.tokens), ends)
+        return replace(prompt, checkpoints=checkpoints, message_ends=ends)
 
     def _tokens_of(self, rendered: Rendered) -> tuple[int, ...]:
         self._check_characters(len(rendered.text), "prompt")

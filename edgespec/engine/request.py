@@ -75,12 +75,6 @@ class Request:
         """Tokens of its text that its slot lacks."""
         return len(self.text) - len(self.slot.tokens if self.slot else ())
 
-    @property
-    def to_checkpoint(self) -> int:
-        """Tokens that its slot has to read until the next one; negative if there is none."""
-        read = len(self.slot.tokens) if self.slot else len(self.text)
-        return next((length - read for length in self.prompt.checkpoints if length >= read), -1)
-
     @contextmanager
     def failing_alone(self, failures: type[Exception]) -> Iterator[None]:
         """Such an error ends this request, and reaches its reader. Others, as from a signal handler, pass through."""
@@ -193,4 +187,6 @@ class Request:
 
     def _set_text(self, prompt: Prompt, reply: list[int]) -> None:
         self.prompt, self.text, self.sampler.prompt_length = prompt, [*prompt.tokens, *reply], len(prompt.tokens)
+        if self.slot:
+            self.slot.places, self.slot.forks = prompt.checkpoints, set()
         self.drafting.follow(prompt)

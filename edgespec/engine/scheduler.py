@@ -94,6 +94,7 @@ class Scheduler:
     def set_all_aside(self) -> None:
         for request in self.admission.running[::-1]:
             self.admission.set_aside(request)
+        self._cache.copy_awaited()
 
     def _plan(self, running: list[Request]) -> Pass:
         """First each reply's sure token, then pieces of prompts, and then guesses in the places that are left."""
@@ -102,7 +103,8 @@ class Scheduler:
         most_unread = MAX_TREE if self._target.cache.max_rollback is None else 1
         for request in [request for request in running if request.has_mask(is_alone=len(running) == 1)]:
             if request.stats.rounds and request.unread <= min(most_unread, self._target.chunk // 2 - width):
-                plan.rounds[request] = request.next_round()
+                plan.rounds[request] = round = request.next_round()
+                self._cache.checkpoint_if_due(round.slot)
                 plan.context += len(request.text)
                 width += request.unread
             else:
@@ -123,10 +125,7 @@ class Scheduler:
         assert request.slot
         request.report_reading()
         start = len(request.slot.tokens)
-        if request.to_checkpoint == 0:
-            self._cache.checkpoint(request.slot)
-        elif request.to_checkpoint > 0:
-            count = min(count, request.to_checkpoint)
+        count = self._cache.before_reading(request.slot, count, request.prompt.message_ends)
         if count == request.unread:
             plan.rounds[request] = request.next_round()
         else:

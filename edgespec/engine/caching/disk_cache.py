@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from edgespec.engine.caching import prefix_files
+from edgespec.engine.caching import checkpoints, prefix_files
 from edgespec.engine.caching.prefix_files import Head, UnusableFileError
 from edgespec.engine.caching.saved_prefixes import WORTH_A_COPY, copy_of, usable
 from edgespec.errors import SetupError
@@ -21,6 +21,7 @@ from edgespec.machine import disk
 from edgespec.model import SavedSlot, Slot, shared_length
 
 WORTH_A_FILE = 256  # tokens that the folder lacks
+WORTH_READING = WORTH_A_FILE // 2  # tokens that the memory lacks
 GROWTH = 0.25  # by which a text must outgrow its file, so that a long conversation is not written at every turn
 HEX = "[0-9a-f]" * 16
 SCRATCH = ".edgespec-prefix-"
@@ -37,7 +38,15 @@ def prepare(folder: Path) -> None:
 
 
 def hash_of(identity: object) -> bytes:
-    return hashlib.sha256(repr((prefix_files.VERSION, identity)).encode()).digest()
+    """It is the same for both versions of a file, so that either serves."""
+    return hashlib.sha256(repr((prefix_files.PLAIN, identity)).encode()).digest()
+
+
+def is_repeated(head: Head, saved: SavedSlot) -> bool:
+    """Whether a file has little that the copy lacks. Of its checkpoints, the first is likely the system prompt's."""
+    if len(head.tokens) - shared_length(head.tokens, saved.tokens) >= WORTH_A_COPY:
+        return False
+    return saved.can_be_cut or bool(set(head.checkpoint_lengths[:1]) & set(saved.checkpoint_lengths))
 
 
 def files_of(folder: Path, model: str = HEX) -> list[Path]:
@@ -69,13 +78,14 @@ class DiskCache:
         self._writing: Future[None] = Future()
         self._writing.set_result(None)
 
-    def best(self, text: list[int], salt: str, cached: int, longest: int) -> SavedSlot | None:
-        """The file that has most of the text, if that is well beyond the tokens that are `cached` anyway."""
-        if len(text) < cached + WORTH_A_FILE // 2:
+    def best(self, text: list[int], salt: str, least: int, longest: int) -> SavedSlot | None:
+        """The file that has most of the text, if that is at `least` so many tokens. Among equals, the shortest."""
+        if len(text) < least:
             return None
-        gains = {path: usable(head, text) for path, head in self._listed(salt, longest).items()}
-        for path in sorted(gains, key=gains.__getitem__, reverse=True):
-            if gains[path] < cached + WORTH_A_FILE // 2:
+        heads = self._listed(salt, longest)
+        gains = {path: usable(head, text) for path, head in heads.items()}
+        for path in sorted(gains, key=lambda path: (-gains[path], len(heads[path].tokens))):
+            if gains[path] < least:
                 break
             try:
                 saved = prefix_files.read(path, self._identity_with(salt))
@@ -88,22 +98,34 @@ class DiskCache:
             return replace(saved, salt=salt)
         return None
 
+    def longest_shared(self, text: list[int], salt: str) -> int:
+        """Tokens of the text that some file has, whether or not it can give them. As of the last listing."""
+        identity = self._identity_with(salt)
+        return max((shared_length(h.tokens, text) for h in self._heads.values() if h.identity == identity), default=0)
+
     def offer(self, slot: Slot, is_last_chance: bool = False) -> None:
         """It is saved if it has enough that is new, and the last one has been written."""
         if len(tokens := slot.tokens) < WORTH_A_FILE or not self._writing.done():
             return
         heads = self._listed(slot.scope.salt, slot.model.context_size)
-        held = max((usable(heads[path], [*tokens, -1]) for path in heads.keys() - self._unreadable), default=0)
-        if len(tokens) - held < (WORTH_A_COPY if is_last_chance else max(WORTH_A_FILE, GROWTH * held)):
+
+        def held(length: int) -> int:
+            text = [*tokens[:length], -1]
+            return max((usable(heads[path], text) for path in heads.keys() - self._unreadable), default=0)
+
+        whole = held(len(tokens))
+        is_new = len(tokens) - whole >= (WORTH_A_COPY if is_last_chance else max(WORTH_A_FILE, GROWTH * whole))
+        if not (is_new or (is_last_chance and any(held(one.length) < one.length for one in checkpoints.needed(slot)))):
             return
+        room = self._capacity - prefix_files.overhead(len(tokens), len(slot.checkpoints) + slot.has_state)
         if self._is_outdated():
             self._notify(f"A model's file has changed since it was loaded, so it adds nothing to {self.folder}.")
-        elif (size := slot.saved_size()) > self._capacity or not (saved := copy_of(slot)):
+        elif slot.saved_size() > room or not (saved := copy_of(slot, room)):
             self._notify(f"A prefix is too large for the cache in {self.folder} or for the memory, and is not kept.")
         else:
-            repeated = [p for p, h in heads.items() if len(h.tokens) - shared_length(h.tokens, tokens) < WORTH_A_COPY]
+            repeated = [path for path, head in heads.items() if is_repeated(head, saved)]
             with suppress(RuntimeError):  # Python is ending, and starts no more work
-                self._writing = self._writer.submit(self._add, saved, size, repeated if saved.can_be_cut else [])
+                self._writing = self._writer.submit(self._add, saved, repeated)
 
     def write(self, saved: SavedSlot) -> Path:
         """At once, and whatever the capacity."""
@@ -178,10 +200,10 @@ class DiskCache:
         with suppress(OSError):
             path.unlink()
 
-    def _add(self, saved: SavedSlot, size: int, repeated: list[Path]) -> None:
+    def _add(self, saved: SavedSlot, repeated: list[Path]) -> None:
         """The files that it `repeated` go only once it is whole."""
         try:
-            self.make_room(size + 4 * len(saved.tokens) + prefix_files.HEADER.size + prefix_files.CHECKSUM.size)
+            self.make_room(saved.size + prefix_files.overhead(len(saved.tokens), len(saved.checkpoints)))
             for old in set(repeated) - {self.write(saved)}:
                 old.unlink(missing_ok=True)
         except OSError as error:

@@ -24,6 +24,11 @@ TRIAL = 16  # tokens that are read again, and then as many whose logits are comp
 TOLERANCE = 0.1  # of the logits' spread. Passes of another width may round differently
 
 
+def has_own_states(model: LlamaModel) -> bool:
+    """Whether it has recurrent states in another layout than llama.cpp's. Neither can be loaded as the other."""
+    return bool(model.states and not model.states.is_in_sequence)
+
+
 def identity_by_path(model: LlamaModel, files: WeightFiles) -> bytes:
     parts = [(str(path.resolve()), stamp.size, stamp.modified_ns) for path, stamp in files.stamps.items() if stamp]
     placement = model.placement
@@ -36,6 +41,8 @@ def migrate(
     cache: DiskCache, model: LlamaModel, files: WeightFiles, notify: Callable[[str], None], progress: Progress
 ) -> None:
     """The model's slots must be empty. A file that cannot be judged now stays, and counts towards the capacity."""
+    if has_own_states(model):
+        return
     identity, paths = identity_by_path(model, files), []
     changed_ns = max(stamp.changed_ns for stamp in files.stamps.values() if stamp)
     with suppress(OSError):

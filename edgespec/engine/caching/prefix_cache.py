@@ -2,14 +2,17 @@
 
 A slot keeps its text when its request leaves. It is then idle, and is emptied only when its cells or the slot itself
 are needed. A new request shares the cells of the longest prefix that any slot holds, busy or idle. Texts with
-different salts share nothing.
+different salts share nothing. A recurrent model shares a prefix only up to a checkpoint; see checkpoints.py.
 """
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
-from edgespec.engine.caching.disk_cache import DiskCache
+from edgespec.engine.caching import checkpoints
+from edgespec.engine.caching.disk_cache import WORTH_READING, DiskCache
 from edgespec.engine.caching.saved_prefixes import WORTH_A_COPY, SavedPrefixes, copy_of, usable
 from edgespec.model import UNSALTED, CacheScope, Model, SavedSlot, Slot, shared_length
 
@@ -36,6 +39,13 @@ def reusable(slot: Slot, text: list[int], scope: CacheScope) -> int:
     return slot.reach(min(in_common(slot, text, scope), len(text) - 1))
 
 
+@dataclass(eq=False)
+class Resumption:
+    """Where a request that was set aside goes on from. The cache makes no copy for one that nobody holds."""
+
+    saved: SavedSlot | None = None  # made when its slot is needed for something else
+
+
 class PrefixCache:
     def __init__(
         self,
@@ -43,10 +53,14 @@ class PrefixCache:
         saved_bytes: int = 0,
         disk: DiskCache | None = None,
         notify: Callable[[str], None] = lambda _: None,
+        max_checkpoints: int = 0,
     ) -> None:
+        """`max_checkpoints` is for those of the slots. A saved copy's count towards `saved_bytes`."""
         self.model, self._disk, self._notify = model, disk, notify
+        self.max_checkpoints = max_checkpoints
         self.saved = SavedPrefixes(saved_bytes)
         self._idle = list(model.slots)  # the longest unused first
+        self._awaited: weakref.WeakValueDictionary[Slot, Resumption] = weakref.WeakValueDictionary()
 
     @property
     def busy(self) -> list[Slot]:
@@ -59,22 +73,35 @@ class PrefixCache:
         return len(text) - min(reusable(source, text, scope), in_use)
 
     def acquire(
-        self, text: list[int], scope: CacheScope = UNSALTED, promised: int = 0, resumed: SavedSlot | None = None
+        self,
+        text: list[int],
+        scope: CacheScope = UNSALTED,
+        promised: int = 0,
+        resumption: Resumption | None = None,
+        places: Sequence[int] = (),
     ) -> Slot | None:
         """None if all are busy. The slot may hold more than the text's prefix, and is then still to be rewound.
 
-        `promised` are the cells that the busy slots are yet to fill. `resumed` is from `copy_to_resume`.
+        `promised` are the cells that the busy slots are yet to fill. `places` are those of `Slot`.
         """
         if not self._idle:
             return None
+        if own := next((slot for slot, awaiting in self._awaited.items() if awaiting is resumption), None):
+            del self._awaited[own]
+            own.scope = scope
+            self._idle.remove(own)
+            return own
         source = self._best_source(text, scope)
         shared, cached = in_common(source, text, scope), reusable(source, text, scope)
-        entry = resumed or self._best_copy(text, scope, cached, promised)
-        if not entry and source in self._idle and (shared == len(text) or len(source.tokens) - cached < WORTH_A_COPY):
-            slot = source  # it loses little, or this is a retry
+        entry = (resumption and resumption.saved) or self._best_copy(text, scope, cached, promised)
+        fork = self._longest_shared(text, scope) if source.has_state else 0
+        is_retry = shared == len(text) and source not in self._awaited
+        if not entry and source in self._idle and (is_retry or len(source.tokens) - cached < WORTH_A_COPY):
+            slot = source  # it loses little
         else:
-            slot = min(self._idle, key=lambda slot: (bool(slot.tokens), slot is source))
+            slot = min(self._idle, key=lambda slot: (bool(slot.tokens), slot in self._awaited, slot is source))
             self._save(slot, entry)
+        self._awaited.pop(slot, None)
         if entry or slot is not source or not shared:
             slot.truncate(0)
         slot.scope = scope
@@ -84,6 +111,11 @@ class PrefixCache:
         elif cached and slot is not source:
             slot.share(source, cached)
         self._idle.remove(slot)
+        slot.places = places
+        if slot.has_state:
+            slot.places, slot.forks = places or [len(text) - 1], {min(fork, len(text) - 1)}
+            slot.truncate(min(shared_length(slot.tokens, text), len(text) - 1))
+            self._trim_checkpoints(slot)
         return slot
 
     def release(self, slot: Slot) -> None:
@@ -93,22 +125,57 @@ class PrefixCache:
             if self._disk and self._may_copy(slot):
                 self._disk.offer(slot)
 
-    def copy_to_resume(self, slot: Slot) -> SavedSlot | None:
-        """For a request that leaves its slot unfinished. A model has one slot where reading again may round otherwise.
+    def set_aside(self, slot: Slot) -> Resumption | None:
+        """As `release`, for a request that is unfinished. With None, its text stays cached in the usual way.
 
-        Where there are more, the text stays cached in the usual way, and reading it again gives the same bits.
+        A model has one slot where reading again may round otherwise, so that one is copied at once. A recurrent state
+        is copied only if its slot is emptied.
         """
-        if len(self.model.slots) > 1 or not slot.tokens:
-            return None
-        if not (saved := copy_of(slot)) and not self.model.batch_invariant:
-            self._notify("Memory is short, so a reply that was set aside is read again. That may change its text.")
-        return saved
+        resumption = None
+        if slot.tokens and len(self.model.slots) == 1:
+            resumption = Resumption(copy_of(slot))
+            if not resumption.saved and not self.model.batch_invariant:
+                self._notify("Memory is short, so a reply that was set aside is read again. That may change its text.")
+        elif slot.tokens and slot.has_state:
+            resumption = self._awaited[slot] = Resumption()
+        self.release(slot)
+        return resumption
 
-    def checkpoint(self, slot: Slot) -> None:
-        """Its text so far is likely to be wanted again, and it could not be cut back to that."""
-        slot.checkpoint()
-        if self._disk:
-            self._disk.offer(slot)
+    def copy_awaited(self) -> None:
+        """Before somebody else changes the slots."""
+        for slot in list(self._awaited):
+            self._awaited.pop(slot).saved = copy_of(slot)
+
+    def before_reading(self, slot: Slot, count: int, message_ends: Sequence[int] = ()) -> int:
+        """Takes a checkpoint if one is due, and says how many of `count` tokens the next pass may read.
+
+        The slot must hold no guesses. `message_ends` are lengths, in order.
+        """
+        read = len(slot.tokens)
+        if slot.has_state and self.max_checkpoints:
+            self.checkpoint_if_due(slot, message_ends)
+            count = checkpoints.tokens_before_next(slot, message_ends, count)
+        if slot.has_window and slot.places:  # a later copy would lack the cells that the next turn needs
+            if read == (place := max(slot.places)) - checkpoints.MARGIN and self._disk:
+                self._disk.offer(slot)
+            elif read < place - checkpoints.MARGIN:
+                count = min(count, place - checkpoints.MARGIN - read)
+        return count
+
+    def checkpoint_if_due(self, slot: Slot, message_ends: Sequence[int] = ()) -> None:
+        """The slot must hold no guesses. A spare checkpoint never displaces one that a running request needs."""
+        if not slot.has_state:
+            return
+        at_place, at_fork = (checkpoints.is_just_before(slot, lengths) for lengths in (slot.places, slot.forks))
+        if at_place or at_fork:
+            taken = 0
+        elif checkpoints.next_spare(slot, message_ends) == len(slot.tokens):
+            taken = len({*itertools.chain(*map(checkpoints.needed, self.busy))})
+        else:
+            return
+        if taken < self.max_checkpoints:
+            self._trim_checkpoints(slot, reserved=1)
+            slot.add_checkpoint(is_fork=at_fork and not at_place)
 
     def make_room(self, cells: int, sparing: SavedSlot | None = None) -> bool:
         """Empties idle slots until that many cells are free, and says whether they are."""
@@ -120,6 +187,7 @@ class PrefixCache:
         for slot in self._idle:
             if cells_in(slots) > limit:
                 self._save(slot, sparing)
+                self._awaited.pop(slot, None)
                 slot.truncate(0)
         return True
 
@@ -145,7 +213,17 @@ class PrefixCache:
         entry = self.saved.best(text, scope.salt, cached)
         entry = entry if entry and len(entry.tokens) <= room else None
         cached, room = usable(entry, text) if entry else cached, min(room, self.model.context_size)
-        return (self._disk and self._disk.best(text, scope.salt, cached, room)) or entry
+        # A checkpoint already falls short of what the texts share, so less is given up for the time that a file takes.
+        least = cached + (WORTH_A_COPY if self.model.slots[0].has_state else WORTH_READING)
+        return (self._disk and self._disk.best(text, scope.salt, least, room)) or entry
+
+    def _longest_shared(self, text: list[int], scope: CacheScope) -> int:
+        """With any cached text that the scope allows, whether or not that can give so many tokens."""
+        if not scope.reuses:
+            return 0
+        lengths = [in_common(slot, text, scope) for slot in self.model.slots]
+        lengths += [shared_length(entry.tokens, text) for entry in self.saved.entries if entry.salt == scope.salt]
+        return max(*lengths, self._disk.longest_shared(text, scope.salt) if self._disk else 0)
 
     def _best_source(self, text: list[int], scope: CacheScope) -> Slot:
         return max([*reversed(self._idle), *self.busy], key=lambda slot: reusable(slot, text, scope))
@@ -153,9 +231,16 @@ class PrefixCache:
     def _save(self, slot: Slot, sparing: SavedSlot | None) -> None:
         """Unless other slots hold nearly all of it, or the copy would hold up running requests for long."""
         shared = {other: shared_cells(slot.cells, other.cells) for other in self.model.slots if other is not slot}
-        held = max((length for other, length in shared.items() if other.can_cut_to(length)), default=0)
-        if len(slot.tokens) - held >= WORTH_A_COPY and self._may_copy(slot):
+        if len(slot.tokens) - max((other.reach(length) for other, length in shared.items()), default=0) < WORTH_A_COPY:
+            return
+        if resumption := self._awaited.get(slot):  # reading it all again would hold them up for longer
+            resumption.saved = copy_of(slot)
+        elif self._may_copy(slot):
             self.saved.save(slot, sparing)
 
     def _may_copy(self, slot: Slot) -> bool:
         return not self.busy or slot.saved_size() <= LARGEST_WHILE_BUSY
+
+    def _trim_checkpoints(self, latest: Slot, reserved: int = 0) -> None:
+        slots = dict.fromkeys([latest, *self.busy, *reversed(self._idle)])
+        checkpoints.trim(list(slots), self.max_checkpoints - reserved)

@@ -1,10 +1,14 @@
 """The file that holds one saved prefix. All numbers are little-endian.
 
-header    see HEADER
-tokens    32 bits each
-hidden    for a head: a row of 32-bit floats for each token
-state     as llama.cpp writes a sequence
-checksum  CRC-32 of all the above
+header       see HEADER
+tokens       32 bits each
+table        only in version 2: a COUNT, and an ENTRY for each checkpoint, the shortest first
+hidden       for a head: a row of 32-bit floats for each token
+state        as llama.cpp writes a sequence
+checkpoints  only in version 2: their recurrent states, in the layout that is part of the identity
+checksum     CRC-32 of all the above
+
+A prefix with no checkpoints is written in version 1.
 """
 
 import hashlib
@@ -15,33 +19,45 @@ import struct
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from edgespec.model import SavedSlot
+from edgespec.model import Checkpoint, SavedSlot
 
-MAGIC, VERSION = b"EDGESPFX", 1
+MAGIC, PLAIN, WITH_CHECKPOINTS = b"EDGESPFX", 1, 2  # the versions
 # Magic, version, identity, tokens, floats in a hidden row, bytes of state, and whether the prefix can be cut.
 HEADER = struct.Struct("<8sI32sIIQ?")
-CHECKSUM = struct.Struct("<I")
+CHECKSUM = COUNT = struct.Struct("<I")
+ENTRY = struct.Struct("<IQ?")
 
 
 class UnusableFileError(Exception):
     """It is damaged, or another model or version wrote it."""
 
 
+class Entry(NamedTuple):
+    length: int
+    size: int
+    is_fork: bool
+
+
 @dataclass
 class Head:
-    """The header and the tokens."""
+    """The header, the tokens and the table."""
 
     identity: bytes
     tokens: list[int]
     can_be_cut: bool
     row: int
     state_size: int
+    table: list[Entry]
     label: str  # a hash of its bytes
     checksum: int  # so far
+
+    @property
+    def checkpoint_lengths(self) -> list[int]:
+        return [entry.length for entry in self.table]
 
 
 def label_of(head: bytes) -> str:
@@ -55,13 +71,22 @@ def label_for(identity: bytes, saved: SavedSlot) -> str:
 
 def packed_head(identity: bytes, saved: SavedSlot) -> bytes:
     sizes = len(saved.tokens), 0 if saved.hidden is None else saved.hidden.shape[1], len(saved.state)
-    return HEADER.pack(MAGIC, VERSION, identity, *sizes, saved.can_be_cut) + np.array(saved.tokens, "<i4").tobytes()
+    header = HEADER.pack(MAGIC, WITH_CHECKPOINTS if saved.checkpoints else PLAIN, identity, *sizes, saved.can_be_cut)
+    table = [ENTRY.pack(one.length, len(one.state), one.is_fork) for one in saved.checkpoints]
+    count = COUNT.pack(len(table)) if table else b""
+    return b"".join([header, np.array(saved.tokens, "<i4").tobytes(), count, *table])
+
+
+def overhead(tokens: int, checkpoints: int) -> int:
+    """The bytes of a file beside its hidden rows and states."""
+    table = COUNT.size + checkpoints * ENTRY.size if checkpoints else 0
+    return HEADER.size + 4 * tokens + table + CHECKSUM.size
 
 
 def write(file: BinaryIO, identity: bytes, saved: SavedSlot) -> None:
     hidden = np.ascontiguousarray(() if saved.hidden is None else saved.hidden, "<f4")
-    checksum = 0
-    for part in (packed_head(identity, saved), hidden.reshape(-1).data, saved.state):
+    checksum, states = 0, [checkpoint.state for checkpoint in saved.checkpoints]
+    for part in (packed_head(identity, saved), hidden.reshape(-1).data, saved.state, *states):
         file.write(part)
         checksum = zlib.crc32(part, checksum)
     file.write(CHECKSUM.pack(checksum))
@@ -77,12 +102,16 @@ def read(path: Path, identity: bytes) -> SavedSlot:
         if (head := head_from(file)).identity != identity:
             raise UnusableFileError
         hidden = file.read(4 * len(head.tokens) * head.row)
-        state = mmap.mmap(-1, max(1, head.state_size), access=mmap.ACCESS_COPY)
-        file.readinto(state)  # type: ignore[attr-defined]
-        if file.read() != CHECKSUM.pack(zlib.crc32(state, zlib.crc32(hidden, head.checksum))):
+        checksum, states = zlib.crc32(hidden, head.checksum), []
+        for size in (head.state_size, *(entry.size for entry in head.table)):
+            states.append(state := mmap.mmap(-1, max(1, size), access=mmap.ACCESS_COPY))
+            file.readinto(state)  # type: ignore[attr-defined]
+            checksum = zlib.crc32(state, checksum)
+        if file.read() != CHECKSUM.pack(checksum):
             raise UnusableFileError
     rows = np.frombuffer(hidden, np.float32).reshape(-1, head.row) if head.row else None
-    return SavedSlot(head.tokens, state, rows, head.can_be_cut)
+    kept = [Checkpoint(one.length, state, one.is_fork) for one, state in zip(head.table, states[1:], strict=True)]
+    return SavedSlot(head.tokens, states[0], rows, head.can_be_cut, checkpoints=kept)
 
 
 def open_own(path: Path) -> BinaryIO:
@@ -94,12 +123,21 @@ def open_own(path: Path) -> BinaryIO:
 
 
 def head_from(file: BinaryIO) -> Head:
-    if len(header := file.read(HEADER.size)) < HEADER.size:
+    file_size = os.fstat(file.fileno()).st_size
+
+    def take(size: int) -> bytes:
+        if size > file_size or len(data := file.read(size)) < size:
+            raise UnusableFileError
+        return data
+
+    magic, version, identity, count, row, state_size, can_be_cut = HEADER.unpack(head := take(HEADER.size))
+    if magic != MAGIC or version not in (PLAIN, WITH_CHECKPOINTS):
         raise UnusableFileError
-    magic, version, identity, count, row, state_size, can_be_cut = HEADER.unpack(header)
-    size = HEADER.size + 4 * count * (1 + row) + state_size + CHECKSUM.size
-    if (magic, version, size) != (MAGIC, VERSION, os.fstat(file.fileno()).st_size):
+    head += take(4 * count)
+    tokens, table = np.frombuffer(head, "<i4", offset=HEADER.size).tolist(), []
+    if version == WITH_CHECKPOINTS:
+        entries = take(ENTRY.size * COUNT.unpack(counted := take(COUNT.size))[0])
+        head, table = head + counted + entries, list(map(Entry._make, ENTRY.iter_unpack(entries)))
+    if len(head) + 4 * count * row + state_size + sum(entry.size for entry in table) + CHECKSUM.size != file_size:
         raise UnusableFileError
-    head = header + file.read(4 * count)
-    tokens = np.frombuffer(head, "<i4", offset=HEADER.size).tolist()
-    return Head(identity, tokens, can_be_cut, row, state_size, label_of(head), zlib.crc32(head))
+    return Head(identity, tokens, can_be_cut, row, state_size, table, label_of(head), zlib.crc32(head))

@@ -1,10 +1,13 @@
 """Keeps copies of texts that had to leave the KV cache, so that going back to one does not mean reading it again."""
 
+import math
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Protocol
 
+from edgespec.engine.caching.checkpoints import to_carry
 from edgespec.machine import memory
-from edgespec.model import SavedSlot, Slot, shared_length
+from edgespec.model import Checkpoint, SavedSlot, Slot, shared_length, size_of
 
 MAX_ENTRIES = 8
 WORTH_A_COPY = 32  # tokens that would otherwise be read again
@@ -14,19 +17,24 @@ class Prefix(Protocol):
     tokens: list[int]
     can_be_cut: bool
 
+    @property
+    def checkpoint_lengths(self) -> list[int]: ...
+
 
 def usable(entry: Prefix, text: list[int]) -> int:
     """How many tokens it would spare."""
     shared = shared_length(entry.tokens, text)
-    return shared if entry.can_be_cut or shared == len(entry.tokens) < len(text) else 0
+    if entry.can_be_cut or shared == len(entry.tokens) < len(text):
+        return shared
+    return max((length for length in entry.checkpoint_lengths if length <= min(shared, len(text) - 1)), default=0)
 
 
-def copy_of(slot: Slot) -> SavedSlot | None:
-    """None if it would take more than half of the memory that is left."""
+def copy_of(slot: Slot, room: float = math.inf) -> SavedSlot | None:
+    """With the checkpoints that keep it within `room` bytes. None if it would take over half of the memory left."""
     with suppress(OSError):  # measuring that opens files, and there may be too many
         if slot.saved_size() > memory.available() // 2:
             return None
-    return slot.save()
+    return slot.save(to_carry(slot, room))
 
 
 class SavedPrefixes:
@@ -37,7 +45,7 @@ class SavedPrefixes:
 
     @property
     def size(self) -> int:
-        return sum(entry.size for entry in self.entries)
+        return self._size_with(())
 
     def clear(self) -> None:
         self.entries.clear()
@@ -57,15 +65,21 @@ class SavedPrefixes:
 
     def save(self, slot: Slot, sparing: SavedSlot | None) -> None:
         """Older entries make way, except for `sparing`."""
-        if not self._capacity or (needed := slot.saved_size()) + (sparing.size if sparing else 0) > self._capacity:
+        room = self._capacity - (sparing.size if sparing else 0)
+        if not self._capacity or (own := slot.saved_size()) > room:
             return
+        carried = to_carry(slot, room)
         # An entry that the new one continues has nothing to add to it.
         self.entries = [
             e
             for e in self.entries
             if e is sparing or e.salt != slot.scope.salt or shared_length(e.tokens, slot.tokens) < len(e.tokens)
         ]
-        while self.size + needed > self._capacity or len(self.entries) > MAX_ENTRIES - (not sparing):
+        while self._size_with(carried) + own > self._capacity or len(self.entries) > MAX_ENTRIES - (not sparing):
             self.entries.remove(next(entry for entry in self.entries if entry is not sparing))
-        if saved := slot.save():
+        if saved := slot.save(carried):
             self.entries.append(saved)
+
+    def _size_with(self, checkpoints: Iterable[Checkpoint]) -> int:
+        shared = [checkpoint for entry in self.entries for checkpoint in entry.checkpoints]
+        return sum(entry.own_size for entry in self.entries) + size_of([*shared, *checkpoints])

@@ -9,7 +9,9 @@ from typing import Literal
 from edgespec.drafters.registry import METHODS
 from edgespec.drafters.source import Loaded, Runner, Source
 from edgespec.engine.caching import disk_cache, migration
+from edgespec.engine.caching.checkpoints import count_for
 from edgespec.engine.caching.disk_cache import DiskCache
+from edgespec.engine.caching.migration import has_own_states
 from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.loading.memory_plan import MemoryPlanner, Plan, for_drafting
 from edgespec.engine.prompt_encoder import PromptEncoder, chat_template_of
@@ -48,7 +50,8 @@ def identity_of(model: LlamaModel, digests: list[bytes]) -> object:
     """All that its keys and values depend on, beside the tokens. `digests` are of its files."""
     placement, scales = model.placement, [float(scale) for _, scale in model.placement.adapters]
     settings = placement.cache_type, placement.taps, placement.offloaded_layers, placement.mapped, model.rotates_long
-    return digests, scales, LLAMA_CPP_VERSION, model.kernels, model.arithmetic, settings
+    identity = digests, scales, LLAMA_CPP_VERSION, model.kernels, model.arithmetic, settings
+    return (*identity, "edgespec's states") if has_own_states(model) else identity
 
 
 class Models:
@@ -84,8 +87,8 @@ class Models:
             self._load_drafters(plan, draft_file if plan.draft else None, resources)
             for worker in workers:
                 worker.notice_silence()
-            needs_checkpoints, size = not self.target.cache.can_cut_anywhere, self.target.context_size
-            self.prompts = PromptEncoder(self.file, loading.chat_template, size, needs_checkpoints)
+            slot, size = self.target.slots[0], self.target.context_size
+            self.prompts = PromptEncoder(self.file, loading.chat_template, size, slot.has_state, slot.has_window)
             self._resources = resources.pop_all()
 
     def close(self) -> None:
@@ -113,7 +116,7 @@ class Models:
 
         def cache_of(model: Model, files: WeightFiles, share: float) -> PrefixCache:
             disk = self._disk_cache(model, files) if isinstance(model, LlamaModel) else None
-            cache = PrefixCache(model, int(saved_bytes * share), disk, self.notify_once)
+            cache = PrefixCache(model, int(saved_bytes * share), disk, self.notify_once, count_for(len(model.slots)))
             return resources.enter_context(closing(cache))
 
         def load(method: str, file: Header, placement: Placement, size: float) -> Loaded:

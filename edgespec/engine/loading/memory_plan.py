@@ -21,7 +21,7 @@ from edgespec.llama.cache.window import CACHE_STEP
 from edgespec.llama.devices import Device
 from edgespec.llama.files.header import Header
 from edgespec.llama.files.model_file import ModelFile
-from edgespec.llama.heads.head_formats import MEDUSA, is_head
+from edgespec.llama.heads.head_formats import MEDUSA, is_head, is_mtp_file
 from edgespec.llama.heads.trace import LAST_STATE
 from edgespec.llama.placement import Footprint, Placement, footprint
 from edgespec.machine import cpu, memory
@@ -43,6 +43,7 @@ DEVICE_RESERVE = 500_000_000  # bytes on each device, for its driver and whateve
 ROLLBACK_STATES, MOST_ROLLBACK_STATES = 4, 10  # of a recurrent target, and so its longest draft
 ROLLBACK_SHARE = 0.1  # of the memory that the models leave: for further states, unless a block head needs them
 COMMON_SHARE, COMMON_AT_LEAST = 1 / 3, 16_384  # of a draft's vocabulary; see kernels/shortlist.py
+COMMON_FOR_MTP = 32_768  # at most, since the output matrix is most of what such a layer reads
 GPU_BUILDS = "reinstall llama-cpp-python with CMAKE_ARGS=-DGGML_CUDA=ON or -DGGML_METAL=ON"
 
 
@@ -54,8 +55,11 @@ class Plan:
 
 
 class MemoryPlanner:
-    def __init__(self, target: ModelFile, loading: Loading, remote: Sequence[Device] = ()) -> None:
-        """`remote` are the workers' devices, which only the target uses."""
+    def __init__(
+        self, target: ModelFile, loading: Loading, remote: Sequence[Device] = (), with_mtp: bool = True
+    ) -> None:
+        """`remote` are the workers' devices, which only the target uses. `with_mtp` allows its layer for MTP."""
+        self._with_mtp = with_mtp
         own_context = min(target.trained_context or DEFAULT_CONTEXT, MAX_CONTEXT)
         if loading.context_size == 0:
             loading = replace(loading, context_size=own_context)
@@ -98,13 +102,12 @@ class MemoryPlanner:
             sizes = f"{in_words(needed)} is needed and {in_words(available)} is available"
             remedy = " A lower --ctx-size would leave more for the draft." * (plan.draft != fullest.draft)
             notify(f"Memory is short: {sizes}, so {', and '.join(changes)}.{remedy}")
-        if plan.target.rollback_states and self._cache.max_rollback is not None:
+        if plan.target.rollback_states and self._traits(plan.target).max_rollback is not None:
             return self._with_rollback(plan, draft if plan.draft else None, available - plan.needs.total, notify)
         return self._with_slots(plan, draft, int(PARALLEL_SHARE * (available - plan.needs.total)))
 
-    @functools.cached_property
-    def _cache(self) -> CacheTraits:
-        return traits_of(self._target.skeleton)
+    def _traits(self, placement: Placement) -> CacheTraits:
+        return traits_of(self._target.skeleton, placement.rollback_states, placement.on_our_kernels)
 
     def _plans_alone(self) -> Iterator[Plan]:
         asked = self._loading.context_size
@@ -145,14 +148,14 @@ class MemoryPlanner:
         """The draft's own context gives way first, then the draft, and then the target's layer for MTP."""
         if draft:
             taps = draft_kinds.taps_for(self._target, draft)
-            target, away = self._speculating(alone, taps, draft_kinds.uses_mtp(self._target, draft))
+            target, away = self._speculating(alone, taps, self._with_mtp and draft_kinds.uses_mtp(self._target, draft))
             size = alone.target.context_size
             if is_head(draft):  # a head follows its target to the end
                 yield self._with_draft(target, away, draft, size)
             else:
                 size = min(size, draft.trained_context or size, LARGEST_CONTEXT)
                 yield from (self._with_draft(target, away, draft, step) for step in contexts_from(size))
-        if draft_kinds.has_mtp(self._target):
+        if self._with_mtp and draft_kinds.has_mtp(self._target):
             yield self._speculating(alone, (), with_mtp=True)[0]
         yield self._speculating(alone, (), with_mtp=False)[0]
 
@@ -160,7 +163,7 @@ class MemoryPlanner:
         """With what the target itself must keep for its drafters. Also returns the bytes that go to devices."""
         taps = (LAST_STATE,) if with_mtp else taps
         placement = replace(alone.target, rollback_states=ROLLBACK_STATES, taps=taps, with_mtp=with_mtp)
-        if not (taps or placement.offloaded_layers or self._cache.max_rollback is not None):
+        if not (taps or placement.offloaded_layers or self._traits(placement).max_rollback is not None):
             return replace(alone, target=placement), 0
         placement, here, away = self._offload(self._target, placement, placement.offloaded_layers, self._shared, 1.0)
         return Plan(placement, None, here + Footprint(scratch=RESERVE)), away
@@ -198,16 +201,14 @@ class MemoryPlanner:
     def _with_slots(self, plan: Plan, draft: Header | None, spare: int) -> Plan:
         """Adds slots and cells for further requests, within `spare` bytes."""
         target, asked = plan.target, self._loading.parallel
-        if asked == 1 or not target.kernels or target.offloaded_layers or not self._cache.can_fork:
+        if asked == 1 or not target.on_our_kernels or not self._traits(target).can_fork:
             return plan
         size, caches = target.context_size, self._caches(plan, draft)
-        # Each slot keeps the target's states for a head, for a whole context.
-        head = size * self._target.count("embedding_length") * 4 * len(target.taps)
 
         @functools.cache
         def growth(slots: int, cells: int) -> int:
             """In bytes. It is not in proportion to the cells, since a sliding window takes its own for each slot."""
-            return self._caches(enlarged(plan, slots, cells), draft) - caches + (slots - 1) * head
+            return self._caches(enlarged(plan, slots, cells), draft) - caches
 
         def wanted(slots: int) -> int:
             return harmless_cells(self._target, size, (slots - 1) * min(size, CELLS_PER_REQUEST))
@@ -281,9 +282,10 @@ def harmless_cells(model: Header, context_size: int, extra_cells: int) -> int:
 
 def for_drafting(placement: Placement, model: Header) -> Placement:
     """It scores only the common part of its vocabulary."""
-    return replace(
-        placement, common_tokens=max(COMMON_AT_LEAST, int(COMMON_SHARE * model.vocab_size)), taps=(), adapters=()
-    )
+    common = max(COMMON_AT_LEAST, int(COMMON_SHARE * model.vocab_size))
+    if draft_kinds.has_mtp(model) or is_mtp_file(model):
+        common = min(common, COMMON_FOR_MTP)
+    return replace(placement, common_tokens=common, taps=(), adapters=())
 
 
 def differences(wanted: Plan, fullest: Plan, plan: Plan) -> Iterator[str]:
