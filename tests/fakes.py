@@ -55,7 +55,7 @@ class FakeModel(FunctionModel):
         assert 0 < width <= self.chunk and cells_in(self.slots) + width <= self.cache_size
         assert sum(feed.outputs + len(feed.branches) for feed in feeds) <= MAX_OUTPUTS
         assert len({feed.slot for feed in feeds}) == len(feeds)
-        for slot, tokens, outputs, branches in feeds:
+        for slot, tokens, outputs, branches, _ in feeds:
             assert len(slot.tokens) + len(tokens) + len(branches) <= self.context_size and outputs <= len(tokens)
         self.passes.append(feeds)
         return super().run(feeds)
