@@ -26,6 +26,7 @@ class Attachment(ctypes.Structure):
         ("refusals", ctypes.c_int),
         ("stock_operations", ctypes.c_int),
         ("unordered_masks", ctypes.c_int),
+        ("stock_operation", ctypes.c_char_p),
         ("memory", ctypes.c_void_p),
         ("common_groups", ctypes.c_int),
         ("wanted_groups", ctypes.c_void_p),

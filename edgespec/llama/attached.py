@@ -55,6 +55,12 @@ class Attached:
         return bool(self._attachment and self._attachment.matrices and not self._attachment.stock_operations)
 
     @property
+    def stock_operation(self) -> str | None:
+        """ggml's name for the first such operation, if there was one."""
+        attachment = self._attachment
+        return attachment.stock_operation.decode() if attachment and attachment.stock_operations else None
+
+    @property
     def refused(self) -> bool:
         """Whether the model does something with a packed weight that the kernels do not know. Its passes then fail."""
         return bool(self._attachment and self._attachment.refusals)

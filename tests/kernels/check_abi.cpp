@@ -5,7 +5,9 @@
 #include <cstdio>
 
 #include "ggml-impl.h"
+#include "llama-kv-cache-dsa-iswa.h"
 #include "llama-kv-cache-iswa.h"
+#include "llama-kv-cache-msa.h"
 #include "traits.h"
 
 namespace ours = edgespec::abi;
@@ -88,6 +90,11 @@ RETURNS(ggml_tensor*, std::declval<llama_kv_cache>().get_k_storage(0));
 RETURNS(const llama_kv_cells&, std::declval<llama_kv_cache>().get_cells(0));
 RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_iswa>().get_base());
 RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_iswa>().get_swa());
+RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_dsa>().get_mla());
+RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_dsa>().get_lid());
+RETURNS(llama_kv_cache_dsa*, std::declval<llama_kv_cache_dsa_iswa>().get_dsa());
+RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_dsa_iswa>().get_swa());
+RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_msa>().get_base());
 
 struct Probe : ours::ExtraBufferType {
     const char* called = "nothing";

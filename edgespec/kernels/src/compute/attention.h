@@ -1,7 +1,7 @@
 // Attention for up to kMaxAttentionRows rows (a row is one query of one head), in two sweeps over spans of 16 columns.
 // A few rows at a time work through a span. The first few of a head convert it to floats as they go, for the others:
 //
-//   keys     scores[span][row][column] = query . key * scale + mask,   and each row's largest score
+//   keys     scores[span][row][column] = query . key * scale + mask * slope,   and each row's largest score
 //   values   weight = exp(score - largest),   out[row] += weight * value,   total[row] += weight
 //
 // A vector of converted keys holds the same four dimensions of several keys, and meets those four of a query in every
@@ -9,6 +9,9 @@
 //
 //   keys     | dimensions 0-3: 4 vectors | dimensions 4-7: 4 vectors | ...      for each kLanes columns
 //   vector c | column c: 4 floats | column 4 + c | column 8 + c | ...
+//
+// Heads whose size is no multiple of 16, and transposed values, are first staged: a span of one head is copied to
+// [column][size], and padded with zeros.
 //
 // A maximum has no order, the total is an integer, values are added one column after the other, and a hidden column
 // adds an exact zero. So a row's result depends only on the cells that it sees and their order: not on other rows,
@@ -42,6 +45,8 @@ inline Floats soft_cap(Floats x, float cap) {
     return Floats(Words((1.0f - e) / (1.0f + e) * cap) ^ sign);
 }
 
+inline int padded(int size) { return (size + 15) / 16 * 16; }
+
 struct Columns {
     int begin, end;  // multiples of kSpan, outside which a row sees nothing
 };
@@ -64,7 +69,7 @@ struct Span {
     const uint8_t* cells[kSpan];  // in the cache
     const uint8_t* ahead[kSpan];  // the cells of the next span
     size_t head;                  // its offset in a cell
-    int size;
+    int size;                     // padded
     float* floats;
     bool is_shared;  // whether later rows will read `floats`
 };
@@ -117,7 +122,7 @@ EDGESPEC_LOOP void score_rows(const Attention& attention, const AttentionRow* ro
         repeat<N>([&](int r) {
             Floats score = sum_quads(sums[r]) * attention.scale;
             if (attention.softcap != 0) score = soft_cap(score, attention.softcap);
-            score += from_halves(rows[r].mask + first + column);
+            score = fma(from_halves(rows[r].mask + first + column), splat(rows[r].slope), score);
             store(scores + r * kSpan + column, score);
             peaks[r] = max(peaks[r], score);
         });
@@ -161,12 +166,29 @@ EDGESPEC_LOOP void add_values(const Span& span, int i, const float* weights, flo
     each([](Floats& part, float* sum) { store(sum, part); });
 }
 
+// Makes `span` read a copy of one head of these cells, which are F16. The copy lies after its floats.
+EDGESPEC_LOOP void stage(const CacheView& cache, const int32_t* cells, int head, Span& span) {
+    uint16_t* to = reinterpret_cast<uint16_t*>(span.floats + kSpan * span.size);
+    for (int column = 0; column < kSpan; column++, to += span.size) {
+        const uint8_t* from = cache.data + size_t(cells[column]) * cache.cell_stride + head * cache.head_stride;
+        __builtin_memset(to + span.size - 16, 0, 32);
+        if (cache.dimension_stride) {
+            for (int i = 0; i < cache.size; i++) store(to + i, load<uint16_t>(from + i * cache.dimension_stride));
+        } else {
+            __builtin_memcpy(to, from, 2 * cache.size);
+        }
+        span.cells[column] = span.ahead[column] = reinterpret_cast<const uint8_t*>(to);
+    }
+    span.head = 0;
+}
+
 // For each span, calls prepare(its first column). Then it calls visit(the span's type, the span, first column, first
 // row, how many rows) for a few rows of one head at a time.
 template <class Prepare, class Visit>
 inline void sweep(const CacheView& cache, const int32_t* cells, Columns columns, const AttentionRow* rows, int count,
                   float* floats, Prepare prepare, Visit visit) {
-    Span span = {{}, {}, 0, cache.size, floats, false};
+    Span span = {{}, {}, 0, padded(cache.size), floats, false};
+    const bool is_staged = cache.dimension_stride || span.size != cache.size;
     for (int first = columns.begin; first < columns.end; first += kSpan) {
         prepare(first);
         const int next = first + kSpan < columns.end ? first + kSpan : first;
@@ -178,6 +200,7 @@ inline void sweep(const CacheView& cache, const int32_t* cells, Columns columns,
             for (sharing = 1; row + sharing < count && rows[row + sharing].kv_head == rows[row].kv_head;) sharing++;
             span.head = rows[row].kv_head * cache.head_stride;
             span.is_shared = sharing > kFloatRows;
+            if (is_staged) stage(cache, cells + first, rows[row].kv_head, span);
             in_even_runs<kFloatRows>(sharing, [&](int r, auto n) {
                 if (r > 0) return visit(std::integral_constant<Type, kConverted>(), span, first, row + r, n);
                 if (cache.type == Type::F16)
@@ -199,17 +222,37 @@ Columns visible_to_any(const AttentionRow* rows, int count, int columns) {
     return all;
 }
 
+// Copies of the rows, whose queries are padded as the keys will be.
+void pad_queries(const AttentionRow* rows, int count, int size, AttentionRow* copies, float* queries) {
+    for (int r = 0; r < count; r++, queries += padded(size)) {
+        __builtin_memset(queries + padded(size) - 16, 0, 64);
+        __builtin_memcpy(queries, rows[r].query, 4 * size);
+        copies[r] = rows[r], copies[r].query = queries;
+    }
+}
+
+// For attention without keys: the rows' weights in the span that begins at column `first`.
+EDGESPEC_LOOP void gather_weights(const AttentionRow* rows, int count, const int32_t* cells, int first, float* to) {
+    for (int r = 0; r < count; r++) {
+        for (int column = first; column < first + kSpan; column++)
+            *to++ = rows[r].mask[column] == kHiddenHalf ? 0 : rows[r].query[cells[column]];
+    }
+}
+
 __attribute__((flatten)) void attend(const Attention& attention, const AttentionRow* rows, int count, float* scratch) {
     const CacheView &keys = attention.keys, &values = attention.values;
     const Columns columns = visible_to_any(rows, count, attention.columns);
-    const int size = values.size;
-    float* const sums = scratch + kSpan * kMaxHeadSize;
+    const int key_size = padded(keys.size), size = padded(values.size);
+    float* const queries = scratch + 2 * kSpan * (key_size > size ? key_size : size);
+    float* const sums = queries + count * key_size;
     const auto scores = [&](int first, int r) { return sums + count * size + size_t(first) * count + r * kSpan; };
+    AttentionRow copies[kMaxAttentionRows];
+    if (key_size != keys.size) pad_queries(rows, count, keys.size, copies, queries), rows = copies;
 
     Floats peaks[kMaxAttentionRows];
     for (int r = 0; r < count; r++) peaks[r] = max(splat(rows[r].sink), splat(-__FLT_MAX__));
     sweep(
-        keys, attention.cells, columns, rows, count, scratch,
+        keys, attention.cells, keys.data ? columns : Columns{}, rows, count, scratch,
         [&](int first) {
             for (int r = 0; r < count; r++) {
                 prefetch<3>(rows[r].mask + first, 4 * kSpan);
@@ -229,7 +272,10 @@ __attribute__((flatten)) void attend(const Attention& attention, const Attention
     for (int i = 0; i < count * size; i += kLanes) store(sums + i, Floats{});
     sweep(
         values, attention.cells, columns, rows, count, scratch,
-        [&](int first) { weigh(scores(first, 0), count, peaks, totals); },
+        [&](int first) {
+            if (!keys.data) return gather_weights(rows, count, attention.cells, first, scores(first, 0));
+            weigh(scores(first, 0), count, peaks, totals);
+        },
         [&](auto type, const Span& span, int first, int r, auto n) {
             float *const weights = scores(first, r), *const sum = sums + r * size;
             int i = 0;
@@ -241,8 +287,11 @@ __attribute__((flatten)) void attend(const Attention& attention, const Attention
         uint64_t units = 0;
         for (int lane = 0; lane < kLanes / 2; lane++) units += totals[r][lane];
         const float total = float(units) / kWeightUnits + exp_negative(rows[r].sink - peaks[r])[0];
-        const float inverse = total == 0 ? 0 : 1 / total;
-        for (int i = 0; i < size; i += kLanes) store(rows[r].out + i, load<Floats>(sums + r * size + i) * inverse);
+        const float inverse = !keys.data ? 1 : total == 0 ? 0 : 1 / total;
+        const float* sum = sums + r * size;
+        int i = 0;
+        for (; i + kLanes <= values.size; i += kLanes) store(rows[r].out + i, load<Floats>(sum + i) * inverse);
+        for (; i < values.size; i++) rows[r].out[i] = sum[i] * inverse;
     }
 }
 

@@ -5,6 +5,13 @@
 
 namespace edgespec {
 
+// The first heads, a power of two in number, have falling powers. The others take the steps in between.
+float alibi_slope(float max_bias, int head, int heads) {
+    if (max_bias <= 0) return 1;
+    const int first = 1 << std::ilogb(heads);
+    return std::exp2(-max_bias / first * (head < first ? head + 1 : head - first + 0.5f));
+}
+
 AttentionJob::AttentionJob(const Isa& isa, const AttentionLayer& layer, const GroupQueriesJob& grouping, int threads)
     : isa_(isa),
       layer_(layer),
@@ -42,8 +49,12 @@ void AttentionJob::run(int item, float* scratch) const {
     for (int kv_head = first_head; kv_head < end_head; kv_head++) {
         for (int row = cut.rows_per_head * part / cut.parts; row < cut.rows_per_head * (part + 1) / cut.parts; row++) {
             const int query = group->first_query + row / sharing_, head = kv_head * sharing_ + row % sharing_;
-            rows[count++] = {layer_.queries.at(query, head, 0), group->mask + size_t(row / sharing_) * group->columns,
-                             layer_.out.at(head, query, 0), layer_.sinks ? layer_.sinks[head] : -INFINITY, kv_head};
+            rows[count++] = {layer_.queries.at(query, head, 0),
+                             group->mask + size_t(row / sharing_) * group->columns,
+                             layer_.out.at(head, query, 0),
+                             layer_.sinks ? layer_.sinks[head] : -INFINITY,
+                             alibi_slope(layer_.max_bias, head, layer_.kv_heads * sharing_),
+                             kv_head};
         }
     }
     const Attention attention = {layer_.keys,    layer_.values, group->cells,

@@ -5,13 +5,17 @@
 
 namespace edgespec {
 
+// ALiBi's factor on the mask, for one of `heads`. It is 1 without a bias.
+float alibi_slope(float max_bias, int head, int heads);
+
 struct AttentionLayer {
-    CacheView keys, values;
+    CacheView keys, values;  // without keys, each query is a row of weights; see Attention
     float scale, softcap;
     Rows<const float> queries;  // [query][head]
     Rows<float> out;            // [head][query]
     const float* sinks;         // one for each head, or null
     int kv_heads;
+    float max_bias = 0;  // of ALiBi
 };
 
 // An item takes all of a group's queries for whole key-value heads where it can, so that it reads each cell once.
@@ -20,7 +24,9 @@ class AttentionJob : public Job {
     AttentionJob(const Isa& isa, const AttentionLayer& layer, const GroupQueriesJob& grouping, int threads);
     void run(int item, float* scratch) const override;
     int items_in_this_pass() const override;
-    size_t scratch_floats() const override { return attention_scratch(grouping_.most_columns()); }
+    size_t scratch_floats() const override {
+        return attention_scratch(grouping_.most_columns(), layer_.keys.size + layer_.values.size);
+    }
 
   private:
     // How one group of queries is cut.

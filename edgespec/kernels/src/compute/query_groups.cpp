@@ -1,6 +1,7 @@
 #include "compute/query_groups.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace edgespec {
 namespace {
@@ -16,8 +17,18 @@ GroupQueriesJob::GroupQueriesJob(const Visibility& visibility)
       seen_(new uint8_t[visibility.columns]),
       order_(new uint64_t[visibility.columns]),
       cells_(new int32_t[visibility.mask.counts[0] * visibility.columns]),
-      masks_(new uint16_t[visibility.mask.counts[0] * visibility.columns]) {
+      masks_(new uint16_t[visibility.mask.counts[0] * visibility.columns]),
+      narrowed_(visibility.is_wide ? new uint16_t[visibility.columns] : nullptr) {
     groups_.reserve(visibility.mask.counts[0]);
+}
+
+const uint16_t* GroupQueriesJob::mask_of(int query) const {
+    const uint16_t* row = visibility_.mask.at(query, 0, 0);
+    if (!visibility_.is_wide) return row;
+    const float* wide = reinterpret_cast<const float*>(row);
+    std::transform(wide, wide + visibility_.columns, narrowed_.get(),
+                   [](float value) { return value == -INFINITY ? kHiddenHalf : 0; });
+    return narrowed_.get();
 }
 
 void GroupQueriesJob::run(int, float*) const {
@@ -27,7 +38,7 @@ void GroupQueriesJob::run(int, float*) const {
     std::fill_n(seen, columns, 0);
     int first = 0, size = 0;  // of the open group: its first query, and its cells
     for (int query = 0; query < queries; query++) {
-        const uint16_t* mask = visibility_.mask.at(query, 0, 0);
+        const uint16_t* mask = mask_of(query);
         int visible = 0, shared = 0;
         for (int column = 0; column < columns; column++) {
             visible += mask[column] != kHiddenHalf;
@@ -37,6 +48,7 @@ void GroupQueriesJob::run(int, float*) const {
             add_group(first, query);
             std::fill_n(seen, columns, 0);
             first = query, size = shared = 0;
+            mask = mask_of(query);
         }
         for (int column = 0; column < columns; column++) seen[column] |= mask[column] != kHiddenHalf;
         size += visible - shared;
@@ -61,7 +73,7 @@ void GroupQueriesJob::add_group(int first_query, int end_query) const {
     // Padding is hidden, but still read, so it repeats a cell of the group's own.
     for (int i = 0; i < columns; i++) cells[i] = cell_of(uint32_t(order[i < size ? i : 0]));
     for (int query = first_query; query < end_query; query++) {
-        const uint16_t* from = visibility_.mask.at(query, 0, 0);
+        const uint16_t* from = mask_of(query);
         uint16_t* to = masks + size_t(query - first_query) * columns;
         for (int i = 0; i < size; i++) to[i] = from[uint32_t(order[i])];
         std::fill(to + size, to + columns, kHiddenHalf);

@@ -20,6 +20,7 @@ struct Visibility {
     int columns;
     const int32_t* cells;      // the cell of each column; null if they are the same
     const int32_t* positions;  // of each cell in its text; null to keep the order of the columns
+    bool is_wide = false;      // whether the mask is of 32-bit floats. Only what it hides then counts
 };
 
 // Neighbouring queries that see nearly the same cells.
@@ -42,6 +43,7 @@ class GroupQueriesJob : public Job {
     Bytes result() const { return {&groups_, sizeof groups_}; }
 
   private:
+    const uint16_t* mask_of(int query) const;  // valid until the next call
     void add_group(int first_query, int end_query) const;
 
     Visibility visibility_;
@@ -51,6 +53,7 @@ class GroupQueriesJob : public Job {
     std::unique_ptr<uint64_t[]> order_;  // the open group's columns: | position: 32 bits | column: 32 |
     std::unique_ptr<int32_t[]> cells_;
     std::unique_ptr<uint16_t[]> masks_;
+    std::unique_ptr<uint16_t[]> narrowed_;  // one row of a wide mask
 };
 
 }  // namespace edgespec

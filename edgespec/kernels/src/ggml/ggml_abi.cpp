@@ -17,13 +17,12 @@ const char* resolve(void* library, void* cpu_library) {
         std::memcpy(&function, &address, sizeof address);
     };
     const char* (*version)();
-    const char* (*op_name)(Op);
     Registry* (*cpu_registry)();
     Device* (*device_of)(void*, size_t);
     BufferType* (*cpu_buffer_type)();
     std::vector<BufferType*>& (*extra_buffer_types)();
     find(version, "ggml_version");
-    find(op_name, "ggml_op_name");
+    find(ggml.op_name, "ggml_op_name");
     find(cpu_registry, "ggml_backend_cpu_reg");
     find(device_of, "ggml_backend_reg_dev_get");
     find(cpu_buffer_type, "ggml_backend_cpu_buffer_type");
@@ -34,14 +33,13 @@ const char* resolve(void* library, void* cpu_library) {
     find(ggml.layer_ids, "_ZNK14llama_kv_cache13get_layer_idsEv");
     find(ggml.key_storage, "_ZNK14llama_kv_cache13get_k_storageEi");
     find(ggml.cells, "_ZNK14llama_kv_cache9get_cellsEi");
-    find(ggml.full_part, "_ZNK19llama_kv_cache_iswa8get_baseEv");
-    find(ggml.window_part, "_ZNK19llama_kv_cache_iswa7get_swaEv");
+    for (int i = 0; i < kCachePartCount; i++) find(ggml.cache_part[i], kCacheParts[i].symbol);
     for (int i = 0; i < kBorrowedCount; i++) find(ggml.forward[i], kBorrowed[i].symbol);
     if (missing) return missing;
 
     if (std::strcmp(version(), kVersion) != 0) return "ggml_version";
     for (const Borrowed& borrowed : kBorrowed) {
-        if (std::strcmp(op_name(borrowed.op), borrowed.name) != 0) return "ggml_op";
+        if (std::strcmp(ggml.op_name(borrowed.op), borrowed.name) != 0) return "ggml_op";
     }
     ggml.registry = cpu_registry();
     ggml.cpu = device_of(ggml.registry, 0);

@@ -163,11 +163,26 @@ struct BufferType {
     ExtraBufferType* context;
 };
 
-// llama_memory_i. These two of its subclasses are known, by the names that typeid gives.
+// llama_memory_i. Its subclasses are known by the names that typeid gives.
 struct Memory {
     virtual ~Memory() = default;
 };
-constexpr const char *kPlainCache = "14llama_kv_cache", *kWindowedCache = "19llama_kv_cache_iswa";
+constexpr const char* kPlainCache = "14llama_kv_cache";
+
+// A subclass that holds other caches, and the method that gives one of those.
+struct CachePart {
+    const char *owner, *symbol;
+};
+constexpr CachePart kCacheParts[] = {
+    {"19llama_kv_cache_iswa", "_ZNK19llama_kv_cache_iswa8get_baseEv"},
+    {"19llama_kv_cache_iswa", "_ZNK19llama_kv_cache_iswa7get_swaEv"},
+    {"18llama_kv_cache_dsa", "_ZNK18llama_kv_cache_dsa7get_mlaEv"},
+    {"18llama_kv_cache_dsa", "_ZNK18llama_kv_cache_dsa7get_lidEv"},
+    {"23llama_kv_cache_dsa_iswa", "_ZNK23llama_kv_cache_dsa_iswa7get_dsaEv"},
+    {"23llama_kv_cache_dsa_iswa", "_ZNK23llama_kv_cache_dsa_iswa7get_swaEv"},
+    {"18llama_kv_cache_msa", "_ZNK18llama_kv_cache_msa8get_baseEv"},
+};
+constexpr int kCachePartCount = sizeof(kCacheParts) / sizeof(kCacheParts[0]);
 
 // The start of llama_kv_cells.
 struct Cells {
@@ -224,6 +239,7 @@ constexpr Borrowed kBorrowed[] = {
     {Op::Argsort, "ARGSORT", "ggml_compute_forward_argsort"},
     {Op::TopK, "TOP_K", "ggml_compute_forward_top_k"},
     {Op::Fill, "FILL", "ggml_compute_forward_fill"},
+    {Op::Indexer, "LIGHTNING_INDEXER", "ggml_compute_forward_lightning_indexer"},
     {Op::MixStreams, "DSV4_HC_COMB", "ggml_compute_forward_dsv4_hc_comb"},
     {Op::JoinStreams, "DSV4_HC_PRE", "ggml_compute_forward_dsv4_hc_pre"},
     {Op::SplitStreams, "DSV4_HC_POST", "ggml_compute_forward_dsv4_hc_post"},
@@ -238,16 +254,16 @@ struct Library {
     Device* cpu;
     BufferType* cpu_buffer_type;
     std::vector<BufferType*>* extra_buffer_types;
+    const char* (*op_name)(Op);
     size_t (*nbytes)(const Tensor*);
     const TypeTraits* (*type_traits)(Type);
     bool (*is_host)(Buffer*);  // false for a device's memory, and for weights that someone has repacked
     Forward forward[kBorrowedCount];
-    // Methods of llama_kv_cache, and of llama_kv_cache_iswa, which holds two of those.
+    // Methods of llama_kv_cache, and of the classes that hold several.
     std::vector<uint32_t> (*layer_ids)(const Memory*);
     const Tensor* (*key_storage)(const Memory*, int layer);
     const Cells& (*cells)(const Memory*, int sequence);
-    const Memory* (*full_part)(const Memory*);
-    const Memory* (*window_part)(const Memory*);
+    const Memory* (*cache_part[kCachePartCount])(const Memory*);
 };
 
 extern Library ggml;

@@ -25,9 +25,11 @@ const int32_t* cell_positions(const Memory* memory, const Tensor* keys) {
     if (!memory || !keys->view_src || keys->data != keys->view_src->data) return nullptr;
     const char* kind = typeid(*memory).name();
     if (std::strcmp(kind, kPlainCache) == 0) return positions_in(memory, keys->view_src);
-    if (std::strcmp(kind, kWindowedCache) != 0) return nullptr;
-    const int32_t* positions = positions_in(ggml.full_part(memory), keys->view_src);
-    return positions ? positions : positions_in(ggml.window_part(memory), keys->view_src);
+    for (int i = 0; i < kCachePartCount; i++) {
+        if (std::strcmp(kind, kCacheParts[i].owner) != 0) continue;
+        if (const int32_t* positions = cell_positions(ggml.cache_part[i](memory), keys)) return positions;
+    }
+    return nullptr;
 }
 
 }  // namespace edgespec

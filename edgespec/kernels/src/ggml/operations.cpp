@@ -37,14 +37,21 @@ bool is_product(const Tensor* node) {
     return !has_ids || (has_rows_of(ids, Type::I32) && (input->ne[1] == 1 || input->ne[1] == ids->ne[0]));
 }
 
-bool is_whole_packed(const Tensor* weight, bool has_experts) {
-    return is_packed(weight) && !weight->view_src && (has_experts || weight->ne[2] == 1) && weight->ne[3] == 1;
+bool is_whole_packed(const Tensor* weight) { return is_packed(weight) && !weight->view_src && weight->ne[3] == 1; }
+
+// With a mask it belongs to attention, and ggml's sums run over cells that depend on the pass.
+bool has_mask(const Tensor* node) { return node->op == Op::SoftMax && node->src[1]; }
+
+// One for all heads. F32 is for attention from separate nodes.
+bool is_known_mask(const Tensor* mask, bool may_be_wide) {
+    if (!mask || mask->ne[2] != 1 || mask->ne[0] % kAttentionSpan != 0) return false;
+    return (mask->type == Type::F16 && mask->nb[0] == 2) || (may_be_wide && has_rows_of(mask, Type::F32));
 }
 
-// With a mask it belongs to attention, and its sums run over cells that depend on the pass.
-bool is_masked_soft_max(const Tensor* node) { return node->op == Op::SoftMax && node->src[1]; }
-
-bool is_copy(const Tensor* node) { return node->op == Op::Dup || node->op == Op::Cpy || node->op == Op::Cont; }
+// Whether ggml's code shares out a single row among threads.
+bool splits_rows(const Tensor* node) {
+    return node->op == Op::Dup || node->op == Op::Cpy || node->op == Op::Cont || node->op == Op::Indexer;
+}
 
 // Its index in kBorrowed, or kBorrowedCount.
 int borrowed_index(const Tensor* node) {
@@ -63,14 +70,15 @@ class BorrowedJob : public Job {
   public:
     BorrowedJob(Forward forward, Tensor* node, int threads) : forward_(forward), node_(node) {
         const Tensor* rows = node->op == Op::SetRows ? node->src[0] : node;
-        // Only a copy can share out a single row.
-        const bool is_one_piece = elements(rows) == rows->ne[0] && !is_copy(node);
-        items = is_one_piece || elements(rows) <= kSoloFloats ? 1 : threads;
+        const bool is_one_piece = elements(rows) == rows->ne[0] && !splits_rows(node);
+        const bool is_light = elements(rows) <= kSoloFloats && node->op != Op::Indexer;
+        items = is_one_piece || is_light ? 1 : threads;
     }
 
     // These keep a row for each thread, a cache line apart.
     size_t scratch_floats() const override {
-        const bool keeps_row = node_->op == Op::Rope || node_->op == Op::SoftMax || node_->op == Op::TopK;
+        const Op op = node_->op;
+        const bool keeps_row = op == Op::Rope || op == Op::SoftMax || op == Op::TopK || op == Op::Indexer;
         return keeps_row ? (node_->src[0]->ne[0] + 64) * items : 0;
     }
 
@@ -86,17 +94,21 @@ class BorrowedJob : public Job {
 
 bool is_known_cache(const Tensor* cache) {
     const size_t step = cache->type == Type::F16 ? 2 : cache->type == Type::Q8_0 ? 2 + kBlock : 0;
-    return step && cache->nb[0] == step && cache->ne[0] % 16 == 0 && cache->ne[0] <= kMaxHeadSize;
+    return step && cache->nb[0] == step;
 }
 
 }  // namespace
 
 bool is_packed_product(const Tensor* node) {
-    return is_product(node) && is_whole_packed(node->src[0], node->op == Op::MulMatId);
+    return is_product(node) && is_whole_packed(node->src[0]);
+}
+
+bool is_sliced_product(const Tensor* node) {
+    return node->op == Op::MulMat && is_packed_product(node) && node->src[0]->ne[2] > 1;
 }
 
 bool is_packed_lookup(const Tensor* node) {
-    return node->op == Op::GetRows && has_only(node, 2, 0) && is_whole_packed(node->src[0], false) &&
+    return node->op == Op::GetRows && has_only(node, 2, 0) && is_whole_packed(node->src[0]) && node->src[0]->ne[2] == 1 &&
            has_rows_of(node, Type::F32) && has_rows_of(node->src[1], Type::I32) &&
            elements(node->src[1]) == node->src[1]->ne[0];
 }
@@ -118,22 +130,22 @@ bool is_row_scaling(const Tensor* node) {
 
 // Its parameters are the scale, ALiBi's bias, the soft cap, a precision and a hint.
 bool is_attention(const Tensor* node) {
-    if (node->op != Op::FlashAttention || !has_only(node, 6, 5) || float_param(node, 1) != 0) return false;
+    if (node->op != Op::FlashAttention || !has_only(node, 6, 5)) return false;
     const Tensor *query = node->src[0], *keys = node->src[1], *values = node->src[2], *mask = node->src[3];
     const Tensor *sinks = node->src[4], *cells = node->src[5];
     if ((sinks && !has_rows_of(sinks, Type::F32)) || (cells && !has_rows_of(cells, Type::I32))) return false;
     return has_rows_of(query, Type::F32) && has_rows_of(node, Type::F32) && is_known_cache(keys) &&
            is_known_cache(values) && keys->ne[2] == values->ne[2] && keys->ne[3] == values->ne[3] &&
-           (keys->ne[3] == 1 || keys->ne[3] == node->ne[3]) && mask && mask->type == Type::F16 && mask->nb[0] == 2 &&
-           mask->ne[2] == 1 && mask->ne[0] % kAttentionSpan == 0;
+           (keys->ne[3] == 1 || keys->ne[3] == node->ne[3]) && is_known_mask(mask, false);
 }
 
-Visibility visibility_of(const Tensor* node, int64_t slice, const int32_t* positions) {
-    const Tensor *mask = node->src[3], *cells = node->src[5];
+Visibility visibility_of(const Tensor* mask, const Tensor* cells, int64_t slice, int64_t queries,
+                         const int32_t* positions) {
     Visibility visibility = {rows_of<const uint16_t>(mask), int(mask->ne[0]),
-                             cells ? rows_of<const int32_t>(cells).at(slice, 0, 0) : nullptr, positions};
+                             cells ? rows_of<const int32_t>(cells).at(slice, 0, 0) : nullptr, positions,
+                             mask->type == Type::F32};
     visibility.mask.data += slice % mask->ne[3] * mask->nb[3];
-    visibility.mask.counts[0] = node->src[0]->ne[1];
+    visibility.mask.counts[0] = queries;
     return visibility;
 }
 
@@ -152,10 +164,60 @@ AttentionLayer attention_layer(const Tensor* node, int64_t slice) {
         rows_of<float>(node),
         sinks ? static_cast<const float*>(sinks->data) : nullptr,
         int(keys->ne[2]),
+        float_param(node, 1),
     };
     layer.queries.data += slice * node->src[0]->nb[3];
     layer.out.data += slice * node->nb[3];
     return layer;
+}
+
+// Its parameters are the scale and ALiBi's bias.
+bool is_masked_soft_max(const Tensor* node) {
+    const Tensor* sinks = node->src[2];
+    return node->op == Op::SoftMax && has_only(node, 3, 2) && is_known_mask(node->src[1], true) && node->ne[3] == 1 &&
+           has_rows_of(node, Type::F32) && has_rows_of(node->src[0], Type::F32) &&
+           (!sinks || has_rows_of(sinks, Type::F32));
+}
+
+SoftMax soft_max_of(const Tensor* node) {
+    const Tensor *mask = node->src[1], *sinks = node->src[2];
+    return {
+        rows_of<const float>(node->src[0]),
+        rows_of<float>(node),
+        int(node->ne[0]),
+        rows_of<const uint8_t>(mask),
+        mask->type == Type::F32,
+        float_param(node, 0),
+        float_param(node, 1),
+        sinks ? static_cast<const float*>(sinks->data) : nullptr,
+    };
+}
+
+bool is_value_product(const Tensor* node) {
+    return node->op == Op::MulMat && is_float_product(node) && node->src[0]->type == Type::F16 &&
+           is_masked_soft_max(node->src[1]);
+}
+
+// The values are [head][dimension][cell], and the output is [head][query].
+AttentionLayer value_layer(const Tensor* node) {
+    const Tensor* values = node->src[0];
+    AttentionLayer layer = {};
+    layer.values = {Type::F16,     int(values->ne[1]), static_cast<const uint8_t*>(values->data),
+                    values->nb[0], values->nb[2],      values->nb[1]};
+    layer.queries = rows_of<const float>(node->src[1]);
+    layer.out = {static_cast<uint8_t*>(node->data), {node->ne[2], node->ne[1], 1}, {node->nb[2], node->nb[1], 0}};
+    layer.kv_heads = int(values->ne[2]);
+    return layer;
+}
+
+const Tensor* keys_of(const Tensor* soft_max) {
+    const Tensor* node = soft_max;
+    while (node && node->op != Op::MulMat) node = node->src[0];
+    return node ? node->src[0] : nullptr;
+}
+
+bool is_cell_choice(const Tensor* node) {
+    return node->op == Op::TopK && has_only(node, 1, 0) && node->src[0]->op == Op::Indexer;
 }
 
 Bytes bytes_of(const Tensor* tensor) { return {tensor->data, ggml.nbytes(tensor)}; }
@@ -177,12 +239,12 @@ bool computes(const Tensor* node) {
 
 bool depends_on_width(const Tensor* node) {
     if (node->op == Op::MulMat) return node->op_params[1] != kHadamardHint;
-    return borrowed_index(node) == kBorrowedCount || is_masked_soft_max(node);
+    return borrowed_index(node) == kBorrowedCount || has_mask(node);
 }
 
 std::unique_ptr<Job> borrowed_job(Tensor* node, int threads) {
     const int index = borrowed_index(node);
-    if (index == kBorrowedCount || !has_plain_types(node) || is_masked_soft_max(node)) return nullptr;
+    if (index == kBorrowedCount || !has_plain_types(node) || has_mask(node)) return nullptr;
     return std::make_unique<BorrowedJob>(ggml.forward[index], node, threads);
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "compute/attention_job.h"
+#include "compute/cell_jobs.h"
 #include "compute/float_jobs.h"
 #include "ggml/plugin.h"
 #include "compute/schedule.h"
@@ -28,6 +29,8 @@ bool depends_on_width(const abi::Tensor* node);
 
 // A packed matrix, or packed experts, times tokens.
 bool is_packed_product(const abi::Tensor* node);
+// One of those whose matrix has a slice for each head.
+bool is_sliced_product(const abi::Tensor* node);
 // Rows of a packed matrix, by their numbers.
 bool is_packed_lookup(const abi::Tensor* node);
 
@@ -39,8 +42,21 @@ FloatProduct float_product(const abi::Tensor* node);
 bool is_row_scaling(const abi::Tensor* node);
 
 bool is_attention(const abi::Tensor* node);
-Visibility visibility_of(const abi::Tensor* node, int64_t slice, const int32_t* positions);
+// `cells` may be null.
+Visibility visibility_of(const abi::Tensor* mask, const abi::Tensor* cells, int64_t slice, int64_t queries,
+                         const int32_t* positions);
 AttentionLayer attention_layer(const abi::Tensor* node, int64_t slice);
+
+// Attention that llama.cpp builds from separate nodes: a product with the keys, a softmax, and one with the values.
+bool is_masked_soft_max(const abi::Tensor* node);
+SoftMax soft_max_of(const abi::Tensor* node);
+bool is_value_product(const abi::Tensor* node);
+AttentionLayer value_layer(const abi::Tensor* node);
+// The keys from which a softmax's scores come, or null.
+const abi::Tensor* keys_of(const abi::Tensor* soft_max);
+
+// The choice of the cells that an indexer scored best.
+bool is_cell_choice(const abi::Tensor* node);
 
 // A job that runs ggml's own code for a small operation; null if the node is not one of those.
 std::unique_ptr<Job> borrowed_job(abi::Tensor* node, int threads);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "compute/float_shortlist.h"
+#include "compute/slices.h"
 #include "ggml/drafting.h"
 #include "ggml/operations.h"
 
@@ -21,11 +22,13 @@ constexpr int64_t kWatchedWidth = 17;
 // Whether `other` is a packed product that can run in one job with this one.
 bool is_sibling(const Tensor* node, const Tensor* other) {
     if (other->src[1] != node->src[1] || other->src[2] != node->src[2] || !is_packed_product(other)) return false;
-    return node->op == Op::MulMat || std::equal(node->src[0]->ne, std::end(node->src[0]->ne), other->src[0]->ne);
+    if (node->op == Op::MulMat) return !is_sliced_product(other);
+    return std::equal(node->src[0]->ne, std::end(node->src[0]->ne), other->src[0]->ne);
 }
 
 int64_t tokens_of(const Tensor* product) {
-    return product->op == Op::MulMatId ? product->ne[2] : rows_of<float>(product).size();
+    if (product->op == Op::MulMatId) return product->ne[2];
+    return rows_of<float>(product).size() / product->src[0]->ne[2];
 }
 
 size_t activations_of(const Tensor* input) { return rows_of<float>(input).size() * (input->ne[0] / kBlock); }
@@ -92,7 +95,11 @@ void Program::rebuild(const Graph& graph) {
         Tensor* node = nodes[index];
         const bool is_product = node->op == Op::MulMat || node->op == Op::MulMatId;
         if (is_product && tokens_of(node) >= kWatchedWidth) begin_segment();
-        if (is_packed_product(node)) {
+        if (is_sliced_product(node)) {
+            add(std::make_unique<SlicesJob>(isa, packed_matrix(node->src[0], isa), rows_of<const float>(node->src[1]),
+                                            rows_of<float>(node), team_.capacity()),
+                access_of(node));
+        } else if (is_packed_product(node)) {
             const std::vector<Tensor*> products = products_at(nodes, index);
             add_products(products);
             index += products.size() - 1;
@@ -103,19 +110,20 @@ void Program::rebuild(const Graph& graph) {
                 access_of(node));
         } else if (std::any_of(std::begin(node->src), std::end(node->src), is_packed)) {
             attachment_.refusals++;
+        } else if (add_attention_node(nodes, index)) {
+            continue;
         } else if (is_float_product(node)) {
             add_float_product(node);
         } else if (is_row_scaling(node)) {
             add(std::make_unique<ScaleRowsJob>(rows_of<const float>(node->src[0]), rows_of<const float>(node->src[1]),
                                                rows_of<float>(node), node->ne[0], team_.capacity()),
                 access_of(node));
-        } else if (is_attention(node)) {
-            add_attention(node);
         } else if (auto job = borrowed_job(node, team_.capacity())) {
             add(std::move(job), access_of(node));
         } else {
             nodes_.push_back(node);
-            attachment_.stock_operations += depends_on_width(node);
+            if (depends_on_width(node) && attachment_.stock_operations++ == 0)
+                attachment_.stock_operation = ggml.op_name(node->op);
         }
     }
     for (const Segment& segment : segments_) {
@@ -136,27 +144,6 @@ void Program::begin_segment() {
 void Program::add(std::unique_ptr<Job> job, const Access& access) {
     if (segments_.empty() || nodes_.back() != &segments_.back().node) begin_segment();
     segments_.back().schedule.add(std::move(job), access);
-}
-
-// A slice is a run of queries with a mask of its own, and a list of cells or a cache of its own.
-void Program::add_attention(const Tensor* node) {
-    const Tensor *mask = node->src[3], *cells = node->src[5];
-    for (int64_t slice = 0; slice < node->ne[3]; slice++) {
-        const GroupQueriesJob*& grouping = groupings_[{mask, cells, slice}];
-        if (!grouping) {
-            const int32_t* positions = cell_positions(attachment_.memory, node->src[1]);
-            attachment_.unordered_masks += !positions;
-            auto job = std::make_unique<GroupQueriesJob>(visibility_of(node, slice, positions));
-            grouping = job.get();
-            add(std::move(job), {{bytes_of(mask), bytes_of(cells ? cells : mask)}, {grouping->result()}});
-        }
-        Access access = {{grouping->result()}, {bytes_of(node)}};
-        for (const Tensor* source : {node->src[0], node->src[1], node->src[2], node->src[4]}) {
-            if (source) access.reads.add(bytes_of(source));
-        }
-        const AttentionLayer layer = attention_layer(node, slice);
-        add(std::make_unique<AttentionJob>(*attachment_.isa, layer, *grouping, team_.capacity()), access);
-    }
 }
 
 const RouteJob& Program::routing_of(const Tensor* node) {

@@ -56,7 +56,13 @@ class Program {
     void rebuild(const abi::Graph& graph);
     void begin_segment();
     void add(std::unique_ptr<Job> job, const Access& access);
+    // These are in program_attention.cpp. The first says whether nodes[index] was one of its kinds.
+    bool add_attention_node(const std::vector<abi::Tensor*>& nodes, size_t index);
     void add_attention(const abi::Tensor* node);
+    void add_value_product(const abi::Tensor* node);
+    bool add_cell_choice(const abi::Tensor* node);
+    const GroupQueriesJob& grouping_of(const abi::Tensor* mask, const abi::Tensor* cells, int64_t slice,
+                                       int64_t queries, const abi::Tensor* keys);
     void add_products(const std::vector<abi::Tensor*>& nodes);
     void add_float_product(const abi::Tensor* node);
     const RouteJob& routing_of(const abi::Tensor* node);

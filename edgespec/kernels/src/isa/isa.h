@@ -59,9 +59,10 @@ struct FloatMatrix {
 // The keys or the values of a layer, F16 or Q8_0.
 struct CacheView {
     Type type;
-    int size;  // of a head; a multiple of 16
+    int size;  // of a head
     const uint8_t* data;
     size_t cell_stride, head_stride;
+    size_t dimension_stride = 0;  // for F16 that is transposed; 0 if a head's numbers are neighbours
 };
 
 // One query of one head.
@@ -69,10 +70,12 @@ struct AttentionRow {
     const float* query;
     const uint16_t* mask;  // a half-precision float for each column; -infinity hides it
     float* out;
-    float sink;  // a logit that takes part in the softmax and has no value; -infinity if there is none
+    float sink;   // a logit that takes part in the softmax and has no value; -infinity if there is none
+    float slope;  // by which the mask is multiplied: ALiBi's, or 1
     int kv_head;
 };
 
+// Without keys, it only adds up values. A row's `query` then holds a weight for each cell.
 struct Attention {
     CacheView keys, values;
     const int32_t* cells;  // the cell of each column
@@ -82,12 +85,11 @@ struct Attention {
 
 constexpr int kMaxAttentionRows = 64;  // that one call to attend takes
 constexpr int kAttentionSpan = 16;     // columns that are converted to floats at a time
-constexpr int kMaxHeadSize = 512;
 constexpr uint16_t kHiddenHalf = 0xfc00;  // -infinity
 
-// Floats of scratch memory that one call to attend needs.
-constexpr size_t attention_scratch(int columns) {
-    return size_t(kMaxAttentionRows) * (columns + kMaxHeadSize) + kAttentionSpan * kMaxHeadSize;
+// Floats of scratch memory that one call to attend needs, for keys and values of these sizes together.
+constexpr size_t attention_scratch(int columns, int sizes) {
+    return size_t(kMaxAttentionRows) * columns + size_t(kMaxAttentionRows + 2 * kAttentionSpan) * (sizes + 32);
 }
 
 struct Isa {
