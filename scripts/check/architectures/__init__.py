@@ -1,0 +1,1 @@
+"""Makes the table of architectures; see __main__.py."""
