@@ -90,12 +90,13 @@ class StopAfter:
 class FakeEngine:
     """The real scheduler, planner and drafters, on fake models."""
 
-    def __init__(self, methods=(), length=None, draft_logits=opposite_logits, target=None):
+    def __init__(self, methods=(), length=None, draft_logits=opposite_logits, target=None, **caching):
         self.target = target = target or FakeModel()
         self.draft = FakeModel(draft_logits, target.context_size, len(target.slots))
         known = [DraftModel(PrefixCache(self.draft), VOCAB, size=0.01), Lookup(), Recycle(), Lookahead()]
         self._drafters, self._length = [drafter for drafter in known if drafter.name in methods], length
-        self.scheduler = Scheduler(PrefixCache(target), RestlessPlanner())
+        self.cache = PrefixCache(target, **caching)
+        self.scheduler = Scheduler(self.cache, RestlessPlanner())
 
     def request(self, prompt, sampling, coupled=True, stats=None, stop_after=None):
         drafting = Drafting(self._drafters, self._length) if self._drafters else Drafting()

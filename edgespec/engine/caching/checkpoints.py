@@ -7,6 +7,7 @@ are the *needed* ones. *Spare* ones lie at intervals, for an edit that nobody fo
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 from edgespec.model import Checkpoint, Slot
@@ -15,7 +16,7 @@ NEAR = 32  # tokens. A checkpoint that is no further before a place serves it
 MARGIN = 8  # tokens before a place, at which a pass is cut. A text that parts there may respell the last few
 INTERVAL = 512  # tokens. A copy costs about as much as reading five
 AT_A_MESSAGE = 384  # tokens after a checkpoint, from which the end of a message gets the next
-SPARE_SHARE, LEAST_SPARES = 0.25, 2  # of the capacity; and checkpoints
+SPARE_SHARE, LEAST_SPARES = 0.25, 4  # of the capacity; and checkpoints
 CARRIED_SHARE = 0.25  # of a saved copy's own size, that its spare checkpoints may add
 
 
@@ -36,7 +37,7 @@ def spares(slot: Slot) -> list[Checkpoint]:
     end, taken = len(slot.tokens), needed(slot)
     lengths = [0, *(checkpoint.length for checkpoint in slot.checkpoints), end]
     worth = {
-        checkpoint: (length - before) * (after - length) / (end - length + 1)
+        checkpoint: (length - before) * math.log((end - length + NEAR) / (end - after + NEAR))
         for checkpoint, before, length, after in zip(slot.checkpoints, lengths, lengths[1:], lengths[2:], strict=False)
         if checkpoint not in taken
     }
