@@ -29,11 +29,12 @@ def in_conversation(
     question, roles = Message("user", OTHER), [message.role for message in messages]
     leading = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
     last = max((index for index, role in enumerate(roles) if role != "assistant"), default=0)
-    answer = [] if roles[-1] == "assistant" else [Message("assistant", OTHER)]
+    answer = [] if roles[-1] == "assistant" else [Message("assistant", OTHER, reasoning_content=OTHER)]
     system = shared_with([*messages[:leading], question])
     next_turn = shared_with([*messages, *answer, question])
     edited = shared_with([*messages[:last], replace(messages[last], content=OTHER)]) if last > leading else []
-    return (*system, *next_turn, end, *edited)
+    retry = [len(tokens) - 1] if len(tokens) - end > NEAR else []  # a few templates end with long instructions
+    return (*system, *next_turn, end, *edited, *retry)
 
 
 def message_ends(tokens: Sequence[int], ends: Collection[int]) -> tuple[int, ...]:
