@@ -208,7 +208,7 @@ class Slot:
     def checkpoint(self) -> None:
         """As `add_checkpoint`, in place of the one that the last such call made."""
 
-    def states_before_last(self, text: list[int]) -> States | None:
+    def states_before_last(self, text: list[int]) -> Sequence[States] | None:
         """The hidden states of each token but the last, for a head. None if it has not kept them all."""
         return None
 
@@ -240,16 +240,6 @@ class SlotPool(Protocol):
     def make_room(self, cells: int) -> bool: ...
 
     def clear(self) -> None: ...
-
-
-class Head(Protocol):
-    """A layer with a cache of pairs for each slot: the state at token i with token i + 1. Both calls first cut it."""
-
-    def read(self, slot: int, text: list[int], start: int, states: States) -> tuple[Logits, States]:
-        """Reads the pairs from `start` on. Returns the logits after the text, and its own guess of the last state."""
-
-    def step(self, slot: int, pair: int, token: int, state: States) -> tuple[Logits, States]:
-        """The same for one pair, with a state that it guessed."""
 
 
 class ParallelHeads(Protocol):

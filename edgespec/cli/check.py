@@ -115,7 +115,8 @@ def verdict(comparisons: "list[Comparison]", sampled: "list[Sampled]") -> str:
     if differences:
         raise EdgespecError(
             f"{len(differences)} of {len(comparisons)} texts differ, each at a near tie, because these kernels round "
-            "by a pass's width. For identical text, use edgespec's kernels on a dense model of a usual type."
+            "by a pass's width. For identical text, use edgespec's kernels on a model for which `edgespec inspect` "
+            "promises it."
         )
     if not any(c.stats.drafted for c in comparisons) and not any(s.stats.drafted for s in sampled):
         raise EdgespecError(

@@ -105,7 +105,7 @@ class BlockDrafter(Drafter):
 
     def _begin_reading(self, text: list[int], end: int) -> Reading | None:
         """Of the states before `end`, if the target has them. It forgets what the head is about to lose."""
-        if (states := self._target.states_before_last(text)) is None or not len(states):
+        if not (states := self._target.states_before_last(text)):
             return None
         start = self._first_unread(text)
         self._read, self._text, self._blocks = [], [], {}  # in case the head is interrupted

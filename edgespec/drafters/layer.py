@@ -97,9 +97,7 @@ class LayerDrafter(Drafter):
         if not self._reading or self._reading.text != text:
             states = self._target.states_before_last(text)
             self._outputs = {}
-            self._reading = (
-                Reading(self._target.number, text.copy(), states) if states is not None and len(states) else None
-            )
+            self._reading = Reading(self._target.number, text.copy(), states) if states else None
         return self._reading
 
     def _next_steps(self, path: Path, companions: Sequence[Path]) -> list[Step]:

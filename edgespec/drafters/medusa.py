@@ -32,7 +32,7 @@ class Medusa(Drafter):
         if len(path) >= self._heads.count:
             return Guesses()
         if not self._latest or self._latest[0] != text:
-            if (states := self._target.states_before_last(text)) is None or not len(states):
+            if not (states := self._target.states_before_last(text)):
                 return Guesses()
             self._latest = text.copy(), self._heads.predict(states[-1], text[-1])
         return guesses_from(self._latest[1][len(path)], [*text, *path], sampler)

@@ -78,7 +78,7 @@ class EngineCore:
 
     @staticmethod
     def load(spec: ModelSpec, notify: Callable[[str], None], progress: Progress = no_progress) -> "EngineCore":
-        return EngineCore(Models(spec.target, spec.draft, spec.loading, notify, progress))
+        return EngineCore(Models(spec.target, spec.draft, spec.loading, notify, progress, spec.with_mtp))
 
     def __enter__(self) -> "EngineCore":
         return self

@@ -130,7 +130,7 @@ class LlamaModel:
     def _make_slots(self, count: int) -> None:
         window = self.window
         self._sequences = Sequences(llama_cpp.llama_get_memory(self.context), count, bool(window), self.window_cache)
-        traces = (Trace(self.context_size, self._taps.width) if self._taps else None for _ in range(count))
+        traces = (Trace(self._taps.width) if self._taps else None for _ in range(count))
         self.slots: list[LlamaSlot] = [
             LlamaSlot(self, number, self.context, self._sequences, window, trace, self.states)
             for number, trace in enumerate(traces)

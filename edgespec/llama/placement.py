@@ -174,7 +174,8 @@ def footprint(file: Header, placement: Placement) -> Footprint:
         int(sum(map(float, re.findall(rf"{label} size = +([\d.]+) MiB", log))) * 2**20)
         for label in ("[:,]", "compute buffer")
     )
-    trace = placement.context_size * len(placement.taps) * file.count("embedding_length") * floats
+    widths = (llama_cpp.llama_model_n_embd_out(file.skeleton), llama_cpp.llama_model_n_embd(file.skeleton))
+    trace = placement.cache_size * len(placement.taps) * max(widths) * floats
     weights = file.size + sum(path.stat().st_size for path, _ in placement.adapters)
     own = Footprint(weights, cache + trace, graph + MAX_OUTPUTS * file.vocab_size * floats)
     return own + replace(head_footprint(file, placement), weights=0) if placement.with_mtp else own

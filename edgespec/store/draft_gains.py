@@ -20,7 +20,7 @@ OTHER_TRAINING = 0.05  # is lost where only one of the two is a chat model
 PUBLISHED_HEAD = 0.8  # acceptance, as their makers report it
 # In passes of the target. A small model runs further from the bandwidth than its target does.
 STEP_OVERHEAD, SMALL_MODEL_COST, PASS_COSTS = 0.03, 1.2, (1.0, 1.03, 1.06, 1.1, 1.2)
-SLOW_TYPE_COST = 2.5
+LEAST_BYTES = 0.55  # that a weight counts for. A smaller type spends in unpacking what it saves in reading
 # Those that our kernels run.
 FAST_TYPES = frozenset(
     ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4")
@@ -32,7 +32,7 @@ class Prospects:
     """Of some drafts, as arrays with a place for each, since a store has many pairs of models."""
 
     def __init__(self, drafts: Sequence[Outline]) -> None:
-        costs = (draft.sizes_read[0] * (1 if draft.main_type in FAST_TYPES else SLOW_TYPE_COST) for draft in drafts)
+        costs = (draft.sizes_read[0] * max(1, LEAST_BYTES * draft.parameters / draft.size) for draft in drafts)
         self._sizes = np.fromiter(costs, np.float64)
         self._acceptances = {
             case: np.array([acceptance_for(draft, *case) for draft in drafts])

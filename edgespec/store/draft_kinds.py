@@ -39,13 +39,16 @@ def depth_of(target: Header) -> int:
 
 
 def can_run_mtp(file: Header) -> bool:
-    is_single = file.count("nextn_predict_layers") == 1
-    return file.architecture in (architectures.WITH_MTP if is_single else architectures.WITH_SEVERAL_MTP_LAYERS)
+    """Whether llama.cpp has a graph for its layers for MTP, and the file has all that this graph insists on."""
+    layers = range(depth_of(file), file.count("block_count"))
+    known = architectures.WITH_MTP if len(layers) == 1 else architectures.WITH_SEVERAL_MTP_LAYERS
+    needed = (*architectures.IN_EVERY_MTP_LAYER, *architectures.IN_MTP_LAYER.get(file.architecture, ()))
+    has_weights = all(f"blk.{layer}.{name}.weight" in file.tensors for layer in layers for name in needed)
+    return bool(layers) and file.architecture in known and has_weights
 
 
 def has_mtp(target: Header) -> bool:
-    has_weights = any(name.startswith(f"blk.{depth_of(target)}.nextn.") for name in target.tensors)
-    return has_weights and can_run_mtp(target) and not is_mtp_file(target)
+    return can_run_mtp(target) and not is_mtp_file(target)
 
 
 def taps_of(draft: Header) -> tuple[int, ...]:
@@ -123,7 +126,7 @@ def tapping_mismatch(target: Header, draft: Header) -> str | None:
 def mtp_mismatch(target: Header, draft: Header) -> str | None:
     if not can_run_mtp(draft):
         layers = draft.count("nextn_predict_layers")
-        return f"llama.cpp cannot run {layers} layers for multi-token prediction of a {draft.architecture} model"
+        return f"llama.cpp cannot run {layers} layers of this kind for MTP in a {draft.architecture} model"
     if target.architecture != draft.architecture:
         return f"it is part of a {draft.architecture} model, and the target is a {target.architecture} one"
     if reason := width_mismatch(target, draft.count("embedding_length")):

@@ -101,7 +101,7 @@ class Recording:
     def push(self, token: Token) -> bool:
         assert self.request.slot
         if (states := self.request.slot.states_before_last([*self.request.text, token.id])) is not None:
-            self.states += list(states[len(self.states) :].copy())
+            self.states += states[len(self.states) :]
         ids = top_ids(token.logits, TOP)
         self.tops.append(Distribution(ids, softmax(token.logits[ids])))
         return self.task.answers and self.vocabulary.is_end(token.id)

@@ -77,7 +77,7 @@ def test_the_states_of_an_accepted_branch_are_kept(tiny, load, kernels):
     model = load(tiny(), kernels, taps=(0, 1))
     text = [*TEXT[:20], 30, 41, 42, 43]
     model.feed(text[:-1], 0)
-    expected = model.states_before_last(text).copy()
+    expected = model.states_before_last(text)
     model.truncate(0)
     model.feed([*TEXT[:20], 30, 31, 32], 4, [Branch(40, 1), Branch(41, 1), Branch(42, 5)])
     model.truncate(21)
@@ -90,7 +90,7 @@ def test_a_tap_is_the_layers_input_and_changes_no_logit(tiny, load, kernels, eng
     tapped = load(path, kernels, taps=(0, 1))
     assert_array_equal(tapped.feed(TEXT, 4), load(path, kernels).feed(TEXT, 4))
     embeddings = engine(path).models.file.values("token_embd.weight", np.array(TEXT))
-    assert_allclose(tapped.states_before_last([*TEXT, 0])[:, :256], embeddings, atol=1e-6)
+    assert_allclose(np.array(tapped.states_before_last([*TEXT, 0]))[:, :256], embeddings, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from tiny_models import TOKENS, write_eagle
 from edgespec import Prompt, Sampling, Speculation
 from edgespec.engine.engine_request import EngineRequest
 from edgespec.engine.stream import Multiplexer, whole_reply
+from edgespec.llama.heads.pairs import HeldPairs
 
 SECRET, OTHER = (np.random.default_rng(seed).integers(5, len(TOKENS), 300).tolist() for seed in (0, 1))
 ALL = len(SECRET)
@@ -84,6 +85,9 @@ def test_a_draft_or_a_head_reads_it_all_again_too(tiny, engine, tmp_path, monkey
     if kind == "draft":
         run = model.models.draft.run
         monkeypatch.setattr(model.models.draft, "run", lambda f: starts.append(len(f[0].slot.tokens)) or run(f))
+    elif kind == "eagle":
+        shared = HeldPairs.shared_with
+        monkeypatch.setattr(HeldPairs, "shared_with", lambda *a: starts.append(shared(*a)) or starts[-1])
     else:
         first_unread = type(drafter)._first_unread
         monkeypatch.setattr(type(drafter), "_first_unread", lambda *a: starts.append(first_unread(*a)) or starts[-1])

@@ -146,7 +146,7 @@ def test_a_heads_kv_cache_is_counted_as_llama_cpp_makes_it(engine, tmp_path, mon
         alone, headed = (planner.plan(one, print) for one in (None, draft))
         counted = footprint(draft, headed.draft)
     assert counted.cache == pytest.approx(real, rel=0.03) and (real > 0) == (variant != "assistant")
-    states = 4 * 2048 * len(headed.target.taps) * 256 * 4
+    states = headed.target.cache_size * len(headed.target.taps) * 256 * 4
     assert headed.needs.total - alone.needs.total >= counted.total + states - 100_000
 
 

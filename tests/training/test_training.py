@@ -160,7 +160,7 @@ def test_the_corpus_has_what_the_target_gives_alone_and_held_out_prompts_stay_ou
         openings[side] = {tuple(e.tokens[: e.scored.argmax()]) for e in examples}
         model.truncate(0)
         assert model.feed(tokens := examples[-1].tokens.tolist(), 1)[0].argmax() == examples[-1].top_ids[-1, 0]
-        assert (corpus.to_bfloat16(model.states_before_last([*tokens, 0])) == examples[-1].states).all()
+        assert (corpus.to_bfloat16(np.array(model.states_before_last([*tokens, 0]))) == examples[-1].states).all()
     assert len(openings["held"]) >= 2 and not openings["held"] & openings["train"]
 
 

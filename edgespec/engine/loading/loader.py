@@ -64,6 +64,7 @@ class Models:
         loading: Loading,
         notify: Callable[[str], None],
         progress: Progress = no_progress,
+        with_mtp: bool = True,
     ) -> None:
         """`notify` is told what was chosen for the user, and whatever runs differently from what was asked for."""
         self._notify, self._progress, self._loading = notify, progress, loading
@@ -75,13 +76,13 @@ class Models:
             self.file = resources.enter_context(closing(open_model(target)))
             if loading.chat_template is not None:
                 chat_template_of(self.file, loading.chat_template)  # a bad one is refused before the weights load
-            if draft_file := self._open_draft(draft):
+            if draft_file := self._open_draft(draft, with_mtp):
                 while_loading.callback(draft_file.close)
             elif loading.draft_gpu_layers:
                 raise SettingsError("`draft_gpu_layers` needs a draft model. Give one with `draft`.")
             workers = rpc.connect(loading.rpc)
             remote = [device for worker in workers for device in worker.devices]
-            plan = MemoryPlanner(self.file, loading, remote).plan(draft_file, notify)
+            plan = MemoryPlanner(self.file, loading, remote, with_mtp).plan(draft_file, notify)
             self._warn(plan.target)
             self._load_target(plan.target, resources)
             self._load_drafters(plan, draft_file if plan.draft else None, resources)
@@ -161,9 +162,10 @@ class Models:
         self.planner.experience.costs[name] = costs = cache.load(prior)
         resources.callback(cache.save, costs)
 
-    def _open_draft(self, draft: Path | Literal["auto"] | None) -> Header | None:
+    def _open_draft(self, draft: Path | Literal["auto"] | None, with_mtp: bool) -> Header | None:
+        """A layer for MTP guesses as well as a small model, and costs far less."""
         if draft == "auto":
-            return None if draft_kinds.has_mtp(self.file) else drafts.open_best(self.file, self._notify)
+            return None if with_mtp and draft_kinds.has_mtp(self.file) else drafts.open_best(self.file, self._notify)
         return drafts.open_checked(self.file, draft) if draft else None
 
     def _loading_of(self, file: Header) -> Callable[[float], None]:

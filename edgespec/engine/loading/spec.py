@@ -25,6 +25,7 @@ class ModelSpec:
     draft: Draft = None
     loading: Loading = field(default_factory=Loading)  # with the model's own settings filled in
     defaults: Defaults = field(default_factory=Defaults)
+    with_mtp: bool = True  # whether the target's own layer for MTP is wanted, if it has one
 
     @staticmethod
     def find(
@@ -38,16 +39,20 @@ class ModelSpec:
         """Pulls what the machine lacks. `draft` is a name, "auto" or "none".
 
         A draft that no method of `speculation` uses is left out, unless it was named and the methods `may_switch`.
+        So is the target's layer for MTP, unless they may switch and no draft is to be found in its place.
         """
         check_draft(speculation, draft != "none")
         is_named = draft not in ("auto", "none") and (may_use_draft(speculation) or may_switch)
         target, *named = names.fetch([model, draft] if is_named else [model], progress)
         chosen: Draft = next(iter(named), None)
+        with_mtp = speculation.methods is None or "mtp" in speculation.methods
         if draft == "auto" and may_use_draft(speculation):
-            kinds = set(speculation.methods or ()) & set(OF_A_DRAFT) - {"draft"}
+            # Beside a layer for MTP, "auto" stands for no draft at all.
+            kinds = set(speculation.methods or ()) & set(OF_A_DRAFT) - (set() if with_mtp else {"draft"})
             chosen = drafts.best_of_kind(target, kinds) if kinds else "auto"
+        with_mtp |= may_switch and chosen != "auto"
         defaults = defaults_of(model, target)
-        return ModelSpec(model, target, chosen, defaults.filled(loading), defaults)
+        return ModelSpec(model, target, chosen, defaults.filled(loading), defaults, with_mtp)
 
     @property
     def label(self) -> str:

@@ -122,7 +122,7 @@ class LlamaSlot(Slot):
             self._replaced_next = length
             self.add_checkpoint()
 
-    def states_before_last(self, text: list[int]) -> States | None:
+    def states_before_last(self, text: list[int]) -> Sequence[States] | None:
         return self.trace.before_last(text, shared_length(self.tokens, text), len(self.tokens)) if self.trace else None
 
     def saved_size(self) -> int:

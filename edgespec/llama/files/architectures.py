@@ -29,5 +29,13 @@ WITH_MTP = frozenset(
     qwen35 qwen35moe qwen3next qwen4exp step35 xing4_0
     """.split()
 )
+# Without these tensors, llama.cpp would load a layer for MTP, and then abort as it builds the layer's graph.
+IN_EVERY_MTP_LAYER = "nextn.eh_proj", "nextn.enorm", "nextn.hnorm"
+IN_MTP_LAYER = {
+    "deepseek2": ("attn_q_a", "attn_k_b", "ffn_gate_inp", "ffn_up_shexp"),
+    "xing4_0": ("attn_q_a", "attn_k_b", "ffn_gate_inp"),
+    "mimo2": ("attn_qkv", "ffn_gate", "ffn_up", "ffn_down"),
+    **dict.fromkeys(("cohere2moe", "deepseek32", "glm-dsa", "glm4moe"), ("ffn_gate_inp",)),
+}
 # Their layers for MTP keep a hybrid's memory, in which a token cannot belong to several sequences.
 WITH_UNFORKABLE_MTP = frozenset("glm5-next qwen4exp".split())

@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
     slot: int
     text: list[int]
-    states: States  # the target's, from the text's first token to the last that is to be read
+    states: Sequence[States]  # the target's, from the text's first token to the last that is to be read
     start: int  # the first of them that the head does not hold
 
 

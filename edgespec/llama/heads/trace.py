@@ -51,47 +51,51 @@ class Taps:
 
 
 class Trace:
-    """The tapped states of one slot: a row for each of its tokens."""
+    """The tapped states of one slot: a row for each of its tokens.
 
-    def __init__(self, length: int, width: int) -> None:
-        self.rows: States = np.zeros((length, width), np.float32)
+    Slots that share a prefix share its rows, so all of them together have no more rows than the KV cache has cells.
+    """
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._rows: list[States] = []  # each has memory of its own, which is freed when no slot has it any more
         self._start = 0  # of the last pass
         self._branches: dict[tuple[int, ...], States] = {}  # of that pass, by the tokens from its start
 
     def record(self, start: int, feed: Feed, states: States) -> None:
         tokens, outputs, branches = feed.tokens, feed.outputs, feed.branches
-        self.rows[start : start + len(tokens)] = states[: len(tokens)]
+        self._rows[start:] = [row.copy() for row in states[: len(tokens)]]
         paths = [tuple(tokens[:end]) for end in range(len(tokens) - outputs + 1, len(tokens) + 1)] if branches else []
         for branch in branches:
             paths.append((*paths[branch.parent], branch.token))
         self._start, self._branches = start, dict(zip(paths[outputs:], states[len(tokens) :], strict=True))
 
     def cut(self, length: int) -> None:
+        del self._rows[length:]
         if length <= self._start:
             self._branches = {}
 
     def share(self, source: "Trace", length: int) -> None:
-        self.rows[:length] = source.rows[:length]
+        self._rows = source._rows[:length]
 
     def saved_size(self, length: int) -> int:
-        return self.rows[:length].nbytes
+        return length * self._width * ctypes.sizeof(ctypes.c_float)
 
     def save(self, length: int) -> States:
-        return self.rows[:length].copy()
+        return np.array(self._rows[:length], np.float32).reshape(length, self._width)
 
     def restore(self, rows: States) -> None:
-        self.rows[: len(rows)] = rows
+        self._rows = [row.copy() for row in rows]
 
     def take_branch(self, text: list[int], start: int) -> bool:
-        """Fills in the text's rows from `start` on, and says whether the last pass scored them all as a branch."""
-        for position in range(start, len(text)):
-            if (row := self._branches.get(tuple(text[self._start : position + 1]))) is None:
-                return False
-            self.rows[position] = row
-        return True
+        """Says whether the last pass scored all the text from `start` on as a branch, and if so takes its rows."""
+        paths = [tuple(text[self._start : position + 1]) for position in range(start, len(text))]
+        if is_scored := all(path in self._branches for path in paths):
+            self._rows[start:] = [self._branches[path].copy() for path in paths]
+        return is_scored
 
-    def before_last(self, text: list[int], cached: int, held: int) -> States | None:
+    def before_last(self, text: list[int], cached: int, held: int) -> Sequence[States] | None:
         """The rows of all tokens but the last. The cache has `held` tokens, and the first `cached` are the text's."""
         # An accepted branch may not be in the cache yet, but its states were computed.
         is_known = cached >= len(text) - 1 or (cached == held and self.take_branch(text[:-1], cached))
-        return self.rows[: len(text) - 1] if is_known else None
+        return self._rows[: len(text) - 1] if is_known else None
