@@ -221,6 +221,46 @@ FAMILIES = {
         tied=True,
     ),
 }
+# As DeepSeek's and GLM-4.7-Flash's, its keys are 512 latent numbers and 64 that rotate. Its values are the first 512.
+LATENT_LAYER = (
+    NORMS
+    | FEED_FORWARD
+    | {"attn_q_a.weight": (64, WIDTH), "attn_q_a_norm.weight": (64,), "attn_q_b.weight": (HEADS * 128, 64)}
+    | {"attn_kv_a_mqa.weight": (576, WIDTH), "attn_kv_a_norm.weight": (512,), "attn_output.weight": (WIDTH, WIDTH)}
+    | {"attn_k_b.weight": (HEADS, 512, 64), "attn_v_b.weight": (HEADS, HEAD_SIZE, 512)}
+)
+LATENT = (
+    routing(4, 2, 64)
+    | {"leading_dense_block_count": 2, "expert_shared_count": 1, "expert_gating_func": 2, "rope.dimension_count": 64}
+    | {"attention.head_count_kv": 1, "attention.q_lora_rank": 64, "attention.kv_lora_rank": 512}
+    | {"attention.key_length": 576, "attention.value_length": 512}
+    | {"attention.key_length_mla": 128, "attention.value_length_mla": HEAD_SIZE}
+)
+
+
+def sparse(heads):
+    """An indexer with this many heads chooses 16 cells for each token."""
+    indexer = {"k_norm.weight": (128,), "k_norm.bias": (128,), "proj.weight": (heads, WIDTH)}
+    indexer |= {"attn_k.weight": (128, WIDTH), "attn_q_b.weight": (heads * 128, 64)}
+    sizes = {"head_count": heads, "key_length": 128, "top_k": 16}
+    return Family(
+        "deepseek32",
+        [LATENT_LAYER | {f"indexer.{name}": shape for name, shape in indexer.items()}],
+        LATENT | {f"attention.indexer.{name}": size for name, size in sizes.items()},
+    )
+
+
+ATTENTIONS = {
+    "latent": Family("deepseek2", [LATENT_LAYER], LATENT),
+    "sparse": sparse(12),
+    "alibi": Family("refact", [DENSE]),
+    "unfused": Family(
+        "grok",
+        [NORMS | ATTENTION | experts(2, hidden=64) | norms(WIDTH, "attn_output_norm", "layer_output_norm")],
+        routing(2, 2, 64) | {"embedding_scale": 1.0},
+    ),
+    "heads of 40": Family("llama", [DENSE | attention(head_size=40)], Heads(HEADS, 2, 40).settings()),
+}
 # With three layers, of which the last is for multi-token prediction.
 WITH_MTP = {
     "mellum": Family(

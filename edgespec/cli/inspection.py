@@ -85,10 +85,15 @@ def outlook(name: str, path: Path) -> Rows:
     sizes = f"{memory.in_words(found.memory)} of the {memory.in_words(memory.available())} available"
     yield "runs here", " ".join([f"yes, in {sizes}, with a context of {found.context_size:,}.", *found.notices])
     yield "kernels", found.kernels
-    if reasons := "; ".join(found.obstacles):
-        yield "guarantee", f"none: {reasons}. Speculation may change a close choice of token, and requests take turns."
-    else:
+    verdict = found.verdict
+    if verdict.has_guarantee:
         yield "guarantee", "the same text with and without speculation; `edgespec check` tests it"
+    else:
+        yield "guarantee", f"none: {verdict.cause}. Speculation may change a close choice of token."
+    if verdict.shares_passes:
+        yield "shares passes", "yes, several requests run at once"
+    else:
+        yield "shares passes", f"no, requests take turns: {verdict.cause}."
 
 
 def judge(target: "Header", name: str) -> tuple[bool, str]:

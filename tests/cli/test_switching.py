@@ -239,8 +239,9 @@ def test_a_narrow_terminal_breaks_between_words_and_shows_a_tab_as_spaces(chat, 
 
 
 def test_inspect_says_which_guarantee_a_model_gets(cli, tiny, kernels):
-    assert "the same text with and without" in cli("inspect", tiny()).stdout
-    assert "none: it has recurrent layers" in cli("inspect", tiny("qwen35", layers=3)).stdout
+    said = cli("inspect", tiny("qwen35", layers=3)).stdout
+    assert "the same text with and without" in said
+    assert "several requests run at once" in said
 
 
 def with_zeros_at_the_end(path):

@@ -27,7 +27,7 @@ class Graphs:
         self.context = self._new_context()
 
     def tensor(self, values, kind=Kind.F32, packed=False, parts=1):
-        context, shape = self._new_context(), (*values.shape[::-1], 1, 1)[:4]
+        context, shape = self._new_context(), (*values.shape[::-1], 1, 1, 1)[:4]
         tensor = function("ggml_new_tensor_4d", c_void_p, c_void_p, c_int, *[c_int64] * 4)(context, kind, *shape)
         self._allocate(context, packed)
         write = function("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from edgespec.engine.loading.memory_plan import MemoryPlanner
 from edgespec.engine.loading.spec import ModelSpec
+from edgespec.errors import EdgespecError
 from edgespec.llama import runtime
-from edgespec.llama.cache.traits import traits_of
-from edgespec.store.draft_gains import FAST_TYPES
+from edgespec.llama.files.verdicts import REMARKS, Verdict, verdict_on
+from edgespec.llama.placement import Placement
 from edgespec.store.model_files import open_model
 
 
@@ -16,7 +17,7 @@ class Assessment:
     memory: int  # bytes
     context_size: int
     kernels: str  # in words
-    obstacles: list[str]  # to the same text with and without speculation. A reply's statistics say whether that held
+    verdict: Verdict  # a reply's statistics say whether the guarantee held
     notices: list[str]  # that loading would give
 
 
@@ -24,18 +25,27 @@ def assess(spec: ModelSpec) -> Assessment:
     """Of its target alone, without workers. Raises EdgespecError if that cannot run here."""
     notices: list[str] = []
     with closing(open_model(spec.target)) as file:
+        if not (measured := verdict_on(file.architecture)).runs:
+            raise EdgespecError(f"The architecture {file.architecture} does not run: {measured.cause}.")
         plan = MemoryPlanner(file, spec.loading).plan(None, notices.append)
-        kernels, slow = plan.target.kernels, [kind for kind in file.weight_types if kind not in FAST_TYPES]
-        obstacles = {
-            "it runs on llama.cpp's own kernels, where speculation also gains little": slow or not kernels,
-            "it has recurrent layers, so its drafts are short chains": not traits_of(file.skeleton).can_fork,
-            "some layers run on a GPU": plan.target.offloaded_layers,
-        }
-    rest = f", and llama.cpp's own for {', '.join(slow)}" * bool(slow)
-    return Assessment(
-        memory=plan.needs.total,
-        context_size=plan.target.context_size,
-        kernels=kernels.chosen_set() + rest if kernels else f"llama.cpp's own: {runtime.start()}",
-        obstacles=[obstacle for obstacle, holds in obstacles.items() if holds],
-        notices=notices,
-    )
+        if remark := REMARKS.get(file.architecture):
+            notices.append(remark)
+        kernels = plan.target.kernels
+        return Assessment(
+            memory=plan.needs.total,
+            context_size=plan.target.context_size,
+            kernels=kernels.chosen_set() if kernels else f"llama.cpp's own: {runtime.start()}",
+            verdict=verdict_as_placed(plan.target, measured),
+            notices=notices,
+        )
+
+
+def verdict_as_placed(placement: Placement, measured: Verdict) -> Verdict:
+    """No type of weights and no size of heads changes what was measured of an architecture."""
+    if placement.offloaded_layers:
+        cause = "some layers run on a GPU"
+    elif not placement.kernels or placement.mapped:
+        cause = "it runs on llama.cpp's own kernels, where speculation also gains little"
+    else:
+        return measured
+    return Verdict(has_guarantee=False, shares_passes=False, cause=cause)

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DATA = Path(__file__).with_suffix(".json")  # only the architectures that fall short
+REMARKS = {  # that a user must know, although the architecture runs
+    "minimax-m3": "llama.cpp runs its sparse attention as dense attention in a KV cache for several sequences, as "
+    "edgespec's is. That changes the replies once a text is longer than the blocks that its indexer would choose.",
+}
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,10 @@ def failure(cause: str) -> Verdict:
     return Verdict(runs=False, has_guarantee=False, shares_passes=False, cause=cause)
 
 
+def worst(verdicts: list[Verdict]) -> Verdict:
+    return min(verdicts, key=lambda verdict: (verdict.runs, verdict.has_guarantee, verdict.shares_passes))
+
+
 def smallest_cache(path: Path) -> str:
     try:
         with loaded(path, "stock", "q8_0", 1):
@@ -33,12 +37,11 @@ def smallest_cache(path: Path) -> str:
 
 def judge_variant(path: Path) -> Verdict:
     try:
-        if (verdict := judge(path, "f16", 1, FLOAT_TOLERANCE)) != Verdict():
-            return verdict
+        with_floats = judge(path, "f16", 1, FLOAT_TOLERANCE)
         path = models.quantized(path)
-        return judge(path, smallest_cache(path), 2, QUANTIZED_TOLERANCE)
+        return worst([with_floats, judge(path, smallest_cache(path), 2, QUANTIZED_TOLERANCE)])
     except EdgespecError as error:
-        return failure(str(error).replace(str(path), "it").partition(". ")[0])
+        return failure(f"edgespec refuses it: {str(error).replace(str(path), 'it').partition('. ')[0]}")
     except BrokenPromiseError as error:
         raise BrokenPromiseError(f"{path.name}: {error}") from None
 
@@ -51,8 +54,7 @@ def judge_here(writer: Path, name: str, variants: list[str], folder: Path, paren
     runtime.start()
     runtime.on_abort(report_abort)
     try:
-        verdicts = (judge_variant(models.write(writer, name, variant, folder)) for variant in variants)
-        parent.send(next((verdict for verdict in verdicts if verdict != Verdict()), Verdict()))
+        parent.send(worst([judge_variant(models.write(writer, name, variant, folder)) for variant in variants]))
     except BrokenPromiseError as error:
         parent.send(error)
     except EdgespecError as error:
@@ -60,7 +62,7 @@ def judge_here(writer: Path, name: str, variants: list[str], folder: Path, paren
 
 
 def judge_apart(writer: Path, name: str, variants: list[str]) -> Verdict | BrokenPromiseError:
-    """The verdict on the first variant that falls short, if one does."""
+    """The worst verdict on any of its variants."""
     receiver, sender = PROCESSES.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder, receiver:
         child = PROCESSES.Process(target=judge_here, args=(writer, name, variants, Path(folder), sender))

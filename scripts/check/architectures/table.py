@@ -4,7 +4,7 @@ import json
 import textwrap
 from dataclasses import asdict
 
-from edgespec.llama.files.verdicts import DATA, Verdict
+from edgespec.llama.files.verdicts import DATA, REMARKS, Verdict
 from scripts.check.architectures.models import APART
 from scripts.llama_source import ROOT, pinned_version
 
@@ -24,8 +24,7 @@ Both need edgespec's kernels, and every layer on the CPU.
 
 {whole}
 
-llama.cpp runs the sparse attention of `minimax-m3` as dense attention whenever a KV cache can hold several sequences,
-as edgespec's always can. That changes its replies once a text is longer than the blocks that its indexer would choose.
+{remarks}
 
 ## The rest
 
@@ -79,6 +78,7 @@ def page(verdicts: dict[str, Verdict], kernels: str) -> str:
         share=exact / len(verdicts),
         shared=sum(verdict.shares_passes for verdict in verdicts.values()),
         whole=wrapped(listed(groups.pop(Verdict(), []))),
+        remarks="\n\n".join(wrapped(f"Of `{name}`: {remark}") for name, remark in REMARKS.items()),
         rest="\n".join(row(verdict, names) for verdict, names in groups.items()),
         apart="\n".join(wrapped(f"- {kind}: {listed(names.split())}.", "  ") for kind, names in APART.items()),
         version=pinned_version(),

@@ -116,6 +116,21 @@ def why_not_exact(model: LlamaModel) -> str:
     return "its KV cache does not tell the order of its cells" if not model.keeps_branches else ""
 
 
+def judge_bits(model: LlamaModel, expected: Logits) -> Verdict:
+    """`expected` are its logits in passes of one token."""
+    if not model.batch_invariant:
+        return Verdict(has_guarantee=False, shares_passes=False, cause=why_not_exact(model))
+    for name, trial in TRIALS.items():
+        for slot in model.slots:
+            slot.truncate(0)
+        if trial is beside_another and len(model.slots) == 1:
+            return Verdict(shares_passes=False, cause=why_not_exact(model))
+        for position, row in trial(model):
+            if not (np.array_equal(row, expected[position]) and model.batch_invariant):
+                raise BrokenPromiseError(f"its logits change {name}, at token {position}")
+    return Verdict()
+
+
 def judge(path: Path, cache_type: str, threads: int, tolerance: float) -> Verdict:
     """`tolerance` is the distance from the stock kernels' logits that rounding may explain."""
     with loaded(path, "stock", cache_type, 1) as model:
@@ -126,14 +141,4 @@ def judge(path: Path, cache_type: str, threads: int, tolerance: float) -> Verdic
             raise BrokenPromiseError(f"its logits are {found:.1%} away from those of the stock kernels")
         if not distance(stock[1:], stock[:-1]) > 2 * found:
             raise BrokenPromiseError("the tiny model's logits hardly depend on its text, so they show nothing")
-        if not model.batch_invariant:
-            return Verdict(has_guarantee=False, shares_passes=False, cause=why_not_exact(model))
-        for name, trial in TRIALS.items():
-            for slot in model.slots:
-                slot.truncate(0)
-            if trial is beside_another and len(model.slots) == 1:
-                return Verdict(shares_passes=False, cause=why_not_exact(model))
-            for position, row in trial(model):
-                if not (np.array_equal(row, expected[position]) and model.batch_invariant):
-                    raise BrokenPromiseError(f"its logits change {name}, at token {position}")
-    return Verdict()
+        return judge_bits(model, expected)
