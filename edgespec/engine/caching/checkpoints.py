@@ -33,7 +33,10 @@ def needed(slot: Slot) -> list[Checkpoint]:
 
 
 def spares(slot: Slot) -> list[Checkpoint]:
-    """By the tokens that each would save, times the chance that a text parts after it. Most part near their ends."""
+    """The most valuable first. The last two lead, since they serve a step back to the turn before.
+
+    The rest go by the tokens that each saves, times the chance that a text parts after it. Most part near their ends.
+    """
     end, taken = len(slot.tokens), needed(slot)
     lengths = [0, *(checkpoint.length for checkpoint in slot.checkpoints), end]
     worth = {
@@ -41,7 +44,8 @@ def spares(slot: Slot) -> list[Checkpoint]:
         for checkpoint, before, length, after in zip(slot.checkpoints, lengths, lengths[1:], lengths[2:], strict=False)
         if checkpoint not in taken
     }
-    return sorted(worth, key=worth.__getitem__, reverse=True)
+    last_two = list(worth)[-2:]
+    return sorted(worth, key=lambda checkpoint: (checkpoint in last_two, worth[checkpoint]), reverse=True)
 
 
 def within(checkpoints: list[Checkpoint], size: float) -> list[Checkpoint]:
