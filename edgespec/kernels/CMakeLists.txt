@@ -2,7 +2,7 @@
 include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 
-set(compute attention_job cell_jobs experts float_jobs float_shortlist jobs pack query_groups schedule slices)
+set(compute attention_job cell_jobs experts float_jobs float_shortlist jobs pack query_groups recurrent_job schedule slices)
 list(TRANSFORM compute REPLACE ".+" "src/compute/\\0.cpp")
 add_library(edgespec_compute STATIC src/isa/isa.cpp ${compute})
 target_include_directories(edgespec_compute PUBLIC src)

@@ -28,6 +28,7 @@ class Attachment(ctypes.Structure):
         ("unordered_masks", ctypes.c_int),
         ("stock_operation", ctypes.c_char_p),
         ("memory", ctypes.c_void_p),
+        ("states", ctypes.c_void_p),
         ("common_groups", ctypes.c_int),
         ("wanted_groups", ctypes.c_void_p),
         ("only_fills_cache", ctypes.c_int),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from edgespec.kernels.recurrent import RecurrentLayers
 from edgespec.kernels.shortlist import Shortlist
 from edgespec.llama.placement import Placement
 
@@ -25,7 +26,14 @@ class Attached:
     def follow(self, memory: int) -> None:
         """Lets attention add each text's cells in the order of their positions, wherever they lie in this KV cache."""
         if self._attachment:
-            self._attachment.memory = memory
+            self._attachment.memory, self._attachment.states = memory, None
+
+    def take_over_states(self, context: int) -> RecurrentLayers | None:
+        """In place of `follow`, for a context with recurrent layers and one sequence. None if that cannot be done."""
+        if not (self._kernels and self._attachment and self._attachment.matrices):
+            return None
+        layers = RecurrentLayers(self._kernels, self._attachment)
+        return layers if layers.take_over(context) else None
 
     @contextmanager
     def only_filling_cache(self, is_so: bool) -> Iterator[None]:

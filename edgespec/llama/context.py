@@ -4,18 +4,21 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 
 import llama_cpp
 import numpy as np
 
 from edgespec.errors import EdgespecError, SetupError
+from edgespec.kernels.recurrent import RecurrentLayers
 from edgespec.llama import adapters, long_rope, runtime
 from edgespec.llama.attached import Attached
-from edgespec.llama.cache.sequences import MAX_BRANCHES, BatchToken, Sequences
+from edgespec.llama.cache.logged_states import LoggedStates
+from edgespec.llama.cache.sequences import MAX_BRANCHES, BatchToken, Sequences, sequences_for
 from edgespec.llama.cache.slot import LlamaSlot
 from edgespec.llama.cache.states import States, StockStates
-from edgespec.llama.cache.traits import traits_of
+from edgespec.llama.cache.traits import is_recurrent, traits_of
+from edgespec.llama.cache.window import accept_sequences
 from edgespec.llama.files.header import Header
 from edgespec.llama.files.model_file import load_model
 from edgespec.llama.heads.trace import Taps, Trace, view
@@ -46,6 +49,8 @@ class LlamaModel:
         self.has_long_rope = long_rope.has_long_rope(file)
         self.rotates_long = long_rope.is_long(file, placement.cache_size)
 
+        self.notices: list[str] = []
+
         self.attached = Attached(placement, self.vocab_size)
         with ExitStack() as resources:
             self.pool = pool or resources.enter_context(closing(ThreadPool(placement.threads)))
@@ -53,21 +58,22 @@ class LlamaModel:
                 self.model = load_model(self.path, model_params(placement), progress)
                 resources.callback(llama_cpp.llama_model_free, self.model)
                 loaded = adapters.load(placement.adapters, self.model)
-                self.context, _, self.window_cache = make_model_context(file, self.model, placement)
-                resources.callback(llama_cpp.llama_free, self.context)
-                if loaded:
-                    adapters.apply(placement.adapters, loaded, self.context)
-            self.pool.serve_context(self.context)
             self._batch = llama_cpp.llama_batch_init(placement.chunk, 0, SEQUENCES_OF_A_TOKEN)
             resources.callback(llama_cpp.llama_batch_free, self._batch)
+            self._recurrent: RecurrentLayers | None = None
+            context = resources.enter_context(ExitStack())
+            if not self._open_context(file, loaded, context, placement.on_our_kernels):
+                context.close()
+                self._open_context(file, loaded, context, on_our_kernels=False)
             self._resources = resources.pop_all()
         self.vocabulary = Vocabulary(llama_cpp.llama_model_get_vocab(self.model), file.tokens)
-        self.cache = traits_of(self.model, llama_cpp.llama_n_rs_seq(self.context))
-        self.states: States | None = None if self.cache.can_fork else StockStates(self.context)
         self.window: int = llama_cpp.llama_model_n_swa(self.model)
         self.kernels = self.attached.name
-        self.attached.follow(llama_cpp.llama_get_memory(self.context))
-        self._taps = Taps(self.model, self.context, placement.taps) if placement.taps else None
+        if placement.on_our_kernels and not self.cache.can_fork:
+            self.notices.append(
+                f"edgespec's kernels lack the recurrent layers of {self.path.name}, so llama.cpp runs those. "
+                "It answers one request at a time, and speculation may change its text."
+            )
         self._make_slots(placement.slots if self.cache.can_fork else 1)
 
     @functools.cached_property
@@ -78,7 +84,6 @@ class LlamaModel:
 
     @property
     def batch_invariant(self) -> bool:
-        # The operations of recurrent layers are ggml's, and nothing is known of their order of summation.
         return self.attached.ran_everything and not self.placement.offloaded_layers and self.cache.can_fork
 
     @property
@@ -103,7 +108,9 @@ class LlamaModel:
         slots[0].free_window_cells(width)
         for slot in slots:
             slot.is_unsettled = True
-        self._decode(batch := self._sequences.lay_out(feeds), cancelled)
+        batch, logged = self._sequences.lay_out(feeds), self.states if isinstance(self.states, LoggedStates) else None
+        with logged.changing(feeds) if logged else nullcontext():
+            self._decode(batch, cancelled)
 
         states, first = self._taps.of_last_pass(len(batch)) if self._taps else None, 0
         for slot, feed in zip(slots, feeds, strict=True):
@@ -127,8 +134,38 @@ class LlamaModel:
         with runtime.native_call():
             self._resources.close()
 
+    def _open_context(self, file: Header, loaded: list[object], resources: ExitStack, on_our_kernels: bool) -> bool:
+        """False if its recurrent states were to be ours, and cannot be."""
+        placement = self.placement
+        traits = traits_of(self.model, placement.rollback_states, on_our_kernels)
+        with self.attached.loading():
+            self.context, _, self.window_cache = make_model_context(file, self.model, placement, traits)
+            resources.callback(llama_cpp.llama_free, self.context)
+        if loaded:
+            adapters.apply(placement.adapters, loaded, self.context)
+        self.pool.serve_context(self.context)
+        self.cache = traits_of(self.model, llama_cpp.llama_n_rs_seq(self.context), on_our_kernels)
+        self._taps = Taps(self.model, self.context, placement.taps) if placement.taps else None
+        self.attached.follow(llama_cpp.llama_get_memory(self.context))
+        return not (traits.can_fork and is_recurrent(self.model)) or self._take_over_states()
+
+    def _take_over_states(self) -> bool:
+        """A first pass shows the kernels the graph, and computes nothing.
+
+        llama.cpp makes room for its graphs in that pass too, which it can do only for as many sequences as it has
+        states. So the context accepts more only afterwards.
+        """
+        if not (layers := self.attached.take_over_states(self.context)):
+            return False
+        self._decode([BatchToken(0, 0, [0], is_output=True)], None)
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+        if layers.state_bytes and accept_sequences(self.context, sequences_for(self.placement.slots)):
+            self._recurrent = layers
+        return bool(self._recurrent)
+
     def _make_slots(self, count: int) -> None:
-        window = self.window
+        window, stock = self.window, None if self.cache.can_fork else StockStates(self.context)
+        self.states: States | None = LoggedStates(self._recurrent, count) if self._recurrent else stock
         self._sequences = Sequences(llama_cpp.llama_get_memory(self.context), count, bool(window), self.window_cache)
         traces = (Trace(self._taps.width) if self._taps else None for _ in range(count))
         self.slots: list[LlamaSlot] = [

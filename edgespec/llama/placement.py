@@ -9,10 +9,11 @@ import llama_cpp
 
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
+from edgespec.kernels.recurrent import LOG_ENTRIES
 from edgespec.llama import runtime
 from edgespec.llama.adapters import Adapters
 from edgespec.llama.cache.sequences import sequences_for
-from edgespec.llama.cache.traits import traits_of
+from edgespec.llama.cache.traits import is_recurrent, traits_of
 from edgespec.llama.cache.window import CACHE_STEP, WindowCache, WindowSize, take_over
 from edgespec.llama.devices import Device, as_list
 from edgespec.llama.files.header import Header
@@ -104,11 +105,14 @@ class ModelContext(NamedTuple):
     window_cache: WindowCache | None  # None if every layer keeps every cell
 
 
-def make_model_context(file: Header, model: int, placement: Placement) -> ModelContext:
+def make_model_context(file: Header, model: int, placement: Placement, traits: CacheTraits) -> ModelContext:
     """For a whole language model. Its layers with a sliding window get a small KV cache, where that can be had."""
-    traits = traits_of(model, placement.rollback_states)
+    if is_recurrent(model):
+        params = context_params(placement, traits)
+        params.n_seq_max = 1  # or llama.cpp would make a state for each branch of a tree
+        return ModelContext(*make_context(file, model, params), None)
     size = WindowSize(llama_cpp.llama_model_n_swa(model), placement.slots, placement.chunk)
-    if traits.can_fork and size.pays(placement.cache_size):
+    if size.pays(placement.cache_size):
         params = context_params(placement, traits)
         params.swa_full, params.n_seq_max = False, size.windows
         params.n_outputs_max = max(params.n_outputs_max, size.windows)
@@ -153,6 +157,30 @@ def head_footprint(file: Header, placement: Placement) -> Footprint:
     return Footprint(file.size, int(contexts * cells * values * CACHE_BYTES[placement.cache_type]), contexts * logits)
 
 
+def state_parts(log: str) -> tuple[int, int]:
+    """The bytes of a context's recurrent states, by what llama.cpp said of it: the convolutions', and the others'."""
+    sizes = re.search(r"R \(f32\): +([\d.]+) MiB, S \(f32\): +([\d.]+) MiB", log)
+    return (int(float(sizes[1]) * 2**20), int(float(sizes[2]) * 2**20)) if sizes else (0, 0)
+
+
+def states_beyond_stock(file: Header, log: str, slots: int) -> int:
+    """On our kernels: a state for each slot, and the log of updates. llama.cpp's one state is never touched."""
+    convolutions, matrices = state_parts(log)
+    # An entry has a row of each convolution's two or more, and about three vectors for each matrix.
+    rows = file.count("ssm.state_size") or file.count("kda.head_dim") or 1
+    entry = convolutions // 2 + 3 * matrices // rows
+    return (slots - runtime.has_lazy_caches()) * (convolutions + matrices) + LOG_ENTRIES * entry
+
+
+def state_bytes(file: ModelFile) -> int:
+    """Of one text's recurrent layers, and so of a checkpoint."""
+    if not is_recurrent(file.skeleton):
+        return 0
+    context, call, _ = make_model_context(file, file.skeleton, Placement(CACHE_STEP, 1, None), CacheTraits())
+    llama_cpp.llama_free(context)
+    return sum(state_parts("".join(call.lines)))
+
+
 def footprint(file: Header, placement: Placement) -> Footprint:
     """Wherever its layers go. llama.cpp lays the context out without memory, so this holds for any architecture."""
     floats = ctypes.sizeof(ctypes.c_float)
@@ -166,7 +194,8 @@ def footprint(file: Header, placement: Placement) -> Footprint:
     if (steps := placement.context_size - first) > TRIAL_STEP:
         small, large = (astuple(footprint(file, replace(placement, context_size=first + n))) for n in (0, TRIAL_STEP))
         return Footprint(*(a + (b - a) * steps // TRIAL_STEP for a, b in zip(small, large, strict=True)))
-    context, call, _ = make_model_context(file, file.skeleton, placement)
+    traits = traits_of(file.skeleton, placement.rollback_states, placement.on_our_kernels)
+    context, call, _ = make_model_context(file, file.skeleton, placement, traits)
     llama_cpp.llama_free(context)
     # The function that reports these sizes returns a C++ map, which ctypes cannot read.
     log = "".join(call.lines)
@@ -174,6 +203,8 @@ def footprint(file: Header, placement: Placement) -> Footprint:
         int(sum(map(float, re.findall(rf"{label} size = +([\d.]+) MiB", log))) * 2**20)
         for label in ("[:,]", "compute buffer")
     )
+    if traits.can_fork:
+        cache += states_beyond_stock(file, log, placement.slots)
     widths = (llama_cpp.llama_model_n_embd_out(file.skeleton), llama_cpp.llama_model_n_embd(file.skeleton))
     trace = placement.cache_size * len(placement.taps) * max(widths) * floats
     weights = file.size + sum(path.stat().st_size for path, _ in placement.adapters)

@@ -1,8 +1,27 @@
 """What the KV cache of a llama.cpp model can do. Nothing else asks whether a model is recurrent."""
 
+import ctypes
+
 import llama_cpp
 
 from edgespec.model import CacheTraits
+
+# These do something with their states that our kernels lack, or keep them beside a cache of a further kind.
+STOCK_STATES = frozenset(
+    [
+        "arwkv7",
+        "rwkv6",
+        "rwkv6qwen2",
+        "rwkv7",
+        "minimax-01",
+        "zaya1",
+        "deepseek4",
+        "deepseek41",
+        "glm5-next",
+        "kimi-k31",
+        "qwen4exp",
+    ]
+)
 
 
 def is_recurrent(model: int) -> bool:
@@ -12,6 +31,10 @@ def is_recurrent(model: int) -> bool:
 
 def traits_of(model: int, rollback_states: int = 0, on_our_kernels: bool = True) -> CacheTraits:
     """`rollback_states` are copies of a recurrent state, which only llama.cpp needs."""
-    if is_recurrent(model):
-        return CacheTraits(can_fork=False, max_rollback=rollback_states, can_cut_anywhere=False)
-    return CacheTraits(can_cut_anywhere=not llama_cpp.llama_model_n_swa(model))
+    if not is_recurrent(model):
+        return CacheTraits(can_cut_anywhere=not llama_cpp.llama_model_n_swa(model))
+    name = ctypes.create_string_buffer(64)
+    llama_cpp.llama_model_meta_val_str(model, b"general.architecture", name, len(name))
+    if on_our_kernels and name.value.decode() not in STOCK_STATES:
+        return CacheTraits(can_cut_anywhere=False)
+    return CacheTraits(can_fork=False, max_rollback=rollback_states, can_cut_anywhere=False)

@@ -69,19 +69,24 @@ class WindowCache:
     memory: int  # a llama_memory of only the layers with a window
 
 
+def accept_sequences(context: int, count: int) -> bool:
+    """Has a context take more sequence ids than its memory was made for. False if its fields are not as expected."""
+    head, getters = ContextHead.from_address(context), ("get_model", "n_ctx", "n_ubatch", "n_seq_max")
+    expected = tuple(getattr(llama_cpp, f"llama_{name}")(context) for name in getters)
+    if (head.model, head.n_ctx, head.n_ubatch, head.n_seq_max) != expected:
+        return False
+    head.n_seq_max = count
+    return True
+
+
 def take_over(context: int, size: WindowSize, sequences: int) -> WindowCache | None:
     """For a context that was made for `size.windows` sequences. None if its KV cache is of another kind.
 
     The context then accepts all the `sequences` that trees need. They share their slots' cells, and need no windows.
     """
-    memory, head = llama_cpp.llama_get_memory(context), ContextHead.from_address(context)
+    memory = llama_cpp.llama_get_memory(context)
     # An object points two entries into its class's table.
     table = ctypes.addressof(c_void_p.in_dll(LIBRARY, CLASS)) + 2 * ctypes.sizeof(c_void_p)
-    expected = llama_cpp.llama_get_model(context), llama_cpp.llama_n_ctx(context), size.chunk, size.windows
-    if (
-        c_void_p.from_address(memory).value != table
-        or (head.model, head.n_ctx, head.n_ubatch, head.n_seq_max) != expected
-    ):
+    if c_void_p.from_address(memory).value != table or not accept_sequences(context, sequences):
         return None
-    head.n_seq_max = sequences
     return WindowCache(size, function(GET_PART, c_void_p, c_void_p)(memory))

@@ -1,5 +1,6 @@
-// What loader.py calls.
+// What the Python modules beside src/ call.
 #include "ggml/plugin.h"
+#include "ggml/states.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -26,6 +27,24 @@ EXPORT const char* edgespec_isa_name(const Isa* isa) { return isa->name; }
 
 // Models and contexts that this thread makes from now on use the kernels; null for the stock ones.
 EXPORT void edgespec_set_loading(Attachment* attachment) { loading = attachment; }
+
+EXPORT bool edgespec_take_over_states(Attachment* attachment, void* context) {
+    return take_over_states(*attachment, context);
+}
+
+EXPORT size_t edgespec_state_bytes(const Attachment* attachment) {
+    return attachment->states->knows_all() ? attachment->states->state_floats() * sizeof(float) : 0;
+}
+
+EXPORT size_t edgespec_log_bytes(const Attachment* attachment) {
+    return attachment->states->log_floats() * sizeof(float);
+}
+
+EXPORT void edgespec_plan_states(Attachment* attachment, const StateRun* runs, int count) {
+    attachment->states->runs.assign(runs, runs + count);
+}
+
+EXPORT void edgespec_replay(const Attachment* attachment, const StateRun* run) { attachment->states->replay(*run); }
 
 EXPORT void edgespec_read_memory(const Isa* isa, const uint8_t* data, size_t size, int way) {
     isa->read_memory(data, size, way);

@@ -30,6 +30,9 @@ const char* resolve(void* library, void* cpu_library) {
     find(ggml.nbytes, "ggml_nbytes");
     find(ggml.type_traits, "ggml_get_type_traits");
     find(ggml.is_host, "ggml_backend_buffer_is_host");
+    find(ggml.get_memory, "llama_get_memory");
+    find(ggml.split_reset, "_ZN18llama_batch_allocr11split_resetEv");
+    find(ggml.split_simple, "_ZN18llama_batch_allocr12split_simpleEj");
     find(ggml.layer_ids, "_ZNK14llama_kv_cache13get_layer_idsEv");
     find(ggml.key_storage, "_ZNK14llama_kv_cache13get_k_storageEi");
     find(ggml.cells, "_ZNK14llama_kv_cache9get_cellsEi");

@@ -5,6 +5,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <set>
 #include <vector>
 
@@ -54,6 +56,9 @@ enum class Op : int {
     TopK = 67,
     Fill = 70,
     FlashAttention = 71,
+    SsmConv = 73,
+    SsmScan = 74,
+    DeltaNet = 83,
     Indexer = 84,
     MixStreams = 85,  // these three serve hyper-connections
     JoinStreams = 86,
@@ -163,9 +168,44 @@ struct BufferType {
     ExtraBufferType* context;
 };
 
+// llama_ubatch: the tokens of one pass.
+struct Ubatch {
+    uint32_t has_equal_sequences, tokens, sequence_tokens, sequences, unique_sequences, positions_per_token;
+    void* arrays[13];
+    std::shared_ptr<void> data;
+};
+
+struct BatchSplitter;  // llama_batch_allocr
+
+// llama_memory_context_i: a memory's view of a batch.
+struct MemoryContext {
+    virtual ~MemoryContext() = default;
+    virtual bool next() = 0;
+    virtual bool apply() = 0;
+    virtual const Ubatch& get_ubatch() const = 0;
+    virtual int get_status() const = 0;
+};
+using ContextPointer = std::unique_ptr<MemoryContext>;
+constexpr int kMemoryIsReady = 0;
+
 // llama_memory_i. Its subclasses are known by the names that typeid gives.
 struct Memory {
     virtual ~Memory() = default;
+    virtual ContextPointer init_batch(BatchSplitter&, uint32_t width, bool whole_sequences) = 0;
+    virtual ContextPointer init_full() = 0;
+    virtual ContextPointer init_update(void* context, bool optimize) = 0;
+    virtual bool get_can_shift() const = 0;
+    virtual void clear(bool data) = 0;
+    virtual bool seq_rm(int id, int begin, int end) = 0;
+    virtual void seq_cp(int from, int to, int begin, int end) = 0;
+    virtual void seq_keep(int id) = 0;
+    virtual void seq_add(int id, int begin, int end, int by) = 0;
+    virtual void seq_div(int id, int begin, int end, int by) = 0;
+    virtual int seq_pos_min(int id) const = 0;
+    virtual int seq_pos_max(int id) const = 0;
+    virtual std::map<BufferType*, size_t> memory_breakdown() const = 0;
+    virtual void state_write(void* io, int id, uint32_t flags) const = 0;
+    virtual void state_read(void* io, int id, uint32_t flags) = 0;
 };
 constexpr const char* kPlainCache = "14llama_kv_cache";
 
@@ -183,6 +223,31 @@ constexpr CachePart kCacheParts[] = {
     {"18llama_kv_cache_msa", "_ZNK18llama_kv_cache_msa8get_baseEv"},
 };
 constexpr int kCachePartCount = sizeof(kCacheParts) / sizeof(kCacheParts[0]);
+
+constexpr const char *kRecurrentMemory = "22llama_memory_recurrent", *kHybridMemory = "19llama_memory_hybrid";
+constexpr const char* kWindowedHybridMemory = "24llama_memory_hybrid_iswa";
+constexpr const char* kStateNames[] = {"cache_r_l", "cache_s_l"};  // how those of a recurrent memory's tensors begin
+
+// Both kinds of hybrid memory, and the start of their contexts.
+struct HybridMemory : Memory {
+    const void* hyperparameters;
+    std::unique_ptr<Memory> attention, recurrent;
+};
+
+struct HybridContext : MemoryContext {
+    size_t next_batch = 0;
+    std::vector<Ubatch> batches;
+    ContextPointer attention, recurrent;
+};
+
+// llama_memory_recurrent_context
+struct RecurrentContext : MemoryContext {
+    int status = kMemoryIsReady;
+    Memory* memory;
+    size_t next_batch = 0;
+    std::vector<Ubatch> batches;
+    bool is_full;  // it then names the memory's first state, whatever the batch
+};
 
 // The start of llama_kv_cells.
 struct Cells {
@@ -259,6 +324,9 @@ struct Library {
     const TypeTraits* (*type_traits)(Type);
     bool (*is_host)(Buffer*);  // false for a device's memory, and for weights that someone has repacked
     Forward forward[kBorrowedCount];
+    Memory* (*get_memory)(const void* context);
+    void (*split_reset)(BatchSplitter*);
+    Ubatch (*split_simple)(BatchSplitter*, uint32_t width);
     // Methods of llama_kv_cache, and of the classes that hold several.
     std::vector<uint32_t> (*layer_ids)(const Memory*);
     const Tensor* (*key_storage)(const Memory*, int layer);

@@ -7,6 +7,8 @@
 
 namespace edgespec {
 
+class States;
+
 // One model's use of the kernels. Python owns it, and mirrors it in loader.py.
 struct Attachment {
     const Isa* isa;
@@ -17,6 +19,7 @@ struct Attachment {
     int unordered_masks;   // in the last pass: those whose cells were added in the cache's order, not the text's
     const char* stock_operation;  // ggml's name for the first of the stock operations
     const abi::Memory* memory;  // the context's KV cache, once it has one
+    States* states;             // null unless the context's recurrent states are ours
     // A draft may score only part of its vocabulary: the first groups of ids, and the later ones that are flagged.
     // Both fields are set before the first pass.
     int common_groups;
@@ -29,6 +32,9 @@ extern thread_local Attachment* loading;
 
 void install_weights();
 void install_backend();
+
+// For a llama_context with one sequence. False if it has no recurrent memory of a kind that we know.
+bool take_over_states(Attachment& attachment, void* context);
 
 // For each cell of the cache that `keys` views, its position in its text. Null for a kind of cache that we do not know.
 const int32_t* cell_positions(const abi::Memory* memory, const abi::Tensor* keys);

@@ -8,6 +8,7 @@
 #include "compute/slices.h"
 #include "ggml/drafting.h"
 #include "ggml/operations.h"
+#include "ggml/states.h"
 
 namespace edgespec {
 namespace {
@@ -52,6 +53,7 @@ Program::Program(Attachment& attachment)
     : attachment_(attachment), team_(attachment.threads), scratch_(attachment.threads) {}
 
 void Program::reorder(Graph& graph) const {
+    States::keep_inputs(graph);
     Tensor** const end = graph.nodes + graph.n_nodes;
     for (Tensor** node = graph.nodes; node != end; node++) {
         if (!is_packed_product(*node)) continue;
@@ -73,7 +75,7 @@ std::optional<Graph> Program::translate(const Graph& graph) {
     if (attachment_.refusals) return std::nullopt;
     Graph translated = graph;
     translated.nodes = nodes_.data();
-    translated.n_nodes = int(nodes_.size());
+    translated.n_nodes = attachment_.states && attachment_.states->runs.empty() ? 0 : int(nodes_.size());
     return translated;
 }
 
@@ -95,7 +97,10 @@ void Program::rebuild(const Graph& graph) {
         Tensor* node = nodes[index];
         const bool is_product = node->op == Op::MulMat || node->op == Op::MulMatId;
         if (is_product && tokens_of(node) >= kWatchedWidth) begin_segment();
-        if (is_sliced_product(node)) {
+        if (attachment_.states && States::is_involved(node)) {
+            States::Work work = attachment_.states->translate(node, team_.capacity());
+            if (work.job) add(std::move(work.job), work.access);
+        } else if (is_sliced_product(node)) {
             add(std::make_unique<SlicesJob>(isa, packed_matrix(node->src[0], isa), rows_of<const float>(node->src[1]),
                                             rows_of<float>(node), team_.capacity()),
                 access_of(node));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "compute/formats.h"
+#include "compute/recurrence.h"
 
 namespace edgespec {
 
@@ -101,6 +102,7 @@ struct Isa {
     void (*multiply_floats)(const FloatMatrix& matrix, const float* const* inputs, int tokens, const Output& out);
     // Rows that share a kv_head must be neighbours.
     void (*attend)(const Attention& attention, const AttentionRow* rows, int count, float* scratch);
+    Recur recur[kRecurrenceCount];
     // For measuring the machine: reads in one of 5 ways; returns the multiply-adds that it did.
     void (*read_memory)(const uint8_t* data, size_t size, int way);
     int64_t (*multiply_add)(int64_t rounds);

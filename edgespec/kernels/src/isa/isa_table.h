@@ -18,15 +18,22 @@
 #include "compute/matmul_by_blocks.h"
 #include "compute/matmul_floats.h"
 #include "compute/probes.h"
+#include "compute/recurrent.h"
 
 namespace edgespec {
 namespace {
 
 template <template <int> class Loops, int... F>
 constexpr Isa make_isa(const char* name, Arrange arrange, std::integer_sequence<int, F...>) {
-    return {name,        kTileRows,       {{quantize<F>, Loops<F>::multiply, read_row<F>}...},
-            arrange,     multiply_floats, attend,
-            read_memory, multiply_add};
+    return {name,
+            kTileRows,
+            {{quantize<F>, Loops<F>::multiply, read_row<F>}...},
+            arrange,
+            multiply_floats,
+            attend,
+            {recur<Convolution>, recur<DeltaNet>, recur<Mamba2>, recur<Mamba>},
+            read_memory,
+            multiply_add};
 }
 
 // Loops<format>::multiply is the packed product, from one of the matmul_*.h files or the set's own.
