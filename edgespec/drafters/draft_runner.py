@@ -12,6 +12,7 @@ KEPT_START = 1 / 16  # of the window, for the start of the text, where the instr
 MARGIN = 96  # tokens of its context that are left for guesses
 LARGEST_CONTEXT = WINDOW + MARGIN
 REMEMBERED = 12  # rows
+UNSURE_END = 3  # tokens of a committed text that may still change, if they were translated from another vocabulary
 
 
 @dataclass(eq=False, slots=True)
@@ -126,7 +127,8 @@ class DraftRunner:
             return self._feed_within_rollback(slot, history)
         padding = self._ngrams.continuation(history, max(0, width - len(unread)))
         tokens = unread + padding[: self._model.context_size - len(history)]
-        return Feed(slot, tokens, len(tokens) if len(tokens) <= width else min(len(tokens), self._wanted_rows))
+        outputs = len(tokens) if len(tokens) <= width else min(len(tokens), self._wanted_rows)
+        return Feed(slot, tokens, outputs, committed=max(0, committed - self._wanted_rows - UNSURE_END))
 
     def _feed_within_rollback(self, slot: Slot, history: list[int]) -> Feed:
         committed = len(self._committed)

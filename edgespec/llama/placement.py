@@ -24,6 +24,7 @@ from edgespec.model import MAX_OUTPUTS, CacheTraits
 TRIAL_STEP = 16_384  # tokens of context; even without memory for its tensors, a huge one takes much
 CACHE_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
 CACHE_BYTES = {"f16": 2, "q8_0": 34 / 32}  # of a value
+LOG_ROUNDING = 0.005  # MiB that a size in llama.cpp's log may be short of the real one
 LOGIT_COPIES = 5  # of a head's: up to three in its graph, llama.cpp's output, and the drafter's own
 
 
@@ -160,7 +161,8 @@ def head_footprint(file: Header, placement: Placement) -> Footprint:
 def state_parts(log: str) -> tuple[int, int]:
     """The bytes of a context's recurrent states, by what llama.cpp said of it: the convolutions', and the others'."""
     sizes = re.search(r"R \(f32\): +([\d.]+) MiB, S \(f32\): +([\d.]+) MiB", log)
-    return (int(float(sizes[1]) * 2**20), int(float(sizes[2]) * 2**20)) if sizes else (0, 0)
+    convolutions, matrices = (int((float(size) + LOG_ROUNDING) * 2**20) for size in sizes.groups()) if sizes else (0, 0)
+    return convolutions, matrices
 
 
 def states_beyond_stock(file: Header, log: str, slots: int) -> int:
