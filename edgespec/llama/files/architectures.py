@@ -1,4 +1,4 @@
-"""Which of llama.cpp's architectures show their hidden states. Asking one that does not aborts the process.
+"""What llama.cpp's architectures can do. Asking one for hidden states that it does not show aborts the process.
 
 llama.cpp has no call that tells, so a test compares these with its source.
 """
@@ -39,3 +39,5 @@ IN_MTP_LAYER = {
 }
 # Their layers for MTP keep a hybrid's memory, in which a token cannot belong to several sequences.
 WITH_UNFORKABLE_MTP = frozenset("glm5-next qwen4exp".split())
+# Their graphs give logits for a pass's first tokens, whichever were asked for.
+WITHOUT_CHOICE_OF_OUTPUTS = frozenset(["cogvlm"])
