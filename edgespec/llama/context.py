@@ -200,7 +200,7 @@ class LlamaModel:
         status: int = llama_cpp.llama_decode(self.context, self._batch)
         llama_cpp.llama_set_abort_callback(self.context, llama_cpp.ggml_abort_callback(), None)
         if status == ABORTED and self.cache.max_rollback is not None:
-            self.slots[0].truncate(0)  # only some of its layers have moved on
+            self.slots[0].lose_state()  # only some of its layers have moved on
         return status
 
     def _logits(self, rows: int) -> Logits:
