@@ -229,7 +229,7 @@ class SlotPool(Protocol):
 
     model: Model
 
-    def acquire(self, text: list[int], scope: CacheScope) -> Slot | None: ...
+    def acquire(self, text: list[int], scope: CacheScope, *, places: Sequence[int] = ()) -> Slot | None: ...
 
     def release(self, slot: Slot) -> None:
         """It must hold no guesses, since it may be saved."""

@@ -84,6 +84,8 @@ def outlook(name: str, path: Path) -> Rows:
         return
     sizes = f"{memory.in_words(found.memory)} of the {memory.in_words(memory.available())} available"
     yield "runs here", " ".join([f"yes, in {sizes}, with a context of {found.context_size:,}.", *found.notices])
+    if found.states:
+        yield "states", f"that memory includes {found.states}; each further request adds a state and two checkpoints"
     yield "kernels", found.kernels
     verdict = found.verdict
     if verdict.has_guarantee:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 
+from edgespec.chat.prompt import Prompt
 from edgespec.drafters.base import Drafter, Guesses, Path, Question, guesses_from
 from edgespec.drafters.draft_runner import DraftRunner
 from edgespec.drafters.ngrams import NGrams
@@ -27,6 +28,9 @@ class DraftModel(Drafter):
             own._scope, own._ngrams = slot.scope, NGrams()
         own._reset()
         return own
+
+    def follow(self, prompt: Prompt) -> None:
+        self._runner.places = prompt.checkpoints
 
     def release(self, text: list[int]) -> None:
         self._runner.release()

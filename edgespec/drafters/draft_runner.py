@@ -34,6 +34,8 @@ class DraftRunner:
         self._slot: Slot | None = None
         self._rows: dict[int, Row] = {}  # by the label of the last token's cell
         self._committed: list[int] = []  # the start of each history
+        self._gap = range(0)  # of the text, that it leaves out
+        self.places: Sequence[int] = ()  # as those of a slot, in the whole text
 
     def follow(self, text: list[int]) -> list[int]:
         """What it sees of a committed text. The middle of a long one is dropped, half a window at a time."""
@@ -41,7 +43,7 @@ class DraftRunner:
         window = min(WINDOW, context - min(MARGIN, context // 4))
         start, step = int(KEPT_START * window), max(1, window // 2)
         dropped = step * -(-max(0, len(text) - window) // step)
-        self._committed = text[:start] + text[start + dropped :]
+        self._committed, self._gap = text[:start] + text[start + dropped :], range(start, start + dropped)
         return self._committed
 
     def rows_after(self, history: list[int]) -> list[Row] | None:
@@ -67,7 +69,8 @@ class DraftRunner:
         history = history[: len(history) - self._wanted_rows + 1]
         if not (slot := self._slot_for(history)) or shared_length(slot.tokens, history) >= len(history) - 1:
             return 0
-        piece = rewind(slot, history)[:-1][:count]
+        piece = rewind(slot, history)[:-1]
+        piece = piece[: self._pool.before_reading(slot, min(count, len(piece)))]
         if not self._pool.make_room(len(piece)):
             return 0
         self._model.expect(piece)
@@ -105,7 +108,8 @@ class DraftRunner:
         if not 0 < len(history) <= self._model.context_size:
             return None
         if not self._slot:
-            self._slot = self._pool.acquire(history, self._scope)
+            places = [max(min(place, self._gap.start), place - len(self._gap)) for place in self.places]
+            self._slot = self._pool.acquire(history, self._scope, places=places)
             if self._slot:
                 rewind(self._slot, history)  # a slot that cannot be cut there loses more, and `unread` must count that
         return self._slot
@@ -117,7 +121,7 @@ class DraftRunner:
         if len(unread) < self._wanted_rows and slot.cells and slot.cells[-1] not in self._rows:
             unread = rewind(slot, history[:-1]) + history[-1:]
         committed = len(self._committed)
-        while len(unread) > self._model.chunk and self.read_ahead(history[: committed + 1], self._model.chunk):
+        while not self._fits_a_pass(slot, len(unread)) and self.read_ahead(history[: committed + 1], self._model.chunk):
             unread = history[len(slot.tokens) :]
         if len(unread) > self._model.chunk:
             return None
@@ -129,6 +133,11 @@ class DraftRunner:
         tokens = unread + padding[: self._model.context_size - len(history)]
         outputs = len(tokens) if len(tokens) <= width else min(len(tokens), self._wanted_rows)
         return Feed(slot, tokens, outputs, committed=max(0, committed - self._wanted_rows - UNSURE_END))
+
+    def _fits_a_pass(self, slot: Slot, count: int) -> bool:
+        """Not if a checkpoint is to be taken among those of the next `count` tokens that are committed."""
+        sure = min(count, len(self._committed) - len(slot.tokens))
+        return count <= self._model.chunk and (sure <= 0 or self._pool.before_reading(slot, sure) == sure)
 
     def _feed_within_rollback(self, slot: Slot, history: list[int]) -> Feed:
         committed = len(self._committed)

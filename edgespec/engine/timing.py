@@ -23,6 +23,7 @@ def time_passes(target: Model, draft: Model | None, widest: int) -> dict[str, li
             text = [token % model.vocab_size for token in range(max(1, min(CONTEXT, model.context_size - widest)))]
             slot = model.slots[0]
             slot.feed(rewind(slot, text)[:-1], 0)
+            slot.checkpoint()  # or a recurrent model might read the context again for each pass
             tokens = rng.integers(model.vocab_size, size=width).tolist()  # equal ones would wake the same experts
             started = time.perf_counter()
             slot.feed(tokens, width)

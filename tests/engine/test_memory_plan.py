@@ -12,6 +12,7 @@ import psutil
 import pytest
 from helpers import OpenEngine, ask, check_refusal
 from tiny_heads import write_block_head, write_pair
+from tiny_hybrids import SIZES
 
 import edgespec
 from edgespec.engine.loading import memory_plan
@@ -24,6 +25,8 @@ from edgespec.llama.heads.head_context import make_context
 from edgespec.llama.placement import Placement, footprint
 from edgespec.machine import memory
 from edgespec.settings import Loading
+from scripts.standins import families
+from scripts.standins.layers import Scan
 
 ON_THE_CPU = {"gpu_layers": 0, "draft_gpu_layers": 0}
 
@@ -124,10 +127,42 @@ def test_a_hybrid_gets_long_drafts_where_they_are_cheap_or_a_block_head_needs_th
         four, ten = (footprint(target, Placement(2048, 1, None, rollback_states=n)).total for n in (4, 10))
         for draft, expected in ((None, [4, 4]), (head, [4, 7])):
             ample = plan_within(10**10, draft)
-            least = ample.needs.total - (ten - four) + (ten - four) // 12
+            least = ample.with_checkpoints(-ample.checkpoints).needs.total - (ten - four) + (ten - four) // 12
             states = [plan_within(least + more, draft).target.rollback_states for more in (0, (ten - four) * 3 // 4)]
             assert ample.target.rollback_states == 10 and states == expected
-    assert len(notices) == 1 and "4 of the head's guesses instead of 7" in notices[0]
+    assert ["4 of the head's guesses instead of 7" in notice for notice in notices if "head" in notice] == [True]
+
+
+@pytest.fixture
+def hybrid_plan(tiny, kernels, monkeypatch, notices):
+    """Of a model whose state is 1 MB. It is given the bytes that are left beside the model alone."""
+    family = families.qwen35("RA", *SIZES, Scan(16, 4, 128, 128))
+    with closing(ModelFile(tiny(family))) as file:
+        alone = footprint(file, Placement(512, 1, kernels)).total + RESERVE
+
+        def within(spare, **loading):
+            monkeypatch.setattr(memory, "available", lambda: alone + int(spare))
+            found = MemoryPlanner(file, Loading(context_size=512, threads=1, **loading)).plan(None, notices.append)
+            assert settings_of(found) == (512, "f16", 0) and found.state_size == pytest.approx(2**20, rel=0.05)
+            counted = footprint(file, found.target).total + RESERVE + found.checkpoints * found.state_size
+            assert found.needs.total == pytest.approx(counted, abs=1e6) and found.needs.total <= alone + spare
+            return found
+
+        yield within
+
+
+def test_a_hybrid_gets_fewer_slots_and_then_fewer_checkpoints_as_memory_runs_short(hybrid_plan, notices):
+    plans = [hybrid_plan(megabytes * 1e6) for megabytes in (100, 35, 16)]
+    assert [(plan.target.slots, plan.checkpoints) for plan in plans] == [(8, 20), (4, 12), (2, 8)] and not notices
+    assert plans[0].states_in_words() == "8 recurrent states and up to 20 checkpoints, of 1 MB each"
+    short = hybrid_plan(5e6)
+    assert (short.target.slots, short.checkpoints) == (1, 2) and "2 checkpoints" in notices[0]
+
+
+def test_slots_that_were_asked_for_come_before_their_checkpoints_but_must_fit(hybrid_plan, notices):
+    asked = hybrid_plan(20e6, parallel=10)
+    assert (asked.target.slots, asked.checkpoints) == (10, 6) and not notices
+    assert hybrid_plan(20e6, parallel=32).target.slots == 13 and "13 can run at once instead of 32" in notices[0]
 
 
 @pytest.mark.parametrize("variant", ["dflash", "nextn", "assistant"])

@@ -10,9 +10,11 @@ import pytest
 import edgespec
 from edgespec import Loading, Sampling
 from edgespec.llama import runtime
+from edgespec.machine import cpu
 
 PROMPT = [5 + n * 7 % 300 for n in range(270)]  # the files hold the first 260
 LAYERS = {"llama": 1, "hybrid": 2}
+KERNELS = {"llama": "auto", "hybrid": "stock"}  # that keep a state in the layout of those files
 
 
 @pytest.fixture
@@ -25,10 +27,13 @@ def folder(tmp_path):
 def released_file(folder, kernels):
     """As that release would have labelled it here. The label has the model's path and time, and the kernels' build."""
 
-    def place(family, model):
+    def place(family, model, kind=None):
         parts = [(str(model.resolve()), model.stat().st_size, model.stat().st_mtime_ns)]
         build = hashlib.sha256(runtime.start().path.read_bytes()).hexdigest()
-        facts = parts, "0.3.38", kernels.chosen_set(), build, ("q8_0", (), 0, None, ())
+        arithmetic = (
+            ("stock", cpu.identity()) if (kind or KERNELS[family]) == "stock" else (kernels.chosen_set(), build)
+        )
+        facts = parts, "0.3.38", *arithmetic, ("q8_0", (), 0, None, ())
         identity = hashlib.sha256(repr((1, facts)).encode()).digest()
         data = bytearray(Path(__file__).with_name(f"prefix-{family}.bin").read_bytes())
         data[12:44] = identity
@@ -54,7 +59,7 @@ def reply_of(folder, notices):
 def test_it_opens_whole(tiny, released_file, reply_of, folder, notices, family):
     old = released_file(family, model := tiny(family, layers=LAYERS[family]))
     content = old.read_bytes()
-    first, second, fresh = reply_of(model), reply_of(model), reply_of(model, cache_dir=None)
+    first, second, fresh = (reply_of(model, kernels=KERNELS[family], cache_dir=at) for at in (folder, folder, None))
     assert [reply.stats.prompt_tokens_read for reply in (first, second, fresh)] == [10, 10, 270] and not notices
     assert first.logprobs[0].logprob == pytest.approx(fresh.logprobs[0].logprob, abs=0.05)  # another CPU wrote it
     assert [file.read_bytes()[44:-4] for file in folder.iterdir()] == [content[44:-4]] and not old.exists()
@@ -68,7 +73,13 @@ def test_it_does_not_serve_weights_that_came_later_with_the_same_size_and_time(
     old, written = released_file(family, model), model.stat().st_mtime_ns
     os.utime(old, ns=(written - 10**9,) * 2)
     os.utime(other.replace(model), ns=(written, written))
-    assert reply_of(model).stats.prompt_tokens_read == 270 and not old.exists() and "is removed" in notices[0]
+    assert reply_of(model, kernels=KERNELS[family]).stats.prompt_tokens_read == 270
+    assert not old.exists() and "is removed" in notices[0]
+
+
+def test_its_recurrent_state_is_not_taken_for_one_of_our_kernels(tiny, released_file, reply_of, notices):
+    old = released_file("hybrid", model := tiny("hybrid", layers=2), "auto")
+    assert reply_of(model).stats.prompt_tokens_read == 270 and old.exists() and not notices
 
 
 def test_nor_weights_that_the_release_had_already_mistaken_for_its_own(tiny, released_file, reply_of):

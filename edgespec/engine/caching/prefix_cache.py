@@ -156,10 +156,10 @@ class PrefixCache:
             self.checkpoint_if_due(slot, message_ends)
             count = checkpoints.tokens_before_next(slot, message_ends, count)
         if slot.has_window and slot.places:  # a later copy would lack the cells that the next turn needs
-            if read == (place := max(slot.places)) - checkpoints.MARGIN and self._disk:
+            if read == (stop := max(slot.places) - checkpoints.MARGIN) and self._disk:
                 self._disk.offer(slot)
-            elif read < place - checkpoints.MARGIN:
-                count = min(count, place - checkpoints.MARGIN - read)
+            elif read < stop:
+                count = min(count, stop - read)
         return count
 
     def checkpoint_if_due(self, slot: Slot, message_ends: Sequence[int] = ()) -> None:

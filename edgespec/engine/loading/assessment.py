@@ -16,6 +16,7 @@ from edgespec.store.model_files import open_model
 class Assessment:
     memory: int  # bytes
     context_size: int
+    states: str  # of recurrent layers, in words; empty if it has none
     kernels: str  # in words
     verdict: Verdict  # a reply's statistics say whether the guarantee held
     notices: list[str]  # that loading would give
@@ -34,6 +35,7 @@ def assess(spec: ModelSpec) -> Assessment:
         return Assessment(
             memory=plan.needs.total,
             context_size=plan.target.context_size,
+            states=plan.states_in_words(),
             kernels=kernels.chosen_set() if kernels else f"llama.cpp's own: {runtime.start()}",
             verdict=verdict_as_placed(plan.target, measured),
             notices=notices,

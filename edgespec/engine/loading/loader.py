@@ -9,7 +9,6 @@ from typing import Literal
 from edgespec.drafters.registry import METHODS
 from edgespec.drafters.source import Loaded, Runner, Source
 from edgespec.engine.caching import disk_cache, migration
-from edgespec.engine.caching.checkpoints import count_for
 from edgespec.engine.caching.disk_cache import DiskCache
 from edgespec.engine.caching.migration import has_own_states
 from edgespec.engine.caching.prefix_cache import PrefixCache
@@ -89,7 +88,8 @@ class Models:
             for worker in workers:
                 worker.notice_silence()
             slot, size = self.target.slots[0], self.target.context_size
-            self.prompts = PromptEncoder(self.file, loading.chat_template, size, slot.has_state, slot.has_window)
+            has_state = slot.has_state or bool(self.draft and self.draft.slots[0].has_state)
+            self.prompts = PromptEncoder(self.file, loading.chat_template, size, has_state, slot.has_window)
             self._resources = resources.pop_all()
 
     def close(self) -> None:
@@ -106,10 +106,13 @@ class Models:
         self.target = resources.enter_context(closing(LlamaModel(self.file, placement, self._loading_of(self.file))))
         self.vocabulary = self.file.vocabulary = self.target.vocabulary
         self.target.keep_slots_only_if_exact()
-        if len(self.target.slots) < (self._loading.parallel or 1):
+        for notice in self.target.notices:
+            self._notify(notice)
+        is_ours = placement.on_our_kernels and self.target.cache.can_fork
+        if (self._loading.parallel or 1) > 1 and not (is_ours and len(self.target.slots) == placement.slots):
             self._notify(
                 f"Requests take turns, because sharing a pass could change the text of {self.file.path.name}. "
-                "That needs a model with an ordinary KV cache, wholly on edgespec's kernels."
+                "That needs a model that runs wholly on edgespec's kernels."
             )
 
     def _load_drafters(self, plan: Plan, draft_file: Header | None, resources: ExitStack) -> None:
@@ -117,7 +120,7 @@ class Models:
 
         def cache_of(model: Model, files: WeightFiles, share: float) -> PrefixCache:
             disk = self._disk_cache(model, files) if isinstance(model, LlamaModel) else None
-            cache = PrefixCache(model, int(saved_bytes * share), disk, self.notify_once, count_for(len(model.slots)))
+            cache = PrefixCache(model, int(saved_bytes * share), disk, self.notify_once, plan.checkpoints)
             return resources.enter_context(closing(cache))
 
         def load(method: str, file: Header, placement: Placement, size: float) -> Loaded:

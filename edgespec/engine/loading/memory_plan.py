@@ -1,8 +1,8 @@
 """Chooses, before any weights load, where each model runs and how large a KV cache fits.
 
-The target's context is chosen first, as if it ran alone. Speculation takes what memory that leaves, and further
-requests take part of the rest. A quantised KV cache and LongRoPE's long rotations change the text, so only the user can
-choose those.
+The target's context is chosen first, as if it ran alone. Speculation takes what memory that leaves. The
+checkpoints of a recurrent model take part of the rest, and so do further requests, each with a state of its own. A
+quantised KV cache and LongRoPE's long rotations change the text, so only the user can choose those.
 """
 
 import bisect
@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edgespec.drafters.draft_runner import LARGEST_CONTEXT
+from edgespec.engine.caching import checkpoints
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import adapters, devices, long_rope, runtime
@@ -23,7 +24,7 @@ from edgespec.llama.files.header import Header
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.heads.head_formats import MEDUSA, is_head, is_mtp_file
 from edgespec.llama.heads.trace import LAST_STATE
-from edgespec.llama.placement import Footprint, Placement, footprint
+from edgespec.llama.placement import Footprint, Placement, footprint, state_bytes
 from edgespec.machine import cpu, memory
 from edgespec.machine.memory import in_words
 from edgespec.model import CacheTraits
@@ -37,7 +38,7 @@ DRAFT_BYTES, DRAFT_SHARE = 500_000_000, 0.25  # and of the target's size: what i
 SMALLER_CONTEXTS = (3072, 2048, 1024, 512)  # that are tried when memory is short
 DEFAULT_PARALLEL = (8, 4)  # the first if all its extra cells fit, and else the second, with those that do
 CELLS_PER_REQUEST = 1024  # that the KV cache gains for each request but the first, which has a whole context
-PARALLEL_SHARE = 0.5  # of the memory that the models leave
+CHECKPOINT_SHARE = PARALLEL_SHARE = 0.5  # of the memory that the models leave, and of what remains then
 RESERVE = 100_000_000  # bytes: for loading, the drafters, the terminal, and packed weights that outgrow their file
 DEVICE_RESERVE = 500_000_000  # bytes on each device, for its driver and whatever else it runs
 ROLLBACK_STATES, MOST_ROLLBACK_STATES = 4, 10  # of a recurrent target, and so its longest draft
@@ -52,6 +53,18 @@ class Plan:
     target: Placement
     draft: Placement | None
     needs: Footprint  # of this machine's own memory
+    checkpoints: int = 0  # that the slots of each recurrent model may have, in all
+    state_size: int = 0  # bytes of a slot's recurrent states, and so of a checkpoint, for target and draft together
+
+    def with_checkpoints(self, more: int) -> "Plan":
+        needs = self.needs + Footprint(cache=more * self.state_size)
+        return replace(self, needs=needs, checkpoints=self.checkpoints + more)
+
+    def states_in_words(self) -> str:
+        """Empty for a model without recurrent layers."""
+        states = f"{self.target.slots} recurrent state{'s' * (self.target.slots > 1)}"
+        size = f"{in_words(self.state_size)} each" if self.state_size >= 1e6 else "under 1 MB each"
+        return f"{states} and up to {self.checkpoints} checkpoints, of {size}" * bool(self.state_size)
 
 
 class MemoryPlanner:
@@ -102,9 +115,11 @@ class MemoryPlanner:
             sizes = f"{in_words(needed)} is needed and {in_words(available)} is available"
             remedy = " A lower --ctx-size would leave more for the draft." * (plan.draft != fullest.draft)
             notify(f"Memory is short: {sizes}, so {', and '.join(changes)}.{remedy}")
+        draft = draft if plan.draft else None
         if plan.target.rollback_states and self._traits(plan.target).max_rollback is not None:
-            return self._with_rollback(plan, draft if plan.draft else None, available - plan.needs.total, notify)
-        return self._with_slots(plan, draft, int(PARALLEL_SHARE * (available - plan.needs.total)))
+            plan = self._with_rollback(plan, draft, available - plan.needs.total, notify)
+        plan = self._with_checkpoints(plan, draft, int(CHECKPOINT_SHARE * (available - plan.needs.total)), notify)
+        return self._with_slots(plan, draft, available - plan.needs.total, notify)
 
     def _traits(self, placement: Placement) -> CacheTraits:
         return traits_of(self._target.skeleton, placement.rollback_states, placement.on_our_kernels)
@@ -179,8 +194,20 @@ class MemoryPlanner:
         placement, beside, _ = self._offload(draft, placement, self._loading.draft_gpu_layers, on_gpus, left)
         return Plan(plan.target, placement, plan.needs + beside)
 
+    def _with_checkpoints(self, plan: Plan, draft: Header | None, spare: int, notify: Callable[[str], None]) -> Plan:
+        """Those of one conversation, within `spare` bytes."""
+        models = [file for file in (self._target, draft) if isinstance(file, ModelFile) and not is_head(file)]
+        if not (size := sum(map(state_bytes, models))):
+            return plan
+        if (count := min(wanted := checkpoints.count_for(1), spare // size)) < wanted:
+            notify(
+                f"Memory is short, so the prefix cache keeps {count} checkpoints of the recurrent state instead of "
+                f"{wanted}, and later turns may read more again. A lower --ctx-size would leave more for them."
+            )
+        return replace(plan, state_size=size).with_checkpoints(count)
+
     def _with_rollback(self, plan: Plan, draft: Header | None, spare: int, notify: Callable[[str], None]) -> Plan:
-        """Lengthens a recurrent target's drafts, within `spare` bytes. Each token takes a copy of its state."""
+        """Lengthens the drafts of a target with llama.cpp's states, within `spare` bytes. Each token takes a copy."""
         needed = min(draft_kinds.block_guesses(draft) if draft else 0, MOST_ROLLBACK_STATES)
         # The devices were filled without these states, so there only a block head adds any.
         most = needed if plan.target.offloaded_layers else MOST_ROLLBACK_STATES
@@ -189,7 +216,7 @@ class MemoryPlanner:
             target = replace(plan.target, rollback_states=states)
             growth = footprint(self._target, target).total - before.total
             if growth <= (spare if states <= needed else ROLLBACK_SHARE * spare):
-                plan = Plan(target, plan.draft, plan.needs + Footprint(cache=growth))
+                plan = replace(plan, target=target, needs=plan.needs + Footprint(cache=growth))
                 break
         if (longest := plan.target.rollback_states) < needed:
             notify(
@@ -198,9 +225,9 @@ class MemoryPlanner:
             )
         return plan
 
-    def _with_slots(self, plan: Plan, draft: Header | None, spare: int) -> Plan:
-        """Adds slots and cells for further requests, within `spare` bytes."""
-        target, asked = plan.target, self._loading.parallel
+    def _with_slots(self, plan: Plan, draft: Header | None, left: int, notify: Callable[[str], None]) -> Plan:
+        """Adds slots, checkpoints and cells for further requests, within a share of the bytes that are `left`."""
+        target, asked, spare = plan.target, self._loading.parallel, int(PARALLEL_SHARE * left)
         if asked == 1 or not target.on_our_kernels or not self._traits(target).can_fork:
             return plan
         size, caches = target.context_size, self._caches(plan, draft)
@@ -213,10 +240,25 @@ class MemoryPlanner:
         def wanted(slots: int) -> int:
             return harmless_cells(self._target, size, (slots - 1) * min(size, CELLS_PER_REQUEST))
 
+        def further_checkpoints(slots: int) -> int:
+            return checkpoints.count_for(slots) - plan.checkpoints if plan.state_size and slots > 1 else 0
+
+        def fits(slots: int, cells: int) -> bool:
+            return growth(slots, cells) + further_checkpoints(slots) * plan.state_size <= spare
+
         most, least = DEFAULT_PARALLEL
-        if asked is None and growth(most, wanted(most)) > spare:
-            asked = next((slots for slots in range(least, 1, -1) if growth(slots, 0) <= spare), 1)
-        slots = asked or most
+        if asked is None:
+            slots = most if fits(most, wanted(most)) else next((n for n in range(least, 1, -1) if fits(n, 0)), 1)
+        elif plan.state_size and growth(asked, 0) > left:
+            slots = 1 + bisect.bisect(range(2, asked), left, key=lambda slots: growth(slots, 0))
+            notify(
+                f"Memory is short: each request needs {in_words(plan.state_size)} for its recurrent state, so {slots} "
+                f"can run at once instead of {asked}. A lower --ctx-size would leave more for them."
+            )
+        else:
+            slots = asked
+        more = min(further_checkpoints(slots), max(0, spare - growth(slots, 0)) // max(1, plan.state_size))
+        plan, spare = plan.with_checkpoints(more), spare - more * plan.state_size
         if growth(slots, cells := wanted(slots)) > spare:
             steps = range(CACHE_STEP, cells, CACHE_STEP)
             cells = CACHE_STEP * bisect.bisect(steps, spare, key=lambda step: growth(slots, step))
@@ -251,11 +293,12 @@ class MemoryPlanner:
             quantised = footprint(self._target, replace(least.target, cache_type="q8_0"))
             if needs.total - (footprint(self._target, least.target).total - quantised.total) <= available:
                 remedies += ["set `cache_type` to q8_0 (which changes the text a little)"]
+        state = " with its recurrent state," * bool(state_bytes(self._target))
         remedies += [] if loading.mmap else ["use `mmap` to read the weights from disk, slowly"]
         return (
             f"{self._target.path.name} needs {in_words(needs.total)} of memory, and {in_words(available)} is "
             f"available: {in_words(needs.weights)} for weights, {in_words(needs.cache)} for a cache of "
-            f"{least.target.context_size:,} tokens and {in_words(needs.scratch)} to work in. "
+            f"{least.target.context_size:,} tokens{state} and {in_words(needs.scratch)} to work in. "
             f"{', '.join(remedies[:-1]).capitalize()}, or {remedies[-1]}."
         )
 
@@ -271,7 +314,7 @@ def enlarged(plan: Plan, slots: int, cells: int) -> Plan:
         whole = max(draft.context_size, min(target.context_size, LARGEST_CONTEXT))
         share = 0 if draft.offloaded_layers else cells * draft.context_size // whole
         draft = replace(draft, slots=slots, extra_cells=share)
-    return Plan(target, draft, plan.needs)
+    return replace(plan, target=target, draft=draft)
 
 
 def harmless_cells(model: Header, context_size: int, extra_cells: int) -> int:
