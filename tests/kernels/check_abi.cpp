@@ -36,7 +36,7 @@ OP(Mean, MEAN); OP(Repeat, REPEAT); OP(Concat, CONCAT); OP(L2Norm, L2_NORM); OP(
 OP(Clamp, CLAMP); OP(Pad, PAD); OP(Argsort, ARGSORT); OP(TopK, TOP_K); OP(Fill, FILL);
 OP(Log, LOG); OP(Pool1D, POOL_1D); OP(Pool2D, POOL_2D); OP(Arange, ARANGE); OP(TopKMask, TOP_K_MASK);
 OP(Indexer, LIGHTNING_INDEXER); OP(MixStreams, DSV4_HC_COMB); OP(JoinStreams, DSV4_HC_PRE);
-OP(SplitStreams, DSV4_HC_POST);
+OP(SplitStreams, DSV4_HC_POST); OP(Argmax, ARGMAX); OP(RopeBack, ROPE_BACK);
 
 SAME_VALUE(ours::kComputeFlag, GGML_TENSOR_FLAG_COMPUTE);
 SAME_VALUE(ours::kHadamardHint, GGML_HINT_SRC0_IS_HADAMARD);

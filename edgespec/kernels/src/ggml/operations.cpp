@@ -78,7 +78,8 @@ class BorrowedJob : public Job {
     // These keep a row for each thread, a cache line apart.
     size_t scratch_floats() const override {
         const Op op = node_->op;
-        const bool keeps_row = op == Op::Rope || op == Op::SoftMax || op == Op::TopK || op == Op::Indexer;
+        const bool keeps_row =
+            op == Op::Rope || op == Op::RopeBack || op == Op::SoftMax || op == Op::TopK || op == Op::Indexer;
         return keeps_row ? (node_->src[0]->ne[0] + 64) * items : 0;
     }
 
