@@ -3,11 +3,14 @@
 #include "ggml/ggml_abi.h"
 
 #include <cstdio>
+#include <cstring>
 
 #include "ggml-impl.h"
 #include "llama-kv-cache-dsa-iswa.h"
 #include "llama-kv-cache-iswa.h"
 #include "llama-kv-cache-msa.h"
+#include "llama-memory-hybrid-iswa.h"
+#include "llama-memory-hybrid.h"
 #include "traits.h"
 
 namespace ours = edgespec::abi;
@@ -96,6 +99,51 @@ RETURNS(llama_kv_cache_dsa*, std::declval<llama_kv_cache_dsa_iswa>().get_dsa());
 RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_dsa_iswa>().get_swa());
 RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_msa>().get_base());
 
+OP(SsmConv, SSM_CONV); OP(SsmScan, SSM_SCAN); OP(DeltaNet, GATED_DELTA_NET);
+SAME_VALUE(ours::kMemoryIsReady, LLAMA_MEMORY_STATUS_SUCCESS);
+FIELD(Tensor, ggml_tensor, extra); FIELD(Tensor, ggml_tensor, view_offs);
+
+SAME_SIZE(Ubatch, llama_ubatch);
+FIELD_AT(Ubatch, has_equal_sequences, llama_ubatch, b_equal_seqs); FIELD_AT(Ubatch, tokens, llama_ubatch, n_tokens);
+FIELD_AT(Ubatch, sequence_tokens, llama_ubatch, n_seq_tokens); FIELD_AT(Ubatch, sequences, llama_ubatch, n_seqs);
+FIELD(Ubatch, llama_ubatch, data);
+RETURNS(llama_ubatch, std::declval<llama_batch_allocr>().split_simple(0));
+
+FIELD_AT(RecurrentMemory, convolutions, llama_memory_recurrent, r_l);
+FIELD_AT(RecurrentMemory, matrices, llama_memory_recurrent, s_l);
+SAME_SIZE(RecurrentContext, llama_memory_recurrent_context);
+FIELD_AT(RecurrentContext, memory, llama_memory_recurrent_context, mem);
+FIELD(RecurrentContext, llama_memory_recurrent_context, is_full);
+
+#define HYBRID(Theirs)                                                                                   \
+    FIELD_AT(HybridMemory, attention, Theirs, mem_attn); FIELD_AT(HybridMemory, recurrent, Theirs, mem_recr); \
+    FIELD_AT(HybridContext, attention, Theirs##_context, ctx_attn);                                      \
+    FIELD_AT(HybridContext, recurrent, Theirs##_context, ctx_recr)
+HYBRID(llama_memory_hybrid);
+HYBRID(llama_memory_hybrid_iswa);
+
+// A pointer to a virtual method holds its place in the class's table.
+template <class Ours, class Theirs>
+void check_place(Ours ours, Theirs theirs, const char* name) {
+    if (std::memcmp(&ours, &theirs, sizeof ours) != 0) std::printf("%s has moved\n", name);
+}
+#define MEMORY(name) check_place(&ours::Memory::name, &llama_memory_i::name, #name)
+#define CONTEXT(name) check_place(&ours::MemoryContext::name, &llama_memory_context_i::name, #name)
+
+// These compile only while the classes have no further pure method.
+struct WholeContext : llama_memory_context_i {
+    bool next(); bool apply(); const llama_ubatch& get_ubatch() const; llama_memory_status get_status() const;
+};
+struct WholeMemory : llama_memory_i {
+    llama_memory_context_ptr init_batch(llama_batch_allocr&, uint32_t, bool), init_full(), init_update(llama_context*, bool);
+    bool get_can_shift() const, seq_rm(int, int, int);
+    void clear(bool), seq_cp(int, int, int, int), seq_keep(int), seq_add(int, int, int, int), seq_div(int, int, int, int);
+    int seq_pos_min(int) const, seq_pos_max(int) const;
+    std::map<ggml_backend_buffer_type_t, size_t> memory_breakdown() const;
+    void state_write(llama_io_write_i&, int, uint32_t) const, state_read(llama_io_read_i&, int, uint32_t);
+};
+static_assert(!std::is_abstract_v<WholeContext> && !std::is_abstract_v<WholeMemory>);
+
 struct Probe : ours::ExtraBufferType {
     const char* called = "nothing";
     bool supports_op(ours::Device*, const ours::Tensor*) override { return called = "supports_op"; }
@@ -103,6 +151,10 @@ struct Probe : ours::ExtraBufferType {
 };
 
 int main() {
+    MEMORY(init_batch); MEMORY(init_full); MEMORY(init_update); MEMORY(get_can_shift); MEMORY(clear); MEMORY(seq_rm);
+    MEMORY(seq_cp); MEMORY(seq_keep); MEMORY(seq_add); MEMORY(seq_div); MEMORY(seq_pos_min); MEMORY(seq_pos_max);
+    MEMORY(memory_breakdown); MEMORY(state_write); MEMORY(state_read);
+    CONTEXT(next); CONTEXT(apply); CONTEXT(get_ubatch); CONTEXT(get_status);
     Probe probe;
     auto* theirs = reinterpret_cast<ggml::cpu::extra_buffer_type*>(&probe);
     theirs->supports_op(nullptr, nullptr);

@@ -228,7 +228,16 @@ constexpr int kCachePartCount = sizeof(kCacheParts) / sizeof(kCacheParts[0]);
 
 constexpr const char *kRecurrentMemory = "22llama_memory_recurrent", *kHybridMemory = "19llama_memory_hybrid";
 constexpr const char* kWindowedHybridMemory = "24llama_memory_hybrid_iswa";
-constexpr const char* kStateNames[] = {"cache_r_l", "cache_s_l"};  // how those of a recurrent memory's tensors begin
+
+// The start of llama_memory_recurrent.
+struct RecurrentMemory : Memory {
+    uint32_t head, size, used, rollback_states;
+    std::vector<uint32_t> rollbacks;
+    uint32_t count;
+    int32_t zeroed;
+    std::vector<char> cells;
+    std::vector<Tensor*> convolutions, matrices;  // for each layer; null if it has none
+};
 
 // Both kinds of hybrid memory, and the start of their contexts.
 struct HybridMemory : Memory {

@@ -48,7 +48,7 @@ class CellsOnly : public Memory {
   public:
     // `cells` is null for a model with no attention. It and `recurrent` are parts of `stock`.
     CellsOnly(Memory* stock, Memory* cells, Memory* recurrent, const Isa& isa)
-        : states(isa), stock_(stock), cells_(cells), recurrent_(recurrent) {}
+        : states(isa, *static_cast<RecurrentMemory*>(recurrent)), stock_(stock), cells_(cells), recurrent_(recurrent) {}
 
     ContextPointer init_batch(BatchSplitter& splitter, uint32_t width, bool whole_sequences) override {
         if (cells_)

@@ -1,7 +1,6 @@
 #include "ggml/states.h"
 
 #include <algorithm>
-#include <cstring>
 #include <optional>
 
 #include "ggml/operations.h"
@@ -13,12 +12,9 @@ using namespace abi;
 
 const Tensor* storage_of(const Tensor* tensor) { return tensor->view_src ? tensor->view_src : tensor; }
 
-bool is_stored(const Tensor* tensor) {
-    const auto names_it = [name = storage_of(tensor)->name](const char* start) {
-        return std::strncmp(name, start, std::strlen(start)) == 0;
-    };
-    return storage_of(tensor)->op == Op::None && std::any_of(std::begin(kStateNames), std::end(kStateNames), names_it);
-}
+char stored_mark;
+
+bool is_stored(const Tensor* tensor) { return storage_of(tensor)->extra == &stored_mark; }
 
 bool is_gathered(const Tensor* tensor) {
     return storage_of(tensor)->op == Op::GetRows && is_stored(storage_of(tensor)->src[0]);
@@ -119,9 +115,19 @@ std::optional<Found> scan(const Tensor* node) {
 
 }  // namespace
 
+States::States(const Isa& isa, RecurrentMemory& stock) : isa_(isa) {
+    for (const std::vector<Tensor*>& tensors : {stock.convolutions, stock.matrices}) {
+        for (Tensor* tensor : tensors) {
+            if (tensor) tensor->extra = &stored_mark;
+        }
+    }
+}
+
+// Whoever keeps the states: llama.cpp plans its graphs' memory before we can take them over.
 void States::keep_inputs(Graph& graph) {
     for (Tensor** node = graph.nodes; node != graph.nodes + graph.n_nodes; node++) {
-        if ((*node)->op == Op::SsmConv && is_window((*node)->src[0])) (*node)->src[2] = (*node)->src[0]->src[1];
+        const Tensor* window = (*node)->src[0];
+        if ((*node)->op == Op::SsmConv && window->op == Op::Concat) (*node)->src[2] = window->src[1];
     }
 }
 

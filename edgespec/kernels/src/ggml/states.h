@@ -15,7 +15,7 @@ namespace edgespec {
 
 class States {
   public:
-    explicit States(const Isa& isa) : isa_(isa) {}
+    States(const Isa& isa, abi::RecurrentMemory& stock);
 
     // Before a graph is given memory: has each convolution keep its tokens' inputs alive, to read them where they are.
     static void keep_inputs(abi::Graph& graph);
