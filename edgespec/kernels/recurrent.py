@@ -38,9 +38,9 @@ class RecurrentLayers:
         self._library.edgespec_take_over_states.restype = ctypes.c_bool
         self._planned: object = None  # what the native side points to
 
-    def take_over(self, context: int) -> bool:
+    def take_over(self, context: int, slots: int) -> bool:
         """Says whether its kind of memory is known. Its passes then compute nothing, until one is planned."""
-        return bool(self._library.edgespec_take_over_states(self._attachment, ctypes.c_void_p(context)))
+        return bool(self._library.edgespec_take_over_states(self._attachment, ctypes.c_void_p(context), slots))
 
     @property
     def state_bytes(self) -> int:

@@ -28,12 +28,12 @@ class Attached:
         if self._attachment:
             self._attachment.memory, self._attachment.states = memory, None
 
-    def take_over_states(self, context: int) -> RecurrentLayers | None:
+    def take_over_states(self, context: int, slots: int) -> RecurrentLayers | None:
         """In place of `follow`, for a context with recurrent layers and one sequence. None if that cannot be done."""
         if not (self._kernels and self._attachment and self._attachment.matrices):
             return None
         layers = RecurrentLayers(self._kernels, self._attachment)
-        return layers if layers.take_over(context) else None
+        return layers if layers.take_over(context, slots) else None
 
     @contextmanager
     def only_filling_cache(self, is_so: bool) -> Iterator[None]:

@@ -19,6 +19,7 @@ from edgespec.llama.cache.slot import LlamaSlot
 from edgespec.llama.cache.states import States, StockStates
 from edgespec.llama.cache.traits import is_recurrent, traits_of
 from edgespec.llama.cache.window import accept_sequences
+from edgespec.llama.files.architectures import WITHOUT_CHOICE_OF_OUTPUTS
 from edgespec.llama.files.header import Header
 from edgespec.llama.files.model_file import load_model
 from edgespec.llama.heads.trace import Taps, Trace, view
@@ -31,6 +32,12 @@ from edgespec.model import MAX_OUTPUTS, Feed, Logits, PassCancelledError
 WATCHED_WIDTH = 17  # a pass of this many tokens or more can be stopped halfway, as kernels/src/ggml/program.cpp knows
 ABORTED = 2  # llama_decode's status
 SEQUENCES_OF_A_TOKEN = MAX_BRANCHES + 2  # at most: the leaves that it leads to, and its slot's own
+
+
+def by_output(batch: list[BatchToken]) -> list[list[BatchToken]]:
+    """The tokens without logits, and then those with. A text's outputs are its last tokens, so its order stays."""
+    parts = ([token for token in batch if token.is_output == wanted] for wanted in (False, True))
+    return [part for part in parts if part]
 
 
 class LlamaModel:
@@ -49,6 +56,7 @@ class LlamaModel:
         self.has_long_rope = long_rope.has_long_rope(file)
         self.rotates_long = long_rope.is_long(file, placement.cache_size)
 
+        self._chooses_outputs = file.architecture not in WITHOUT_CHOICE_OF_OUTPUTS
         self.notices: list[str] = []
 
         self.attached = Attached(placement, self.vocab_size)
@@ -110,7 +118,8 @@ class LlamaModel:
             slot.is_unsettled = True
         batch, logged = self._sequences.lay_out(feeds), self.states if isinstance(self.states, LoggedStates) else None
         with logged.changing(feeds) if logged else nullcontext():
-            self._decode(batch, cancelled)
+            for part in [batch] if self._chooses_outputs else by_output(batch):
+                self._decode(part, cancelled)
 
         states, first = self._taps.of_last_pass(len(batch)) if self._taps else None, 0
         for slot, feed in zip(slots, feeds, strict=True):
@@ -155,7 +164,7 @@ class LlamaModel:
         llama.cpp makes room for its graphs in that pass too, which it can do only for as many sequences as it has
         states. So the context accepts more only afterwards.
         """
-        if not (layers := self.attached.take_over_states(self.context)):
+        if not (layers := self.attached.take_over_states(self.context, self.placement.slots)):
             return False
         self._decode([BatchToken(0, 0, [0], is_output=True)], None)
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)

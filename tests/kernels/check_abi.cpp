@@ -115,6 +115,8 @@ SAME_SIZE(RecurrentContext, llama_memory_recurrent_context);
 FIELD_AT(RecurrentContext, memory, llama_memory_recurrent_context, mem);
 FIELD(RecurrentContext, llama_memory_recurrent_context, is_full);
 
+FIELD_AT(PlainCache, sequences, llama_kv_cache, n_seq_max);
+
 #define HYBRID(Theirs)                                                                                   \
     FIELD_AT(HybridMemory, attention, Theirs, mem_attn); FIELD_AT(HybridMemory, recurrent, Theirs, mem_recr); \
     FIELD_AT(HybridContext, attention, Theirs##_context, ctx_attn);                                      \

@@ -10,6 +10,7 @@
 
 #include "compute/attention_job.h"
 #include "compute/float_jobs.h"
+#include "compute/recurrent_job.h"
 #include "compute/schedule.h"
 
 using namespace edgespec;
@@ -159,6 +160,40 @@ void attend(const Isa& isa, int threads) {
     send(out);
 }
 
+// One text's passes through a recurrent layer. Their steps all choose from the same rows. A pass with no row at all is
+// replayed outside a schedule.
+void recur(const Isa& isa, int threads) {
+    const Recurrence kind = Recurrence(number());
+    const int heads = number(), keys = number(), values = number(), decays = number(), rates = number();
+    const int rows = number(), weight_count = number(), passes = number();
+    const auto weights = receive<float>(weight_count);
+    std::vector<float> arrays[5], out(size_t(rows) * heads * values);
+    RecurrentInputs inputs;
+    HeadVectors<const float>* vectors[] = {&inputs.query, &inputs.key, &inputs.value, &inputs.gate, &inputs.rate};
+    const int sizes[] = {keys, keys, values, decays, rates};
+    for (int i = 0; i < 5; i++) {
+        arrays[i] = receive<float>(size_t(rows) * heads * sizes[i]);
+        *vectors[i] = {arrays[i].data(), heads * sizes[i], sizes[i], heads};
+    }
+    inputs.out = {out.data(), heads * values, values, heads};
+
+    RecurrentLayer layer = {kind, heads, keys, values, decays, weights.data()};
+    std::vector<float> state(layer.state_floats()), log(kLogEntries * layer.entry_floats());
+    layer.log = log.data();
+    for (int pass = 0; pass < passes; pass++) {
+        const auto steps = receive<StateStep>(number());
+        const std::vector<StateRun> runs = {{state.data(), steps.data(), int(steps.size())}};
+        if (std::all_of(steps.begin(), steps.end(), [](const StateStep& step) { return step.row == kNone; })) {
+            replay(isa, layer, runs[0]);
+            continue;
+        }
+        Schedule schedule;
+        schedule.add(std::make_unique<RecurrentJob>(isa, layer, inputs, runs, threads), {});
+        run(schedule, threads);
+    }
+    send(out);
+}
+
 int main(int count, char** arguments) {
     std::vector<const Isa*> sets;
     while (const Isa* isa = supported_isa(int(sets.size()))) sets.push_back(isa);
@@ -169,7 +204,7 @@ int main(int count, char** arguments) {
         if (count == 1) std::puts(isa->name);
         while (count > 1 && std::strcmp(isa->name, arguments[1]) == 0) {
             const int request = number(), threads = number();
-            (request == 0 ? multiply : attend)(*isa, threads);
+            (request == 0 ? multiply : request == 1 ? attend : recur)(*isa, threads);
         }
     }
 }

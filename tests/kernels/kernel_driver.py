@@ -70,6 +70,17 @@ def sets_of(command):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
 
 
+def with_marks(name):
+    return pytest.param(name, marks=[pytest.mark.extended] * is_emulated(name))
+
+
+@pytest.fixture(scope="module", params=[*map(with_marks, SETS)])
+def driver(request):
+    driver = Driver(request.param)
+    yield driver
+    driver.close()
+
+
 class Driver:
     def __init__(self, name):
         command = command_for(name)
@@ -109,6 +120,15 @@ class Driver:
         scalars = np.float32([case.scale, case.softcap])
         self._send(numbers, scalars, case.queries, case.keys, case.values, case.mask, *optional)
         return self._receive(queries, heads, value_size)
+
+    def recur(self, layer, passes, threads=1):
+        """Each pass is a list of steps. Returns [row, head, value]."""
+        (rows, heads, values), keys = layer.value.shape, layer.key.shape[2]
+        shape = [heads, keys, values, layer.gate.shape[2], layer.rate.shape[2], rows, layer.weights.size]
+        inputs = layer.weights, layer.query, layer.key, layer.value, layer.gate, layer.rate
+        plans = (np.int32([len(steps), *np.ravel(steps)]) for steps in passes)
+        self._send([2, threads, layer.kind, *shape, len(passes)], *inputs, *plans)
+        return self._receive(rows, heads, values)
 
     def _send(self, numbers, *arrays):
         self.process.stdin.write(b"".join(array.tobytes() for array in (np.int32(numbers), *arrays)))

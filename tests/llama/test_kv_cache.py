@@ -85,13 +85,13 @@ def test_a_hybrid_target_reads_its_text_once_after_an_overflow(tiny, engine, ker
     assert sum(width for width in read if width > 4) == 240 + 156
 
 
-def test_a_hybrid_target_refuses_a_draft_longer_than_it_can_take_back(tiny, engine):
+def test_on_the_stock_kernels_a_hybrid_refuses_a_draft_longer_than_it_can_take_back(tiny, engine):
     with pytest.raises(SettingsError, match="at most 10"):
-        ask(engine(tiny("hybrid")), "hi", Speculation(draft_length=11))
+        ask(engine(tiny("hybrid"), kernels="stock"), "hi", Speculation(draft_length=11))
 
 
 def test_a_recurrent_target_that_cannot_roll_back_says_once_that_speculation_is_off(tiny, engine, notices):
-    models = engine(tiny("recurrent"), tiny(), always_plans=True)
+    models = engine(tiny("recurrent"), tiny(), always_plans=True, kernels="stock")
     plain, drafted, again = (ask(models, TEXT[:30], way, max_tokens=20) for way in (PLAIN, THREE, AUTO))
     assert plain.tokens == drafted.tokens == again.tokens and drafted.stats.drafted == 0
     assert len(notices) == 1 and "Speculation is off" in notices[0]

@@ -28,8 +28,8 @@ EXPORT const char* edgespec_isa_name(const Isa* isa) { return isa->name; }
 // Models and contexts that this thread makes from now on use the kernels; null for the stock ones.
 EXPORT void edgespec_set_loading(Attachment* attachment) { loading = attachment; }
 
-EXPORT bool edgespec_take_over_states(Attachment* attachment, void* context) {
-    return take_over_states(*attachment, context);
+EXPORT bool edgespec_take_over_states(Attachment* attachment, void* context, int slots) {
+    return take_over_states(*attachment, context, slots);
 }
 
 EXPORT size_t edgespec_state_bytes(const Attachment* attachment) {

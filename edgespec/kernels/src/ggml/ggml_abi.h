@@ -211,6 +211,13 @@ struct Memory {
 };
 constexpr const char* kPlainCache = "14llama_kv_cache";
 
+// The start of llama_kv_cache.
+struct PlainCache : Memory {
+    const void *model, *hyperparameters;
+    bool has_transposed_values;
+    uint32_t sequences;  // a unified cache takes any id, but saves only those below this
+};
+
 // A subclass that holds other caches, and the method that gives one of those.
 struct CachePart {
     const char *owner, *symbol;

@@ -85,6 +85,14 @@ class CellsOnly : public Memory {
     Memory *cells_, *recurrent_;
 };
 
+void raise_sequences(const Memory* cache, uint32_t count) {
+    const char* kind = typeid(*cache).name();
+    if (std::strcmp(kind, kPlainCache) == 0) static_cast<PlainCache*>(const_cast<Memory*>(cache))->sequences = count;
+    for (int i = 0; i < kCachePartCount; i++) {
+        if (std::strcmp(kind, kCacheParts[i].owner) == 0) raise_sequences(ggml.cache_part[i](cache), count);
+    }
+}
+
 // The field of a llama_context that owns its memory, which is not null. No other field points there.
 Memory** field_of(void* context, const Memory* memory) {
     Memory** field = static_cast<Memory**>(context);
@@ -94,12 +102,13 @@ Memory** field_of(void* context, const Memory* memory) {
 
 }  // namespace
 
-bool take_over_states(Attachment& attachment, void* context) {
+bool take_over_states(Attachment& attachment, void* context, int slots) {
     Memory *const stock = ggml.get_memory(context), *cells = nullptr, *recurrent = stock;
     const auto is = [&](const char* kind) { return stock && std::strcmp(typeid(*stock).name(), kind) == 0; };
     if (is(kHybridMemory) || is(kWindowedHybridMemory)) {
         cells = static_cast<HybridMemory*>(stock)->attention.get();
         recurrent = static_cast<HybridMemory*>(stock)->recurrent.get();
+        raise_sequences(cells, slots);
     } else if (!is(kRecurrentMemory)) {
         return false;
     }

@@ -34,7 +34,7 @@ void install_weights();
 void install_backend();
 
 // For a llama_context with one sequence. False if it has no recurrent memory of a kind that we know.
-bool take_over_states(Attachment& attachment, void* context);
+bool take_over_states(Attachment& attachment, void* context, int slots);
 
 // For each cell of the cache that `keys` views, its position in its text. Null for a kind of cache that we do not know.
 const int32_t* cell_positions(const abi::Memory* memory, const abi::Tensor* keys);
