@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from edgespec.engine.loading.memory_plan import MemoryPlanner
 from edgespec.engine.loading.spec import ModelSpec
-from edgespec.errors import EdgespecError
 from edgespec.llama import runtime
 from edgespec.llama.files.verdicts import REMARKS, Verdict, verdict_on
 from edgespec.llama.placement import Placement
@@ -26,8 +25,6 @@ def assess(spec: ModelSpec) -> Assessment:
     """Of its target alone, without workers. Raises EdgespecError if that cannot run here."""
     notices: list[str] = []
     with closing(open_model(spec.target)) as file:
-        if not (measured := verdict_on(file.architecture)).runs:
-            raise EdgespecError(f"The architecture {file.architecture} does not run: {measured.cause}.")
         plan = MemoryPlanner(file, spec.loading).plan(None, notices.append)
         if remark := REMARKS.get(file.architecture):
             notices.append(remark)
@@ -37,7 +34,7 @@ def assess(spec: ModelSpec) -> Assessment:
             context_size=plan.target.context_size,
             states=plan.states_in_words(),
             kernels=kernels.chosen_set() if kernels else f"llama.cpp's own: {runtime.start()}",
-            verdict=verdict_as_placed(plan.target, measured),
+            verdict=verdict_as_placed(plan.target, verdict_on(file.architecture)),
             notices=notices,
         )
 

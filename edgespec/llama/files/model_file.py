@@ -11,6 +11,7 @@ from edgespec.errors import EdgespecError
 from edgespec.llama import devices, runtime
 from edgespec.llama.files import blanks
 from edgespec.llama.files.header import DAMAGED, TOO_NEW, Header
+from edgespec.llama.files.verdicts import verdict_on
 from edgespec.llama.heads import head_formats
 from edgespec.llama.tokens.vocabulary import Vocabulary
 
@@ -67,6 +68,8 @@ class ModelFile(Header):
             vocab = llama_cpp.llama_model_get_vocab(self.skeleton)
             if not llama_cpp.llama_vocab_type(vocab):
                 raise self._wrong_kind("a model without a vocabulary")
+            if self.tensors and not (verdict := verdict_on(self.architecture)).runs:
+                raise EdgespecError(f"{path} cannot run ({self.architecture}): {verdict.cause}. Choose another model.")
         except BaseException:
             self.close()
             raise

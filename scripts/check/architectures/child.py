@@ -8,6 +8,7 @@ from pathlib import Path
 
 from edgespec.errors import EdgespecError
 from edgespec.llama import runtime
+from edgespec.llama.files import verdicts
 from edgespec.llama.files.verdicts import Verdict
 from scripts.check.architectures import models
 from scripts.check.architectures.trial import BrokenPromiseError, judge, loaded
@@ -23,8 +24,8 @@ def failure(cause: str) -> Verdict:
     return Verdict(runs=False, has_guarantee=False, shares_passes=False, cause=cause)
 
 
-def worst(verdicts: list[Verdict]) -> Verdict:
-    return min(verdicts, key=lambda verdict: (verdict.runs, verdict.has_guarantee, verdict.shares_passes))
+def worst(found: list[Verdict]) -> Verdict:
+    return min(found, key=lambda verdict: (verdict.runs, verdict.has_guarantee, verdict.shares_passes))
 
 
 def smallest_cache(path: Path) -> str:
@@ -48,9 +49,11 @@ def judge_variant(path: Path) -> Verdict:
 
 def judge_here(writer: Path, name: str, variants: list[str], folder: Path, parent: Connection) -> None:
     def report_abort(message: str) -> None:
-        parent.send(failure(f"llama.cpp aborts: {Path(message.partition(':')[0]).name}:{message.partition(':')[2]}"))
+        parent.send(failure(f"llama.cpp aborts at one of its own checks, {os.path.basename(message.split(': ')[0])}"))
         os._exit(1)
 
+    verdicts.DATA = folder / "none.json"  # or a model would be refused for what was measured before
+    verdicts.DATA.write_text("{}", "utf-8")
     runtime.start()
     runtime.on_abort(report_abort)
     try:

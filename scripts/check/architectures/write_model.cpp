@@ -19,6 +19,20 @@ constexpr size_t kPoolSize = 300007;  // a prime, so that a matrix's rows do not
 
 bool has(const ggml_tensor* tensor, const char* part) { return std::strstr(tensor->name, part); }
 
+// llama.cpp makes every optional tensor, but this one would select the layers of another architecture.
+bool is_left_out(const gguf_context* file, const ggml_tensor* tensor) {
+    const std::string architecture = gguf_get_val_str(file, gguf_find_key(file, "general.architecture"));
+    return architecture == "rwkv6qwen2" && has(tensor, "time_mix_first");
+}
+
+// A real file has these norms as vectors, which are never quantised. llama.cpp reshapes them as it loads.
+ggml_tensor as_stored(ggml_tensor tensor) {
+    if (!has(&tensor, "ple_norm")) return tensor;
+    tensor.nb[1] = tensor.nb[2];
+    tensor.ne[0] *= std::exchange(tensor.ne[1], 1);
+    return tensor;
+}
+
 // With norms near 1 and matrices that keep a vector's length, every layer counts in the logits.
 void fill_and_keep(ggml_tensor* tensor, void* file) {
     tensor_data_params params = {0, kDeviation};
@@ -35,7 +49,8 @@ void fill_and_keep(ggml_tensor* tensor, void* file) {
             values[i] /= kDeviation * std::sqrt(float(tensor->ne[0]));
     }
     gguf_context* const gguf = static_cast<gguf_context*>(file);
-    if (gguf_find_tensor(gguf, tensor->name) < 0) gguf_add_tensor(gguf, tensor);
+    const ggml_tensor stored = as_stored(*tensor);
+    if (gguf_find_tensor(gguf, tensor->name) < 0 && !is_left_out(gguf, tensor)) gguf_add_tensor(gguf, &stored);
 }
 
 void change(gguf_context* settings, const std::string& architecture, const std::string& assignment) {
