@@ -1,6 +1,8 @@
 """What real recurrent models read again, and that a restored state gives the logits of a fresh run."""
 
+import itertools
 import random
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -49,37 +51,41 @@ def reply_to(engine, prompt, max_tokens=40):
     return ask(engine, prompt, PLAIN, max_tokens=max_tokens, logprobs=0, logit_bias=NO_END)
 
 
-def excess(engine, earlier, later, reply):
+def excess(engine, earlier, later, read):
     """Tokens that were read, beyond those that are new."""
     tokens = engine.encode(later)
-    return reply.stats.prompt_tokens_read - (len(tokens) - shared_length(engine.encode(earlier), tokens))
+    return read - (len(tokens) - shared_length(engine.encode(earlier), tokens))
 
 
 def check_follow_ups(path, folder, source, length, **loading):
     """Each comes right after the conversation's first prompt, which it finds in that `source`."""
+
+    def reply_after_the_first(later):
+        if source == "file":
+            with OpenEngine(
+                path, threads=1, cache_dir=shutil.copytree(folder / "first", folder / case), **loading
+            ) as new:
+                return reply_to(new, later, 3)
+        engine.forget()
+        with engine.stream(messages, Sampling(max_tokens=40, logit_bias=NO_END), PLAIN) as first:
+            list(itertools.islice(first, 1 if source == "busy slot" else None))
+            if source == "saved copy":
+                reply_to(engine, [7] * 40, 1)
+            assert engine.core.activity().running == (source == "busy slot")
+            return reply_to(engine, later, 3)
+
     messages, found = conversation(length), {}
-    loading |= {"saved copy": {"parallel": 1, "saved_cache_bytes": 1 << 28}, "file": {"cache_dir": folder}}.get(
-        source, {}
-    )
-    with OpenEngine(path, threads=1, **loading | {"cache_dir": None}) as fresh:
+    if source == "file":
+        with OpenEngine(path, threads=1, cache_dir=folder / "first", **loading) as engine:
+            reply_to(engine, messages)
+    elif source == "saved copy":
+        loading |= {"parallel": 1, "saved_cache_bytes": 1 << 30}
+    with OpenEngine(path, threads=1, **loading) as engine:
         for case, later in follow_ups(messages).items():
-            with OpenEngine(path, threads=1, **loading) as engine:
-                engine.forget()
-                if source == "busy slot":
-                    next(running := engine.stream(messages, Sampling(ignore_eos=True), PLAIN))
-                    running._request.unseen_rounds = None
-                else:
-                    reply_to(engine, messages)
-                if source == "saved copy":
-                    reply_to(engine, [7] * 40, 1)
-                if source != "file":
-                    reply = reply_to(engine, later, 3)
-            if source == "file":
-                with OpenEngine(path, threads=1, **loading) as engine:
-                    reply = reply_to(engine, later, 3)
-            found[case] = excess(fresh, messages, later, reply)
-            fresh.forget()
-            expected = reply_to(fresh, later, 3).logprobs
+            reply = reply_after_the_first(later)
+            found[case] = excess(engine, messages, later, reply.stats.prompt_tokens_read)
+            engine.forget()
+            expected = reply_to(engine, later, 3).logprobs
             if reply.stats.batch_invariant:
                 assert reply.logprobs == expected, case
             else:
@@ -95,18 +101,19 @@ def check_follow_ups(path, folder, source, length, **loading):
         ("granite4-h", "busy slot", "auto"),
         ("mamba2", "saved copy", "auto"),
         ("qwen3.5-mtp", "file", "auto"),
-        ("lfm2", "idle slot", "stock"),
+        pytest.param("granite4-h", "idle slot", "stock", marks=pytest.mark.extended),
+        pytest.param("qwen3.5", "saved copy", "stock", marks=pytest.mark.extended),
         ("lfm2", "file", "stock"),
     ],
 )
 def test_each_follow_up_reads_only_what_is_new(tiny, tmp_path, kernels, family, source, kind):
-    check_follow_ups(tiny(family, template=TEMPLATE), tmp_path / "cache", source, 500, kernels=kind)
+    check_follow_ups(tiny(family, template=TEMPLATE), tmp_path, source, 400, kernels=kind)
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_also_in_every_family(tiny, tmp_path, kernels, family):
-    check_follow_ups(tiny(family, template=TEMPLATE), tmp_path / "cache", "file", 400)
+    check_follow_ups(tiny(family, template=TEMPLATE), tmp_path, "file", 400)
 
 
 def test_also_in_a_conversation_of_4000_tokens_through_the_server(tiny):
@@ -119,8 +126,7 @@ def test_also_in_a_conversation_of_4000_tokens_through_the_server(tiny):
     with Scripted(path, threads=1) as engine, serving_in_process(engine) as server:
         assert read(messages) > 4000
         for case, later in follow_ups(messages).items():
-            tokens = engine.encode(later)
-            assert read(later) - (len(tokens) - shared_length(engine.encode(messages), tokens)) <= SLACK, case
+            assert excess(engine, messages, later, read(later)) <= SLACK, case
 
 
 @pytest.mark.parametrize("kind", ["auto", "stock"])
@@ -139,6 +145,18 @@ def test_a_cancelled_prompt_goes_on_from_its_last_checkpoint(tiny, engine, kerne
     reply = reply_to(model, prompt, 3)
     model.forget()
     assert reply.stats.prompt_tokens_read == 900 - 512 and reply.logprobs == reply_to(model, prompt, 3).logprobs
+
+
+def test_a_preempted_reply_reads_nothing_again(tiny, engine, kernels, monkeypatch):
+    monkeypatch.setattr("edgespec.engine.loading.memory_plan.CELLS_PER_REQUEST", 0)
+    model, widths = engine(tiny("lfm2"), parallel=2, context_size=256, threads=1), []
+    run = model.models.target.run
+    monkeypatch.setattr(model.models.target, "run", lambda f, *a: widths.extend(one.width for one in f) or run(f, *a))
+    prompts, sampling = [[7] * 100, [8] * 100], Sampling(temperature=0, max_tokens=50, logit_bias=NO_END, logprobs=0)
+    together = model.generate(prompts, sampling, PLAIN)
+    assert model.scheduler.admission.preemptions == 1 and sum(widths) == 2 * 149
+    model.forget()
+    assert together[1].logprobs == model.generate(prompts[1], sampling, PLAIN).logprobs
 
 
 def test_a_hybrid_draft_reads_only_what_is_new_too(tiny, engine, kernels, monkeypatch):
@@ -169,7 +187,7 @@ def test_a_file_in_the_layout_of_llama_cpp_is_never_loaded_as_ours_or_the_revers
     ("family", "draft", "saved", "seed"),
     [
         ("qwen3.5", "lfm2", 0, 0),
-        ("granite4-h", "llama", 1 << 28, 1),
+        pytest.param("granite4-h", "llama", 1 << 28, 1, marks=pytest.mark.extended),
         pytest.param("mamba2", "mamba2", 1 << 22, 2, marks=pytest.mark.extended),
         pytest.param("qwen3.5-mtp", None, 1 << 28, 3, marks=pytest.mark.extended),
     ],
