@@ -21,10 +21,6 @@ PUBLISHED_HEAD = 0.8  # acceptance, as their makers report it
 # In passes of the target. A small model runs further from the bandwidth than its target does.
 STEP_OVERHEAD, SMALL_MODEL_COST, PASS_COSTS = 0.03, 1.2, (1.0, 1.03, 1.06, 1.1, 1.2)
 LEAST_BYTES = 0.55  # that a weight counts for. A smaller type spends in unpacking what it saves in reading
-# Those that our kernels run.
-FAST_TYPES = frozenset(
-    ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4")
-) | {"f16", "bf16", "f32"}
 Floats = NDArray[np.float64]
 
 

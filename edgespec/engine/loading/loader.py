@@ -19,6 +19,7 @@ from edgespec.kernels.loader import LLAMA_CPP_VERSION, Kernels
 from edgespec.llama import rpc, runtime
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.files.header import Header
+from edgespec.llama.files.verdicts import REMARKS
 from edgespec.llama.placement import Placement
 from edgespec.machine import cpu, memory
 from edgespec.model import Model
@@ -180,6 +181,8 @@ class Models:
             self._notify(f"{name} was trained for {trained:,} tokens; its text may degrade past them.")
         if self._loading.kernels == "auto" and not isinstance(kernels, Kernels):
             self._notify(f"{name} runs on the stock kernels: {kernels}.")
+        if remark := REMARKS.get(self.file.architecture):
+            self._notify(f"{name}: {remark}")
         if placement.offloaded_layers:
             places = ", ".join(device.description for device in placement.devices)
             self._notify(f"{placement.offloaded_layers} of {self.file.layers} layers of {name} run on {places}.")
