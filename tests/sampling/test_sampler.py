@@ -76,3 +76,29 @@ def test_coupled_noise_gives_the_right_frequencies_across_positions():
 def test_logits_that_are_not_numbers_are_an_error():
     with pytest.raises(EdgespecError, match="damaged"):
         to_distribution(np.float32([1, np.nan]), [], Sampling())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 0, "repeat_penalty": 1.5, "frequency_penalty": 0.7, "logit_bias": {8: 3, 9: 50, 299: 50}},
+        {"top_k": 0, "dry_multiplier": 2, "min_tokens": 99, "xtc_probability": 0.5},
+        {"top_k": 20, "typical_p": 0.9, "top_n_sigma": 2, "presence_penalty": 1},
+    ],
+)
+@pytest.mark.parametrize("is_constrained", [False, True])
+def test_a_shortlist_is_ranked_as_a_whole_row_with_nothing_outside_it(options, is_constrained):
+    class NoThirds:
+        def allowed(self, _):
+            return np.arange(300) % 3 > 0
+
+    ids = np.r_[0:9, 10:40, 64:96, 250:260]
+    whole = np.full(300, -np.inf, np.float32)
+    whole[ids] = np.random.default_rng(0).normal(0, 1, len(ids))
+    whole[[70, 251, 253]] = 4, 4.1, 4.2
+    history = [9, 64, 65, 70, 299, 251, 251, 64, 65]
+    sampler = Sampler(Sampling(seed=1, **options), True, NoThirds() if is_constrained else None, ends=[100, 253])
+    tokens, probs = sampler.preferences(whole[ids], history, ids=ids)
+    expected = sampler.preferences(whole, history)
+    assert tokens == expected[0] and probs == pytest.approx(expected[1])
