@@ -44,6 +44,7 @@ class Drafter(ABC):
     # The work of one guess, as a share of a pass of the target. It stands in until guesses have been timed.
     # A drafter of size 0 is asked at every node; any other only where its guess is likely to pay.
     size = 0.0
+    reads_cheaply = False  # whether a token of a backlog costs it far less than one more token of a step
     nodes_in_a_step = 1  # of one request's tree, that `prepare` can score in one pass
     # A fallback knows little that a costly drafter does not, and is left out while one of those is at work.
     is_fallback = False

@@ -48,7 +48,7 @@ class Bridge(DraftModel):
         self.follow(Prompt(()))
 
     def _wanted(self, question: Question) -> list[int] | None:
-        _, text, path, sampler, margin = question
+        _, text, path, sampler, margin, _ = question
         history, self._answer = self._history(text, path), None
         if not (rows := self._runner.rows_after(history)):
             return history

@@ -33,6 +33,8 @@ def load_nextn(source: Source) -> Loaded:
 class LayerDrafter(Drafter):
     """Follows one slot of the target. What its head has read there also serves the slot's next request."""
 
+    reads_cheaply = True
+
     def __init__(self, name: str, head: LayerHead, target: Slot, size: float) -> None:
         self.name, self.size, self.nodes_in_a_step = name, size, head.lanes
         self._head, self._target = head, target

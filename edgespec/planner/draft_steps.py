@@ -79,7 +79,7 @@ class DraftStepper:
             if not (count := step.drafter.read_ahead(text, PIECE)):
                 return unread if unread <= PIECE else None  # only its path is left, or else its KV cache is full
             seconds = costs.rebuilds.record(Shape(count, 0, 1), self.clock() - started)
-            if count > MAX_WIDTH:  # a shorter piece has no logits, and so says little about a step of its width
+            if count > MAX_WIDTH or not step.drafter.reads_cheaply:  # or else steps of that width would look cheap
                 costs.record(count, max(0, len(text) - unread + count), seconds)
             unread = max(1, unread - count)
         return unread

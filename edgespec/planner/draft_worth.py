@@ -8,11 +8,10 @@ from typing import NamedTuple
 from edgespec.decoding.round import Round
 from edgespec.drafters.base import Drafter, Path
 from edgespec.planner.costs import Costs, Curve
-from edgespec.planner.draft_steps import PIECE, DraftStep
+from edgespec.planner.draft_steps import DraftStep
 from edgespec.planner.rebuilds import Shape
 from edgespec.planner.tree_builder import Tip
 
-SMALL = 0.25  # of the target's size: a drafter that is likely to pay
 LEAST_GAIN = 0.03  # tokens, of asking a drafter that knows its answer already
 USUAL_BACKLOG = 6  # tokens
 EXPECTED_REPLY = 128  # tokens still to come, at least, over which a drafter's catching up is spread
@@ -56,8 +55,7 @@ def steps_worth_taking(among: Sequence[tuple[Tip, Drafter]], prices: DraftPrices
             # Falling a few tokens behind happens again and again. A longer backlog is read once, for the reply.
             usual = min(unread, USUAL_BACKLOG)
             good_guesses_to_come = hit_rate * min(round.room, EXPECTED_REPLY + round.drafting.generated)
-            # Steps say little about the cost of reading, so a small drafter is let read until that has been timed.
-            if costs.has_timed_reading or drafter.size >= SMALL or unread <= PIECE:
+            if costs.has_timed_reading or not drafter.reads_cheaply:  # or else it may read, so that this is timed
                 gain -= rate * (curve.seconds(unread) - curve.seconds(usual)) / max(1, good_guesses_to_come)
             useful.append((gain, usual, step))
     useful.sort(key=lambda entry: -entry[0])

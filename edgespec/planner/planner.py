@@ -9,13 +9,13 @@ from edgespec.planner.acceptance import Yield
 from edgespec.planner.allocator import Allocator
 from edgespec.planner.costs import MAX_WIDTH, Clock, Curve
 from edgespec.planner.draft_steps import DraftStepper
-from edgespec.planner.draft_worth import SMALL
 from edgespec.planner.experience import TARGET, TRIAL_SHARE, Experience
 from edgespec.planner.fixed import draft_chains
 from edgespec.planner.rebuilds import Shape
 from edgespec.planner.tree_builder import Forecast, TreeBuilder
 
 CATCHING_UP = 0.2  # seconds before a pass, for which drafters may read their backlogs
+SMALL = 0.25  # of the target's size: a drafter that is likely to pay
 FAIRLY_SURE, SURE = 0.4, 0.75  # a drafter's own opinions. A sure guess is mostly the first of many
 
 

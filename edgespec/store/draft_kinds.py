@@ -42,7 +42,7 @@ def can_run_mtp(file: Header) -> bool:
     """Whether llama.cpp has a graph for its layers for MTP, and the file has all that this graph insists on."""
     layers = range(depth_of(file), file.count("block_count"))
     known = architectures.WITH_MTP if len(layers) == 1 else architectures.WITH_SEVERAL_MTP_LAYERS
-    needed = (*architectures.IN_EVERY_MTP_LAYER, *architectures.IN_MTP_LAYER.get(file.architecture, ()))
+    needed = (*architectures.IN_EVERY_MTP_LAYER, *architectures.IN_MTP_LAYER.get(file.architecture or "", ()))
     has_weights = all(f"blk.{layer}.{name}.weight" in file.tensors for layer in layers for name in needed)
     return bool(layers) and file.architecture in known and has_weights
 

@@ -181,7 +181,7 @@ class Models:
             self._notify(f"{name} was trained for {trained:,} tokens; its text may degrade past them.")
         if self._loading.kernels == "auto" and not isinstance(kernels, Kernels):
             self._notify(f"{name} runs on the stock kernels: {kernels}.")
-        if remark := REMARKS.get(self.file.architecture):
+        if remark := REMARKS.get(self.file.architecture or ""):
             self._notify(f"{name}: {remark}")
         if placement.offloaded_layers:
             places = ", ".join(device.description for device in placement.devices)
