@@ -1,3 +1,4 @@
+import numpy as np
 from fakes import RestlessPlanner
 
 from edgespec.engine.api import Engine
@@ -47,6 +48,11 @@ def ask(engine, prompt, speculation=AUTO, temperature=0.0, **sampling):
     stream = engine.stream(prompt, Sampling(temperature=temperature, **sampling), speculation)
     assert "".join(chunk.text for chunk in stream) == stream.reply.text
     return stream.reply
+
+
+def logit_error(logits, expected, quantile=0.9):
+    """Relative, at a quantile of the positions: a rare one may flip to another expert."""
+    return np.quantile(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1), quantile)
 
 
 def check_refusal(done, status, *words):

@@ -42,7 +42,7 @@ def check(
     notify: Callable[[str], None],
     progress: Progress,
 ) -> tuple[list[Comparison], list[frequencies.Sampled]]:
-    models = Models(spec.target, spec.draft, replace(spec.loading, parallel=1), notify, progress)
+    models = Models(spec.target, spec.draft, replace(spec.loading, parallel=1), notify, progress, spec.with_mtp)
     with Engine(EngineCore(models)) as engine:
         has_template = bool(spec.loading.chat_template or models.file.chat_template)
         prompts = [(name, engine.prepare(m if has_template else m[-1].content)) for name, m in order.prompts]

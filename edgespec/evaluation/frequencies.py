@@ -86,6 +86,8 @@ def sample(
     seed: int,
     progress: Callable[[int, int], None],
 ) -> list[Sampled]:
+    target.feed(rewind(target, text)[:-1], 0)
+    target.checkpoint()  # every continuation returns here, and a recurrent state would read the whole text again
     model = remembered(target)
     results: list[Sampled] = []
     probs = sequence_probs(model, text)

@@ -8,13 +8,13 @@ from collections import Counter
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
-from helpers import check_refusal
+from helpers import EIGHT, check_refusal
 from scipy import stats
 from warm_python import PYTHON
 
 from edgespec import Reply, Sampling
+from edgespec.evaluation import frequencies, simulate, texts
 from edgespec.evaluation import goodness_of_fit as fit
-from edgespec.evaluation import simulate, texts
 from edgespec.planner import theory
 from edgespec.sampling.sampler import Sampler
 
@@ -33,6 +33,16 @@ def test_check_passes_on_the_real_pair(cli, real, kernels, one_prompt):
     for accepted, drafted in re.findall(r"(?:rejection|coupled) +(\d+) of (\d+).*fits", done.stdout):
         assert 0 < int(accepted) < int(drafted)
     assert done.stdout.count(" fits\n") == 2
+
+
+def test_sampling_on_a_hybrid_fits_and_reads_the_text_only_once(tiny, engine, kernels, monkeypatch):
+    loaded, widths = engine(tiny("qwen3.5"), tiny("qwen3.5", kind=Kind.Q4_0), parallel=1, threads=1), []
+    run, text = loaded.models.target.run, list(range(100, 200))
+    monkeypatch.setattr(loaded.models.target, "run", lambda feeds: widths.append(feeds[0].width) or run(feeds))
+    drafters = loaded.models.speculator.chosen(EIGHT)
+    for sampled in frequencies.sample(loaded.slot, drafters, loaded.prepare(text), text, 200, 0, lambda *_: None):
+        assert sampled.fit.passes and 0 < sampled.stats.accepted < sampled.stats.drafted
+    assert widths[0] == len(text) - 1 and max(widths[1:]) <= frequencies.LENGTH
 
 
 @pytest.mark.parametrize("name", BREAKS)
