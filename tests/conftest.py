@@ -123,7 +123,7 @@ def one_prompt(tmp_path):
     return path
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def kernels():
     found = runtime.start()
     if not isinstance(found, Kernels):
