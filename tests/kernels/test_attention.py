@@ -3,6 +3,7 @@
 from ctypes import c_float, c_void_p
 
 import gguf
+import kernel_driver
 import kernel_reference as reference
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from scipy.special import softmax
 from edgespec.llama import runtime
 from edgespec.llama.heads.medusa import call, function
 
-driver, graphs = test_kernels.driver, test_hook.graphs
+driver, graphs = kernel_driver.driver, test_hook.graphs
+flash_attention = function("ggml_flash_attn_ext", c_void_p, *[c_void_p] * 5, *[c_float] * 3)
 HEADS, QUERIES, CELLS, SIZE = 6, 3, 48, 24
 SLOPES = 2.0 ** np.array([-2, -4, -6, -8, -1, -3])  # ALiBi's, for six heads and a bias of 8
 
@@ -51,9 +53,18 @@ def biased_attention():
 def test_alibi(each_set):
     queries, keys, values, mask, scores = biased_attention()
     sources = [each_set.tensor(queries), *(each_set.tensor(array, Kind.F16) for array in (keys, values, mask))]
-    node = function("ggml_flash_attn_ext", c_void_p, *[c_void_p] * 5, *[c_float] * 3)(
-        each_set.context, *sources, 0.2, 8, 0
-    )
+    node = flash_attention(each_set.context, *sources, 0.2, 8, 0)
+    expected = softmax(scores, axis=2) @ values.repeat(3, axis=0)
+    assert_allclose(each_set.compute(node, (QUERIES, HEADS, SIZE)), expected.transpose(1, 0, 2), atol=1e-5)
+    assert each_set.attachment.stock_operations == 0
+
+
+def test_a_mask_for_each_head(each_set):
+    queries, keys, values, mask, scores = biased_attention()
+    masks = (SLOPES[:, None, None] * mask).astype(np.float32)
+    masks[0, :, :3] = scores[0, :, :3] = masks[4, 2, 7:] = scores[4, 2, 7:] = -np.inf
+    sources = [each_set.tensor(queries), *(each_set.tensor(array, Kind.F16) for array in (keys, values, masks))]
+    node = flash_attention(each_set.context, *sources, 0.2, 0, 0)
     expected = softmax(scores, axis=2) @ values.repeat(3, axis=0)
     assert_allclose(each_set.compute(node, (QUERIES, HEADS, SIZE)), expected.transpose(1, 0, 2), atol=1e-5)
     assert each_set.attachment.stock_operations == 0

@@ -24,9 +24,7 @@ class AttentionJob : public Job {
     AttentionJob(const Isa& isa, const AttentionLayer& layer, const GroupQueriesJob& grouping, int threads);
     void run(int item, float* scratch) const override;
     int items_in_this_pass() const override;
-    size_t scratch_floats() const override {
-        return attention_scratch(grouping_.most_columns(), layer_.keys.size + layer_.values.size);
-    }
+    size_t scratch_floats() const override;
 
   private:
     // How one group of queries is cut.
@@ -37,6 +35,9 @@ class AttentionJob : public Job {
         int items;
     };
     Split split(const QueryGroup& group) const;
+    size_t kernel_floats() const;
+    // `room` is for a copy, if each head has a mask of its own.
+    const uint16_t* mask_of(const QueryGroup& group, int query, int head, uint16_t* room) const;
 
     const Isa& isa_;
     AttentionLayer layer_;

@@ -18,17 +18,26 @@ GroupQueriesJob::GroupQueriesJob(const Visibility& visibility)
       order_(new uint64_t[visibility.columns]),
       cells_(new int32_t[visibility.mask.counts[0] * visibility.columns]),
       masks_(new uint16_t[visibility.mask.counts[0] * visibility.columns]),
-      narrowed_(visibility.is_wide ? new uint16_t[visibility.columns] : nullptr) {
+      summary_(new uint16_t[visibility.columns]) {
     groups_.reserve(visibility.mask.counts[0]);
 }
 
 const uint16_t* GroupQueriesJob::mask_of(int query) const {
     const uint16_t* row = visibility_.mask.at(query, 0, 0);
-    if (!visibility_.is_wide) return row;
-    const float* wide = reinterpret_cast<const float*>(row);
-    std::transform(wide, wide + visibility_.columns, narrowed_.get(),
-                   [](float value) { return value == -INFINITY ? kHiddenHalf : 0; });
-    return narrowed_.get();
+    const int heads = int(visibility_.mask.counts[1]), columns = visibility_.columns;
+    uint16_t* const summary = summary_.get();
+    if (visibility_.is_wide) {
+        const float* wide = reinterpret_cast<const float*>(row);
+        std::transform(wide, wide + columns, summary, [](float value) { return value == -INFINITY ? kHiddenHalf : 0; });
+        return summary;
+    }
+    if (heads == 1) return row;
+    std::fill_n(summary, columns, kHiddenHalf);
+    for (int head = 0; head < heads; head++) {
+        row = visibility_.mask.at(query, head, 0);
+        for (int column = 0; column < columns; column++) summary[column] &= row[column] == kHiddenHalf ? 0xffff : 0;
+    }
+    return summary;
 }
 
 void GroupQueriesJob::run(int, float*) const {

@@ -16,11 +16,12 @@ namespace edgespec {
 
 // What llama.cpp gives for the queries of a pass.
 struct Visibility {
-    Rows<const uint16_t> mask;  // [query][column], half-precision; -infinity hides the column
+    // [query][head][column], half-precision; -infinity hides the column. Mostly one head stands for all.
+    Rows<const uint16_t> mask;
     int columns;
     const int32_t* cells;      // the cell of each column; null if they are the same
     const int32_t* positions;  // of each cell in its text; null to keep the order of the columns
-    bool is_wide = false;      // whether the mask is of 32-bit floats. Only what it hides then counts
+    bool is_wide = false;      // whether the mask is of 32-bit floats. It then has one head
 };
 
 // Neighbouring queries that see nearly the same cells.
@@ -28,7 +29,8 @@ struct QueryGroup {
     int first_query, queries;
     int columns;  // a multiple of kAttentionSpan
     const int32_t* cells;
-    const uint16_t* mask;  // [query][column]
+    // [query][column]. Of a wide mask, or one with several heads, it tells only what all heads hide.
+    const uint16_t* mask;
 };
 
 // It runs once a pass, and serves every layer that has this mask.
@@ -38,7 +40,7 @@ class GroupQueriesJob : public Job {
     void run(int item, float* scratch) const override;
 
     const std::vector<QueryGroup>& groups() const { return groups_; }
-    int most_columns() const { return visibility_.columns; }
+    const Visibility& visibility() const { return visibility_; }
     // Stands for the groups in a schedule, which then puts a barrier between this job and its readers.
     Bytes result() const { return {&groups_, sizeof groups_}; }
 
@@ -53,7 +55,7 @@ class GroupQueriesJob : public Job {
     std::unique_ptr<uint64_t[]> order_;  // the open group's columns: | position: 32 bits | column: 32 |
     std::unique_ptr<int32_t[]> cells_;
     std::unique_ptr<uint16_t[]> masks_;
-    std::unique_ptr<uint16_t[]> narrowed_;  // one row of a wide mask
+    std::unique_ptr<uint16_t[]> summary_;  // one query's row of a wide mask, or of one with several heads
 };
 
 }  // namespace edgespec

@@ -42,10 +42,9 @@ bool is_whole_packed(const Tensor* weight) { return is_packed(weight) && !weight
 // With a mask it belongs to attention, and ggml's sums run over cells that depend on the pass.
 bool has_mask(const Tensor* node) { return node->op == Op::SoftMax && node->src[1]; }
 
-// One for all heads. F32 is for attention from separate nodes.
-bool is_known_mask(const Tensor* mask, bool may_be_wide) {
-    if (!mask || mask->ne[2] != 1 || mask->ne[0] % kAttentionSpan != 0) return false;
-    return (mask->type == Type::F16 && mask->nb[0] == 2) || (may_be_wide && has_rows_of(mask, Type::F32));
+bool is_known_mask(const Tensor* mask) {
+    return mask && mask->ne[0] % kAttentionSpan == 0 &&
+           ((mask->type == Type::F16 && mask->nb[0] == 2) || has_rows_of(mask, Type::F32));
 }
 
 // Whether ggml's code shares out a single row among threads.
@@ -137,7 +136,8 @@ bool is_attention(const Tensor* node) {
     if ((sinks && !has_rows_of(sinks, Type::F32)) || (cells && !has_rows_of(cells, Type::I32))) return false;
     return has_rows_of(query, Type::F32) && has_rows_of(node, Type::F32) && is_known_cache(keys) &&
            is_known_cache(values) && keys->ne[2] == values->ne[2] && keys->ne[3] == values->ne[3] &&
-           (keys->ne[3] == 1 || keys->ne[3] == node->ne[3]) && is_known_mask(mask, false);
+           (keys->ne[3] == 1 || keys->ne[3] == node->ne[3]) && is_known_mask(mask) && mask->type == Type::F16 &&
+           (mask->ne[2] == 1 || !cells);
 }
 
 Visibility visibility_of(const Tensor* mask, const Tensor* cells, int64_t slice, int64_t queries,
@@ -174,9 +174,9 @@ AttentionLayer attention_layer(const Tensor* node, int64_t slice) {
 
 // Its parameters are the scale and ALiBi's bias.
 bool is_masked_soft_max(const Tensor* node) {
-    const Tensor* sinks = node->src[2];
-    return node->op == Op::SoftMax && has_only(node, 3, 2) && is_known_mask(node->src[1], true) && node->ne[3] == 1 &&
-           has_rows_of(node, Type::F32) && has_rows_of(node->src[0], Type::F32) &&
+    const Tensor *mask = node->src[1], *sinks = node->src[2];
+    return node->op == Op::SoftMax && has_only(node, 3, 2) && is_known_mask(mask) && mask->ne[2] == 1 &&
+           node->ne[3] == 1 && has_rows_of(node, Type::F32) && has_rows_of(node->src[0], Type::F32) &&
            (!sinks || has_rows_of(sinks, Type::F32));
 }
 

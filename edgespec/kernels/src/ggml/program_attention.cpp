@@ -32,7 +32,7 @@ void Program::add_attention(const Tensor* node) {
     for (int64_t slice = 0; slice < node->ne[3]; slice++) {
         const GroupQueriesJob& grouping = grouping_of(node->src[3], node->src[5], slice, queries->ne[1], keys);
         Access access = {{grouping.result()}, {bytes_of(node)}};
-        for (const Tensor* source : {node->src[0], node->src[1], node->src[2], node->src[4]}) {
+        for (const Tensor* source : {node->src[0], node->src[1], node->src[2], node->src[3], node->src[4]}) {
             if (source) access.reads.add(bytes_of(source));
         }
         const AttentionLayer layer = attention_layer(node, slice);
