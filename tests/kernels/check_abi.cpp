@@ -100,6 +100,7 @@ RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_dsa_iswa>().get_swa());
 RETURNS(llama_kv_cache*, std::declval<llama_kv_cache_msa>().get_base());
 
 OP(SsmConv, SSM_CONV); OP(SsmScan, SSM_SCAN); OP(DeltaNet, GATED_DELTA_NET);
+OP(Rwkv6, RWKV_WKV6); OP(GatedLinear, GATED_LINEAR_ATTN); OP(Rwkv7, RWKV_WKV7);
 SAME_VALUE(ours::kMemoryIsReady, LLAMA_MEMORY_STATUS_SUCCESS);
 FIELD(Tensor, ggml_tensor, extra); FIELD(Tensor, ggml_tensor, view_offs);
 

@@ -167,11 +167,12 @@ void recur(const Isa& isa, int threads) {
     const int heads = number(), keys = number(), values = number(), decays = number(), rates = number();
     const int rows = number(), weight_count = number(), passes = number();
     const auto weights = receive<float>(weight_count);
-    std::vector<float> arrays[5], out(size_t(rows) * heads * values);
+    std::vector<float> arrays[6], out(size_t(rows) * heads * values);
     RecurrentInputs inputs;
-    HeadVectors<const float>* vectors[] = {&inputs.query, &inputs.key, &inputs.value, &inputs.gate, &inputs.rate};
-    const int sizes[] = {keys, keys, values, decays, rates};
-    for (int i = 0; i < 5; i++) {
+    HeadVectors<const float>* vectors[] = {&inputs.query, &inputs.key,  &inputs.value,
+                                           &inputs.gate,  &inputs.rate, &inputs.probe};
+    const int sizes[] = {keys, keys, values, decays, rates, keys};
+    for (int i = 0; i < 6; i++) {
         arrays[i] = receive<float>(size_t(rows) * heads * sizes[i]);
         *vectors[i] = {arrays[i].data(), heads * sizes[i], sizes[i], heads};
     }

@@ -125,7 +125,7 @@ class Driver:
         """Each pass is a list of steps. Returns [row, head, value]."""
         (rows, heads, values), keys = layer.value.shape, layer.key.shape[2]
         shape = [heads, keys, values, layer.gate.shape[2], layer.rate.shape[2], rows, layer.weights.size]
-        inputs = layer.weights, layer.query, layer.key, layer.value, layer.gate, layer.rate
+        inputs = layer.weights, layer.query, layer.key, layer.value, layer.gate, layer.rate, layer.probe
         plans = (np.int32([len(steps), *np.ravel(steps)]) for steps in passes)
         self._send([2, threads, layer.kind, *shape, len(passes)], *inputs, *plans)
         return self._receive(rows, heads, values)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import recurrent_reference as reference
 from numpy.testing import assert_allclose, assert_array_equal
-from recurrent_reference import CONVOLUTION, DELTA_NET, MAMBA, MAMBA2
+from recurrent_reference import CONVOLUTION, DELAY, DELTA_NET, GATED_LINEAR, MAMBA, MAMBA2, RWKV6, RWKV7
 
 from edgespec.kernels.recurrent import NONE, OWN, Step
 from edgespec.llama.cache.logged_states import walk
@@ -24,6 +24,11 @@ SHAPES = {
     "mamba-2": (MAMBA2, 128, 80, False),
     "mamba-2 with a decay for each key": (MAMBA2, 16, 16, True),
     "mamba": (MAMBA, 16, 112, True),
+    "delay of 1": (DELAY, 1, 256, False),
+    "delay of 3": (DELAY, 3, 48, False),
+    "gated linear attention": (GATED_LINEAR, 48, 48, True),
+    "rwkv-6": (RWKV6, 64, 64, True),
+    "rwkv-7": (RWKV7, 80, 80, True),
 }
 
 
@@ -35,16 +40,18 @@ def layer(request):
     def draw(*shape):
         return rng.standard_normal(shape, np.float32)
 
-    query, key = (draw(ROWS, HEADS, keys) / np.float32(np.sqrt(keys)) for _ in range(2))
+    query, key, probe = (draw(ROWS, HEADS, keys) / np.float32(np.sqrt(keys)) for _ in range(3))
     gate, rate = -np.abs(draw(ROWS, HEADS, decays)) / 8, draw(ROWS, HEADS, values if kind == MAMBA else 1)
     if kind == DELTA_NET:
         rate = 1 / (1 + np.exp(rate))
         gate[5] = -200  # it forgets everything
+    elif kind in (GATED_LINEAR, RWKV6, RWKV7):
+        gate, rate = np.exp(gate), -probe / 2
     else:
         rate[5] = 100  # past the range of an exponential
     shape = {CONVOLUTION: (values, keys + 1), MAMBA: (values, keys)}.get(kind, (decays,))
     weights = draw(HEADS, *shape) if kind == CONVOLUTION else -np.abs(draw(HEADS, *shape)) / 8
-    return reference.Layer(kind, weights, query, key, draw(ROWS, HEADS, values), gate, rate)
+    return reference.Layer(kind, weights, query, key, draw(ROWS, HEADS, values), gate, rate, probe)
 
 
 def direct(rows):

@@ -7,21 +7,7 @@ import llama_cpp
 from edgespec.model import CacheTraits
 
 # These do something with their states that our kernels lack, or keep them beside a cache of a further kind.
-STOCK_STATES = frozenset(
-    [
-        "arwkv7",
-        "rwkv6",
-        "rwkv6qwen2",
-        "rwkv7",
-        "minimax-01",
-        "zaya1",
-        "deepseek4",
-        "deepseek41",
-        "glm5-next",
-        "kimi-k31",
-        "qwen4exp",
-    ]
-)
+STOCK_STATES = frozenset(["deepseek4", "deepseek41", "glm5-next", "kimi-k31", "minimax-01", "qwen4exp", "zaya1"])
 
 
 def is_recurrent(model: int) -> bool:

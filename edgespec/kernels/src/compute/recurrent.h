@@ -78,6 +78,24 @@ struct Convolution : Block {
     }
 };
 
+// An entry of the log is | input |. With no keys, it answers with the token's own input.
+template <int N>
+struct Delay : Block {
+    void begin() const {}
+
+    void step(const Move& move) const {
+        const int keys = head.keys, width = N * kLanes;
+        const float* input = (move.row == kNone ? move.entry : at(head.value, move.row)) + column;
+        if (move.row != kNone) {
+            copy_floats(at(head.out, move.row) + column, keys ? move.from : input, width);
+            if (move.entry) copy_floats(move.entry + column, input, width);
+        }
+        if (!move.to || !keys) return;
+        __builtin_memmove(move.to, move.from + width, (keys - 1) * width * sizeof(float));
+        copy_floats(move.to + (keys - 1) * width, input, width);
+    }
+};
+
 // The two layers whose decay belongs to a key. An entry of the log is | delta | key | logarithms of the decays |.
 template <int N>
 struct RankOne : Block {
@@ -231,6 +249,64 @@ struct Mamba : Block {
         }
     }
 };
+
+// The layers of RWKV. An entry of the log is | value | key | decay |, and for Rwkv7 also | rate | probe . state |.
+template <Recurrence Kind, int N>
+struct Receptance : Block {
+    static constexpr bool kRecalls = Kind == Recurrence::Rwkv7;
+
+    void begin() const {}
+
+    void step(const Move& move) const {
+        const int keys = head.keys, values = head.values;
+        const bool is_new = move.row != kNone;
+        const auto input = [&](const Series<const float>& series, int place) -> const float* {
+            if (!is_new) return move.entry + values + place * keys;
+            if (move.entry && column == 0) copy_floats(move.entry + values + place * keys, at(series, move.row), keys);
+            return at(series, move.row);
+        };
+        const float *key = input(head.key, 0), *decay = input(head.gate, 1);
+        const float* rate = kRecalls ? input(head.rate, 2) : nullptr;
+        const float* own_value = (is_new ? at(head.value, move.row) : move.entry) + column;
+        const int recalled_at = values + 3 * keys + column;
+
+        Floats value[N], recalled[N] = {}, answer[N] = {};
+        repeat<N>([&](int n) { value[n] = load<Floats>(own_value + n * kLanes); });
+        if (kRecalls && !is_new)
+            repeat<N>([&](int n) { recalled[n] = load<Floats>(move.entry + recalled_at + n * kLanes); });
+        for (int i = 0; kRecalls && is_new && i < keys; i++) {
+            const Floats probe = splat(at(head.probe, move.row)[i]);
+            repeat<N>([&](int n) {
+                recalled[n] = fma(probe, load<Floats>(move.from + (i * N + n) * kLanes), recalled[n]);
+            });
+        }
+        for (int i = 0; i < keys; i++) {
+            const Floats query = splat(is_new ? at(head.query, move.row)[i] : 0.0f);
+            repeat<N>([&](int n) {
+                const Floats before = load<Floats>(move.from + (i * N + n) * kLanes);
+                Floats after = fma(splat(key[i]), value[n], before * decay[i]), read = after;
+                if constexpr (kRecalls) read = after = fma(splat(rate[i]), recalled[n], after);
+                if constexpr (Kind == Recurrence::Rwkv6) read = fma(splat(key[i] * head.weights[i]), value[n], before);
+                answer[n] = fma(query, read, answer[n]);
+                if (move.to) store(move.to + (i * N + n) * kLanes, after);
+            });
+        }
+        if (!is_new) return;
+        const float scale = Kind == Recurrence::GatedLinear ? 1.0f / __builtin_sqrtf(float(keys)) : 1.0f;
+        repeat<N>([&](int n) {
+            store(at(head.out, move.row) + column + n * kLanes, answer[n] * scale);
+            if (move.entry) store(move.entry + column + n * kLanes, value[n]);
+            if (move.entry && kRecalls) store(move.entry + recalled_at + n * kLanes, recalled[n]);
+        });
+    }
+};
+
+template <int N>
+using GatedLinear = Receptance<Recurrence::GatedLinear, N>;
+template <int N>
+using Rwkv6 = Receptance<Recurrence::Rwkv6, N>;
+template <int N>
+using Rwkv7 = Receptance<Recurrence::Rwkv7, N>;
 
 template <template <int> class Layer, int N>
 EDGESPEC_LOOP void walk(const RecurrentHead& head, int column, const StateStep* steps, int count, float* scratch) {

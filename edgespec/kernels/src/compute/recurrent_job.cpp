@@ -7,7 +7,7 @@ RecurrentHead RecurrentLayer::head(int number, float* state) const {
     head.keys = keys;
     head.values = values;
     head.decays = decays;
-    const int weights_per_head[kRecurrenceCount] = {values * (keys + 1), 0, decays, values * keys};
+    const int weights_per_head[kRecurrenceCount] = {values * (keys + 1), 0, decays, values * keys, 0, 0, keys, 0};
     head.weights = weights + size_t(number) * weights_per_head[int(kind)];
     head.log = {log + number * (entry_floats() / heads), ptrdiff_t(entry_floats())};
     head.state = state + offset + number * (state_floats() / heads);
@@ -36,6 +36,7 @@ void RecurrentJob::run(int item, float* scratch) const {
     head.value = inputs_.value.of(number);
     head.gate = inputs_.gate.of(number);
     head.rate = inputs_.rate.of(number);
+    head.probe = inputs_.probe.of(number);
     head.out = inputs_.out.of(number);
     isa_.recur[int(layer_.kind)](head, run.steps, run.count, scratch);
 }

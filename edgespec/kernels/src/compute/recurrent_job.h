@@ -36,7 +36,7 @@ struct HeadVectors {
 };
 
 struct RecurrentInputs {
-    HeadVectors<const float> query, key, value, gate, rate;
+    HeadVectors<const float> query, key, value, gate, rate, probe;
     HeadVectors<float> out;
 };
 

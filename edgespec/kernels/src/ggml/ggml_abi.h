@@ -60,6 +60,9 @@ enum class Op : int {
     FlashAttention = 71,
     SsmConv = 73,
     SsmScan = 74,
+    Rwkv6 = 79,
+    GatedLinear = 80,
+    Rwkv7 = 81,
     DeltaNet = 83,
     Indexer = 84,
     MixStreams = 85,  // these three serve hyper-connections

@@ -1,6 +1,8 @@
 #include "ggml/states.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <optional>
 
 #include "ggml/operations.h"
@@ -78,6 +80,58 @@ std::optional<Found> convolution(const Tensor* node) {
     return Found{layer, inputs, state};
 }
 
+// The tokens' inputs, each `lag` tokens late. They are rows of `channels` floats.
+std::optional<Found> delay(const Tensor* input, size_t row_bytes, int64_t channels, int lag, const Tensor* state) {
+    const int values = channels_per_head(channels);
+    if (input->type != Type::F32 || channels % values != 0) return {};
+    const RecurrentLayer layer = {Recurrence::Delay, int(channels / values), lag, values};
+    RecurrentInputs inputs;
+    inputs.value = in_pieces(input, row_bytes, layer, values);
+    return Found{layer, inputs, state};
+}
+
+// A copy of part of a convolution's window, with a row for each token.
+std::optional<Found> earlier_inputs(const Tensor* node) {
+    const Tensor *part = node->src[0], *window = storage_of(part), *input = node->src[2];
+    if (!is_window(part) || input != window->src[1] || input->nb[1] != sizeof(float)) return {};
+    const int lag = int(window->src[0]->ne[0] - floats(part->view_offs));
+    const bool is_transposed = part->nb[0] == window->nb[1] && part->nb[1] == sizeof(float);
+    if (!is_transposed || lag < 0 || node->ne[0] != input->ne[1] || node->ne[1] != input->ne[0]) return {};
+    return delay(input, input->nb[0], node->ne[0], lag, window->src[0]);
+}
+
+// RWKV's shift: | the state's row | the rows of all tokens but the last |. The last one's row lies after those.
+std::optional<Found> token_shift(const Tensor* node) {
+    const Tensor *state = node->src[0], *input = node->src[1];
+    if (node->op_params[0] != 1 || !is_gathered(state) || state->ne[1] != 1 || !has_float_rows(input)) return {};
+    if (input->view_offs != 0 || bytes_of(storage_of(input)).end != bytes_of(input).begin + node->ne[1] * input->nb[1])
+        return {};
+    return delay(input, input->nb[1], node->ne[0], 1, state);
+}
+
+std::optional<Found> rwkv(const Tensor* node) {
+    const int last = node->op == Op::GatedLinear ? 4 : node->op == Op::Rwkv6 ? 5 : 6;
+    const Tensor* const* src = node->src;
+    const int heads = int(src[0]->ne[1]), size = int(src[0]->ne[0]);
+    if (!std::all_of(src, src + last, has_float_rows) || !is_gathered(src[last]) || src[last + 1]) return {};
+    if (size % kStateMultiple != 0) return {};
+    if (node->op == Op::Rwkv7) {
+        return Found{{Recurrence::Rwkv7, heads, size, size, size},
+                     {by_head(src[0]), by_head(src[2]), by_head(src[3]), by_head(src[1]), by_head(src[5]),
+                      by_head(src[4])},
+                     src[last]};
+    }
+    const RecurrentInputs inputs = {by_head(src[2]), by_head(src[0]), by_head(src[1]), by_head(src[last - 1])};
+    if (node->op == Op::Rwkv6) {
+        if (!are_weights(src[3])) return {};
+        return Found{{Recurrence::Rwkv6, heads, size, size, size, floats_of(src[3])}, inputs, src[last]};
+    }
+    float scale;
+    std::memcpy(&scale, node->op_params, sizeof scale);
+    if (std::abs(scale * scale * size - 1) > 1e-5f) return {};
+    return Found{{Recurrence::GatedLinear, heads, size, size, size}, inputs, src[last]};
+}
+
 std::optional<Found> delta_net(const Tensor* node) {
     const Tensor *value = node->src[2], *gate = node->src[3], *state = node->src[5];
     const int size = int(value->ne[0]);
@@ -113,6 +167,27 @@ std::optional<Found> scan(const Tensor* node) {
                  state};
 }
 
+std::optional<Found> layer_of(const Tensor* node) {
+    switch (node->op) {
+        case Op::SsmConv:
+            return convolution(node);
+        case Op::Cont:
+            return earlier_inputs(node);
+        case Op::Concat:
+            return token_shift(node);
+        case Op::DeltaNet:
+            return delta_net(node);
+        case Op::SsmScan:
+            return scan(node);
+        case Op::GatedLinear:
+        case Op::Rwkv6:
+        case Op::Rwkv7:
+            return rwkv(node);
+        default:
+            return {};
+    }
+}
+
 }  // namespace
 
 States::States(const Isa& isa, RecurrentMemory& stock) : isa_(isa) {
@@ -126,8 +201,9 @@ States::States(const Isa& isa, RecurrentMemory& stock) : isa_(isa) {
 // Whoever keeps the states: llama.cpp plans its graphs' memory before we can take them over.
 void States::keep_inputs(Graph& graph) {
     for (Tensor** node = graph.nodes; node != graph.nodes + graph.n_nodes; node++) {
-        const Tensor* window = (*node)->src[0];
-        if ((*node)->op == Op::SsmConv && window->op == Op::Concat) (*node)->src[2] = window->src[1];
+        if ((*node)->op != Op::SsmConv && (*node)->op != Op::Cont) continue;
+        const Tensor* window = storage_of((*node)->src[0]);
+        if (window->op == Op::Concat && storage_of(window->src[0])->op == Op::GetRows) (*node)->src[2] = window->src[1];
     }
 }
 
@@ -137,10 +213,7 @@ bool States::is_involved(const Tensor* node) {
 
 States::Work States::translate(const Tensor* node, int threads) {
     if (only_moves_state(node)) return {};
-    std::optional<Found> found = node->op == Op::SsmConv    ? convolution(node)
-                                 : node->op == Op::DeltaNet ? delta_net(node)
-                                 : node->op == Op::SsmScan  ? scan(node)
-                                                            : std::nullopt;
+    std::optional<Found> found = layer_of(node);
     if (!found) {
         knows_all_ = false;
         return {};
@@ -149,14 +222,14 @@ States::Work States::translate(const Tensor* node, int threads) {
     found->inputs.out = {static_cast<float*>(node->data), layer.heads * layer.values, layer.values, layer.heads};
     Access access = {{}, {bytes_of(node)}};
     for (const Tensor* source : node->src) {
-        if (source && !holds_state(source)) access.reads.add(bytes_of(source));
+        if (source && !holds_state(source)) access.reads.add(bytes_of(storage_of(source)));
     }
     return {std::make_unique<RecurrentJob>(isa_, layer, found->inputs, runs, threads), access};
 }
 
 const RecurrentLayer& States::place(RecurrentLayer layer, const Tensor* state) {
     const Tensor* stored = is_stored(state) ? storage_of(state) : storage_of(storage_of(state)->src[0]);
-    Layer& placed = layers_[{stored, state->view_offs}];
+    Layer& placed = layers_[{stored, state->view_offs, layer.kind, layer.keys}];
     if (!placed.memory) {
         placed.memory.reset(new float[kLogEntries * layer.entry_floats()]);  // untouched until an entry is used
         layer.log = placed.memory.get();

@@ -6,6 +6,7 @@
 
 #include <map>
 #include <memory>
+#include <tuple>
 
 #include "compute/recurrent_job.h"
 #include "compute/schedule.h"
@@ -46,7 +47,8 @@ class States {
     const RecurrentLayer& place(RecurrentLayer layer, const abi::Tensor* state);
 
     const Isa& isa_;
-    std::map<std::pair<const abi::Tensor*, size_t>, Layer> layers_;  // by llama.cpp's tensor, and the offset in it
+    // By llama.cpp's tensor, the offset in it, and the kind and keys: several layers may read one of its states.
+    std::map<std::tuple<const abi::Tensor*, size_t, Recurrence, int>, Layer> layers_;
     size_t state_floats_ = 0, log_floats_ = 0;
     bool knows_all_ = true;
 };

@@ -31,7 +31,8 @@ constexpr Isa make_isa(const char* name, Arrange arrange, std::integer_sequence<
             arrange,
             multiply_floats,
             attend,
-            {recur<Convolution>, recur<DeltaNet>, recur<Mamba2>, recur<Mamba>},
+            {recur<Convolution>, recur<DeltaNet>, recur<Mamba2>, recur<Mamba>, recur<Delay>, recur<GatedLinear>,
+             recur<Rwkv6>, recur<Rwkv7>},
             read_memory,
             multiply_add};
 }
