@@ -16,7 +16,6 @@ from edgespec.llama import runtime
 from edgespec.llama.files.header import Header
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 136).tolist()  # a pass of each width from 1 to 16
-WITH_STATE = ["recurrent", "hybrid", "lfm2moe"]  # a recurrent one, or a convolution's
 MIXTURES = ["q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_0", "q5_1", "tq2_0"]
 UNMIXED = ["mxfp4", "f16", "bf16", "f32"]
 FLOAT_ERROR = 0.002  # allowed where the stock kernels round no activations at all, as with F32 weights
@@ -71,12 +70,12 @@ def test_families_agree_with_the_stock_kernels(tiny, load, kernels, family, cach
     expected = logits_of(stock, 7)
     assert error(expected[1:], expected[:-1], 0.1) > 0.5  # logits that ignored the text would agree too easily
     assert error(logits_of(ours, 7), expected) < 0.1  # each rounds activations to int8 in its own way
-    assert ours.model.batch_invariant == (family not in WITH_STATE)
+    assert ours.model.batch_invariant
     assert not stock.model.batch_invariant
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in WITH_STATE])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_families_give_the_same_bits_at_any_width_and_thread_count(tiny, load, kernels, family, cache_type):
     path = tiny(family)
     slot = load(path, kernels, cache_type=cache_type)

@@ -43,7 +43,7 @@ def main() -> None:
     names = options.names or list(variants)
     with ThreadPoolExecutor(options.jobs) as pool:
         outcomes = zip(names, pool.map(judge, names), strict=True)
-        verdicts = {name: outcome for name, outcome in outcomes if isinstance(outcome, Verdict)}
+        verdicts = {name: table.explained(name, found) for name, found in outcomes if isinstance(found, Verdict)}
     if broken := [name for name in names if name not in verdicts]:
         sys.exit(f"Mend these first: {', '.join(broken)}.")
     if not options.names:

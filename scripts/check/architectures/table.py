@@ -2,17 +2,30 @@
 
 import json
 import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from edgespec.llama.files.verdicts import DATA, REMARKS, Verdict
 from scripts.check.architectures.models import APART
 from scripts.llama_source import ROOT, pinned_version
 
 PAGE = ROOT / "docs/architectures.md"
+# What lies behind a no, where the trial can name only the first operation that it saw.
+COMPRESSED = "llama.cpp keeps its states, which compress runs of cells"
+INDEXED = "llama.cpp keeps its recurrent states, because they share a memory with an indexer's cache"
+CAUSES = {
+    "chameleon": "llama.cpp hides its tokens for images only in the first logits of a pass",
+    "deepseek4": COMPRESSED,
+    "deepseek41": COMPRESSED,
+    "glm5-next": INDEXED,
+    "kimi-k31": INDEXED,
+    "minimax-01": "llama.cpp builds its linear attention from products that span a whole pass",
+    "qwen4exp": INDEXED,
+    "zaya1": "llama.cpp keeps its recurrent states, because one convolution over its tokens feeds another",
+}
 TEMPLATE = """\
 # Architectures
 
-Of the {total} architectures with which the pinned llama.cpp generates text, {runs} run, {exact} ({share:.0%}) have the
+The pinned llama.cpp has {total} architectures that generate text. Of those, {runs} run, {exact} ({share:.0%}) have the
 guarantee, and {shared} share passes. `edgespec inspect MODEL` says the same of one file, and names its architecture.
 
 - **Guarantee**: speculation leaves the text as it is, because a token's logits do not depend on the rest of its pass.
@@ -51,6 +64,10 @@ window, and than what its indexer chooses.
 A tiny model cannot show how well a trained one guesses, or a variant that other settings select. A reply's statistics
 say whether the guarantee held for it, and `edgespec check` tests a file.
 """
+
+
+def explained(name: str, verdict: Verdict) -> Verdict:
+    return replace(verdict, cause=CAUSES.get(name, verdict.cause)) if verdict.runs and verdict.cause else verdict
 
 
 def listed(names: list[str]) -> str:
