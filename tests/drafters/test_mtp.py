@@ -116,7 +116,11 @@ def test_trees_of_several_requests_leave_a_hybrids_texts_unchanged(tiny, engine,
         slot.keep_branch = lambda *a, keep=slot.keep_branch: kept.append(keep(*a))
     prompts = [TEXT[start : 20 + 9 * start] for start in range(4)]
     sampling = Sampling(temperature=0, logit_bias=dict.fromkeys(CYCLE[:3], 100), **LONG | {"max_tokens": 24})
+    feeds, run = [], loaded.models.target.run
+    loaded.models.target.run = lambda *a: feeds.extend(a[0]) or run(*a)
     replies = loaded.generate(prompts, sampling, TREES)
+    sure = sum(len(feed.tokens) - max(0, feed.outputs - 1) for feed in feeds)
+    assert sure == sum(len(one) + reply.stats.rounds - 1 for one, reply in zip(prompts, replies, strict=True))
     assert len(kept) > 3 and all(0 < reply.stats.sources["mtp"] < reply.stats.drafted for reply in replies)
     loaded.forget()
     assert [reply.tokens for reply in replies] == [loaded.generate(one, sampling, PLAIN).tokens for one in prompts]
