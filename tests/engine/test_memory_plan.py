@@ -22,7 +22,7 @@ from edgespec.llama import devices
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.heads.head_context import make_context
-from edgespec.llama.placement import Placement, footprint
+from edgespec.llama.placement import Footprint, Placement, footprint
 from edgespec.machine import memory
 from edgespec.settings import Loading
 from scripts.standins import families
@@ -231,6 +231,18 @@ def test_layers_for_a_gpu_that_is_not_there_run_on_the_cpu(tiny, engine, kernels
     pair = engine(tiny(), tiny(), **layers)
     assert ask(pair, "hello", max_tokens=2).stats.batch_invariant and not pair.models.draft.placement.offloaded_layers
     assert ["no GPU" in notice for notice in notices] == [True]
+
+
+def test_weights_that_fit_only_as_their_file_has_them_run_on_the_stock_kernels(tiny, kernels, notices, monkeypatch):
+    def with_larger_weights(file, placement):
+        return footprint(file, placement) + Footprint(weights=10**7 * bool(placement.kernels))
+
+    monkeypatch.setattr(memory_plan, "footprint", with_larger_weights)
+    with closing(ModelFile(tiny())) as file:
+        monkeypatch.setattr(memory, "available", lambda: footprint(file, Placement(2048, 1, None)).total + RESERVE)
+        found = MemoryPlanner(file, Loading(threads=1, gpu_layers=0)).plan(None, notices.append)
+    assert (found.target.kernels, found.target.context_size) == (None, 2048)
+    assert ["without the guarantee" in notice for notice in notices] == [True]
 
 
 def test_nothing_fits_and_no_weights_load(real, engine, monkeypatch):

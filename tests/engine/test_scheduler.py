@@ -214,9 +214,9 @@ def test_cancelling_stops_the_draft_from_reading_a_long_prompt():
     assert 0 < tokens_read(engine.draft) < 100
 
 
-@pytest.mark.parametrize(("family", "loading"), [("hybrid", {}), ("llama", {"kernels": "stock"})])
-def test_where_sharing_a_pass_could_change_the_text_requests_take_turns(tiny, engine, notices, family, loading):
-    models = engine(tiny(family), parallel=4, **loading)
+@pytest.mark.parametrize("family", ["hybrid", "llama"])
+def test_where_sharing_a_pass_could_change_the_text_requests_take_turns(tiny, engine, notices, family):
+    models = engine(tiny(family), parallel=4, kernels="stock")
     assert models.parallel == 1 and "take turns" in notices[0]
     prompts = [[5 + n] * 30 for n in range(3)]
     together = models.generate(prompts, GREEDY, PLAIN)

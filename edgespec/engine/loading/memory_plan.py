@@ -93,12 +93,17 @@ class MemoryPlanner:
         """`notify` hears how it differs from the defaults."""
         if self._lacks_gpu:
             notify(f"This build of llama.cpp finds no GPU, so the CPU runs those layers. To use one, {GPU_BUILDS}.")
-        available, plans = memory.available(), self._plans_alone()
-        alone = first = next(plans)
-        while alone.needs.total > available:
-            if not (smaller := next(plans, None)):
-                raise EdgespecError(self._refusal(alone, available))
-            alone = smaller
+        available = memory.available()
+        first, alone = self._first_and_fitting(available)
+        if alone.needs.total > available and self._fits_unpacked(alone, available):
+            notify(
+                f"Memory is short: edgespec's kernels need {in_words(alone.needs.weights)} for the weights of "
+                f"{self._target.path.name}. It runs on the stock kernels: more slowly, and without the guarantee."
+            )
+            self._kernels = None
+            first, alone = self._first_and_fitting(available)
+        if alone.needs.total > available:
+            raise EdgespecError(self._refusal(alone, available))
         if alone is first:
             alone = first = self._with_room_to_grow(alone, available)
         if long_rope.is_long(self._target, alone.target.context_size):
@@ -124,9 +129,18 @@ class MemoryPlanner:
     def _traits(self, placement: Placement) -> CacheTraits:
         return traits_of(self._target.skeleton, placement.rollback_states, placement.on_our_kernels)
 
-    def _plans_alone(self) -> Iterator[Plan]:
+    def _first_and_fitting(self, available: int) -> tuple[Plan, Plan]:
+        """For the target alone: the usual plan, and the largest that fits, or else the smallest."""
         asked = self._loading.context_size
-        return map(self._plan_alone, [asked] if asked else contexts_from(min(DEFAULT_CONTEXT, self._largest_default)))
+        plans = map(self._plan_alone, [asked] if asked else contexts_from(min(DEFAULT_CONTEXT, self._largest_default)))
+        plan = first = next(plans)
+        while plan.needs.total > available and (smaller := next(plans, None)):
+            plan = smaller
+        return first, plan
+
+    def _fits_unpacked(self, least: Plan, available: int) -> bool:
+        """Our kernels keep some types of weights in more bytes than their file does."""
+        return bool(least.target.kernels) and replace(least.needs, weights=self._target.size).total <= available
 
     def _with_room_to_grow(self, plan: Plan, available: int) -> Plan:
         """A longer context, up to the model's own. No layer leaves a device for it."""
