@@ -50,6 +50,7 @@ class Kernels:
             raise KernelsUnavailableError(f"edgespec's kernels do not load ({error})") from error
         library.edgespec_install.restype = library.edgespec_isa_name.restype = ctypes.c_char_p
         library.edgespec_isa.restype = ctypes.c_void_p
+        library.edgespec_packing_growth.restype = ctypes.c_size_t
 
         self.instruction_sets: dict[str, int] = {}  # fastest first
         while isa := library.edgespec_isa(len(self.instruction_sets)):
@@ -67,6 +68,10 @@ class Kernels:
         if name not in self.instruction_sets:
             raise EdgespecError(f"EDGESPEC_ISA is {name!r}, but this CPU runs {', '.join(self.instruction_sets)}.")
         return name
+
+    def packing_growth(self, type_number: int, size: int) -> int:
+        """The bytes by which a matrix of `size` bytes in its file is larger in memory."""
+        return int(self.library.edgespec_packing_growth(type_number, ctypes.c_size_t(size)))
 
     def attachment(self, threads: int) -> Attachment:
         return Attachment(isa=self.instruction_sets[self.chosen_set()], threads=threads)

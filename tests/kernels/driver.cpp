@@ -53,18 +53,24 @@ struct Request {
     Type type = Type(number());
     int rows = number(), columns = number(), experts = number(), row_bytes = number();
     int tokens = number(), used = number(), inputs_per_token = number();
+    std::vector<uint8_t> codebook = receive<uint8_t>(number());
     std::vector<uint8_t> file = receive<uint8_t>(size_t(experts) * rows * row_bytes);
     std::vector<float> input = receive<float>(size_t(tokens) * inputs_per_token * columns);
     std::vector<int32_t> ids = receive<int32_t>(size_t(tokens) * used);
     std::vector<float> product = std::vector<float>(size_t(tokens) * (used ? used : inputs_per_token) * rows, 1e9f);
 };
 
+// Stands for ggml's function for a type that the kernels do not know: each weight is a signed byte.
+void dequantize_bytes(const void* blocks, float* out, int64_t count) {
+    std::copy_n(static_cast<const int8_t*>(blocks), count, out);
+}
+
 void multiply_floats(const Isa& isa, int threads, Request& request, Schedule& schedule, const RouteJob* routing) {
-    const auto& [type, rows, columns, experts, row_bytes, tokens, used, inputs_per_token, file, input, ids, out] =
-        request;
+    const auto& [type, rows, columns, experts, row_bytes, tokens, used, inputs_per_token, codebook, file, input, ids,
+                 out] = request;
     // Without ids, "experts" are slices, and so are the inputs of a token.
     const FloatProduct product = {
-        {type, rows, columns, file.data(), size_t(row_bytes)},
+        {type, rows, columns, file.data(), size_t(row_bytes), dequantize_bytes, kDequantizedColumns},
         rows_of<const uint8_t>(request.file, row_bytes, rows, experts),
         used ? rows_of<const float>(request.input, columns, inputs_per_token, tokens)
              : rows_of<const float>(request.input, columns, tokens, inputs_per_token),
@@ -91,12 +97,12 @@ void multiply(const Isa& isa, int threads) {
         routing = job.get();
         schedule.add(std::move(job), {{}, {routing->result()}});
     }
-    if (is_float(request.type)) return multiply_floats(isa, threads, request, schedule, routing);
+    if (format_of(request.type) < 0) return multiply_floats(isa, threads, request, schedule, routing);
 
     PackedMatrix matrix = {format_of(request.type), rows, columns, isa.tile_rows, nullptr, request.experts};
     std::vector<uint8_t> packed(matrix.bytes());
     matrix.data = packed.data();
-    pack(matrix, request.file.data(), threads);
+    pack(matrix, request.file.data(), request.codebook.data(), threads);
 
     const auto input = rows_of<const float>(request.input, columns, request.tokens * request.inputs_per_token);
     std::vector<Activation> activations(input.size() * columns / kBlock);

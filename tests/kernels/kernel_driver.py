@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import cmake
+import kernel_reference
 import ninja
 import numpy as np
 import pytest
@@ -95,19 +96,20 @@ class Driver:
     def multiply(self, kind, blocks, inputs, threads=1):
         """The product, and the matrix as the kernels read it back."""
         (tokens, columns), (rows, row_bytes) = inputs.shape, blocks.shape
-        self._send([0, threads, kind, rows, columns, 1, row_bytes, tokens, 0, 1], blocks, inputs)
+        self._send_product(threads, kind, [rows, columns, 1, row_bytes, tokens, 0, 1], blocks, inputs)
         return self._receive(tokens, rows), self._receive(rows, columns)
 
     def multiply_floats(self, kind, matrices, inputs, threads=1):
         """Takes [slice, row, byte] and [slice, token, column]."""
         (slices, tokens, columns), (count, rows, row_bytes) = inputs.shape, matrices.shape
-        self._send([0, threads, kind, rows, columns, count, row_bytes, tokens, 0, slices], matrices, inputs)
+        self._send_product(threads, kind, [rows, columns, count, row_bytes, tokens, 0, slices], matrices, inputs)
         return self._receive(slices, tokens, rows)
 
     def multiply_experts(self, kind, experts, inputs, ids, threads=1):
         """Takes [expert, row, byte], [token, 1 or used, column] and [token, used]."""
         (tokens, per_token, columns), (count, rows, row_bytes), used = inputs.shape, experts.shape, ids.shape[1]
-        self._send([0, threads, kind, rows, columns, count, row_bytes, tokens, used, per_token], experts, inputs, ids)
+        shape = [rows, columns, count, row_bytes, tokens, used, per_token]
+        self._send_product(threads, kind, shape, experts, inputs, ids)
         return self._receive(tokens, used, rows)
 
     def attend(self, case, threads=1):
@@ -129,6 +131,10 @@ class Driver:
         plans = (np.int32([len(steps), *np.ravel(steps)]) for steps in passes)
         self._send([2, threads, layer.kind, *shape, len(passes)], *inputs, *plans)
         return self._receive(rows, heads, values)
+
+    def _send_product(self, threads, kind, shape, *arrays):
+        codebook = kernel_reference.codebook(kind)
+        self._send([0, threads, kind, *shape, codebook.size], codebook, *arrays)
 
     def _send(self, numbers, *arrays):
         self.process.stdin.write(b"".join(array.tobytes() for array in (np.int32(numbers), *arrays)))

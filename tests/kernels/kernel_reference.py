@@ -1,24 +1,59 @@
 """What the kernels compute, said plainly. The gguf package decodes the formats, independently of our code."""
 
+import enum
+import functools
 from dataclasses import dataclass
 
 import gguf
 import numpy as np
 
+# The gguf package is older than llama.cpp, and lacks these two.
+Kind = enum.IntEnum("Kind", {**gguf.GGMLQuantizationType.__members__, "Q2_0": 42, "F8_E4M3": 43})
+BLOCKS = {**gguf.GGML_QUANT_SIZES, Kind.Q2_0: (64, 18), Kind.F8_E4M3: (1, 1)}  # weights and bytes
+# The largest value, of the types whose sums could overflow an int16.
+GUARDED = {Kind.IQ2_XXS: 86, Kind.IQ2_XS: 86, Kind.IQ2_S: 86, Kind.IQ3_XXS: 62}
+
+
+def dequantize(blocks, kind):
+    if kind == Kind.I8:
+        return blocks.view(np.int8).astype(np.float32)
+    if kind == Kind.F8_E4M3:
+        sign, exponent, fraction = np.int32([blocks >> 7, blocks >> 3 & 15, blocks & 7])
+        return np.float32((1 - 2 * sign) * ((exponent > 0) + fraction / 8) * 2.0 ** (np.maximum(exponent, 1) - 7))
+    if kind in (Kind.Q1_0, Kind.Q2_0):
+        scales, codes = np.split(blocks.reshape(-1, 18), [2], axis=1)
+        bits = np.unpackbits(codes, axis=1, bitorder="little").astype(np.float32)
+        values = 2 * bits - 1 if kind == Kind.Q1_0 else bits[:, ::2] + 2 * bits[:, 1::2] - 1
+        return (scales.copy().view(np.float16) * values).reshape(*blocks.shape[:-1], -1)
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind))
+
+
+@functools.cache
+def codebook(kind):
+    """For each weight of each entry, its rank among the values in use. Empty for most types."""
+    if not kind.name.startswith(("IQ1", "IQ2", "IQ3")):
+        return np.empty(0, np.uint8)
+    decoder = getattr(gguf.quants, kind.name)
+    decoder.init_grid()
+    return np.unique(decoder.grid, return_inverse=True)[1].astype(np.uint8)
+
 
 def round_activations(kind, inputs):
     """Each 32 activations become int8, with the largest at 127. For the types with 256-wide units, just under it."""
-    if gguf.GGML_QUANT_SIZES[kind][0] == 1:  # a matrix of floats takes them as they are
+    if BLOCKS[kind][0] == 1:  # a matrix of floats takes them as they are
         return inputs.astype(np.float64)
     blocks = inputs.reshape(-1, 32)
     scales = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-25)) / np.float32(127)
-    if gguf.GGML_QUANT_SIZES[kind][0] == 256:
+    if kind in GUARDED:  # and lower still, if eight that share an int16 would add up to too much
+        eights = np.maximum([blocks, -blocks], 0).reshape(2, -1, 2, 4, 2, 2).sum(axis=(3, 5))
+        scales = np.maximum(scales, eights.max(axis=(0, 2, 3))[:, None] / (32767 // GUARDED[kind] - 4))
+    if BLOCKS[kind][0] == 256:
         scales = np.float32(2 ** np.ceil(np.log2(scales, dtype=np.float64)))
     return (np.rint(blocks * (1 / scales)).astype(np.float64) * scales).reshape(inputs.shape)
 
 
 def multiply(kind, blocks, inputs):
-    return round_activations(kind, inputs) @ gguf.dequantize(blocks, kind).astype(np.float64).T
+    return round_activations(kind, inputs) @ dequantize(blocks, kind).astype(np.float64).T
 
 
 def multiply_experts(kind, experts, inputs, ids):

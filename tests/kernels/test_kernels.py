@@ -8,29 +8,15 @@ import kernel_driver
 import kernel_reference as reference
 import numpy as np
 import pytest
-from gguf import GGMLQuantizationType as Kind
+from kernel_reference import BLOCKS, Kind
 from numpy.testing import assert_allclose, assert_array_equal
+from random_weights import HALVES, matrix
 from scipy.linalg import block_diag
 
 from scripts import llama_source
 
-# Where the half-precision scale, and min, lie in each type's block.
-HALVES = {
-    Kind.Q4_0: [0],
-    Kind.Q4_1: [0, 2],
-    Kind.Q5_0: [0],
-    Kind.Q5_1: [0, 2],
-    Kind.Q8_0: [0],
-    Kind.Q2_K: [80, 82],
-    Kind.Q3_K: [108],
-    Kind.Q4_K: [0, 2],
-    Kind.Q5_K: [0, 2],
-    Kind.Q6_K: [208],
-    Kind.IQ4_NL: [0],
-    Kind.IQ4_XS: [0],
-    Kind.MXFP4: [],
-}
-FLOATS = [Kind.F32, Kind.F16, Kind.BF16]
+# These are read where they lie. I8 stands for any type that only ggml can dequantise.
+FLOATS = [Kind.F32, Kind.F16, Kind.BF16, Kind.F8_E4M3, Kind.I8]
 each_float = pytest.mark.parametrize("kind", FLOATS, ids=lambda kind: kind.name)
 each_kind = pytest.mark.parametrize("kind", HALVES, ids=lambda kind: kind.name)
 each_cache = pytest.mark.parametrize("kind", [Kind.F16, Kind.Q8_0], ids=lambda kind: kind.name)
@@ -47,25 +33,10 @@ def driver(request):
     driver.close()
 
 
-def matrix(rng, kind, rows, columns, fill=None):
-    """Random bytes, or one byte repeated, under scales that are finite."""
-    if kind in FLOATS:
-        return gguf.quantize(rng.normal(size=(rows, columns)).astype(np.float32), kind).view(np.uint8)
-    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    blocks = rng.integers(256, size=(rows * columns // block_size, block_bytes), dtype=np.uint8)
-    if fill is not None:
-        blocks[:] = fill
-    for offset in HALVES[kind]:
-        blocks[:, offset : offset + 2] = rng.normal(0, 0.02, (len(blocks), 1)).astype(np.float16).view(np.uint8)
-    if kind == Kind.MXFP4:
-        blocks[:, 0] = rng.integers(118, 128, len(blocks))
-    return blocks.reshape(rows, -1)
-
-
 def check_product(driver, kind, blocks, inputs, threads=1):
     product, read_back = driver.multiply(kind, blocks, inputs, threads)
-    weights = gguf.dequantize(blocks, kind)
-    assert_allclose(read_back, weights, rtol=0, atol=1e-6 * np.abs(weights).max())
+    weights = reference.dequantize(blocks, kind)
+    assert_array_equal(read_back, weights)
     rounding = 2e-6 * np.abs(weights).max() * np.abs(inputs).sum(axis=1, keepdims=True, dtype=np.float64)
     assert (np.abs(product - reference.multiply(kind, blocks, inputs)) <= rounding).all()
 
@@ -74,7 +45,7 @@ def check_product(driver, kind, blocks, inputs, threads=1):
 def test_products_of_random_shapes_match_the_reference(driver, kind):
     rng = np.random.default_rng(kind)
     for rows in [1, 7, 33, 64, *rng.integers(2, 150, 4)]:
-        columns = gguf.GGML_QUANT_SIZES[kind][0] * rng.integers(1, 6)
+        columns = BLOCKS[kind][0] * rng.integers(1, 6)
         inputs = rng.standard_t(3, (rng.integers(1, 40), columns)).astype(np.float32)
         check_product(driver, kind, matrix(rng, kind, rows, columns), inputs, threads=rng.choice([1, 3, 8]))
 
@@ -86,6 +57,18 @@ def test_weights_and_activations_at_their_limits_do_not_overflow(driver, kind, f
     ones = np.ones(512)
     inputs = np.float32([ones, -ones, ones * 0, ones * 1e25, ones * 1e-20, rng.choice([-1, 1], 512)])
     check_product(driver, kind, matrix(rng, kind, 35, 512, fill), inputs)
+
+
+@pytest.mark.parametrize("kind", reference.GUARDED, ids=lambda kind: kind.name)
+def test_the_largest_entry_of_a_codebook_overflows_with_no_activations(driver, kind):
+    """Eight equal activations share an int16. Their size sweeps an octave, so some come just under the limit."""
+    rng = np.random.default_rng(0)
+    blocks = matrix(rng, kind, 40, 256)
+    if kind == Kind.IQ2_S:  # too few random blocks have the largest values throughout
+        largest = reference.codebook(kind).reshape(-1, 8).sum(axis=1).argmax()
+        blocks[0, 2:74] = np.repeat([largest & 255, 0, 0x55 * (largest >> 8)], [32, 32, 8])
+    sizes = np.geomspace(1, 2, 100) * rng.choice([-1, 1], 100)
+    check_product(driver, kind, blocks, np.float32(np.outer(sizes, np.ones(256))))
 
 
 def test_activations_too_small_to_scale_count_as_zero(driver):
@@ -112,26 +95,27 @@ def test_the_smallest_and_largest_exponents_of_mxfp4(driver):
     blocks = matrix(np.random.default_rng(0), Kind.MXFP4, 5, 32)
     blocks[:, 0] = [0, 1, 2, 127, 250]
     read_back = driver.multiply(Kind.MXFP4, blocks, np.zeros((1, 32), np.float32))[1]
-    assert_allclose(read_back, gguf.dequantize(blocks, Kind.MXFP4), rtol=0, atol=1e-37)
+    assert_allclose(read_back, reference.dequantize(blocks, Kind.MXFP4), rtol=0, atol=1e-37)
 
 
 @each_float
 def test_float_products_of_random_shapes_match_the_reference(driver, kind):
     rng = np.random.default_rng(kind)
-    for rows, columns in [(1, 1), (4, 4), (7, 16), (130, 256), *rng.integers(2, 150, (5, 2))]:
+    for rows, columns in [(1, 1), (4, 4), (7, 16), (130, 256), (6, 2100), *rng.integers(2, 150, (5, 2))]:
         count, sharing = rng.integers(1, 4, 2)
         matrices = matrix(rng, kind, count * rows, columns).reshape(count, rows, -1)
         inputs = rng.standard_t(3, (count * sharing, rng.integers(1, 40), columns)).astype(np.float32)
         inputs *= rng.choice(np.float32([1, 1e-20, 1e25]))
         expected = [reference.multiply(kind, matrices[i // sharing], part) for i, part in enumerate(inputs)]
         product = driver.multiply_floats(kind, matrices, inputs, threads=rng.choice([1, 3, 8]))
-        assert_allclose(product, expected, rtol=0, atol=1e-6 * np.abs(inputs).sum(axis=2).max())
+        rounding = 3e-7 * np.abs(reference.dequantize(matrices, kind)).max() * np.abs(inputs).sum(axis=2).max()
+        assert_allclose(product, expected, rtol=0, atol=rounding)
 
 
 @each_float
 def test_a_token_times_floats_gives_the_same_bits_at_any_width_and_thread_count(driver, kind):
     rng = np.random.default_rng(1)
-    matrices, inputs = matrix(rng, kind, 70, 200)[None], rng.normal(size=(1, 37, 200)).astype(np.float32)
+    matrices, inputs = matrix(rng, kind, 14, 1100)[None], rng.normal(size=(1, 37, 1100)).astype(np.float32)
     whole = driver.multiply_floats(kind, matrices, inputs)
     for width in range(1, 18):
         part = driver.multiply_floats(kind, matrices, inputs[:, -width:], threads=[1, 3, 8][width % 3])

@@ -12,6 +12,13 @@
 //   Q5_K           | scale | -min | 12 factor bytes | 256 top bits | 128 nibble bytes |
 //   Q6_K           | 128 nibble bytes | 256 top bit pairs | 16 factors | scale |
 //   IQ4_XS         | scale | 8 top bit pairs of factors | 8 factor nibbles | 128 nibble bytes |
+//   NVFP4          | 4 factors, floats of one byte | 4 x 8 nibble bytes |
+//   Q1_0           | scale | 128 bits |
+//   Q2_0           | scale | 64 bit pairs |
+//   TQ1_0          | 48 bytes of 5 ternary digits | 4 bytes of 4 | scale |
+//   TQ2_0          | 256 bit pairs | scale |
+//
+// codebook_units.h has IQ1 to IQ3.
 #pragma once
 
 #include <cstring>
@@ -24,6 +31,7 @@ struct Unit {
     uint16_t scale, min;  // half-precision floats; for MXFP4, the exponent bits of a float
     int8_t factors[16];
     uint8_t min_factors[8];
+    uint32_t nudges;
     uint8_t values[256];
 };
 
@@ -36,6 +44,11 @@ inline T read(const uint8_t* bytes) {
     return value;
 }
 
+template <class T>
+inline void write(uint8_t* bytes, T value) {
+    std::memcpy(bytes, &value, sizeof value);
+}
+
 // N bytes give 2N values: first all low nibbles, then all high ones.
 template <int N>
 inline void split_nibbles(const uint8_t* __restrict bytes, uint8_t* __restrict values) {
@@ -43,13 +56,13 @@ inline void split_nibbles(const uint8_t* __restrict bytes, uint8_t* __restrict v
     for (int i = 0; i < N; i++) values[N + i] = bytes[i] >> 4;
 }
 
+// Bit i of the low four becomes byte i.
+constexpr uint32_t spread_nibble(uint32_t bits) { return (bits & 15) * 0x00204081u & 0x01010101u; }
+
 // Bit i of `bits` becomes bit 4 of value i.
 inline void add_top_bits(uint32_t bits, uint8_t* values) {
-    for (int group = 0; group < kGroups; group++) {
-        const uint32_t spread = ((bits >> 4 * group & 15) * 0x00204081u & 0x01010101u) << 4;
-        const uint32_t word = read<uint32_t>(values + 4 * group) | spread;
-        std::memcpy(values + 4 * group, &word, 4);
-    }
+    for (int group = 0; group < kGroups; group++)
+        write(values + 4 * group, read<uint32_t>(values + 4 * group) | spread_nibble(bits >> 4 * group) << 4);
 }
 
 // 64 bytes give 256 values of two bits.
@@ -63,6 +76,14 @@ inline void split_pairs(const uint8_t* __restrict bytes, uint8_t* __restrict val
 inline void add_top_bits(const uint8_t* __restrict bytes, int place, uint8_t* __restrict values) {
     for (int block = 0; block < 8; block++) {
         for (int i = 0; i < kBlock; i++) values[kBlock * block + i] |= (bytes[i] >> block & 1) << place;
+    }
+}
+
+// N bytes are fractions of 256, in base 3. They give the first digits of all, then the second ones, and so on.
+template <int N, int Digits>
+inline void split_ternary(const uint8_t* __restrict bytes, uint8_t* __restrict values) {
+    for (int digit = 0, power = 1; digit < Digits; digit++, power *= 3) {
+        for (int i = 0; i < N; i++) values[N * digit + i] = uint8_t(bytes[i] * power) * 3 >> 8;
     }
 }
 
@@ -81,14 +102,33 @@ template <int F>
 inline void read_unit(const uint8_t* __restrict bytes, Unit& __restrict unit) {
     using namespace file;
     constexpr Format format = kFormats[F];
-    constexpr int scale_at = format.parts() == 2 ? format.file_bytes - format.factors_at() : 0;
-    unit.scale = read<uint16_t>(bytes + scale_at);
+    constexpr bool scale_is_last = format.parts() == 2 || format.type == Type::TQ1_0 || format.type == Type::TQ2_0;
+    constexpr int scale_at = scale_is_last ? format.file_bytes - format.factors_at() : 0;
+    if constexpr (format.has_scale()) unit.scale = read<uint16_t>(bytes + scale_at);
     // The types with factors subtract their min.
-    if constexpr (format.has_min) unit.min = read<uint16_t>(bytes + scale_at + 2) ^ (format.blocks() > 1 ? 0x8000 : 0);
+    if constexpr (format.has_min) unit.min = read<uint16_t>(bytes + scale_at + 2) ^ (format.blocks > 1 ? 0x8000 : 0);
 
     if constexpr (format.type == Type::MXFP4) {
         unit.scale = bytes[0] ? bytes[0] - 1 : 0;  // halved, as kE2M1 is doubled. Scales under 2^-126 become 0
         split_nibbles<16>(bytes + 1, unit.values);
+    } else if constexpr (format.type == Type::NVFP4) {
+        for (int i = 0; i < 4; i++) {
+            unit.factors[i] = bytes[i] == 0x7f ? 0 : bytes[i] & 0x7f;  // ggml takes NaN for 0, and ignores a sign
+            split_nibbles<8>(bytes + 4 + 8 * i, unit.values + 16 * i);
+        }
+    } else if constexpr (format.type == Type::Q1_0) {
+        for (int i = 0; i < 32; i++) write(unit.values + 4 * i, spread_nibble(bytes[2 + i / 2] >> 4 * (i % 2)));
+    } else if constexpr (format.type == Type::Q2_0) {
+        for (int i = 0; i < 16; i++) {
+            const uint32_t byte = bytes[2 + i];
+            write(unit.values + 4 * i, (byte | byte << 6 | byte << 12 | byte << 18) & 0x03030303);
+        }
+    } else if constexpr (format.type == Type::TQ1_0) {
+        split_ternary<32, 5>(bytes, unit.values);
+        split_ternary<16, 5>(bytes + 32, unit.values + 160);
+        split_ternary<4, 4>(bytes + 48, unit.values + 240);
+    } else if constexpr (format.type == Type::TQ2_0) {
+        split_pairs(bytes, unit.values);
     } else if constexpr (format.type == Type::Q2_K) {
         std::memcpy(unit.factors, bytes, 16);
         split_pairs(bytes + 16, unit.values);

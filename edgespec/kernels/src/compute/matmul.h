@@ -9,6 +9,7 @@
 // bits.
 #pragma once
 
+#include "compute/matmul_floats.h"
 #include "compute/prefetch.h"
 
 namespace edgespec {
@@ -19,8 +20,18 @@ constexpr float kSmallestPeak = 1e-25f;  // that a block of activations is scale
 // What is taken from a value, as the dot product sees it, to give the weight.
 constexpr int zero_of(const Format& format) { return format.value_bits() == 8 && kUnsignedWeights ? 128 : format.zero; }
 
+// Many formats have the same one, and so share the code that is compiled for it. Fewer than 4 bits gain nothing.
 template <int F>
-using DotOf = Dot<kFormats[F].value_bits(), kGroups / kFormats[F].parts()>;
+using DotOf = Dot<kFormats[F].value_bits() < 4 ? 4 : kFormats[F].value_bits(),
+                  kFormats[F].guarded_value() ? 4 : kGroups / kFormats[F].parts()>;
+
+// The numbers of the groups in one part of a block.
+template <int First, int... G>
+constexpr auto counted_from(std::integer_sequence<int, G...>) {
+    return std::integer_sequence<int, First + G...>();
+}
+template <int Parts, int Part>
+constexpr auto kGroupsOf = counted_from<Part * kGroups / Parts>(std::make_integer_sequence<int, kGroups / Parts>());
 
 // Of each part of one block of kLanes rows.
 struct Scales {
@@ -32,23 +43,45 @@ struct Unpacked : Scales {
     Words groups[kGroups];
 };
 
-template <int F, int G>
-inline Words unpack_group(const uint8_t* planes) {
-    constexpr Format format = kFormats[F];
-    const auto plane = [&](int index) { return load<Words>(planes + 4 * kTileRows * index); };
-    const auto moved = [](Words word, int from, int to) {
-        return from < to ? word << (to - from) : word >> (from - to);
+// A block's four nudges, in the low bits of each row's lane.
+template <int F>
+inline Words nudges_of(const uint8_t* unit, int block, int vector) {
+    if constexpr (kFormats[F].codes != Codes::Nudged) return Words{};
+    return load<Words>(unit + kFormats[F].nudges_at() * kTileRows + 4 * kLanes * vector) >> 4 * block;
+}
+
+// A group's codes, each moved up by Shift places.
+template <int Bits, int G, int Shift>
+inline Words codes_of(const uint8_t* planes) {
+    // `count` bits from place `from` in each byte of a plane, at place `to`.
+    const auto take = [&](int plane, int from, int count, int to) {
+        const Words word = load<Words>(planes + 4 * kTileRows * plane);
+        return (from < to ? word << (to - from) : word >> (from - to)) & 0x01010101u * ((1 << count) - 1) << to;
     };
-    if constexpr (format.bits == 6) {
-        const auto pair = [&](int i) { return plane(G % 2 * 3 + i) >> (6 - 2 * i) & 0x03030303 << 2 * i; };
-        return G < 6 ? plane(G) & 0x3f3f3f3f : pair(0) | pair(1) | pair(2);
+    if constexpr (Bits == 8) {
+        return take(G, 0, 8, 0);
+    } else if constexpr (Bits == 6) {
+        const auto pair = [&](int i) { return take(G % 2 * 3 + i, 6, 2, 2 * i); };
+        return G < 6 ? take(G, 0, 6, 0) : pair(0) | pair(1) | pair(2);
+    } else if constexpr (Bits == 5) {
+        return take(G % 4, G / 4 * 4, 4, 0) | take(4, G, 1, 4);
+    } else if constexpr (Bits == 4) {
+        return take(G % 4, G / 4 * 4, 4, Shift);
+    } else if constexpr (Bits == 3) {
+        return G < 6 ? take(G / 2, G % 2 * 3, 3, 0) : take(G % 2, 6, 2, 0) | take(2, G, 1, 2);
+    } else {
+        return take(Bits * G / 8, Bits * G % 8, Bits, Shift);
     }
-    Words group = format.bits == 8  ? plane(G)
-                  : format.bits < 4 ? plane(G / 4) >> 2 * (G % 4) & 0x03030303
-                                    : plane(G % 4) >> (G / 4 * 4) & 0x0f0f0f0f;
-    if constexpr (format.bits == 3) group |= moved(plane(2), G, 2) & 0x04040404;
-    if constexpr (format.bits == 5) group |= moved(plane(4), G, 4) & 0x10101010;
+}
+
+template <int F, int G>
+inline Words unpack_group(const uint8_t* planes, Words nudges) {
+    constexpr Format format = kFormats[F];
+    Words group = codes_of<format.bits, G, format.shift()>(planes);
+    if constexpr (format.codes == Codes::Nudged) group |= Words(Ints(nudges << (31 - G / 2)) >> 31) & 0x02020202;
     if constexpr (format.codes == Codes::E2M1) group = look_up(load<Table>(kE2M1), group);
+    if constexpr (format.codes == Codes::Iq2) group = look_up(load<Table>(kIq2), group);
+    if constexpr (format.codes == Codes::Iq3) group = look_up(load<Table>(kIq3), group);
     if constexpr (format.codes == Codes::NonLinear)
         group = look_up(load<Table>(kNonLinear) ^ (kUnsignedWeights ? -128 : 0), group);
     if constexpr (format.bits == 8 && kUnsignedWeights) group ^= 0x80808080;
@@ -62,8 +95,9 @@ inline void unpack_scales(const uint8_t* unit, int block, int vector, Scales& we
     const auto factors = [&](int plane) { return load<Words>(lanes + (format.factors_at() + 4 * plane) * kTileRows); };
     const auto signed_factor = [&](int i) { return to_floats(Ints(factors(i / 4) << (24 - 8 * (i % 4))) >> 24); };
 
-    const Floats scale =
-        format.codes == Codes::E2M1 ? from_exponents(unit + kLanes * vector) : from_halves(unit + 2 * kLanes * vector);
+    const Floats scale = !format.has_scale()     ? splat(1.0f)
+                         : format.has_exponent() ? from_exponents(unit + kLanes * vector)
+                                                 : from_halves(unit + 2 * kLanes * vector);
     const Floats min = format.has_min ? from_halves(unit + 2 * (kTileRows + kLanes * vector)) : Floats{};
     for (int part = 0; part < format.parts(); part++) {
         const int i = format.parts() * block + part;
@@ -82,6 +116,12 @@ inline void unpack_scales(const uint8_t* unit, int block, int vector, Scales& we
             const Words byte = factors(i / 4) >> 8 * (i % 4);
             weights.scale[part] *= to_floats(Ints(byte & 15));
             weights.min[part] *= to_floats(Ints(byte >> 4 & 15));
+        } else if constexpr (format.factors == Factors::OddPerBlock || format.factors == Factors::OddPerHalf) {
+            const Floats nibble = to_floats(Ints(factors(i / 8) >> 4 * (i % 8) & 15));
+            const Floats first = scale * (float(format.first_odd) / format.divisor);
+            weights.scale[part] = fma(nibble, scale * (2.0f / format.divisor), first);
+        } else if constexpr (format.factors == Factors::E4M3PerHalf) {
+            weights.scale[part] = from_e4m3(unit + kTileRows * i + kLanes * vector, 1.0f / format.divisor);
         }
     }
 }
@@ -89,8 +129,29 @@ inline void unpack_scales(const uint8_t* unit, int block, int vector, Scales& we
 template <int F>
 inline void unpack(const uint8_t* unit, int block, int vector, Unpacked& weights) {
     const uint8_t* planes = unit + kFormats[F].block_at(block) * kTileRows + 4 * kLanes * vector;
-    unroll<kGroups>([&](auto g) { weights.groups[g] = unpack_group<F, g>(planes); });
+    const Words nudges = nudges_of<F>(unit, block, vector);
+    unroll<kGroups>([&](auto g) { weights.groups[g] = unpack_group<F, g>(planes, nudges); });
     unpack_scales<F>(unit, block, vector, weights);
+}
+
+// One group of a whole tile.
+struct Group {
+    Words vectors[kVectors];
+};
+
+template <int G, class AnyDot, int N>
+inline void add_group(AnyDot (&dots)[N][kVectors], const Group& group, const Activation* input) {
+#pragma GCC unroll 32
+    for (int i = 0; i < N * kVectors; i++)
+        dots[i / kVectors][i % kVectors].template add<G>(group.vectors[i % kVectors], input[i / kVectors].values);
+}
+
+// Adds the products of some groups to the dot products of N tokens, which are interleaved to hide latency.
+// block.group<G>() gives the weights.
+template <class AnyDot, int N, class Block, int... G>
+inline void add_groups(AnyDot (&dots)[N][kVectors], Block& block, const Activation* input,
+                       std::integer_sequence<int, G...>) {
+    (add_group<G>(dots, block.template group<G>(), input), ...);
 }
 
 // What the integer dot product of a token's part begins from.
@@ -116,6 +177,25 @@ inline void write_rows(const Output& out, int token, const void* totals) {
         __builtin_memcpy(out.tokens[token] + out.first_row, totals, 4 * out.rows);
 }
 
+// Eight of a block's products may meet in one int16: those of the first two, or the last two, columns of the four
+// groups of a half. This is the most that the activations of one sign among such eight add up to.
+inline float heaviest_sum(const float* input) {
+    typedef float Four __attribute__((vector_size(16)));
+    Four heaviest = {};
+    repeat<2>([&](int half) {
+        Four above = {}, below = {};
+        repeat<4>([&](int g) {
+            const Four group = load<Four>(input + 16 * half + 4 * g);
+            above += group > 0 ? group : 0;
+            below -= group < 0 ? group : 0;
+        });
+        const Four sums = {above[0] + above[1], above[2] + above[3], below[0] + below[1], below[2] + below[3]};
+        heaviest = heaviest < sums ? sums : heaviest;
+    });
+    repeat<3>([&](int i) { heaviest[0] = heaviest[0] < heaviest[i + 1] ? heaviest[i + 1] : heaviest[0]; });
+    return heaviest[0];
+}
+
 template <int F>
 __attribute__((flatten)) void quantize(const float* input, int64_t blocks, Activation* out, int stride) {
     constexpr Format format = kFormats[F];
@@ -123,6 +203,11 @@ __attribute__((flatten)) void quantize(const float* input, int64_t blocks, Activ
         Activation& activation = out[block * stride];
         const float peak = peak_of_block(input + kBlock * block);
         float scale = (peak < kSmallestPeak ? kSmallestPeak : peak) / 127;
+        if constexpr (format.guarded_value() != 0) {
+            // Rounding may add a half to each of the eight.
+            const float least = heaviest_sum(input + kBlock * block) / (32767 / format.guarded_value() - 4);
+            scale = scale < least ? least : scale;
+        }
         uint32_t bias = 0;
         if constexpr (format.binary_scales()) {
             const uint32_t rounded_up = (load<uint32_t>(&scale) + 0x007fffff) & 0x7f800000;
@@ -147,9 +232,9 @@ void read_row(Tile tile, int64_t blocks, int row, float* out) {
     constexpr Format format = kFormats[F];
     const int lane = row % kLanes;
     for (int64_t block = 0; block < blocks; block++) {
-        if (block && block % format.blocks() == 0) tile = tile.advanced(format.packed_bytes() * kTileRows);
+        if (block && block % format.blocks == 0) tile = tile.advanced(format.packed_bytes() * kTileRows);
         Unpacked weights = {};
-        unpack<F>(tile.unit, block % format.blocks(), row / kLanes, weights);
+        unpack<F>(tile.unit, block % format.blocks, row / kLanes, weights);
         for (int i = 0; i < kBlock; i++) {
             const uint8_t byte = uint8_t(weights.groups[i / 4][lane] >> 8 * (i % 4));
             const int value = (kUnsignedWeights ? int(byte) : int(int8_t(byte))) - zero_of(format);

@@ -9,10 +9,22 @@
 namespace edgespec {
 namespace {
 
-// Adds one block's share to the totals of N tokens. Their dot products are interleaved to hide latency.
+struct UnpackedBlock {
+    const Unpacked* weights;
+
+    template <int G>
+    Group group() {
+        Group group;
+        repeat<kVectors>([&](int v) { group.vectors[v] = weights[v].groups[G]; });
+        return group;
+    }
+};
+
+// Adds one block's share to the totals of N tokens.
 template <int F, int N>
 inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* input, float* totals) {
-    constexpr int parts = kFormats[F].parts(), groups = kGroups / parts;
+    constexpr int parts = kFormats[F].parts();
+    UnpackedBlock block = {weights};
     Floats sums[N][kVectors];
     // Calls body(token, vector, its running total).
     const auto each = [&](auto body) {
@@ -22,10 +34,7 @@ inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* in
     unroll<parts>([&](auto part) {
         DotOf<F> dots[N][kVectors];
         each([&](int t, int v, Floats&) { dots[t][v].sum = start_of<F>(input[t], part); });
-        unroll<groups>([&](auto step) {
-            constexpr int g = decltype(part)::value * groups + decltype(step)::value;
-            each([&](int t, int v, Floats&) { dots[t][v].template add<g>(weights[v].groups[g], input[t].values); });
-        });
+        add_groups(dots, block, input, kGroupsOf<parts, decltype(part)::value>);
         each([&](int t, int v, Floats& sum) {
             if (part == 0) sum = load<Floats>(totals + kTileRows * t + kLanes * v);
             sum = add_part<F>(sum, dots[t][v].sum, weights[v], input[t], part);
@@ -38,7 +47,7 @@ inline void accumulate(const Unpacked (&weights)[kVectors], const Activation* in
 template <int F, class Add>
 inline void sweep_blocks(Tile tile, Tile ahead, int64_t blocks, const Activation* __restrict input, int tokens,
                          const Output& out, float* totals, Add add) {
-    constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks();
+    constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks;
     for (int t = 0; t < tokens; t++) {
         repeat<kVectors>([&](int v) {
             store(totals + kTileRows * t + kLanes * v, Floats{});

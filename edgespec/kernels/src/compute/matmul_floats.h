@@ -1,4 +1,4 @@
-// A matrix of F32, F16 or BF16 times tokens, read where it lies. Activations are not rounded.
+// A matrix of F32, F16, BF16 or F8_E4M3 times tokens, read where it lies. Activations are not rounded.
 //
 //   a row      | kLanes columns | kLanes columns | ... | the rest, padded with zeros |
 //
@@ -11,8 +11,15 @@
 namespace edgespec {
 namespace {
 
+// Floats of one byte, times a power of two. One place lower in a half's bits, each stands for a 256th of itself.
+inline Floats from_e4m3(const uint8_t* from, float factor) {
+    const auto halves = widen_bytes(from) << 7 & 0xbf80;
+    return from_halves(&halves) * (256 * factor);
+}
+
 template <Type T>
 inline Floats from_floats(const uint8_t* from) {
+    if constexpr (T == Type::F8_E4M3) return from_e4m3(from, 1);
     return T == Type::F32 ? load<Floats>(from) : T == Type::F16 ? from_halves(from) : from_bfloats(from);
 }
 
@@ -20,7 +27,7 @@ inline Floats from_floats(const uint8_t* from) {
 template <Type T, int N>
 EDGESPEC_LOOP void multiply_four_rows(const uint8_t* const (&rows)[4], size_t ahead, int64_t columns,
                                       const float* const* inputs, const Output& out) {
-    constexpr int bytes = T == Type::F32 ? 4 : 2;
+    constexpr int bytes = T == Type::F32 ? 4 : T == Type::F8_E4M3 ? 1 : 2;
     Floats sums[N][4] = {};
     const auto add = [&](auto weights_of, auto input_of) {
         Floats input[N];
@@ -54,7 +61,7 @@ EDGESPEC_LOOP void multiply_four_rows(const uint8_t* const (&rows)[4], size_t ah
 }
 
 template <Type T>
-__attribute__((flatten)) void multiply_floats_of(const FloatMatrix& matrix, const float* const* inputs, int tokens,
+EDGESPEC_LOOP void multiply_floats_of(const FloatMatrix& matrix, const float* const* inputs, int tokens,
                                                  const Output& out) {
     for (int64_t row = out.first_row, end = row + out.rows; row < end; row += 4) {
         const int count = end - row < 4 ? int(end - row) : 4;
@@ -96,10 +103,13 @@ void multiply_dequantized(const FloatMatrix& matrix, const float* const* inputs,
 }
 
 void multiply_floats(const FloatMatrix& matrix, const float* const* inputs, int tokens, const Output& out) {
-    (matrix.dequantize          ? multiply_dequantized
-     : matrix.type == Type::F32 ? multiply_floats_of<Type::F32>
-     : matrix.type == Type::F16 ? multiply_floats_of<Type::F16>
-                                : multiply_floats_of<Type::BF16>)(matrix, inputs, tokens, out);
+    switch (matrix.type) {
+        case Type::F32: return multiply_floats_of<Type::F32>(matrix, inputs, tokens, out);
+        case Type::F16: return multiply_floats_of<Type::F16>(matrix, inputs, tokens, out);
+        case Type::BF16: return multiply_floats_of<Type::BF16>(matrix, inputs, tokens, out);
+        case Type::F8_E4M3: return multiply_floats_of<Type::F8_E4M3>(matrix, inputs, tokens, out);
+        default: return multiply_dequantized(matrix, inputs, tokens, out);
+    }
 }
 
 }  // namespace

@@ -12,49 +12,82 @@ namespace {
 
 constexpr int kBlocksAtOnce = 8;
 
-// Adds one block's share to the totals of N tokens. group_of(group, vector) gives its weights.
-template <int F, int N, class Block, class GroupOf>
-inline void add_block(const Block (&scales)[kVectors], GroupOf group_of, const Activation* input,
-                      Floats (*totals)[kVectors]) {
-    constexpr int parts = kFormats[F].parts(), groups = kGroups / parts;
-    unroll<parts>([&](auto part) {
-        DotOf<F> dots[N][kVectors] = {};
-        unroll<groups>([&](auto step) {
-            constexpr int g = decltype(part)::value * groups + decltype(step)::value;
-            Words group[kVectors];
-            repeat<kVectors>([&](int v) { group[v] = group_of(std::integral_constant<int, g>(), v); });
-            repeat<N>([&](int t) {
-                repeat<kVectors>([&](int v) { dots[t][v].template add<g>(group[v], input[t].values); });
-            });
-        });
-        repeat<N>([&](int t) {
-            repeat<kVectors>([&](int v) {
-                const Ints dot = dots[t][v].sum + start_of<F>(input[t], part);
-                totals[t][v] = add_part<F>(totals[t][v], dot, scales[v], input[t], part);
-            });
-        });
+// A block as the matrix has it.
+template <int F>
+struct PackedBlock {
+    const uint8_t* planes;
+    Words nudges[kVectors];
+
+    template <int G>
+    Group group() {
+        Group group;
+#pragma GCC unroll 2
+        for (int v = 0; v < kVectors; v++) {
+            asm volatile("" : "+r"(planes));  // or the compiler unpacks all groups first, onto the stack
+            group.vectors[v] = unpack_group<F, G>(planes + 4 * kLanes * v, nudges[v]);
+        }
+        return group;
+    }
+};
+
+// A block in the first-level cache.
+struct CachedBlock {
+    const Unpacked* weights;
+
+    template <int G>
+    Group group() {
+        Group group;
+        repeat<kVectors>([&](int v) { group.vectors[v] = Words(in_register(Floats(weights[v].groups[G]))); });
+        return group;
+    }
+};
+
+// Adds the share of one part of a block to the totals of N tokens.
+template <int F, int N, int Part, class Block, class AnyScales>
+inline void add_one_part(Block& block, const AnyScales* scales, const Activation* input, Floats (*totals)[kVectors]) {
+    DotOf<F> dots[N][kVectors] = {};
+    add_groups(dots, block, input, kGroupsOf<kFormats[F].parts(), Part>);
+#pragma GCC unroll 32
+    for (int i = 0; i < N * kVectors; i++) {
+        const int t = i / kVectors, v = i % kVectors;
+        const Ints dot = dots[t][v].sum + start_of<F>(input[t], Part);
+        totals[t][v] = add_part<F>(totals[t][v], dot, scales[v], input[t], Part);
+    }
+}
+
+template <int F, int N, class Block, class AnyScales>
+inline void add_block(Block block, const AnyScales* scales, const Activation* input, Floats (*totals)[kVectors]) {
+    add_one_part<F, N, 0>(block, scales, input, totals);
+    if constexpr (kFormats[F].parts() == 2) add_one_part<F, N, 1>(block, scales, input, totals);
+}
+
+// Of a unit's blocks together, because they share much of that work.
+template <int F>
+inline void unpack_all_scales(const uint8_t* unit, Scales (*scales)[kVectors]) {
+    repeat<kVectors>([&](int v) {
+        repeat<kFormats[F].blocks>([&](int block) { unpack_scales<F>(unit, block, v, scales[block][v]); });
     });
+}
+
+template <int F>
+inline PackedBlock<F> packed_block(const uint8_t* unit, int block) {
+    PackedBlock<F> packed = {unit + kFormats[F].block_at(block) * kTileRows, {}};
+    repeat<kVectors>([&](int v) { packed.nudges[v] = nudges_of<F>(unit, block, v); });
+    return packed;
 }
 
 // `input` has `stride` tokens in each block.
 template <int F, int N>
 EDGESPEC_LOOP void multiply_run(Tile tile, Tile ahead, int64_t blocks, const Activation* __restrict input, int stride,
                                 const Output& out) {
-    constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks();
+    constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks;
     Floats totals[N][kVectors] = {};
     for (; blocks > 0; blocks -= unit_blocks, tile = tile.advanced(unit_bytes), ahead = ahead.advanced(unit_bytes)) {
-        Scales scales[unit_blocks][kVectors];  // together, because blocks share much of that work
-        repeat<kVectors>([&](int v) {
-            repeat<unit_blocks>([&](int block) { unpack_scales<F>(tile.unit, block, v, scales[block][v]); });
-        });
+        Scales scales[unit_blocks][kVectors];
+        unpack_all_scales<F>(tile.unit, scales);
         for (int block = 0; block < unit_blocks; block++, input += stride) {
             prefetch_block<F>(tile.unit, ahead.unit, block, stride);
-            const uint8_t* planes = tile.unit + kFormats[F].block_at(block) * kTileRows;
-            const auto group_of = [&](auto g, int v) {
-                asm volatile("" : "+r"(planes));  // or the compiler unpacks all groups first, onto the stack
-                return unpack_group<F, g>(planes + 4 * kLanes * v);
-            };
-            add_block<F, N>(scales[block], group_of, input, totals);
+            add_block<F, N>(packed_block<F>(tile.unit, block), scales[block], input, totals);
         }
     }
     repeat<N>([&](int t) { write_rows(out, t, totals[t]); });
@@ -66,15 +99,14 @@ EDGESPEC_LOOP void add_unpacked(const Unpacked (*weights)[kVectors], int blocks,
                                 Floats (*__restrict totals)[kVectors], const uint8_t* const* ahead) {
     for (int block = 0; block < blocks; block++, weights++, input += stride) {
         if (ahead) prefetch_far<F>(ahead[block]);
-        const auto group_of = [&](int g, int v) { return Words(in_register(Floats((*weights)[v].groups[g]))); };
-        add_block<F, N>(*weights, group_of, input, totals);
+        add_block<F, N>(CachedBlock{*weights}, *weights, input, totals);
     }
 }
 
 template <int F>
 EDGESPEC_LOOP void multiply_runs(Tile tile, Tile ahead, int64_t blocks, const Activation* input, int tokens,
                                  const Output& out) {
-    constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks();
+    constexpr int unit_bytes = kFormats[F].packed_bytes() * kTileRows, unit_blocks = kFormats[F].blocks;
     Floats totals[kMaxTokens][kVectors];
     __builtin_memset(totals, 0, tokens * sizeof totals[0]);
     for (; blocks > 0; blocks -= kBlocksAtOnce, input += kBlocksAtOnce * tokens) {

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "compute/file_units.h"
+#include "compute/codebook_units.h"
 
 namespace edgespec {
 namespace {
@@ -23,11 +23,11 @@ void to_planes(const uint8_t* values, uint32_t (&planes)[Bits]) {
         std::memcpy(planes, groups, kBlock);
     } else if constexpr (Bits == 6) {
         for (int g = 0; g < 6; g++) planes[g] = groups[g] | (groups[6 + g / 3] >> 2 * (g % 3) & 0x03030303) << 6;
-    } else if constexpr (Bits < 4) {
-        for (int g = 0; g < kGroups; g++) {
-            planes[g / 4] |= (groups[g] & 0x03030303) << 2 * (g % 4);
-            if constexpr (Bits == 3) planes[2] |= (groups[g] >> 2 & 0x01010101) << g;
-        }
+    } else if constexpr (Bits == 3) {
+        const uint32_t rest[3] = {groups[6], groups[7], (groups[6] >> 2 & 0x01010101) | (groups[7] >> 1 & 0x02020202)};
+        for (int p = 0; p < 3; p++) planes[p] = groups[2 * p] | groups[2 * p + 1] << 3 | (rest[p] & 0x03030303) << 6;
+    } else if constexpr (Bits < 3) {
+        for (int g = 0; g < kGroups; g++) planes[Bits * g / 8] |= groups[g] << Bits * g % 8;
     } else {
         for (int g = 0; g < 4; g++) planes[g] = (groups[g] & 0x0f0f0f0f) | (groups[g + 4] & 0x0f0f0f0f) << 4;
         for (int g = 0; g < kGroups; g++) {
@@ -42,9 +42,9 @@ void write_unit(const Unit& unit, int row, int tile_rows, uint8_t* packed) {
     const auto write_planes = [&](int at, const uint32_t* planes, int count) {
         for (int p = 0; p < count; p++) std::memcpy(packed + (at + 4 * p) * tile_rows + 4 * row, planes + p, 4);
     };
-    if constexpr (format.codes == Codes::E2M1)
+    if constexpr (format.has_exponent())
         packed[row] = uint8_t(unit.scale);
-    else
+    else if constexpr (format.has_scale())
         std::memcpy(packed + 2 * row, &unit.scale, 2);
     if constexpr (format.has_min) std::memcpy(packed + 2 * (tile_rows + row), &unit.min, 2);
 
@@ -59,12 +59,19 @@ void write_unit(const Unit& unit, int row, int tile_rows, uint8_t* packed) {
             factors[i / 8] |= uint32_t(unit.factors[i] & 15) << 4 * (i % 8);
             factors[2] |= uint32_t(unit.factors[i] >> 4 & 3) << 2 * i;
         }
+    } else if constexpr (format.factors == Factors::OddPerBlock || format.factors == Factors::OddPerHalf) {
+        for (int i = 0; i < 8 * format.parts(); i++) factors[i / 8] |= uint32_t(unit.factors[i]) << 4 * (i % 8);
     } else {
         std::memcpy(factors, unit.factors, 4 * format.factor_planes());
     }
-    write_planes(format.factors_at(), factors, format.factor_planes());
+    if constexpr (format.factors == Factors::E4M3PerHalf) {
+        for (int i = 0; i < 4; i++) packed[i * tile_rows + row] = unit.factors[i];
+    } else {
+        write_planes(format.factors_at(), factors, format.factor_planes());
+    }
+    if constexpr (format.codes == Codes::Nudged) write_planes(format.nudges_at(), &unit.nudges, 1);
 
-    for (int block = 0; block < format.blocks(); block++) {
+    for (int block = 0; block < format.blocks; block++) {
         uint32_t planes[format.bits] = {};
         to_planes<format.bits>(unit.values + kBlock * block, planes);
         write_planes(format.block_at(block), planes, format.bits);
@@ -72,7 +79,7 @@ void write_unit(const Unit& unit, int row, int tile_rows, uint8_t* packed) {
 }
 
 template <int F>
-void pack_tile(const PackedMatrix& matrix, const uint8_t* file, int64_t tile) {
+void pack_tile(const PackedMatrix& matrix, const uint8_t* file, const uint8_t* codebook, int64_t tile) {
     constexpr Format format = kFormats[F];
     const int64_t units = matrix.units, first = tile % matrix.tiles * matrix.tile_rows;
     file += tile / matrix.tiles * matrix.rows * units * format.file_bytes;
@@ -81,8 +88,12 @@ void pack_tile(const PackedMatrix& matrix, const uint8_t* file, int64_t tile) {
         uint8_t* packed = matrix.unit(tile * units + index);
         if (rows < tile_rows) std::memset(packed, 0, matrix.unit_bytes);
         for (int row = 0; row < rows; row++) {
+            const uint8_t* bytes = file + ((first + row) * units + index) * format.file_bytes;
             Unit unit;
-            read_unit<F>(file + ((first + row) * units + index) * format.file_bytes, unit);
+            if constexpr (format.has_codebook())
+                read_codebook_unit<format.type>(bytes, codebook, unit);
+            else
+                read_unit<F>(bytes, unit);
             write_unit<F>(unit, row, tile_rows, packed);
         }
     }
@@ -96,13 +107,14 @@ auto packer_of(int format, std::integer_sequence<int, F...>) {
 
 }  // namespace
 
-void pack(const PackedMatrix& matrix, const uint8_t* file, int threads) {
+void pack(const PackedMatrix& matrix, const uint8_t* file, const uint8_t* codebook, int threads) {
     const auto packer = packer_of(matrix.format, std::make_integer_sequence<int, kFormatCount>());
     const int64_t tiles = matrix.experts * matrix.tiles, batch = 1 + kBytesPerThread / 8 / matrix.tile_bytes;
     std::atomic<int64_t> next{0};
     const auto work = [&] {
         for (int64_t first; (first = next.fetch_add(batch)) < tiles;) {
-            for (int64_t tile = first; tile < std::min(first + batch, tiles); tile++) packer(matrix, file, tile);
+            for (int64_t tile = first; tile < std::min(first + batch, tiles); tile++)
+                packer(matrix, file, codebook, tile);
         }
     };
     std::vector<std::thread> helpers;

@@ -26,6 +26,7 @@ struct PackedMatrix {
 };
 
 // Fills matrix.data from `file`, on up to `threads` threads. Rows past the last are zero.
-void pack(const PackedMatrix& matrix, const uint8_t* file, int threads);
+// Some types need a codebook, which codebook_units.h describes.
+void pack(const PackedMatrix& matrix, const uint8_t* file, const uint8_t* codebook, int threads);
 
 }  // namespace edgespec

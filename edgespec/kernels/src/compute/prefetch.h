@@ -11,7 +11,7 @@ constexpr int kPageBytes = 4096;  // that a hardware prefetcher stays within, ev
 
 // A block's share of a unit, in bytes and in cache lines.
 template <int F>
-constexpr int kBlockBytes = kFormats[F].packed_bytes() * kTileRows / kFormats[F].blocks();
+constexpr int kBlockBytes = kFormats[F].packed_bytes() * kTileRows / kFormats[F].blocks;
 template <int F>
 constexpr int kBlockLines = (kBlockBytes<F> + 63) / 64;
 

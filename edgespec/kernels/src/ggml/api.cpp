@@ -46,6 +46,13 @@ EXPORT void edgespec_plan_states(Attachment* attachment, const StateRun* runs, i
 
 EXPORT void edgespec_replay(const Attachment* attachment, const StateRun* run) { attachment->states->replay(*run); }
 
+// The memory that packing adds to `bytes` of a file's matrices.
+EXPORT size_t edgespec_packing_growth(Type type, size_t bytes) {
+    if (format_of(type) < 0) return 0;
+    const Format& format = kFormats[format_of(type)];
+    return bytes / format.file_bytes * (format.packed_bytes() - format.file_bytes);
+}
+
 EXPORT void edgespec_read_memory(const Isa* isa, const uint8_t* data, size_t size, int way) {
     isa->read_memory(data, size, way);
 }

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "ggml/codebooks.h"
 #include "ggml/operations.h"
 
 namespace edgespec {
@@ -72,7 +73,8 @@ void set_tensor(Buffer*, Tensor* tensor, const void* data, size_t offset, size_t
     if (offset != 0 || size != ggml.nbytes(tensor))
         loading->refusals++;
     else
-        pack(packed_matrix(tensor, *loading->isa), static_cast<const uint8_t*>(data), loading->threads);
+        pack(packed_matrix(tensor, *loading->isa), static_cast<const uint8_t*>(data), codebook_of(tensor->type),
+             loading->threads);
 }
 
 Buffer* alloc_packed(BufferType*, size_t size) {
@@ -120,12 +122,9 @@ bool has_readable_rows(const Tensor* tensor) {
 
 FloatMatrix float_matrix(const Tensor* tensor) {
     const uint8_t* data = static_cast<const uint8_t*>(tensor->data);
-    FloatMatrix matrix = {tensor->type, tensor->ne[1], tensor->ne[0], data, tensor->nb[1]};
-    if (is_float(tensor->type)) return matrix;
     const TypeTraits& traits = *ggml.type_traits(tensor->type);
-    matrix.dequantize = traits.to_float;
-    matrix.span_bytes = kDequantizedColumns / traits.block_size * traits.block_bytes;
-    return matrix;
+    const size_t span_bytes = kDequantizedColumns / traits.block_size * traits.block_bytes;
+    return {tensor->type, tensor->ne[1], tensor->ne[0], data, tensor->nb[1], traits.to_float, span_bytes};
 }
 
 void install_weights() {

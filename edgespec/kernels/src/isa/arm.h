@@ -26,6 +26,9 @@ inline Floats from_bfloats(const void* from) { return Floats(vshll_n_u16(load<ui
 inline Floats from_exponents(const void* from) {
     return Floats(Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from)))))) << 23);
 }
+inline uint16x4_t widen_bytes(const void* from) {
+    return vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+}
 
 inline Floats splat_quad(const float* from) { return load<Floats>(from); }
 inline void transpose_quads(Floats (&)[1]) {}

@@ -47,7 +47,7 @@ struct MatrixKernels {
 using Dequantize = void (*)(const void* blocks, float* out, int64_t count);
 constexpr int kDequantizedColumns = 1024;  // of a row at a time; a multiple of every type's block
 
-// A matrix in rows as the file has them: of F32, F16 or BF16, or of any other type with a function that makes floats.
+// A matrix in rows as the file has them: of floats, or of any other type with a function that makes floats.
 struct FloatMatrix {
     Type type;
     int64_t rows, columns;

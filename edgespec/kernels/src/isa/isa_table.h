@@ -11,6 +11,7 @@
 //   splat_quad         four floats, in every quad
 //   transpose_quads    quad j of vector k changes places with quad k of vector j
 //   sum_quads          lane i of each quad is the sum of that quad in vectors[i], in one order for all lanes
+//   widen_bytes        kLanes signed bytes, as 16 bits each
 //   fma, max, from_half, from_halves, from_bfloats, from_bytes, from_exponents, Table, look_up
 #pragma once
 
@@ -37,10 +38,15 @@ constexpr Isa make_isa(const char* name, Arrange arrange, std::integer_sequence<
             multiply_add};
 }
 
+template <int... F>
+constexpr auto loops_of_each(std::integer_sequence<int, F...>) {
+    return std::integer_sequence<int, loops_of(F)...>();
+}
+
 // Loops<format>::multiply is the packed product, from one of the matmul_*.h files or the set's own.
 template <template <int> class Loops>
 constexpr Isa make_isa(const char* name, Arrange arrange = nullptr) {
-    return make_isa<Loops>(name, arrange, std::make_integer_sequence<int, kFormatCount>());
+    return make_isa<Loops>(name, arrange, loops_of_each(std::make_integer_sequence<int, kFormatCount>()));
 }
 
 }  // namespace

@@ -43,6 +43,7 @@ inline Floats from_bfloats(const void* from) { return Floats(Words(_mm256_cvtepu
 inline Floats from_exponents(const void* from) {
     return Floats(Words(_mm256_cvtepu8_epi32(__m128i{load<long long>(from), 0})) << 23);
 }
+inline __v8hu widen_bytes(const void* from) { return __v8hu(_mm_cvtepi8_epi16(__m128i{load<long long>(from), 0})); }
 inline Floats splat_quad(const float* from) { return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)); }
 
 inline Words look_up(Table table, Words indices) {

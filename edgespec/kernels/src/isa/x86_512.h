@@ -14,6 +14,7 @@ inline Floats from_bfloats(const void* from) { return Floats(Words(_mm512_cvtepu
 inline Floats from_exponents(const void* from) {
     return Floats(Words(_mm512_cvtepu8_epi32(load<__m128i>(from))) << 23);
 }
+inline __v16hu widen_bytes(const void* from) { return __v16hu(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
 
 // From memory it takes no shuffle. Given the intrinsic, GCC keeps the quad in a register and shuffles it.
 inline Floats splat_quad(const float* from) {
