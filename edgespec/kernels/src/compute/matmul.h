@@ -186,8 +186,8 @@ inline float heaviest_sum(const float* input) {
         Four above = {}, below = {};
         repeat<4>([&](int g) {
             const Four group = load<Four>(input + 16 * half + 4 * g);
-            above += group > 0 ? group : 0;
-            below -= group < 0 ? group : 0;
+            above += group > 0 ? group : Four{};
+            below -= group < 0 ? group : Four{};
         });
         const Four sums = {above[0] + above[1], above[2] + above[3], below[0] + below[1], below[2] + below[3]};
         heaviest = heaviest < sums ? sums : heaviest;
