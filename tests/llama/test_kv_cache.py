@@ -107,6 +107,6 @@ def test_a_draft_of_any_kind_rolls_back_without_reading_the_text_again(
     monkeypatch.setattr(models.models.draft, "run", lambda feeds: read.append(feeds[0].width) or run(feeds))
     reply = ask(models, TEXT[:100], THREE, max_tokens=30)
     assert reply.tokens == ask(models, TEXT[:100], PLAIN, max_tokens=30).tokens
-    assert reply.stats.drafted > 60 and max(read[2:]) <= 4
+    assert reply.stats.drafted > 60 and sum(width for width in read if width > 4) <= 101
     text = TEXT[:100] + reply.tokens
     assert_allclose(logits_after(models.draft_slot, text), logits_after(load(draft, kernels), text), atol=0.02)
