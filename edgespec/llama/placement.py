@@ -171,6 +171,8 @@ def states_beyond_stock(file: Header, log: str, slots: int) -> int:
     # An entry has a row of each convolution's two or more, and about three vectors for each matrix.
     rows = file.count("ssm.state_size") or file.count("kda.head_dim") or 1
     entry = convolutions // 2 + 3 * matrices // rows
+    if rows := file.count("wkv.head_size"):  # RWKV's convolutions have one row, and it logs up to five vectors
+        entry = convolutions + 5 * matrices // rows
     return (slots - runtime.has_lazy_caches()) * (convolutions + matrices) + LOG_ENTRIES * entry
 
 
