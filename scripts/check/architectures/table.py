@@ -58,8 +58,8 @@ It gives each architecture a tiny model with random weights, from the settings i
 dense and with experts where it can be either. Each runs once in F32, and once in Q4_0 with a Q8_0 cache if it can.
 
 The logits must agree with those of llama.cpp's own kernels. They must also have the same bits at every width, after a
-cut, in a tree, and beside another request that scatters their cells. The text is longer than the model's sliding
-window, and than what its indexer chooses.
+cut, in a tree, after a saved copy is restored, and beside another request that scatters their cells. The text is longer
+than the model's sliding window, and than what its indexer chooses.
 
 A tiny model cannot show how well a trained one guesses, or a variant that other settings select. A reply's statistics
 say whether the guarantee held for it, and `edgespec check` tests a file.

@@ -78,10 +78,24 @@ def beside_another(model: LlamaModel) -> Rows:
     yield from read_to(slot, len(TEXT), 1, 7)
 
 
+def from_a_copy(model: LlamaModel) -> Rows:
+    """As the prefix cache saves a text, and gives it to whichever slot is free."""
+    first, last = model.slots[0], model.slots[-1]
+    first.feed(TEXT[:70], 0)
+    if not (saved := first.save()):
+        raise BrokenPromiseError("its slot cannot be saved")
+    first.truncate(0)
+    last.restore(saved)
+    if len(last.tokens) != 70:
+        raise BrokenPromiseError("its slot cannot be restored")
+    yield from read_to(last, len(TEXT), 18)
+
+
 TRIALS: dict[str, Callable[[LlamaModel], Rows]] = {
     "with a pass's width": at_any_width,
     "after a cut": after_cuts,
     "in a tree": in_trees,
+    "after a copy is restored": from_a_copy,
     "beside another request": beside_another,
 }
 

@@ -108,8 +108,8 @@ bool is_sliced_product(const Tensor* node) {
 }
 
 bool is_packed_lookup(const Tensor* node) {
-    return node->op == Op::GetRows && has_only(node, 2, 0) && is_whole_packed(node->src[0]) && node->src[0]->ne[2] == 1 &&
-           has_rows_of(node, Type::F32) && has_rows_of(node->src[1], Type::I32) &&
+    return node->op == Op::GetRows && has_only(node, 2, 0) && is_whole_packed(node->src[0]) &&
+           node->src[0]->ne[2] == 1 && has_rows_of(node, Type::F32) && has_rows_of(node->src[1], Type::I32) &&
            elements(node->src[1]) == node->src[1]->ne[0];
 }
 
