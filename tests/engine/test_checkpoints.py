@@ -80,6 +80,12 @@ def test_many_short_messages_make_few_copies_and_few_further_passes():
     assert len(lengths & set(ends)) >= 3
 
 
+def test_a_long_reply_gets_checkpoints_at_intervals():
+    engine = hybrid()
+    engine.scheduler.run(first := request_for(engine, text_of(20), 600))
+    assert read(engine, first.text[:590]) == 590 - checkpoints.INTERVAL
+
+
 def test_a_short_prompt_is_neither_cut_nor_copied():
     read(engine := hybrid(), text_of(checkpoints.NEAR), max_tokens=1)
     assert (engine.target.states.copies, len(engine.target.passes)) == (0, 1)
@@ -107,11 +113,11 @@ def test_a_busy_slot_shares_its_checkpoint_and_no_copy_is_made_of_that():
 @pytest.mark.parametrize("scope", [CacheScope("other"), CacheScope(reuses=False)])
 def test_a_stranger_gets_no_checkpoint_and_causes_none(tmp_path, scope):
     engine = hybrid(2, saved_bytes=1 << 20, disk=in_folder(tmp_path))
-    for seed in (0, 1, 2, 0):  # it is then in a slot, in a saved copy and in a file
+    for seed in range(3):  # the first is then in a saved copy and in a file, and the last in a slot
         read(engine, text_of(400, seed))
-    assert read(engine, [*text_of(200), *text_of(200, 3)], scope=scope) == 400
-    assert not any(checkpoint.is_fork for slot in engine.target.slots for checkpoint in slot.checkpoints)
-    assert [read(engine, text_of(400, seed), scope=scope) for seed in (1, 2)] == [400, 400]
+    for seed in (2, 0):
+        assert read(engine, [*text_of(200, seed), *text_of(200, 3)], scope=scope) == 400
+        assert not any(checkpoint.is_fork for slot in engine.target.slots for checkpoint in slot.checkpoints)
 
 
 def test_each_of_many_conversations_keeps_what_its_next_turn_needs():

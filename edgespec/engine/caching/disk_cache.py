@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from edgespec.engine.caching import checkpoints, prefix_files
+from edgespec.engine.caching import prefix_files
 from edgespec.engine.caching.prefix_files import Head, UnusableFileError
 from edgespec.engine.caching.saved_prefixes import WORTH_A_COPY, copy_of, usable
 from edgespec.errors import SetupError
@@ -108,14 +108,8 @@ class DiskCache:
         if len(tokens := slot.tokens) < WORTH_A_FILE or not self._writing.done():
             return
         heads = self._listed(slot.scope.salt, slot.model.context_size)
-
-        def held(length: int) -> int:
-            text = [*tokens[:length], -1]
-            return max((usable(heads[path], text) for path in heads.keys() - self._unreadable), default=0)
-
-        whole = held(len(tokens))
-        is_new = len(tokens) - whole >= (WORTH_A_COPY if is_last_chance else max(WORTH_A_FILE, GROWTH * whole))
-        if not (is_new or (is_last_chance and any(held(one.length) < one.length for one in checkpoints.needed(slot)))):
+        held = max((usable(heads[path], [*tokens, -1]) for path in heads.keys() - self._unreadable), default=0)
+        if len(tokens) - held < (WORTH_A_COPY if is_last_chance else max(WORTH_A_FILE, GROWTH * held)):
             return
         room = self._capacity - prefix_files.overhead(len(tokens), len(slot.checkpoints) + slot.has_state)
         if self._is_outdated():

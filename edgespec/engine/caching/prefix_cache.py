@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from edgespec.engine.caching import checkpoints
 from edgespec.engine.caching.disk_cache import WORTH_READING, DiskCache
 from edgespec.engine.caching.saved_prefixes import WORTH_A_COPY, SavedPrefixes, copy_of, usable
-from edgespec.model import UNSALTED, CacheScope, Model, SavedSlot, Slot, shared_length
+from edgespec.model import UNSALTED, CacheScope, Model, SavedSlot, Slot, rewind, shared_length
 
 LARGEST_WHILE_BUSY = 256 << 20  # bytes
 
@@ -91,30 +91,11 @@ class PrefixCache:
             own.scope = scope
             self._idle.remove(own)
             return own
-        source = self._best_source(text, scope)
-        shared, cached = in_common(source, text, scope), reusable(source, text, scope)
-        entry = (resumption and resumption.saved) or self._best_copy(text, scope, cached, promised)
-        fork = self._longest_shared(text, scope) if source.has_state else 0
-        is_retry = shared == len(text) and source not in self._awaited
-        if not entry and source in self._idle and (is_retry or len(source.tokens) - cached < WORTH_A_COPY):
-            slot = source  # it loses little
-        else:
-            slot = min(self._idle, key=lambda slot: (bool(slot.tokens), slot in self._awaited, slot is source))
-            self._save(slot, entry)
-        self._awaited.pop(slot, None)
-        if entry or slot is not source or not shared:
-            slot.truncate(0)
-        slot.scope = scope
-        if entry:
-            self.make_room(len(entry.tokens), entry)
-            self.saved.restore(entry, slot, text)
-        elif cached and slot is not source:
-            slot.share(source, cached)
-        self._idle.remove(slot)
+        slot = self._fill(text, scope, promised, resumption.saved if resumption else None)
         slot.places = places
         if slot.has_state:
-            slot.places, slot.forks = places or [len(text) - 1], {min(fork, len(text) - 1)}
-            slot.truncate(min(shared_length(slot.tokens, text), len(text) - 1))
+            slot.places = places or [len(text) - 1]
+            rewind(slot, text)
             self._trim_checkpoints(slot)
         return slot
 
@@ -204,6 +185,30 @@ class PrefixCache:
         self.saved.clear()
         if self._disk:
             self._disk.close(self._idle)
+
+    def _fill(self, text: list[int], scope: CacheScope, promised: int, resumed: SavedSlot | None) -> Slot:
+        """Takes an idle slot, and gives it the longest prefix of the text from a slot, a saved copy or a file."""
+        source = self._best_source(text, scope)
+        shared, cached = in_common(source, text, scope), reusable(source, text, scope)
+        entry = resumed or self._best_copy(text, scope, cached, promised)
+        forks = {self._longest_shared(text[:-1], scope)} if source.has_state else set()
+        is_retry = shared == len(text) and source not in self._awaited
+        if not entry and source in self._idle and (is_retry or len(source.tokens) - cached < WORTH_A_COPY):
+            slot = source  # it loses little
+        else:
+            slot = min(self._idle, key=lambda slot: (bool(slot.tokens), slot in self._awaited, slot is source))
+            self._save(slot, entry)
+        self._awaited.pop(slot, None)
+        if entry or slot is not source or not shared:
+            slot.truncate(0)
+        slot.scope, slot.forks = scope, forks
+        if entry:
+            self.make_room(len(entry.tokens), entry)
+            self.saved.restore(entry, slot, text)
+        elif cached and slot is not source:
+            slot.share(source, cached)
+        self._idle.remove(slot)
+        return slot
 
     def _best_copy(self, text: list[int], scope: CacheScope, cached: int, promised: int) -> SavedSlot | None:
         if not (scope.reuses and (self.saved.entries or self._disk)):

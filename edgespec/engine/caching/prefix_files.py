@@ -85,8 +85,9 @@ def overhead(tokens: int, checkpoints: int) -> int:
 
 def write(file: BinaryIO, identity: bytes, saved: SavedSlot) -> None:
     hidden = np.ascontiguousarray(() if saved.hidden is None else saved.hidden, "<f4")
-    checksum, states = 0, [checkpoint.state for checkpoint in saved.checkpoints]
-    for part in (packed_head(identity, saved), hidden.reshape(-1).data, saved.state, *states):
+    parts: list[bytes | memoryview | mmap.mmap] = [packed_head(identity, saved), hidden.reshape(-1).data, saved.state]
+    checksum = 0
+    for part in parts + [checkpoint.state for checkpoint in saved.checkpoints]:
         file.write(part)
         checksum = zlib.crc32(part, checksum)
     file.write(CHECKSUM.pack(checksum))
