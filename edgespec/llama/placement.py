@@ -140,6 +140,14 @@ class Footprint:
         return Footprint(self.weights + other.weights, self.cache + other.cache, self.scratch + other.scratch)
 
 
+def weight_bytes(file: Header, placement: Placement) -> int:
+    """Some types take more memory once they are packed."""
+    if not (kernels := placement.kernels):
+        return file.size
+    packed = (tensor for name, tensor in file.tensors.items() if name != "per_layer_token_embd.weight")
+    return file.size + sum(kernels.packing_growth(tensor.number, tensor.size) for tensor in packed)
+
+
 def head_cells(file: Header, placement: Placement) -> int:
     """A head has few layers, so each slot gets all that it may need. A block may reach past the end of a context."""
     return placement.slots * head_formats.cells_of_a_slot(file, placement.context_size) + MAX_OUTPUTS
@@ -155,7 +163,8 @@ def head_footprint(file: Header, placement: Placement) -> Footprint:
     logits = LOGIT_COPIES * MAX_OUTPUTS * file.vocab_size * ctypes.sizeof(ctypes.c_float)
     # Each layer for MTP has a context, with room for the keys and values of all.
     contexts = (cells and file.count("nextn_predict_layers")) or 1
-    return Footprint(file.size, int(contexts * cells * values * CACHE_BYTES[placement.cache_type]), contexts * logits)
+    cache = int(contexts * cells * values * CACHE_BYTES[placement.cache_type])
+    return Footprint(weight_bytes(file, placement), cache, contexts * logits)
 
 
 def state_parts(log: str) -> tuple[int, int]:
@@ -211,6 +220,6 @@ def footprint(file: Header, placement: Placement) -> Footprint:
         cache += states_beyond_stock(file, log, placement.slots)
     widths = (llama_cpp.llama_model_n_embd_out(file.skeleton), llama_cpp.llama_model_n_embd(file.skeleton))
     trace = placement.cache_size * len(placement.taps) * max(widths) * floats
-    weights = file.size + sum(path.stat().st_size for path, _ in placement.adapters)
+    weights = weight_bytes(file, placement) + sum(path.stat().st_size for path, _ in placement.adapters)
     own = Footprint(weights, cache + trace, graph + MAX_OUTPUTS * file.vocab_size * floats)
     return own + replace(head_footprint(file, placement), weights=0) if placement.with_mtp else own

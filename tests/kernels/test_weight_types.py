@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import math
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 
 import gguf
@@ -20,7 +20,9 @@ from test_hook import Graphs
 
 from edgespec.llama import devices
 from edgespec.llama.files.header import Header
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.heads.medusa import call, packing_buffer_type
+from edgespec.llama.placement import Placement, footprint
 from edgespec.llama.runtime import cpu_function, function
 from scripts import llama_source
 from scripts.standins import weights, writer
@@ -177,3 +179,10 @@ def test_models_of_low_bit_types_on_every_instruction_set(mixed, load, kernels, 
 def test_a_model_of_low_bit_types_has_the_guarantee(mixed, engine, kernels):
     reply = ask(engine(mixed("llama3", LOW_BIT), threads=1), "hello", PLAIN, max_tokens=3)
     assert (reply.stats.kernels, reply.stats.batch_invariant) == (kernels.chosen_set(), True)
+
+
+def test_a_footprint_counts_the_weights_as_they_are_packed(mixed, kernels):
+    with closing(ModelFile(mixed("llama3", [Kind.IQ2_S]))) as file:
+        ours, stock = (footprint(file, Placement(512, 1, choice)).weights for choice in (kernels, None))
+        assert stock == file.size
+        assert ours - stock == file.weight_types["iq2_s"] * (106 - 82) // 82  # bytes for 256 weights
