@@ -202,11 +202,11 @@ class Slot:
         index = bisect.bisect(self.checkpoints, length, key=lambda checkpoint: checkpoint.length)
         return self.checkpoints[index - 1] if index else None
 
-    def add_checkpoint(self, is_fork: bool = False) -> None:
-        """Remembers a recurrent state as it is now, if there is memory for that."""
+    def add_checkpoint(self, length: int, is_fork: bool = False) -> None:
+        """Remembers a recurrent state as it was after that many tokens, if it can be cut there and there is memory."""
 
     def checkpoint(self) -> None:
-        """As `add_checkpoint`, in place of the one that the last such call made."""
+        """Adds one for all its tokens, in place of the one that the last such call made."""
 
     def states_before_last(self, text: list[int]) -> Sequence[States] | None:
         """The hidden states of each token but the last, for a head. None if it has not kept them all."""

@@ -128,7 +128,7 @@ class FakeHybrid(FakeModel):
         assert cells == feed.slot.tokens and not feed.slot.is_unsettled
         state += feed.tokens
         cells += feed.tokens
-        self.states.floors[number] = len(state) - feed.outputs
+        self.states.floors[number] = min(len(state) - feed.outputs, feed.committed or len(state))
         feed.slot.record(feed.tokens)
         texts = [state[:end] for end in range(len(state) - feed.outputs + 1, len(state) + 1)]
         for branch in feed.branches:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from edgespec.decoding.round import Round
 from edgespec.engine.admission import Admission
+from edgespec.engine.caching.checkpoints import NEAR
 from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.prefill import Prefill
 from edgespec.engine.request import Request
 from edgespec.errors import EdgespecError
-from edgespec.model import MAX_OUTPUTS, Feed, PassCancelledError
+from edgespec.model import MAX_OUTPUTS, Feed, PassCancelledError, Slot
 from edgespec.planner.allocator import Allocator
 from edgespec.planner.planner import Planner
 from edgespec.planner.rebuilds import Shape, shape_of
@@ -22,6 +23,14 @@ class Activity(NamedTuple):
     preemptions: int  # so far
 
 
+class LateCheckpoint(NamedTuple):
+    """One that lies just before the end of a piece. The state can go back that far, so the pass need not be cut."""
+
+    slot: Slot
+    length: int
+    message_ends: tuple[int, ...]
+
+
 @dataclass
 class Pass:
     rounds: dict[Request, Round] = field(default_factory=dict)  # of the requests that get tokens from it
@@ -30,6 +39,12 @@ class Pass:
     prompt_tokens: int = 0
     context: int = 0  # cells that its attention reads
     allocator: Allocator | None = None
+    checkpoint: LateCheckpoint | None = None
+
+    def feeds(self) -> list[Feed]:
+        feeds = [*(round.feed() for round in self.rounds.values()), *self.pieces]
+        slot, length, _ = self.checkpoint or (None, None, None)
+        return [feed._replace(committed=length) if feed.slot is slot else feed for feed in feeds]
 
 
 class Scheduler:
@@ -48,7 +63,7 @@ class Scheduler:
         self.admission.update()
         running, began = self.admission.running.copy(), self._clock()
         plan = self._plan(running)
-        if not (feeds := [*(round.feed() for round in plan.rounds.values()), *plan.pieces]):
+        if not (feeds := plan.feeds()):
             for request in running:
                 request.wait_for_mask()
             return
@@ -64,6 +79,8 @@ class Scheduler:
             for request in running:
                 request.error = error
             return
+        if plan.checkpoint:
+            self._cache.checkpoint_if_due(*plan.checkpoint)
         finished = self._clock()
 
         for (request, round), rows in zip(plan.rounds.items(), logits, strict=False):
@@ -104,7 +121,7 @@ class Scheduler:
         for request in [request for request in running if request.has_mask(is_alone=len(running) == 1)]:
             if request.stats.rounds and request.unread <= min(most_unread, self._target.chunk // 2 - width):
                 plan.rounds[request] = round = request.next_round()
-                self._cache.checkpoint_if_due(round.slot)
+                self._cache.checkpoint_if_due(round.slot, len(round.slot.tokens))
                 plan.context += len(request.text)
                 width += request.unread
             else:
@@ -125,7 +142,12 @@ class Scheduler:
         assert request.slot
         request.report_reading()
         start = len(request.slot.tokens)
-        count = self._cache.before_reading(request.slot, count, request.prompt.message_ends)
+        before = self._cache.before_reading(request.slot, count, request.prompt.message_ends)
+        can_go_back = request.slot.has_state and self._target.cache.can_fork and not request.slot.has_window
+        if can_go_back and 0 < count - before <= NEAR and not plan.checkpoint:  # the states' log has room for one
+            plan.checkpoint = LateCheckpoint(request.slot, start + before, request.prompt.message_ends)
+        else:
+            count = before
         if count == request.unread:
             plan.rounds[request] = request.next_round()
         else:

@@ -86,6 +86,11 @@ def test_a_long_reply_gets_checkpoints_at_intervals():
     assert read(engine, first.text[:590]) == 590 - checkpoints.INTERVAL
 
 
+def test_the_checkpoint_at_a_prompts_end_costs_no_pass():
+    read(engine := hybrid(), text_of(512), max_tokens=3)
+    assert len(engine.target.passes) == 512 / engine.target.chunk + 2 and read(engine, text_of(512)) == 9
+
+
 def test_a_short_prompt_is_neither_cut_nor_copied():
     read(engine := hybrid(), text_of(checkpoints.NEAR), max_tokens=1)
     assert (engine.target.states.copies, len(engine.target.passes)) == (0, 1)

@@ -14,7 +14,7 @@ from edgespec.model import Checkpoint, Slot
 
 NEAR = 32  # tokens. A checkpoint that is no further before a place serves it
 MARGIN = 8  # tokens before a place, at which a pass is cut. A text that parts there may respell the last few
-INTERVAL = 512  # tokens. A copy costs about as much as reading five
+INTERVAL = 512  # tokens. A copy costs about as much as reading four
 AT_A_MESSAGE = 384  # tokens after a checkpoint, from which the end of a message gets the next
 SPARE_SHARE, LEAST_SPARES = 0.25, 4  # of the capacity; and checkpoints
 CARRIED_SHARE = 0.25  # of a saved copy's own size, that its spare checkpoints may add
@@ -74,15 +74,14 @@ def covered(slot: Slot) -> int:
     return slot.checkpoints[-1].length if slot.checkpoints else 0
 
 
-def is_just_before(slot: Slot, lengths: Iterable[int]) -> bool:
-    """Whether a checkpoint now would serve one of these, that none serves yet."""
-    read = len(slot.tokens)
+def would_serve(slot: Slot, read: int, lengths: Iterable[int]) -> bool:
+    """Whether a checkpoint after `read` tokens would serve one of these, that none serves yet."""
     return any(read <= length <= read + NEAR and length > covered(slot) + NEAR for length in lengths)
 
 
-def next_spare(slot: Slot, message_ends: Sequence[int]) -> int | None:
-    """The length from which one is due. None if a needed one follows soon after that."""
-    read, last = len(slot.tokens), covered(slot)
+def next_spare(slot: Slot, read: int, message_ends: Sequence[int]) -> int | None:
+    """The length, from `read` on, at which one is due. None if a needed one follows soon after that."""
+    last = covered(slot)
     index = bisect.bisect_left(message_ends, max(last + AT_A_MESSAGE, read))
     due = max(read, min([last + INTERVAL, *message_ends[index : index + 1]]))
     is_needless = any(due < place <= due + INTERVAL - AT_A_MESSAGE for place in (*slot.places, *slot.forks))
@@ -93,6 +92,6 @@ def tokens_before_next(slot: Slot, message_ends: Sequence[int], count: int) -> i
     """How many of `count` tokens the slot may read in one pass. An interval alone is not worth cutting that."""
     read = len(slot.tokens)
     stops = [place - MARGIN for place in (*slot.places, *slot.forks) if place - read > NEAR]
-    if (spare := next_spare(slot, message_ends)) and read < spare < covered(slot) + INTERVAL:
+    if (spare := next_spare(slot, read, message_ends)) and read < spare < covered(slot) + INTERVAL:
         stops.append(spare)
     return min([count, *(stop - read for stop in stops)])

@@ -134,7 +134,7 @@ class PrefixCache:
         """
         read = len(slot.tokens)
         if slot.has_state and self.max_checkpoints:
-            self.checkpoint_if_due(slot, message_ends)
+            self.checkpoint_if_due(slot, read, message_ends)
             count = checkpoints.tokens_before_next(slot, message_ends, count)
         if slot.has_window and slot.places:  # a later copy would lack the cells that the next turn needs
             if read == (stop := max(slot.places) - checkpoints.MARGIN) and self._disk:
@@ -143,20 +143,20 @@ class PrefixCache:
                 count = min(count, stop - read)
         return count
 
-    def checkpoint_if_due(self, slot: Slot, message_ends: Sequence[int] = ()) -> None:
-        """The slot must hold no guesses. A spare checkpoint never displaces one that a running request needs."""
+    def checkpoint_if_due(self, slot: Slot, read: int, message_ends: Sequence[int] = ()) -> None:
+        """After the slot's first `read` tokens. A spare one never displaces one that a running request needs."""
         if not slot.has_state:
             return
-        at_place, at_fork = (checkpoints.is_just_before(slot, lengths) for lengths in (slot.places, slot.forks))
+        at_place, at_fork = (checkpoints.would_serve(slot, read, lengths) for lengths in (slot.places, slot.forks))
         if at_place or at_fork:
             taken = 0
-        elif checkpoints.next_spare(slot, message_ends) == len(slot.tokens):
+        elif checkpoints.next_spare(slot, read, message_ends) == read:
             taken = len({*itertools.chain(*map(checkpoints.needed, self.busy))})
         else:
             return
         if taken < self.max_checkpoints:
             self._trim_checkpoints(slot, reserved=1)
-            slot.add_checkpoint(is_fork=at_fork and not at_place)
+            slot.add_checkpoint(read, is_fork=at_fork and not at_place)
 
     def make_room(self, cells: int, sparing: SavedSlot | None = None) -> bool:
         """Empties idle slots until that many cells are free, and says whether they are."""

@@ -113,14 +113,14 @@ class LlamaSlot(Slot):
                 slot._first, slot._least = first, max(slot._least, first + self._window - 1)
                 slot.settle()
 
-    def add_checkpoint(self, is_fork: bool = False) -> None:
-        self._keep_state(len(self.tokens), is_fork)
+    def add_checkpoint(self, length: int, is_fork: bool = False) -> None:
+        self._keep_state(length, is_fork)
 
     def checkpoint(self) -> None:
         if not self._checkpoint_at(length := len(self.tokens)):
             self.checkpoints = [one for one in self.checkpoints if one.length != self._replaced_next]
             self._replaced_next = length
-            self.add_checkpoint()
+            self.add_checkpoint(length)
 
     def states_before_last(self, text: list[int]) -> Sequence[States] | None:
         return self.trace.before_last(text, shared_length(self.tokens, text), len(self.tokens)) if self.trace else None
