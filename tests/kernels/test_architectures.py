@@ -23,8 +23,8 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 
 def names_under(heading):
-    section = table.PAGE.read_text("utf-8").partition(f"## {heading}\n\n")[2].partition("\n\n")[0]
-    return re.findall(r"`([a-z][\w-]*)`", section)
+    section = table.PAGE.read_text("utf-8").partition(f"## {heading}\n\n")[2].partition("\n## ")[0]
+    return re.findall(r"(?<!Of )`([a-z][\w-]*)`", section)
 
 
 def test_the_table_names_each_architecture_of_the_pinned_source_once():

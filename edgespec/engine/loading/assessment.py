@@ -31,7 +31,7 @@ def assess(spec: ModelSpec) -> Assessment:
     notices: list[str] = []
     with closing(open_model(spec.target)) as file:
         plan = MemoryPlanner(file, spec.loading).plan(None, notices.append)
-        if remark := REMARKS.get(file.architecture):
+        if remark := REMARKS.get(file.architecture or ""):
             notices.append(remark)
         return Assessment(
             memory=plan.needs.total,

@@ -19,5 +19,5 @@ class Verdict:
     cause: str = ""  # of each no, as a clause
 
 
-def verdict_on(architecture: str) -> Verdict:
+def verdict_on(architecture: str | None) -> Verdict:
     return Verdict(**json.loads(DATA.read_text("utf-8")).get(architecture, {}))
