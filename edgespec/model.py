@@ -55,7 +55,6 @@ class CacheTraits:
 
     can_fork: bool = True  # it can hold several slots, and the branches of a tree
     max_rollback: int | None = None  # tokens of the last pass that it can take back; None is any number
-    can_cut_anywhere: bool = True  # if not, going back to an earlier token may mean reading the text again
 
 
 class CacheScope(NamedTuple):

@@ -99,7 +99,7 @@ class FakeSlot(LlamaSlot):
 
 
 class FakeHybrid(FakeModel):
-    cache = CacheTraits(can_cut_anywhere=False)
+    cache = CacheTraits()
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)

@@ -93,3 +93,40 @@ def test_it_waits_for_a_context_that_holds_it_and_counts_towards_the_limit(tiny,
     assert old.exists()
     reply_of(tiny(layers=1, seed=1), [5], cache_dir_bytes=1000)
     assert not old.exists()
+
+
+@pytest.fixture
+def of_another_build(reply_of, folder):
+    """A file that this machine wrote, under a label that the release gave it with a library that is gone."""
+
+    def place(model, **loading):
+        reply_of(model, PROMPT[:260], **loading)
+        (written,) = folder.iterdir()
+        data, identity = bytearray(written.read_bytes()), hashlib.sha256(b"another build").digest()
+        data[12:44] = identity
+        data[-4:] = zlib.crc32(data[:-4]).to_bytes(4, "little")
+        written.unlink()
+        (path := folder / f"{identity.hex()[:16]}-{'0' * 16}.prefix").write_bytes(data)
+        return path
+
+    return place
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_it_outlasts_a_new_build_of_the_kernels_that_rounds_alike(tiny, of_another_build, reply_of, notices, family):
+    old = of_another_build(model := tiny(family))
+    assert reply_of(model).stats.prompt_tokens_read == 10 and not old.exists() and not notices
+
+
+@pytest.mark.parametrize("other", [{"seed": 1}, {"layers": 1}], ids=["weights", "shape"])
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_another_models_is_left_to_that_model(tiny, of_another_build, reply_of, folder, notices, family, other):
+    old = of_another_build(model := tiny(family))
+    assert reply_of(tiny(family, **other)).stats.prompt_tokens_read == 270 and old.exists() and not notices
+    assert len(list(folder.glob("*-not-*"))) == 1
+    assert reply_of(model).stats.prompt_tokens_read == 10
+
+
+def test_other_rounding_is_not_taken(tiny, of_another_build, reply_of):
+    old = of_another_build(model := tiny(), kernels="stock")
+    assert reply_of(model).stats.prompt_tokens_read == 270 and old.exists()

@@ -71,7 +71,7 @@ class DiskCache:
         """`identity` is all that the keys and values depend on, beside the tokens. `capacity` is in bytes."""
         self.folder, self._capacity, self._notify = folder, capacity, notify
         self._identity, self._is_outdated = identity, is_outdated
-        self._name = hash_of(identity).hex()[:16]
+        self.name = hash_of(identity).hex()[:16]
         self._heads: dict[Path, Head] = {}
         self._unreadable: set[Path] = set()  # at the last try
         self._writer = ThreadPoolExecutor(1, "cache")
@@ -124,7 +124,7 @@ class DiskCache:
     def write(self, saved: SavedSlot) -> Path:
         """At once, and whatever the capacity."""
         identity = self._identity_with(saved.salt)
-        path = self.folder / f"{self._name}-{prefix_files.label_for(identity, saved)}.prefix"
+        path = self.folder / f"{self.name}-{prefix_files.label_for(identity, saved)}.prefix"
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         with disk.replacing(path, SCRATCH) as file:
             prefix_files.write(file, identity, saved)
@@ -148,7 +148,7 @@ class DiskCache:
         """Of this model's files, with any salt."""
         self._writing.result()
         try:
-            for path in files_of(self.folder, self._name):
+            for path in files_of(self.folder, self.name):
                 path.unlink(missing_ok=True)
         except OSError as error:
             raise SetupError(f"Cannot empty the cache in {self.folder}: {error.strerror}. Delete its files.") from error
@@ -171,10 +171,10 @@ class DiskCache:
 
     def _listed(self, salt: str, longest: int) -> dict[Path, Head]:
         known, self._heads = self._heads, {}
-        for path in self._files(self._name):
+        for path in self._files(self.name):
             try:
                 head = known.get(path) or prefix_files.read_head(path)
-                if path.stem != f"{self._name}-{head.label}":
+                if path.stem != f"{self.name}-{head.label}":
                     raise UnusableFileError
                 self._heads[path] = head
             except (OSError, UnusableFileError) as error:

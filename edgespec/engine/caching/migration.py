@@ -2,9 +2,13 @@
 
 Other weights can have had that same path, size and time. So a prefix is taken over only if the model's files have not
 changed since it was last used, and if the model goes on from it as it does from its own reading.
+
+That label also has a hash of the kernels' library, which every change to their source alters, and which cannot be
+recovered. So the prefixes of any other label are tried too. They are taken if they give this model's logits to the bit.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,10 +20,11 @@ from edgespec.engine.caching.disk_cache import DiskCache, files_of, hash_of
 from edgespec.engine.caching.prefix_files import UnusableFileError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION
 from edgespec.llama.context import LlamaModel
-from edgespec.model import SavedSlot, Slot
+from edgespec.model import Logits, SavedSlot, Slot
 from edgespec.progress import Progress
 from edgespec.store.digests import WeightFiles
 
+TASK = "Converting cached prefixes"
 TRIAL = 16  # tokens that are read again, and then as many whose logits are compared
 TOLERANCE = 0.1  # of the logits' spread. Passes of another width may round differently
 
@@ -43,18 +48,48 @@ def migrate(
     """The model's slots must be empty. A file that cannot be judged now stays, and counts towards the capacity."""
     if has_own_states(model):
         return
-    identity, paths = identity_by_path(model, files), []
+    own, labels = identity_by_path(model, files), {}
     changed_ns = max(stamp.changed_ns for stamp in files.stamps.values() if stamp)
     with suppress(OSError):
-        paths = files_of(cache.folder, identity.hex()[:16])
-    for done, path in enumerate(paths, 1):
-        with suppress(OSError):
-            try:
-                take_over(path, identity, changed_ns, cache, model.slots[0])
-            except UnusableFileError:
-                notify(f"The cached prefix {path} is damaged or may be of other weights, and is removed.")
-                path.unlink()
-        progress("Converting cached prefixes", done, len(paths))
+        labels = filed_by_path(cache.folder)
+    for identity, paths in labels.items():
+        if identity != own and not is_from_another_build(paths[0], identity, cache, model, progress):
+            continue
+        for done, path in enumerate(paths, 1):
+            with suppress(OSError):
+                try:
+                    take_over(path, identity, changed_ns, cache, model.slots[0])
+                except UnusableFileError:
+                    notify(f"The cached prefix {path} is damaged or may be of other weights, and is removed.")
+                    path.unlink()
+            progress(TASK, done, len(paths))
+
+
+def filed_by_path(folder: Path) -> dict[bytes, list[Path]]:
+    """By identity, the shortest first. Only such a file is named after the identity in its own head."""
+    found = defaultdict(list)
+    for path in files_of(folder):
+        with suppress(OSError, UnusableFileError):
+            if path.name.startswith((head := prefix_files.read_head(path)).identity.hex()[:16]):
+                found[head.identity].append((len(head.tokens), path))
+    return {identity: [path for _, path in sorted(paths)] for identity, paths in found.items()}
+
+
+def is_from_another_build(path: Path, identity: bytes, cache: DiskCache, model: LlamaModel, progress: Progress) -> bool:
+    """Whether it has this model's weights, settings and rounding. An empty file remembers a no, which may be slow."""
+    refusal, slot = cache.folder / f"{identity.hex()[:16]}-not-{cache.name}", model.slots[0]
+    if model.states or model.kernels == "stock" or refusal.exists():
+        return False
+    with suppress(OSError, UnusableFileError):
+        if len(prefix_files.read_head(path).tokens) >= model.context_size:
+            return False
+        progress(TASK, 0, 1)
+        logits = logits_after(slot, prefix_files.read(path, identity))
+        progress(TASK, 1, 1)
+        if logits and np.array_equal(*logits):
+            return True
+        refusal.touch(0o600)
+    return False
 
 
 def take_over(path: Path, identity: bytes, changed_ns: int, cache: DiskCache, slot: Slot) -> None:
@@ -71,12 +106,27 @@ def take_over(path: Path, identity: bytes, changed_ns: int, cache: DiskCache, sl
 
 
 def goes_on_alike(slot: Slot, saved: SavedSlot) -> bool:
-    start, following = saved.tokens[:TRIAL], saved.tokens[TRIAL : 2 * TRIAL]
-    slot.restore(saved)
-    slot.truncate(TRIAL)
-    theirs = slot.feed(following, TRIAL).copy()
-    slot.truncate(0)
-    ours = slot.feed(start + following, TRIAL)
-    slot.truncate(0)
+    if not (logits := logits_after(slot, saved)):
+        return False
+    theirs, ours = logits
     scored = np.isfinite(ours)  # a draft scores only part of its vocabulary
     return bool(np.std(theirs[scored] - ours[scored]) <= TOLERANCE * np.std(ours[scored]))
+
+
+def logits_after(slot: Slot, saved: SavedSlot) -> tuple[Logits, Logits] | None:
+    """Of a few tokens after its start, and after the model's own reading of that. None if it has another shape."""
+    start = saved.tokens[:TRIAL] if saved.can_be_cut else saved.tokens
+    following = saved.tokens[TRIAL : 2 * TRIAL] if saved.can_be_cut else saved.tokens[-1:]
+    if not 0 <= min(saved.tokens) <= max(saved.tokens) < slot.model.vocab_size:
+        return None
+    try:
+        slot.restore(saved)
+        if slot.tokens != saved.tokens or slot.saved_size() != saved.size:
+            return None
+        slot.truncate(len(start))
+        theirs = slot.feed(following, len(following)).copy()
+        slot.truncate(0)
+        slot.model.expect(saved.tokens)
+        return theirs, slot.feed(start + following, len(following)).copy()
+    finally:
+        slot.truncate(0)

@@ -18,9 +18,9 @@ def is_recurrent(model: int) -> bool:
 def traits_of(model: int, rollback_states: int = 0, on_our_kernels: bool = True) -> CacheTraits:
     """`rollback_states` are copies of a recurrent state, which only llama.cpp needs."""
     if not is_recurrent(model):
-        return CacheTraits(can_cut_anywhere=not llama_cpp.llama_model_n_swa(model))
+        return CacheTraits()
     name = ctypes.create_string_buffer(64)
     llama_cpp.llama_model_meta_val_str(model, b"general.architecture", name, len(name))
     if on_our_kernels and name.value.decode() not in STOCK_STATES:
-        return CacheTraits(can_cut_anywhere=False)
-    return CacheTraits(can_fork=False, max_rollback=rollback_states, can_cut_anywhere=False)
+        return CacheTraits()
+    return CacheTraits(can_fork=False, max_rollback=rollback_states)
