@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 from helpers import EIGHT, PLAIN, ask
+from helpers import logit_error as error
 from numpy.testing import assert_array_equal
 from tiny_models import FAMILIES, TOKENS
 
@@ -34,11 +35,6 @@ def logits_of(slot, *widths):
     while part := TEXT[len(rows) : len(rows) + next(widths)]:
         rows.extend(slot.feed(part, len(part)).copy())
     return np.array(rows)
-
-
-def error(logits, expected, quantile=0.9):
-    """At a quantile of the positions: a rare one may flip to another expert."""
-    return np.quantile(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1), quantile)
 
 
 def converted(path, file_type):

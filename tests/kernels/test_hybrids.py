@@ -164,7 +164,7 @@ def test_beside_other_requests_of_unequal_widths(witness, reference):
 def test_after_a_restored_checkpoint(witness, reference):
     sharer, restorer, slot = witness.slots[:3]
     witness.feed(slot, TEXT[:10], 3)  # its last three tokens are still in the log
-    slot.add_checkpoint()
+    slot.add_checkpoint(10)
     for start in (100, 200):
         witness.feed(slot, TEXT[start:][:6], 1)
     sharer.share(slot, slot.reach(12))
@@ -210,7 +210,7 @@ def run_at_random(witness, rng, steps):
                 slot.truncate(wanted)
                 assert slot.tokens == text[:length]
             case "checkpoint":
-                slot.add_checkpoint()
+                slot.add_checkpoint(max(0, len(text) - int(rng.integers(2))))
             case "share" if length:
                 other.share(slot, length)
                 assert other.tokens == text[:length]
