@@ -30,19 +30,33 @@ inline void prefetch_next(const Series<const float>& series, int row, int first,
         prefetch<3>(at(series, row), (series.stride + i) * sizeof(float));
 }
 
-// Some columns of a head, and what one step does to them. `ahead` is as large as the block, and will be needed next.
+// Some columns of a head.
 struct Block {
     const RecurrentHead& head;
     int column;
     float* scratch;
 };
 
+// Fetches one step's share of the next block, so that the memory is busy through all the steps.
+struct Ahead {
+    const float* next;
+    ptrdiff_t offset, pace;  // in bytes
+
+    // For each vector that the step reads.
+    void fetch(int vector) {
+        if (vector * kLanes % kLineFloats != 0) return;
+        prefetch<2>(next, offset);
+        offset += pace;
+    }
+};
+
+// What one step does to a block.
 struct Move {
     int row;
     float* entry;  // null if there is none, and so is `to`
     const float* from;
     float* to;
-    const float* ahead;
+    Ahead ahead;
 };
 
 // Lays the weights of a block's columns out as its state is.
@@ -61,20 +75,22 @@ struct Convolution : Block {
     void step(const Move& move) const {
         const int keys = head.keys, width = N * kLanes;
         const float* input = (move.row == kNone ? move.entry : at(head.value, move.row)) + column;
-        if (move.row != kNone) prefetch_next(head.value, move.row + 3, column, width);
-        repeat<N>([&](int n) {
-            const int lane = n * kLanes;
-            const Floats newest = load<Floats>(input + lane);
-            Floats sum = {};
-            for (int i = 0; i <= keys; i++) {
-                const Floats tap = i < keys ? load<Floats>(move.from + i * width + lane) : newest;
-                sum = fma(tap, load<Floats>(scratch + i * width + lane), sum);
-                if (move.to && i > 0) store(move.to + (i - 1) * width + lane, tap);
-            }
-            if (move.row == kNone) return;
-            store(at(head.out, move.row) + column + lane, sum);
-            if (move.entry) store(move.entry + column + lane, newest);
-        });
+        const float *const from = move.from, *const weights = scratch;
+        float* const to = move.to;
+        Floats sums[N] = {};
+        for (int i = 0; i <= keys; i++) {
+            const float* taps = i < keys ? from + i * width : input;
+            repeat<N>([&](int n) {
+                const Floats tap = load<Floats>(taps + n * kLanes);
+                sums[n] = fma(tap, load<Floats>(weights + i * width + n * kLanes), sums[n]);
+                if (to && i > 0) store(to + (i - 1) * width + n * kLanes, tap);
+            });
+        }
+        if (move.row == kNone) return;
+        prefetch_next(head.value, move.row + 3, column, width);
+        float* const out = at(head.out, move.row) + column;
+        repeat<N>([&](int n) { store(out + n * kLanes, sums[n]); });
+        if (move.entry) copy_floats(move.entry + column, input, width);
     }
 };
 
@@ -112,12 +128,13 @@ struct RankOne : Block {
     // Calls visit(key, vector, its new value) for the whole block.
     template <class Visit>
     void sweep(const Move& move, const float* decays, const float* key, const Floats (&delta)[N], Visit visit) const {
-        const float *from = move.from, *ahead = move.ahead;
+        const float* from = move.from;
+        Ahead ahead = move.ahead;
         for (int i = 0, keys = head.keys; i < keys; i++) {
             const Floats decay = splat(decays[i]), factor = splat(key[i]);
             repeat<N>([&](int n) {
                 const int index = (i * N + n) * kLanes;
-                if (n * kLanes % kLineFloats == 0) prefetch<2>(ahead, index * sizeof(float));
+                ahead.fetch(n);
                 visit(i, n, fma(factor, delta[n], load<Floats>(from + index) * decay));
             });
         }
@@ -168,9 +185,11 @@ struct DeltaNet : RankOne<N> {
         repeat<kLanes>([&](int lane) { overlap += products[lane]; });
 
         Floats recalled[N] = {}, answer[N] = {}, delta[N];
+        Ahead ahead = move.ahead;
         for (int i = 0; i < keys; i++) {
             const Floats k = splat(decayed_key[i]), q = splat(decayed_query[i]);
             repeat<N>([&](int n) {
+                ahead.fetch(n);
                 const Floats state = in_register(load<Floats>(move.from + (i * N + n) * kLanes));
                 recalled[n] = fma(state, k, recalled[n]);
                 answer[n] = fma(state, q, answer[n]);
@@ -315,9 +334,11 @@ EDGESPEC_LOOP void walk(const RecurrentHead& head, int column, const StateStep* 
     const auto copy = [&](int number) { return number == 0 ? own : scratch + (number - 1) * size; };
     const Layer<N> layer = {Block{head, column, scratch + kStateCopies * size}};
     layer.begin();
-    for (const StateStep* step = steps; step < steps + count; step++) {
-        layer.step({step->row, step->entry == kNone ? nullptr : at(head.log, step->entry), copy(step->from),
-                    step->to == kNone ? nullptr : copy(step->to), step == steps ? own + size : own});
+    const ptrdiff_t share = size * sizeof(float) / count, pace = (kLineFloats * sizeof(float) + count - 1) / count;
+    for (int i = 0; i < count; i++) {
+        const StateStep& step = steps[i];
+        layer.step({step.row, step.entry == kNone ? nullptr : at(head.log, step.entry), copy(step.from),
+                    step.to == kNone ? nullptr : copy(step.to), Ahead{own + size, i * share, pace}});
     }
 }
 

@@ -1,6 +1,30 @@
 #include "compute/recurrent_job.h"
 
 namespace edgespec {
+namespace {
+
+constexpr int kLineFloats = 16;
+constexpr int kNarrowRun = 16;  // steps
+
+void fetch(const float* first, size_t count) {
+    for (size_t i = 0; i < count; i += kLineFloats) __builtin_prefetch(first + i, 0, 2);
+}
+
+// What a head reads beside its state is too short for the CPU to foresee, and the weights have pushed it out of the
+// caches since the last pass. A long run takes long enough not to notice.
+void fetch_small_parts(const RecurrentLayer& layer, const RecurrentHead& head, const StateRun& run) {
+    if (run.count > kNarrowRun) return;
+    if (layer.kind == Recurrence::Convolution) {
+        fetch(head.weights, head.values * (head.keys + 1));
+        fetch(head.state, head.values * head.keys);
+    }
+    for (const StateStep* step = run.steps; step < run.steps + run.count; step++) {
+        if (step->entry != kNone)
+            fetch(head.log.first + step->entry * head.log.stride, layer.entry_floats() / layer.heads);
+    }
+}
+
+}  // namespace
 
 RecurrentHead RecurrentLayer::head(int number, float* state) const {
     RecurrentHead head = {};
@@ -38,6 +62,7 @@ void RecurrentJob::run(int item, float* scratch) const {
     head.rate = inputs_.rate.of(number);
     head.probe = inputs_.probe.of(number);
     head.out = inputs_.out.of(number);
+    if (number + 1 < layer_.heads) fetch_small_parts(layer_, layer_.head(number + 1, run.state), run);
     isa_.recur[int(layer_.kind)](head, run.steps, run.count, scratch);
 }
 
