@@ -63,7 +63,7 @@ class LlamaModel:
         with ExitStack() as resources:
             self.pool = pool or resources.enter_context(closing(ThreadPool(placement.threads)))
             with self.attached.loading():
-                self.model = load_model(self.path, model_params(placement), progress)
+                self.model = load_model(self.path, model_params(file, placement), progress)
                 resources.callback(llama_cpp.llama_model_free, self.model)
                 loaded = adapters.load(placement.adapters, self.model)
             self._batch = llama_cpp.llama_batch_init(placement.chunk, 0, SEQUENCES_OF_A_TOKEN)

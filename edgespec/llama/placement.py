@@ -57,9 +57,10 @@ class Placement:
         return bool(self.kernels) and not self.offloaded_layers
 
 
-def model_params(placement: Placement) -> Any:  # noqa: ANN401 - a ctypes structure
+def model_params(file: Header, placement: Placement) -> Any:  # noqa: ANN401 - a ctypes structure
     params = llama_cpp.llama_model_default_params()
-    params.n_gpu_layers, params.load_mtp = placement.offloaded_layers, placement.with_mtp
+    params.n_gpu_layers = placement.offloaded_layers
+    params.load_mtp = placement.with_mtp or head_formats.must_load_mtp(file)
     params.devices = as_list(placement.devices)
     if placement.kernels:
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # a mapped file would stay resident beside its copy

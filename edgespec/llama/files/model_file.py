@@ -15,6 +15,9 @@ from edgespec.llama.files.verdicts import verdict_on
 from edgespec.llama.heads import head_formats
 from edgespec.llama.tokens.vocabulary import Vocabulary
 
+# The ends of the names of tensors with which ggml aborts the process, if they have another type.
+ONLY_F32 = (".ssm_a", ".shortconv.conv.weight", *(f".ssm_conv1d{part}.weight" for part in ("", "_q", "_k", "_v")))
+
 
 def load_model(path: Path, params: Any, progress: Callable[[float], None] = lambda _: None) -> int:  # noqa: ANN401
     """Returns a llama_model, which the caller frees. `params` is a llama_model_params."""
@@ -57,7 +60,7 @@ class ModelFile(Header):
         if not is_head:  # some of a head's weights begin as zeros
             blanks.check(self)
         params = llama_cpp.llama_model_default_params()
-        params.vocab_only, params.load_mtp = not self.tensors, is_head
+        params.vocab_only, params.load_mtp = not self.tensors, is_head or head_formats.must_load_mtp(self)
         params.no_alloc, params.load_mode, params.use_extra_bufts = True, llama_cpp.LLAMA_LOAD_MODE_NONE, False
         params.devices = devices.as_list(())
         self.skeleton = load_model(self.path, params)  # a llama_model whose tensors have no memory
@@ -68,8 +71,10 @@ class ModelFile(Header):
             vocab = llama_cpp.llama_model_get_vocab(self.skeleton)
             if not llama_cpp.llama_vocab_type(vocab):
                 raise self._wrong_kind("a model without a vocabulary")
-            if self.tensors and not (verdict := verdict_on(self.architecture)).runs:
+            verdict = verdict_on(self.architecture)
+            if self.tensors and not verdict.runs:
                 raise EdgespecError(f"{path} cannot run ({self.architecture}): {verdict.cause}. Choose another model.")
+            self._check_recurrent_types()
         except BaseException:
             self.close()
             raise
@@ -86,6 +91,14 @@ class ModelFile(Header):
         model, self.skeleton = self.skeleton, 0
         if model:
             llama_cpp.llama_model_free(model)
+
+    def _check_recurrent_types(self) -> None:
+        for name, tensor in self.tensors.items():
+            if tensor.kind != "f32" and name.endswith(ONLY_F32):
+                raise EdgespecError(
+                    f"{self.path} cannot run: {name} is {tensor.kind}, and llama.cpp's recurrent layers need f32. "
+                    "Convert the model with llama.cpp's own tools, or download another file of it."
+                )
 
     def _wrong_kind(self, kind: str) -> EdgespecError:
         return EdgespecError(f"{self.path} is {kind} ({self.architecture}). Choose a chat or text-generation model.")

@@ -52,7 +52,7 @@ class HeadContext:
                     self._model: int = twin._model
                     self._attached.share_weights_of(twin._attached)
                 else:
-                    self._model = target.model if file.path == target.path else self._load(resources)
+                    self._model = target.model if file.path == target.path else self._load(file, resources)
                 self._attached.share_weights_of(target.attached)  # it may use the target's embeddings and output matrix
                 self._context, _ = make_context(file, self._model, params)
             resources.callback(llama_cpp.llama_free, self._context)
@@ -69,9 +69,9 @@ class HeadContext:
         with runtime.native_call():
             self._resources.close()
 
-    def _load(self, resources: ExitStack) -> int:
+    def _load(self, file: Header, resources: ExitStack) -> int:
         with_mtp = self.context_type == llama_cpp.LLAMA_CONTEXT_TYPE_MTP
-        model = load_model(self.path, model_params(replace(self.placement, with_mtp=with_mtp)))
+        model = load_model(self.path, model_params(file, replace(self.placement, with_mtp=with_mtp)))
         resources.callback(llama_cpp.llama_model_free, model)
         return model
 

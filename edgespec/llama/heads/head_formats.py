@@ -40,6 +40,13 @@ def is_mtp_file(file: Header) -> bool:
     return bool(file.count("nextn_predict_layers") and lacks_trunk)
 
 
+def must_load_mtp(file: Header) -> bool:
+    """llama.cpp can leave out the weights of a layer for MTP, but not their scales, which NVFP4 files have."""
+    layers = range(file.count("block_count") - file.count("nextn_predict_layers"), file.count("block_count"))
+    scales = (name.split(".")[1] for name in file.tensors if name.endswith((".scale", ".input_scale")))
+    return any(layer.isdecimal() and int(layer) in layers for layer in scales)
+
+
 def is_head(file: Header) -> bool:
     return file.architecture in (EAGLE, MEDUSA, DFLASH, ASSISTANT) or is_mtp_file(file)
 
