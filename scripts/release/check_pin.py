@@ -32,6 +32,43 @@ RELIED_ON = {
     ("src/llama-kv-cache.cpp", "llama_kv_cache::slot_info llama_kv_cache::find_slot("): "llama/cache/sequences.py",
     ("src/llama-kv-cache-iswa.cpp", "llama_kv_cache_iswa::llama_kv_cache_iswa("): "llama/cache/window.py",
     ("src/llama-cparams.h", "struct llama_cparams {"): "llama/cache/window.py",
+    ("src/llama-context.cpp", "void llama_context::sched_reserve("): "llama/context.py",
+    ("src/llama-model.cpp", "llama_model_base::nextn_flags_t llama_model_base::"): "llama/heads/head_formats.py",
+}
+# For recurrent layers: the memory that we stand in for, the nodes that we recognise, and the arithmetic that we redo.
+RECURRENT = {
+    "kernels/src/ggml/memory.cpp": {
+        "src/llama-memory.h": ["struct llama_memory_i {", "struct llama_memory_context_i {"],
+        "src/llama-memory-recurrent.cpp": [
+            "llama_memory_recurrent::llama_memory_recurrent(",
+            *(f"uint32_t llama_memory_recurrent_context::get_{name}(" for name in ("n_rs", "head")),
+            *(f"int32_t llama_memory_recurrent_context::{name}(" for name in ("get_rs_z", "s_copy")),
+        ],
+        "src/llama-memory-hybrid.cpp": ["llama_memory_context_ptr llama_memory_hybrid::init_batch("],
+        "src/llama-memory-hybrid-iswa.cpp": ["llama_memory_context_ptr llama_memory_hybrid_iswa::init_batch("],
+        "src/llama-graph.cpp": ["void llm_graph_input_rs::set_input(", "void llm_graph_input_mem_hybrid"],
+    },
+    "kernels/src/ggml/states.cpp": {
+        "src/llama-graph.cpp": ["ggml_tensor * llm_graph_context::build_rs("],
+        "src/models/delta-net-base.cpp": ["ggml_tensor * llm_build_delta_net_base::"],
+        "src/models/mamba-base.cpp": ["ggml_tensor * llm_build_mamba_base::"],
+        "ggml/src/ggml.c": [
+            f"struct ggml_tensor * ggml_{name}("
+            for name in ("ssm_conv", "ssm_scan", "gated_delta_net", "gated_linear_attn", "rwkv_wkv6", "rwkv_wkv7")
+        ],
+    },
+    "kernels/src/compute/recurrent.h": {
+        "ggml/src/ggml-cpu/ops.cpp": [
+            f"static void ggml_compute_forward_{name}("
+            for name in (
+                *("ssm_conv_f32", "ssm_scan_f32", "gated_delta_net_one_chunk"),
+                *("gla_f32", "rwkv_wkv6_f32", "rwkv_wkv7_f32"),
+            )
+        ],
+    },
+}
+RELIED_ON |= {
+    (file, start): user for user, files in RECURRENT.items() for file, starts in files.items() for start in starts
 }
 NAMED_ASSERTION = "static assertion failed: "  # in the compiler's output, before the name that check_abi.cpp gives
 # The files that name the release, and the one that names ggml's version.
@@ -83,7 +120,7 @@ def borrowed_operations(old: Path, new: Path) -> Iterator[str]:
 
 
 def missing_names(new: Path) -> set[str]:
-    ours = "".join(path.read_text("utf-8") for path in (ROOT / "edgespec/llama").glob("*.py"))
+    ours = "".join(path.read_text("utf-8") for path in (ROOT / "edgespec/llama").rglob("*.py"))
     bindings = set(re.findall(r"\w+", text_of(new.parent.parent, "llama_cpp/llama_cpp.py"))) | {
         "llama_cpp",
         "__version__",
