@@ -20,17 +20,7 @@ FLOATS = [Kind.F32, Kind.F16, Kind.BF16, Kind.F8_E4M3, Kind.I8]
 each_float = pytest.mark.parametrize("kind", FLOATS, ids=lambda kind: kind.name)
 each_kind = pytest.mark.parametrize("kind", HALVES, ids=lambda kind: kind.name)
 each_cache = pytest.mark.parametrize("kind", [Kind.F16, Kind.Q8_0], ids=lambda kind: kind.name)
-
-
-def with_marks(name):
-    return pytest.param(name, marks=[pytest.mark.extended] * kernel_driver.is_emulated(name))
-
-
-@pytest.fixture(scope="module", params=[*map(with_marks, kernel_driver.SETS)])
-def driver(request):
-    driver = kernel_driver.Driver(request.param)
-    yield driver
-    driver.close()
+driver = kernel_driver.driver
 
 
 def check_product(driver, kind, blocks, inputs, threads=1):

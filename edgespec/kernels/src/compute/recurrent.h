@@ -7,7 +7,7 @@
 // within one lane. So a token's result depends on the tokens before it alone, and not on which pass they were in.
 #pragma once
 
-#include "compute/attention.h"
+#include "compute/exponential.h"
 
 namespace edgespec {
 namespace {

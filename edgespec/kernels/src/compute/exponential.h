@@ -1,0 +1,21 @@
+// The exponential that attention and the recurrent layers share.
+#pragma once
+
+namespace edgespec {
+namespace {
+
+// e^x for x <= 0, to about 2 units in the last place; exactly 0 below e^-60, which keeps subnormals away.
+inline Floats exp_negative(Floats x) {
+    const Ints counts = ~(x < splat(-60.0f));
+    x = Floats(Ints(x) & counts);
+    const Floats shifted = fma(x, splat(1.44269504f), splat(12582912.0f));  // 1.5 * 2^23 rounds to an integer
+    const Floats power = shifted - 12582912.0f;
+    const Floats rest = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x));
+    Floats series = splat(1.0f / 720);
+    constexpr float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    repeat<6>([&](int i) { series = fma(series, rest, splat(terms[i])); });
+    return Floats(Ints(Words(series) + (Words(shifted) << 23)) & counts);
+}
+
+}  // namespace
+}  // namespace edgespec
