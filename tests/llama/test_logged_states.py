@@ -1,11 +1,13 @@
 """The books of recurrent states: the walk through a tree, a log that runs short, and the way back to llama.cpp's."""
 
+import signal
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny_models import TOKENS
 
-from edgespec.kernels.recurrent import LOG_ENTRIES, NONE, OWN
+from edgespec.kernels.recurrent import LOG_ENTRIES, NONE, OWN, RecurrentLayers
 from edgespec.llama.cache.logged_states import walk
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.placement import footprint, state_bytes
@@ -43,6 +45,17 @@ def test_a_log_that_runs_short_costs_idle_slots_their_rollback_and_nobody_a_bit(
     assert [slot.can_cut_to(20) for slot in slots].count(True) == LOG_ENTRIES // 40
     for slot in slots:
         assert_array_equal(slot.feed(TEXT[40:48], 8), plain[40:])
+
+
+def test_ctrl_c_while_an_idle_slots_log_is_emptied_leaves_that_slot_whole(tiny, load, kernels, monkeypatch):
+    idle, other, busy = load(path := tiny("qwen3.5"), kernels, slots=3).model.slots
+    idle.feed(TEXT[:41], 41)
+    other.feed(TEXT[:40], 40)
+    replay = RecurrentLayers.replay
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RecurrentLayers, "replay", lambda *given: replay(*given) or signal.raise_signal(signal.SIGINT))
+        busy.feed(TEXT[:40], 40)
+    assert_array_equal(idle.feed(TEXT[41:42], 1), load(path, kernels).feed(TEXT[:42], 1))
 
 
 def test_a_drafts_guesses_of_several_passes_can_be_taken_back(tiny, load, kernels):

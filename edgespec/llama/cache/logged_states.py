@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from edgespec.kernels.recurrent import LOG_ENTRIES, NONE, OWN, RecurrentLayers, Step
+from edgespec.llama import runtime
 from edgespec.llama.cache.states import new_buffer
 from edgespec.model import Feed
 
@@ -126,9 +127,9 @@ class LoggedStates:
         return sure
 
     def _fold(self, text: Text) -> None:
-        was_lost, text.is_lost = text.is_lost, True
-        self._layers.replay(self._state_of(text), text.logged)
-        text.folded, text.logged, text.is_lost = text.length, [], was_lost
+        with runtime.native_call():  # Ctrl-C must wait: the text may be an idle slot's, which nobody would settle
+            self._layers.replay(self._state_of(text), text.logged)
+            text.folded, text.logged = text.length, []
 
     def _state_of(self, text: Text) -> mmap.mmap:
         text.state = text.state or self._new_state()
