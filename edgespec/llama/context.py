@@ -109,10 +109,8 @@ class LlamaModel:
     def run(self, feeds: Sequence[Feed], cancelled: Callable[[], bool] | None = None) -> list[Logits]:
         rows, width = [feed.outputs + len(feed.branches) for feed in feeds], sum(feed.width for feed in feeds)
         assert sum(rows) <= MAX_OUTPUTS and 0 < width <= self.chunk
-        for slot in self.slots:
-            if slot.is_unsettled:
-                slot.settle()
         slots = [self.slots[feed.slot.number] for feed in feeds]
+        self._settle(slots)
         slots[0].free_window_cells(width)
         for slot in slots:
             slot.is_unsettled = True
@@ -181,6 +179,15 @@ class LlamaModel:
             LlamaSlot(self, number, self.context, self._sequences, window, trace, self.states)
             for number, trace in enumerate(traces)
         ]
+
+    def _settle(self, fed: list[LlamaSlot]) -> None:
+        """Settling a recurrent state may lose tokens. A slot that is about to be `fed` reads them again."""
+        held = [(slot, slot.tokens.copy()) for slot in fed if slot.is_unsettled]
+        for slot in self.slots:
+            if slot.is_unsettled:
+                slot.settle()
+        for slot, tokens in held:
+            slot.feed(tokens[len(slot.tokens) :], 0)
 
     def _decode(self, batch: list[BatchToken], cancelled: Callable[[], bool] | None) -> None:
         self._fill_batch(batch)

@@ -58,6 +58,19 @@ def test_ctrl_c_while_an_idle_slots_log_is_emptied_leaves_that_slot_whole(tiny, 
     assert_array_equal(idle.feed(TEXT[41:42], 1), load(path, kernels).feed(TEXT[:42], 1))
 
 
+def test_texts_go_on_unharmed_after_ctrl_c_in_a_pass_that_they_shared(tiny, load, kernels, monkeypatch):
+    model = load(path := tiny("qwen3.5"), kernels, slots=2).model
+    model.run([Feed(slot, TEXT[:20], 0) for slot in model.slots])
+    feeds, decode = [Feed(slot, TEXT[20:23], 1) for slot in model.slots], model._decode
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(model, "_decode", lambda *given: decode(*given) or signal.raise_signal(signal.SIGINT))
+        model.run(feeds)
+    expected = load(path, kernels).feed(TEXT[:23], 1)
+    for slot, logits in zip(model.slots, model.run(feeds), strict=True):
+        assert slot.tokens == TEXT[:23]
+        assert_array_equal(logits, expected)
+
+
 def test_a_drafts_guesses_of_several_passes_can_be_taken_back(tiny, load, kernels):
     slot = load(path := tiny("granite4-h"), kernels)
     slot.feed(TEXT[:20], 0)
