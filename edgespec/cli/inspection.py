@@ -84,10 +84,11 @@ def outlook(name: str, path: Path) -> Rows:
         return
     sizes = f"{memory.in_words(found.memory)} of the {memory.in_words(memory.available())} available"
     yield "runs here", " ".join([f"yes, in {sizes}, with a context of {found.context_size:,}.", *found.notices])
-    if found.states:
-        yield "states", f"that memory includes {found.states}; each further request adds a state and two checkpoints"
-    yield "kernels", found.kernels
     verdict = found.verdict
+    if found.states:
+        further = "; each further request adds a state and two checkpoints" * verdict.shares_passes
+        yield "states", f"that memory includes {found.states}{further}"
+    yield "kernels", found.kernels
     if verdict.has_guarantee:
         yield "guarantee", "the same text with and without speculation; `edgespec check` tests it"
     else:

@@ -95,6 +95,12 @@ def test_a_file_is_assessed_as_it_then_runs(tiny, family, kind, choice, is_exact
     assert bool(found.verdict.cause) != is_exact
 
 
+def test_inspect_speaks_of_further_states_only_if_there_can_be_any(tiny):
+    ours, stock = (dict(outlook("tiny", tiny(families.mamba2(1, 256, Scan(8, 2, 64, size))))) for size in (32, 24))
+    assert ours["states"].endswith("each further request adds a state and two checkpoints")
+    assert stock["states"].endswith("1 recurrent state and up to 6 checkpoints, of under 1 MB each")
+
+
 def test_inspect_gives_the_cause_of_each_no(tiny, tmp_path, monkeypatch):
     def said_after(measured):
         verdicts.DATA.write_text(json.dumps({"llama": measured | {"cause": "of this"}}))
