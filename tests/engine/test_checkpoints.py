@@ -185,6 +185,18 @@ def test_a_paused_reply_is_copied_only_when_its_slot_is_needed():
     assert is_right(paused) and engine.target.tokens_read - before == 10
 
 
+def test_a_paused_reply_keeps_its_state_when_another_request_continues_its_text():
+    engine = hybrid(2)
+    engine.scheduler.add(paused := request_for(engine, text_of(200), 60))
+    step_until(engine, lambda: paused.stats.rounds == 50)
+    paused.unseen_rounds = 100
+    assert read(engine, paused.text + text_of(40)) == 41
+    engine.run_together([request_for(engine, text_of(200, seed)) for seed in (2, 3)])
+    before, paused.unseen_rounds = engine.target.tokens_read, None
+    step_until(engine, lambda: paused.is_over)
+    assert is_right(paused) and engine.target.tokens_read - before == 10
+
+
 def test_a_file_with_any_bit_of_its_table_or_checkpoints_flipped_heals(tmp_path):
     def read_after_a_restart():
         engine = hybrid(1, disk=in_folder(tmp_path, notices.append))

@@ -192,9 +192,9 @@ class PrefixCache:
         shared, cached = in_common(source, text, scope), reusable(source, text, scope)
         entry = resumed or self._best_copy(text, scope, cached, promised)
         forks = {self._longest_shared(text[:-1], scope)} if source.has_state else set()
-        is_retry = shared == len(text) and source not in self._awaited
-        if not entry and source in self._idle and (is_retry or len(source.tokens) - cached < WORTH_A_COPY):
-            slot = source  # it loses little
+        loses_little = shared == len(text) or len(source.tokens) - cached < WORTH_A_COPY
+        if not entry and loses_little and source in self._idle and source not in self._awaited:
+            slot = source
         else:
             slot = min(self._idle, key=lambda slot: (bool(slot.tokens), slot in self._awaited, slot is source))
             self._save(slot, entry)
