@@ -8,11 +8,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+from gguf import GGMLQuantizationType as Kind
 from surface import surface
 
 from edgespec import Message
 from edgespec.cli.chat import saved
+from edgespec.machine import cpu
 from edgespec.planner.cost_cache import CostCache
+from edgespec.store.catalog import home
 
 HERE = Path(__file__).parent
 # Lines of the surface that were changed on purpose. CHANGELOG.md has the upgrade step for each.
@@ -43,6 +46,25 @@ def test_a_trained_head_still_drafts(cli, tiny, kernels):
     plain = json.loads(cli(*command, "--spec", "off").stdout)
     drafted = json.loads(cli(*command, "--draft", HERE / "medusa.gguf", "--draft-length", 1).stdout)
     assert drafted["tokens"] == plain["tokens"] and drafted["stats"]["accepted"] > 3
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "choice", "still_hold"),
+    [
+        ("llama", Kind.Q8_0, "auto", True),
+        ("llama", Kind.TQ2_0, "auto", False),
+        ("hybrid", Kind.Q8_0, "auto", False),
+        ("hybrid", Kind.TQ2_0, "stock", True),
+    ],
+)
+def test_costs_are_kept_unless_the_kernels_have_changed(tiny, engine, kernels, family, kind, choice, still_hold):
+    path, settings = tiny(family, kind=kind), {"kernels": choice, "threads": 1}
+    target, file = engine(path, **settings).models.target, path.stat()
+    released = target.kernels, 1, "f16", (0, []), target.placement.common_tokens, ()
+    cache = CostCache(home() / "costs", (cpu.identity(), str(path.resolve()), file.st_size, file.st_mtime_ns, released))
+    cache._path.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(HERE / "costs.json", cache._path)
+    assert bool(engine(path, **settings).models.planner.experience.costs["target"].curves) == still_hold
 
 
 def test_a_cost_cache_is_read(tmp_path):

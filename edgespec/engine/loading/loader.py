@@ -1,7 +1,7 @@
 """Loads a target and its drafters, as the memory plan says."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Literal
@@ -36,14 +36,25 @@ from edgespec.store.digests import WeightFiles
 from edgespec.store.model_files import open_model
 
 DRAFT_SHARE = 0.2  # of the memory for saved prefixes
+# Costs hold only for the kernels that they were measured on, and the planner seldom retries a width that it believes
+# to be dear. So a type of weights gets a new revision when its kernels change speed. Those not named are at 1.
+KERNEL_REVISIONS = {
+    **dict.fromkeys(("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"), 2),
+    **dict.fromkeys(("tq1_0", "tq2_0", "q1_0", "q2_0", "nvfp4", "f8_e4m3"), 2),
+}
+OWN_STATES = "edgespec's states"  # in an identity
 
 
-def cost_cache_of(model: Runner) -> CostCache:
+def cost_cache_of(model: Runner, weight_types: Collection[str]) -> CostCache:
     file, placement = model.path.stat(), model.placement
     offload = placement.offloaded_layers, [device.description for device in placement.devices]
     settings = model.kernels, placement.threads, placement.cache_type, offload, placement.common_tokens, placement.taps
-    identity = cpu.identity(), str(model.path.resolve()), file.st_size, file.st_mtime_ns, settings
-    return CostCache(home() / "costs", identity)
+    identity: list[object] = [cpu.identity(), str(model.path.resolve()), file.st_size, file.st_mtime_ns, settings]
+    if model.kernels != "stock":
+        identity += [(kind, revision) for kind, revision in KERNEL_REVISIONS.items() if kind in weight_types]
+    if isinstance(model, LlamaModel) and has_own_states(model):
+        identity.append(OWN_STATES)
+    return CostCache(home() / "costs", tuple(identity))
 
 
 def identity_of(model: LlamaModel, digests: list[bytes]) -> object:
@@ -51,7 +62,7 @@ def identity_of(model: LlamaModel, digests: list[bytes]) -> object:
     placement, scales = model.placement, [float(scale) for _, scale in model.placement.adapters]
     settings = placement.cache_type, placement.taps, placement.offloaded_layers, placement.mapped, model.rotates_long
     identity = digests, scales, LLAMA_CPP_VERSION, model.kernels, model.arithmetic, settings
-    return (*identity, "edgespec's states") if has_own_states(model) else identity
+    return (*identity, OWN_STATES) if has_own_states(model) else identity
 
 
 class Models:
@@ -146,7 +157,8 @@ class Models:
         self.planner = Planner(Experience())
         self._load_costs(TARGET, self.target, self.file, resources)
         for drafter, runner in loaded:
-            self._load_costs(drafter.name, runner, draft_file if runner is self.draft else None, resources)
+            file = draft_file if draft_file and runner.path == draft_file.path else self.file
+            self._load_costs(drafter.name, runner, file, resources)
 
     def _disk_cache(self, model: LlamaModel, files: WeightFiles) -> DiskCache | None:
         if (folder := self._loading.cache_dir) is None:
@@ -160,9 +172,9 @@ class Models:
         cache.make_room(0)
         return cache
 
-    def _load_costs(self, name: str, runner: Runner, file: Header | None, resources: ExitStack) -> None:
-        """`file` is None for a head."""
-        cache, prior = cost_cache_of(runner), prior_of(file.size_read) if file else DENSE
+    def _load_costs(self, name: str, runner: Runner, file: Header, resources: ExitStack) -> None:
+        cache = cost_cache_of(runner, file.weight_types)
+        prior = prior_of(file.size_read) if isinstance(runner, LlamaModel) else DENSE  # or else it is a head
         self.planner.experience.costs[name] = costs = cache.load(prior)
         resources.callback(cache.save, costs)
 
