@@ -14,6 +14,8 @@ from tiny_models import TOKENS
 from edgespec import Message, Sampling, Speculation
 from edgespec.engine.stream import Multiplexer
 from edgespec.model import shared_length
+from scripts.standins import families
+from scripts.standins.layers import Scan
 
 SLACK = 64  # tokens that may be read beyond those that are new
 # As Qwen's, it opens the reasoning, and shows that only for the replies since the last question.
@@ -168,6 +170,14 @@ def test_a_hybrid_draft_reads_only_what_is_new_too(tiny, engine, kernels, monkey
         read.clear()
         ask(model, later, Speculation(draft_length=2), max_tokens=4, logit_bias=NO_END)
         assert read[0] >= shared_length(model.encode(messages), model.encode(later)) - SLACK, case
+
+
+def test_only_a_target_with_the_states_of_llama_cpp_gets_a_notice(tiny, engine, kernels, notices):
+    """A draft's rounding cannot change the text."""
+    odd = tiny(families.mamba2(1, 256, Scan(8, 2, 64, 24)))
+    assert not engine(tiny(), odd, threads=1).models.draft.cache.can_fork and not notices
+    engine(odd, threads=1)
+    assert any("llama.cpp runs those" in notice for notice in notices)
 
 
 def test_a_file_in_the_layout_of_llama_cpp_is_never_loaded_as_ours_or_the_reverse(tiny, tmp_path, kernels, monkeypatch):
