@@ -45,8 +45,7 @@ def differing_widths(slot: Slot, tokens: list[int], context: int, widths: tuple[
     """The widths at which a pass after `context` tokens differs from one-token passes, in the rows that it can give."""
     slot.truncate(0)
     slot.feed(tokens[:context], 0)
-    if slot.model.cache.max_rollback is not None:
-        slot.checkpoint()  # a recurrent state cannot be cut back otherwise
+    slot.checkpoint()  # a recurrent state cannot be cut back otherwise
     following = tokens[context : context + max(widths)]
     expected = [digests(slot.feed([token], 1))[0] for token in following]
     differing = []

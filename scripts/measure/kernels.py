@@ -116,8 +116,7 @@ def main() -> None:
         for name, choice in {"ours": kernels, **({} if args.no_stock else {"stock": None})}.items():
             slot = LlamaModel(file, Placement(size, args.threads, choice, args.cache_type, chunk=args.chunk)).slots[0]
             slot.feed(list(itertools.islice(itertools.cycle(text), args.context)), 0)
-            if slot.model.cache.max_rollback is not None:
-                slot.checkpoint()  # a recurrent state cannot be cut back otherwise
+            slot.checkpoint()  # a recurrent state cannot be cut back otherwise
             for label, shape in passes.items():
                 probes[name, label] = timer(slot, text, *shape)
         work = Work(file, slot.saved_size())  # llama.cpp saves only the cells that the next token sees
