@@ -105,6 +105,5 @@ class Admission:
     def _fits(self, request: Request) -> bool:
         if request.runs_alone or self.running[0].runs_alone:
             return False
-        is_copied = request in self.saved and self.saved[request].saved  # a copy shares no cells
-        needed = len(request.text) if is_copied else self._cache.cells_needed(request.text, request.scope)
+        needed = self._cache.cells_needed(request.text, request.scope, self.saved.get(request))
         return needed + HEADROOM * (len(self.running) + 1) <= self.spare_cells

@@ -185,16 +185,34 @@ def test_a_paused_reply_is_copied_only_when_its_slot_is_needed():
     assert is_right(paused) and engine.target.tokens_read - before == 10
 
 
-def test_a_paused_reply_keeps_its_state_when_another_request_continues_its_text():
+@pytest.mark.parametrize("others", [1, 2])
+def test_a_paused_reply_keeps_its_state_when_other_requests_continue_its_text(others):
     engine = hybrid(2)
     engine.scheduler.add(paused := request_for(engine, text_of(200), 60))
     step_until(engine, lambda: paused.stats.rounds == 50)
     paused.unseen_rounds = 100
-    assert read(engine, paused.text + text_of(40)) == 41
+    engine.run_together(followers := [request_for(engine, paused.text + text_of(40, n), 9) for n in range(others)])
+    assert all(map(is_right, followers)) and followers[0].stats.prompt_tokens_read == 41
     engine.run_together([request_for(engine, text_of(200, seed)) for seed in (2, 3)])
     before, paused.unseen_rounds = engine.target.tokens_read, None
     step_until(engine, lambda: paused.is_over)
     assert is_right(paused) and engine.target.tokens_read - before == 10
+
+
+def test_a_paused_reply_shares_cells_again_if_a_slot_has_nearly_all_its_text():
+    engine = hybrid(2)
+    engine.scheduler.add(paused := request_for(engine, text_of(200), 60))
+    step_until(engine, lambda: paused.stats.rounds == 5)
+    paused.unseen_rounds = 100
+    engine.scheduler.add(twin := request_for(engine, text_of(200), 200))
+    step_until(engine, lambda: twin.stats.rounds == 1)
+    read(engine, text_of(200, 1))
+    assert engine.scheduler.admission.saved[paused].saved
+    paused.unseen_rounds = None
+    step_until(engine, lambda: paused.stats.rounds == 6)
+    assert paused.slot.cells[:150] == twin.slot.cells[:150]
+    step_until(engine, lambda: paused.is_over)
+    assert is_right(paused)
 
 
 def test_a_file_with_any_bit_of_its_table_or_checkpoints_flipped_heals(tmp_path):

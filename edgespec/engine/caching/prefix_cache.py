@@ -66,11 +66,13 @@ class PrefixCache:
     def busy(self) -> list[Slot]:
         return [slot for slot in self.model.slots if slot not in self._idle]
 
-    def cells_needed(self, text: list[int], scope: CacheScope) -> int:
+    def cells_needed(self, text: list[int], scope: CacheScope, resumption: Resumption | None = None) -> int:
         """Beyond those of the busy slots."""
         source = self._best_source(text, scope)
+        if self._copy_to_resume(resumption, cached := reusable(source, text, scope)):
+            return len(text)
         in_use = max((shared_cells(source.cells, slot.cells) for slot in self.busy), default=0)
-        return len(text) - min(reusable(source, text, scope), in_use)
+        return len(text) - min(cached, in_use)
 
     def acquire(
         self,
@@ -91,7 +93,7 @@ class PrefixCache:
             own.scope = scope
             self._idle.remove(own)
             return own
-        slot = self._fill(text, scope, promised, resumption.saved if resumption else None)
+        slot = self._fill(text, scope, promised, resumption)
         slot.places = places
         if slot.has_state:
             slot.places = places or [len(text) - 1]
@@ -186,11 +188,11 @@ class PrefixCache:
         if self._disk:
             self._disk.close(self._idle)
 
-    def _fill(self, text: list[int], scope: CacheScope, promised: int, resumed: SavedSlot | None) -> Slot:
+    def _fill(self, text: list[int], scope: CacheScope, promised: int, resumption: Resumption | None) -> Slot:
         """Takes an idle slot, and gives it the longest prefix of the text from a slot, a saved copy or a file."""
         source = self._best_source(text, scope)
         shared, cached = in_common(source, text, scope), reusable(source, text, scope)
-        entry = resumed or self._best_copy(text, scope, cached, promised)
+        entry = self._copy_to_resume(resumption, cached) or self._best_copy(text, scope, cached, promised)
         forks = {self._longest_shared(text[:-1], scope)} if source.has_state else set()
         loses_little = shared == len(text) or len(source.tokens) - cached < WORTH_A_COPY
         if not entry and loses_little and source in self._idle and source not in self._awaited:
@@ -209,6 +211,12 @@ class PrefixCache:
             slot.share(source, cached)
         self._idle.remove(slot)
         return slot
+
+    def _copy_to_resume(self, resumption: Resumption | None, cached: int) -> SavedSlot | None:
+        """A copy shares no cells, so among several slots it is passed over if nearly all of it is `cached` anyway."""
+        if not (saved := resumption.saved if resumption else None):
+            return None
+        return saved if len(self.model.slots) == 1 or len(saved.tokens) - cached >= WORTH_A_COPY else None
 
     def _best_copy(self, text: list[int], scope: CacheScope, cached: int, promised: int) -> SavedSlot | None:
         if not (scope.reuses and (self.saved.entries or self._disk)):
@@ -234,13 +242,16 @@ class PrefixCache:
         return max([*reversed(self._idle), *self.busy], key=lambda slot: reusable(slot, text, scope))
 
     def _save(self, slot: Slot, sparing: SavedSlot | None) -> None:
-        """Unless other slots hold nearly all of it, or the copy would hold up running requests for long."""
-        shared = {other: shared_cells(slot.cells, other.cells) for other in self.model.slots if other is not slot}
-        if len(slot.tokens) - max((other.reach(length) for other, length in shared.items()), default=0) < WORTH_A_COPY:
+        """Unless other slots hold nearly all of it, or the copy would hold up running requests for long.
+
+        An awaited one is saved in either case: those slots may change, and reading it again would take longer.
+        """
+        if resumption := self._awaited.get(slot):
+            resumption.saved = copy_of(slot) if len(slot.tokens) >= WORTH_A_COPY else None
             return
-        if resumption := self._awaited.get(slot):  # reading it all again would hold them up for longer
-            resumption.saved = copy_of(slot)
-        elif self._may_copy(slot):
+        shared = {other: shared_cells(slot.cells, other.cells) for other in self.model.slots if other is not slot}
+        held = max((other.reach(length) for other, length in shared.items()), default=0)
+        if len(slot.tokens) - held >= WORTH_A_COPY and self._may_copy(slot):
             self.saved.save(slot, sparing)
 
     def _may_copy(self, slot: Slot) -> bool:
