@@ -217,9 +217,13 @@ def test_each_request_gets_its_lone_bits_whatever_arrives_leaves_or_is_preempted
         start = rng.choice([[], [], prompt, whole, whole[: rng.randint(0, len(whole))]])[:150]
         return start + rng.choices(range(5, len(TOKENS)), k=rng.randint(0, 20) if start else rng.randint(50, 100))
 
+    def wants_more():
+        """Whether cells run out depends on the pieces of prompts, and so on the machine's speed."""
+        return len(started) < (10 if model.scheduler.admission.preemptions else 100)
+
     with Multiplexer() as reader:
-        while len(started) < 10 or reader.streams:
-            if len(started) < 10 and len(reader.streams) < 4 and rng.random() < 0.3:
+        while wants_more() or reader.streams:
+            if wants_more() and len(reader.streams) < 4 and rng.random() < 0.3:
                 bias = dict.fromkeys(range(20, 23), 20)  # so that guesses come true
                 sampling = Sampling(
                     temperature=0.8, seed=seed, max_tokens=rng.randint(20, 60), logit_bias=bias, logprobs=0
