@@ -133,13 +133,14 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--models", nargs="+", choices=TWINS, default=list(TWINS))
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=list(MEASURES))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--prefill-rounds", type=int, default=3, help="the first ones, since it takes longest")
     parser.add_argument("--prompt", type=int, default=512, help="tokens")
     parser.add_argument("--tokens", type=int, default=48, help="of a reply")
     parser.add_argument("--threads", type=int, default=cpu.usable_cores())
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     args = parser.parse_args()
-    if args.rounds < 1 or args.prompt < 32 or args.tokens < TIMED_PASSES:
+    if min(args.rounds, args.prefill_rounds) < 1 or args.prompt < 32 or args.tokens < TIMED_PASSES:
         parser.error(f"Give at least 1 round, a prompt of 32 tokens, and a reply of {TIMED_PASSES}.")
     return args
 
@@ -151,11 +152,13 @@ def main() -> None:
         with ExitStack() as resources:
             pair = [Entrant(name, path, args, resources) for name, path in paths.items()]
             for turn in range(args.rounds):
-                run_round(pair, args.measures, is_backwards=turn % 2 == 1)
+                measures = [one for one in args.measures if one != "prefill" or turn < args.prefill_rounds]
+                run_round(pair, measures, is_backwards=turn % 2 == 1)
             figures += figure_rows(*pair)
             facts += [facts_row(entrant, args.measures) for entrant in pair]
             kept_texts &= all(entrant.ours.kept_its_text for entrant in pair)
-    print(f"Medians of {args.rounds} rounds on {args.threads} threads. Speeds are in tokens a second.\n")
+    rounds = f"{args.rounds} rounds, and at most {args.prefill_rounds} of prefill"
+    print(f"Medians of {rounds}, on {args.threads} threads. Speeds are in tokens a second.\n")
     print(markdown(["Hybrid and twin", "Measure", "Hybrid", "Twin", "Hybrid over twin (range)"], figures), end="\n\n")
     memory = [f"MiB of states, {guesses}" for guesses in ("1 guess", f"{MAX_DRAFT_LENGTH} guesses")]
     print(markdown(["Stand-in", "Slots", "Tokens a pass, guessed", "The same text", *memory], facts))
