@@ -228,6 +228,9 @@ class SlotPool(Protocol):
 
     model: Model
 
+    def longest_shared(self, text: list[int], scope: CacheScope) -> int:
+        """With any cached text that the scope allows."""
+
     def acquire(self, text: list[int], scope: CacheScope, *, places: Sequence[int] = ()) -> Slot | None: ...
 
     def release(self, slot: Slot) -> None:

@@ -34,6 +34,14 @@ class Question(NamedTuple):
     companions: tuple[Path, ...] = ()  # further nodes of the tree that are worth a place in the same step
 
 
+class Window(NamedTuple):
+    """A part of a text that a drafter could guess from."""
+
+    dropped: int  # tokens that it would leave out
+    seen: int
+    unread: int  # of those that it would see
+
+
 class Drafter(ABC):
     """The planner grows a tree one node at a time, and asks each drafter what may follow the node.
 
@@ -88,6 +96,17 @@ class Drafter(ABC):
         than one of a single token.
         """
         return 0
+
+    def windows(self, text: list[int]) -> Sequence[Window]:
+        """For the planner to choose from. One that need not read all of a text offers some as the text grows."""
+        return ()
+
+    def use_window(self, text: list[int], window: Window) -> None:  # noqa: B027 - for one that offers windows
+        """One that it has just offered. A drafter that is never told must go by the text alone."""
+
+    def seen(self, text: list[int]) -> int:
+        """How many tokens of the text a step attends to."""
+        return len(text)
 
     def unread(self, text: list[int], path: Path) -> int | None:
         """How many tokens `guess` would have to read first: 0 if it knows its answer, and None if it has none."""

@@ -30,6 +30,7 @@ class Bridge(DraftModel):
         super().__init__(pool, len(vocabularies.target.pieces), size)
 
     def follow(self, prompt: Prompt) -> None:
+        self._runner.begin(())  # the prompt's places count the target's tokens
         self._prompt = prompt
         self._own: Retokenizer | None = None
         self._start = self._read = 0  # of the target's tokens: where the text that is retokenised begins, and ends
@@ -71,14 +72,21 @@ class Bridge(DraftModel):
         is_worth_a_step = chance * margin >= (AFTER_A_WORD if spelled[-1:].isalpha() else AFTER_A_SIGN)
         return [*history[:-1], *tokens] if is_worth_a_step and target.followers(spelled) else None
 
+    def _own_text(self, text: list[int]) -> list[int]:
+        return self._retokenized(text).settled
+
     def _history(self, text: list[int], path: Path) -> list[int]:
+        own, pieces = self._retokenized(text), self._vocabularies.target.pieces
+        return self._runner.follow(own.settled) + own.rest(b"".join([pieces[token] for token in path]))
+
+    def _retokenized(self, text: list[int]) -> Retokenizer:
         pieces = self._vocabularies.target.pieces
         own = self._own = self._own or self._begin()
         if self._read < len(text):
             unread, self._own = text[self._read :], None  # after an interrupt, it begins again
             own.extend(b"".join([pieces[token] for token in unread]))
             self._own, self._read = own, len(text)
-        return self._runner.follow(own.settled) + own.rest(b"".join([pieces[token] for token in path]))
+        return own
 
     def _begin(self) -> Retokenizer:
         """Without messages, or a template that takes them, the draft reads the target's prompt as text."""

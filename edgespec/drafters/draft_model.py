@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 
 from edgespec.chat.prompt import Prompt
-from edgespec.drafters.base import Drafter, Guesses, Path, Question, guesses_from
+from edgespec.drafters.base import Drafter, Guesses, Path, Question, Window, guesses_from
 from edgespec.drafters.draft_runner import DraftRunner
 from edgespec.drafters.ngrams import NGrams
 from edgespec.model import UNSALTED, Slot, SlotPool
@@ -30,7 +30,7 @@ class DraftModel(Drafter):
         return own
 
     def follow(self, prompt: Prompt) -> None:
-        self._runner.places = prompt.checkpoints
+        self._runner.begin(prompt.checkpoints)
 
     def release(self, text: list[int]) -> None:
         self._runner.release()
@@ -52,6 +52,16 @@ class DraftModel(Drafter):
                 histories.append((drafter._runner, history))
         return DraftRunner.step(histories, width)
 
+    def windows(self, text: list[int]) -> Sequence[Window]:
+        return self._runner.windows(self._own_text(text))
+
+    def use_window(self, text: list[int], window: Window) -> None:
+        self._runner.view.choose(window.dropped, len(self._own_text(text)))
+
+    def seen(self, text: list[int]) -> int:
+        length = len(self._own_text(text))
+        return length - self._runner.view.dropped(length)
+
     def unread(self, text: list[int], path: Path) -> int | None:
         return self._runner.unread(self._history(text, path))
 
@@ -71,6 +81,10 @@ class DraftModel(Drafter):
         """The history that the draft model must score next, before it can answer."""
         history = self._history(question.text, question.path)
         return None if self._runner.rows_after(history) else history
+
+    def _own_text(self, text: list[int]) -> list[int]:
+        """The committed text in the draft's tokens, as far as those are settled."""
+        return text
 
     def _history(self, text: list[int], path: Path) -> list[int]:
         """In the draft's tokens."""

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from edgespec.drafters.base import Window
+from edgespec.drafters.draft_view import DraftView
 from edgespec.drafters.ngrams import NGrams
 from edgespec.model import MAX_OUTPUTS, CacheScope, Feed, Logits, Slot, SlotPool, rewind, shared_length
 from edgespec.sampling.sampler import Ranking
 
-WINDOW = 2048  # tokens that a draft sees, at most. With more, its KV cache would outweigh a small model's weights
-KEPT_START = 1 / 16  # of the window, for the start of the text, where the instructions tend to be
-MARGIN = 96  # tokens of its context that are left for guesses
-LARGEST_CONTEXT = WINDOW + MARGIN
+LASTING = 0.25  # a window must have room to grow by this share of what is read for it
 REMEMBERED = 12  # rows
 UNSURE_END = 3  # tokens of a committed text that may still change, if they were translated from another vocabulary
 
@@ -34,16 +33,30 @@ class DraftRunner:
         self._slot: Slot | None = None
         self._rows: dict[int, Row] = {}  # by the label of the last token's cell
         self._committed: list[int] = []  # the start of each history
-        self._gap = range(0)  # of the text, that it leaves out
-        self.places: Sequence[int] = ()  # as those of a slot, in the whole text
+        self._dropped = 0  # tokens of the text, that this leaves out
+        self.begin(())
+
+    def begin(self, places: Sequence[int]) -> None:
+        """A new text. `places` are as those of a slot, in the whole text."""
+        self.view, self._places = DraftView(self._model.context_size), places
+
+    def windows(self, text: list[int]) -> list[Window]:
+        """Before it has a slot, it counts on what earlier requests have left in the pool."""
+        windows = []
+        for dropped in self.view.choices(len(text)):
+            seen, slot = self.view.of(text, dropped), self._slot
+            read = (
+                slot.reach(shared_length(slot.tokens, seen)) if slot else self._pool.longest_shared(seen, self._scope)
+            )
+            if len(seen) + LASTING * (len(seen) - read) <= self.view.longest:
+                windows.append(Window(dropped, len(seen), len(seen) - read))
+        return windows
 
     def follow(self, text: list[int]) -> list[int]:
-        """What it sees of a committed text. The middle of a long one is dropped, half a window at a time."""
-        context = self._model.context_size
-        window = min(WINDOW, context - min(MARGIN, context // 4))
-        start, step = int(KEPT_START * window), max(1, window // 2)
-        dropped = step * -(-max(0, len(text) - window) // step)
-        self._committed, self._gap = text[:start] + text[start + dropped :], range(start, start + dropped)
+        """What it sees of a committed text."""
+        if (dropped := self.view.dropped(len(text))) != self._dropped and self._slot and self._places:
+            self._slot.places = self.view.places(self._places, dropped)
+        self._committed, self._dropped = self.view.of(text, dropped), dropped
         return self._committed
 
     def rows_after(self, history: list[int]) -> list[Row] | None:
@@ -108,7 +121,7 @@ class DraftRunner:
         if not 0 < len(history) <= self._model.context_size:
             return None
         if not self._slot:
-            places = [max(min(place, self._gap.start), place - len(self._gap)) for place in self.places]
+            places = self.view.places(self._places, self._dropped)
             self._slot = self._pool.acquire(history, self._scope, places=places)
             if self._slot:
                 rewind(self._slot, history)  # a slot that cannot be cut there loses more, and `unread` must count that

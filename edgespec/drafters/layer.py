@@ -6,6 +6,7 @@ from contextlib import closing
 from edgespec.drafters.base import Drafter, Guesses, Path, Question, guesses_from
 from edgespec.drafters.source import Loaded, Source
 from edgespec.llama.heads.layer_head import LayerHead, Output, Reading, Step
+from edgespec.llama.heads.pairs import seen_of
 from edgespec.model import Slot
 from edgespec.sampling.sampler import Sampler
 
@@ -73,6 +74,9 @@ class LayerDrafter(Drafter):
                 steps += [(drafter, step) for step in drafter._next_steps(question.path, question.companions)]
         self._run(steps)
         return len(steps)
+
+    def seen(self, text: list[int]) -> int:
+        return seen_of(text)
 
     def unread(self, text: list[int], path: Path) -> int | None:
         if not self._follow(text):

@@ -23,6 +23,7 @@ from edgespec.drafters.base import Drafter
 from edgespec.planner.acceptance import Candidate
 from edgespec.planner.costs import MAX_WIDTH, Curve
 from edgespec.planner.draft_steps import DraftStepper
+from edgespec.planner.draft_window import best_window
 from edgespec.planner.draft_worth import DraftPrices, Waiting, steps_worth_taking, with_companions
 from edgespec.planner.experience import TARGET, Experience
 from edgespec.planner.rebuilds import Shape
@@ -158,24 +159,31 @@ class Allocator:
 
     def _consult(self, name: str, among: list[tuple[Tip, Drafter]]) -> None:
         """Adds a costly drafter's guesses, where they are expected to be worth their time."""
-        costs = self._experience.costs[name]
-        own = costs.curve(sum(len(tip.tree.round.text) for tip, _ in among))
-        scores_trees = among[0][1].nodes_in_a_step > 1  # and so has better uses for a wide step than padding
-        padded = own.cheap_width(costs.rebuilds.seconds) if own and len(among) == 1 and not scores_trees else 0
-        # Until it has been timed, a drafter costs what the target would at its size.
-        curve, rate = (own, self._rate) if own else (self.curve, self._rate * among[0][1].size)
-        prices = DraftPrices(costs, curve, rate, padded, self._experience.hit_rates[name].value, self._price())
+        for tip, drafter in among:
+            round = tip.tree.round
+            if tip.node is round.root and (windows := drafter.windows(round.text)):
+                drafter.use_window(round.text, best_window(windows, round, self._draft_prices(name, [(tip, drafter)])))
+        prices = self._draft_prices(name, among)
         if not (steps := steps_worth_taking(among, prices)):
             return
-        if scores_trees:
+        if among[0][1].nodes_in_a_step > 1:
             steps = with_companions(steps, self._waiting(), prices)
-        answers = self.stepper.ask(steps, costs, padded)
+        answers = self.stepper.ask(steps, prices.costs, prices.padded)
         for tip, _ in among:
             if guesses := answers.get(tip.tree.round):
                 forecast = tip.tree.forecasts[tip.node]
                 forecast.offers = {name: guesses, **forecast.offers}
                 forecast.candidates = self._experience.calibration.merge(forecast.offers)
                 forecast.consulted.append(name)
+
+    def _draft_prices(self, name: str, among: list[tuple[Tip, Drafter]]) -> DraftPrices:
+        costs = self._experience.costs[name]
+        own = costs.curve(sum(drafter.seen(tip.tree.round.text) for tip, drafter in among))
+        scores_trees = among[0][1].nodes_in_a_step > 1  # and so has better uses for a wide step than padding
+        padded = own.cheap_width(costs.rebuilds.seconds) if own and len(among) == 1 and not scores_trees else 0
+        # Until it has been timed, a drafter costs what the target would at its size.
+        curve, rate = (own, self._rate) if own else (self.curve, self._rate * among[0][1].size)
+        return DraftPrices(costs, curve, rate, padded, self._experience.hit_rates[name].value, self._price())
 
     def _waiting(self) -> list[Waiting]:
         """The offers that are likely to join and get followers. A token that is still to be drawn is not known."""

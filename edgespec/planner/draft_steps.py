@@ -64,7 +64,8 @@ class DraftStepper:
         return guesses
 
     def _record(self, passes: list[tuple[int, float]], steps: Sequence[DraftStep], costs: Costs) -> None:
-        ends, context = [*(start for _, start in passes), self.clock()][1:], sum(len(step.round.text) for step in steps)
+        ends = [*(start for _, start in passes), self.clock()][1:]
+        context = sum(step.drafter.seen(step.round.text) for step in steps)
         for (width, start), end in zip(passes, ends, strict=True):
             costs.record(width, context, costs.rebuilds.record(Shape(width, len(steps), len(steps)), end - start))
             self.seconds += (end - start) * min(1, 4 * len(steps) / width)  # a longer read is a backlog too
@@ -72,14 +73,21 @@ class DraftStepper:
 
     def _catch_up(self, step: DraftStep, few: int, costs: Costs) -> int | None:
         """Reads until only a `few` tokens are unread, and returns how many. None if time runs out first."""
-        text, unread = step.round.text, step.unread
+        unread = step.unread
         while unread > few:
-            if (started := self.clock()) > self.deadline or step.round.is_cancelled():
+            if self.clock() > self.deadline or step.round.is_cancelled():
                 return None
-            if not (count := step.drafter.read_ahead(text, PIECE)):
+            if not (count := read_piece(step.drafter, step.round.text, unread, costs, self.clock)):
                 return unread if unread <= PIECE else None  # only its path is left, or else its KV cache is full
-            seconds = costs.rebuilds.record(Shape(count, 0, 1), self.clock() - started)
-            if count > MAX_WIDTH or not step.drafter.reads_cheaply:  # or else steps of that width would look cheap
-                costs.record(count, max(0, len(text) - unread + count), seconds)
             unread = max(1, unread - count)
         return unread
+
+
+def read_piece(drafter: Drafter, text: list[int], unread: int, costs: Costs, clock: Clock) -> int:
+    """Of a backlog of `unread` tokens. Returns its length."""
+    started = clock()
+    if count := drafter.read_ahead(text, PIECE):
+        seconds = costs.rebuilds.record(Shape(count, 0, 1), clock() - started)
+        if count > MAX_WIDTH or not drafter.reads_cheaply:  # or else steps of that width would look cheap
+            costs.record(count, max(0, drafter.seen(text) - unread + count), seconds)
+    return count

@@ -38,6 +38,11 @@ class Waiting(NamedTuple):
     chance: float
 
 
+def tokens_to_come(round: Round) -> int:
+    """A reply that has gone on for long is likely to go on for long."""
+    return min(round.room, EXPECTED_REPLY + round.drafting.generated)
+
+
 def steps_worth_taking(among: Sequence[tuple[Tip, Drafter]], prices: DraftPrices) -> list[DraftStep]:
     costs, curve, rate, padded, hit_rate, node_price = prices
     step_price = rate * costs.steps * curve.seconds(max(padded, len(among))) / len(among)
@@ -54,7 +59,7 @@ def steps_worth_taking(among: Sequence[tuple[Tip, Drafter]], prices: DraftPrices
         elif gain > step_price / len(among):
             # Falling a few tokens behind happens again and again. A longer backlog is read once, for the reply.
             usual = min(unread, USUAL_BACKLOG)
-            good_guesses_to_come = hit_rate * min(round.room, EXPECTED_REPLY + round.drafting.generated)
+            good_guesses_to_come = hit_rate * tokens_to_come(round)
             if costs.has_timed_reading or not drafter.reads_cheaply:  # or else it may read, so that this is timed
                 gain -= rate * (curve.seconds(unread) - curve.seconds(usual)) / max(1, good_guesses_to_come)
             useful.append((gain, usual, step))

@@ -3,12 +3,15 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
-from edgespec.decoding.round import Round
+from edgespec.decoding.round import Drafting, Round
+from edgespec.errors import EdgespecError
 from edgespec.planner.acceptance import Yield
 from edgespec.planner.allocator import Allocator
 from edgespec.planner.costs import MAX_WIDTH, Clock, Curve
-from edgespec.planner.draft_steps import DraftStepper
+from edgespec.planner.draft_steps import DraftStepper, read_piece
+from edgespec.planner.draft_window import idle_window
 from edgespec.planner.experience import TARGET, TRIAL_SHARE, Experience
 from edgespec.planner.fixed import draft_chains
 from edgespec.planner.rebuilds import Shape
@@ -55,6 +58,21 @@ class Planner:
         allocator = Allocator(self.experience, curve, pace, DraftStepper(self.clock, deadline), plain, places)
         allocator.allocate([TreeBuilder(round) for round in adaptive])
         return allocator
+
+    def read_while_idle(self, drafting: Drafting, text: list[int]) -> bool:
+        """Has a draft or a head read one short piece of a text that a request is expected to begin with.
+
+        Call it until it returns False, between `drafting.begin` with `follow`, and `drafting.release`. A head reads
+        only if the target's slot holds the text. A later request with the same salt finds what was read.
+        """
+        for drafter in drafting.drafters:
+            with suppress(EdgespecError):  # the request will meet it too, and report it
+                if drafting.length is None and (windows := drafter.windows(text)):
+                    drafter.use_window(text, idle_window(windows))
+                unread = drafter.unread(text, ()) if drafter.size else None
+                if unread and read_piece(drafter, text, unread, self.experience.costs[drafter.name], self.clock):
+                    return True
+        return False
 
     def time_pass(self, shape: Shape, context: int, seconds: float, is_decoding: bool) -> None:
         costs = self.experience.costs[TARGET]

@@ -8,6 +8,7 @@ import numpy as np
 from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting, Token
 from edgespec.drafters.draft_model import DraftModel
+from edgespec.drafters.draft_view import BLOCKS, LEAST_BLOCKS, LONGEST
 from edgespec.drafters.lookup import Lookup
 from edgespec.drafters.recycle import Recycle
 from edgespec.engine.caching.prefix_cache import PrefixCache
@@ -32,6 +33,7 @@ MACHINES: dict[str, Callable[[int], float]] = {
 PASS = 0.04  # seconds, of the target over one token
 NOISE = 0.08
 SLOTS = 16
+BLOCK = LONGEST // BLOCKS
 Top = Sequence[tuple[int, float]]  # the best tokens at a position, with their logits
 
 
@@ -84,13 +86,25 @@ class Replayed(FunctionModel):
         return logits
 
     def _logits_after(self, text: list[int]) -> Logits:
-        recording, whole = next(pair for pair in self._recordings if text[: len(pair[0].prompt)] == pair[0].prompt)
+        recording, whole, dropped = self._find(text)
         tops = recording.target if self._is_target else recording.draft
         row = self._unlikely.copy()
         if not self._is_target or text == whole[: len(text)]:
-            for token, logit in tops[min(len(text) - len(recording.prompt), len(tops) - 1)]:
+            for token, logit in tops[min(len(text) + dropped - len(recording.prompt), len(tops) - 1)]:
                 row[token] = logit
         return row
+
+    def _find(self, text: list[int]) -> tuple[Recording, list[int], int]:
+        """Its recording and that one's text, and how many tokens a draft has left out of it."""
+        for recording, whole in self._recordings:
+            if self._is_target or len(text) < LEAST_BLOCKS * BLOCK:
+                if text[: len(recording.prompt)] == recording.prompt:
+                    return recording, whole, 0
+                continue
+            for dropped in range(0, len(whole), BLOCK):
+                if text[: 2 * BLOCK] == whole[:BLOCK] + whole[BLOCK + dropped : 2 * BLOCK + dropped]:
+                    return recording, whole, dropped
+        raise AssertionError("the text was not recorded")
 
 
 @dataclass

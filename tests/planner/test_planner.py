@@ -128,14 +128,6 @@ def test_the_first_token_does_not_wait_for_the_draft():
         assert simulation.times[0] - started == pytest.approx(MACHINES["knee"](60))
 
 
-def test_a_long_prompt_is_not_read_by_the_draft_for_a_short_reply():
-    simulation = Simulation("knee", VOCAB)
-    simulation.run(recording((20, CODE), prompt_length=3000))
-    assert simulation.draft.passes == []
-    simulation.run(recording((20, CODE), prompt_length=30))
-    assert simulation.draft.passes
-
-
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("requests", [2, 4, 12])
 def test_requests_that_share_passes_are_never_slower_than_with_one_token_each(machine, requests):

@@ -193,7 +193,7 @@ class PrefixCache:
         source = self._best_source(text, scope)
         shared, cached = in_common(source, text, scope), reusable(source, text, scope)
         entry = self._copy_to_resume(resumption, cached) or self._best_copy(text, scope, cached, promised)
-        forks = {self._longest_shared(text[:-1], scope)} if source.has_state else set()
+        forks = {self.longest_shared(text[:-1], scope)} if source.has_state else set()
         loses_little = shared == len(text) or len(source.tokens) - cached < WORTH_A_COPY
         if not entry and loses_little and source in self._idle and source not in self._awaited:
             slot = source
@@ -230,7 +230,7 @@ class PrefixCache:
         least = cached + (WORTH_A_COPY if self.model.slots[0].has_state else WORTH_READING)
         return (self._disk and self._disk.best(text, scope.salt, least, room)) or entry
 
-    def _longest_shared(self, text: list[int], scope: CacheScope) -> int:
+    def longest_shared(self, text: list[int], scope: CacheScope) -> int:
         """With any cached text that the scope allows, whether or not that can give so many tokens."""
         if not scope.reuses:
             return 0

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from edgespec.drafters.draft_runner import LARGEST_CONTEXT
+from edgespec.drafters.draft_view import LARGEST_CONTEXT
 from edgespec.engine.caching import checkpoints
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
