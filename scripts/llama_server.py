@@ -7,10 +7,10 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from scripts.llama_source import build_server
 
@@ -42,10 +42,20 @@ def command_for(model: Path, threads: int, context: int, slots: int = 1) -> list
     return [*command, "--ctx-size", str(context), "--cache-ram", "0", "--load-mode", "none"]
 
 
-def post(url: str, body: dict[str, Any]) -> dict[str, Any]:
+def send(url: str, body: dict[str, Any]) -> IO[bytes]:
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with LOOPBACK.open(request, timeout=1800) as response:
+    return LOOPBACK.open(request, timeout=1800)
+
+
+def post(url: str, body: dict[str, Any]) -> dict[str, Any]:
+    with send(url, body) as response:
         return json.load(response)
+
+
+def events(url: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Of a stream, as they arrive."""
+    with send(url, body) as response:
+        yield from (json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {"))
 
 
 def wait_until_ready(url: str, server: subprocess.Popen[bytes]) -> bool:
@@ -64,9 +74,11 @@ def free_port() -> int:
 
 
 @contextmanager
-def running(command: list[str], ready_url: str) -> Iterator[None]:
+def running(
+    command: list[str], ready_url: str, cwd: Path | None = None, env: Mapping[str, str] | None = None
+) -> Iterator[None]:
     with tempfile.TemporaryFile() as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log)
+        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=cwd, env=env)
         try:
             if not wait_until_ready(ready_url, server):
                 log.seek(0)
@@ -78,10 +90,10 @@ def running(command: list[str], ready_url: str) -> Iterator[None]:
 
 
 @contextmanager
-def serving(command: list[str]) -> Iterator[str]:
+def serving(command: list[str], cwd: Path | None = None, env: Mapping[str, str] | None = None) -> Iterator[str]:
     """Gives its URL."""
     url = f"http://127.0.0.1:{(port := free_port())}"
-    with running([*command, "--host", "127.0.0.1", "--port", str(port)], f"{url}/health"):
+    with running([*command, "--host", "127.0.0.1", "--port", str(port)], f"{url}/health", cwd, env):
         yield url
 
 

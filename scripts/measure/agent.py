@@ -1,148 +1,192 @@
-"""Measures an agent's tool loop, on the task in agent_task.py.
+"""Replays a coding agent's conversation on edgespec, on llama-server, and on another version of edgespec.
 
-speed     from the first request to the last token, beside llama-server. Each run has a new server with its cache on
-restart   the first token of the first turn, before and after a restart with --cache-dir
-required  varied requests with tool_choice required: are the calls valid, and the tokens those of --spec off?
+All do the same work. Each turn's prompt is the recorded conversation so far, sent as token ids, because servers spell
+tools in different ways. Each reply is greedy, and has exactly as many tokens as the recorded one, even if the model
+would end it sooner. It is then dropped, and the next turn follows at once, with the recorded reply in its prompt.
+
+The servers take turns. Each run has a new one, with its prefix cache on and empty. The exit status is 1 if a server
+reports any other work than was asked of it.
 """
 
 import argparse
 import json
-import random
+import os
+import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
-import jsonschema
-import openai
-
-import edgespec
-from edgespec.cli import files
+from edgespec import ChatOptions, Message
+from edgespec.cli import bench_runs, files, terminal
+from edgespec.engine.prompt_encoder import PromptEncoder
+from edgespec.errors import EdgespecError
+from edgespec.llama.files.model_file import ModelFile
 from edgespec.machine import cpu
-from scripts.llama_server import command_for, serving, serving_edgespec
-from scripts.llama_source import source_folder
-from scripts.measure.agent_task import STEPS, SYSTEM, TOOLS
+from scripts.compare import peer_flags
+from scripts.llama_server import SERVER_SETTINGS, command_for, events, serving
+from scripts.measure.agent_conversation import MESSAGES
+from scripts.measure.agent_tools import TOOLS
 
-CONTEXT, REPLY_TOKENS = 8192, 128
-PEERS = {
-    "plain": ["--flash-attn", "off"],
-    "plain-flash": ["--flash-attn", "on"],
-    "lookup": ["--flash-attn", "off", "--spec-type", "ngram-simple"],
-    "lookup-flash": ["--flash-attn", "on", "--spec-type", "ngram-simple"],
-}
-OURS = ["--ctx-size", str(CONTEXT), "--reasoning", "off"]
-Json = dict[str, Any]
+CONTEXT = 8192
+OURS, OTHER = "edgespec", "the other version"
+Server = Callable[[], AbstractContextManager[str]]  # gives its URL
 
 
 class Turn(NamedTuple):
-    message: Json
+    prompt: Sequence[int]
+    reply_length: int
+
+
+class Taken(NamedTuple):
+    """A turn on some server. The client takes the times, and the server gives the counts."""
+
     first_token: float  # seconds
-    prompt: int
+    decoding: float  # from then to the last token
+    prompt_length: int
     read: int  # tokens of the prompt that were not cached
-    generated: int
+    reply_length: int
 
 
-def take_turn(url: str, messages: list[Json], tool_choice: str) -> Turn:
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", http_client=openai.DefaultHttpxClient(trust_env=False))
-    request = {"model": "any", "messages": messages, "tools": TOOLS, "temperature": 0, "max_tokens": REPLY_TOKENS}
-    request |= {"tool_choice": tool_choice, "parallel_tool_calls": False}
-    started, first = time.perf_counter(), 0.0
-    with client, client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
-        for event in stream:
-            delta = event.chunk.choices[0].delta if event.type == "chunk" and event.chunk.choices else None
-            if delta and (delta.content or delta.tool_calls):
-                first = first or time.perf_counter() - started
-        done = stream.current_completion_snapshot
-    said, usage = done.choices[0].message, done.usage
-    fields = {"id": True, "type": True, "function": {"name", "arguments"}}
-    message = {"role": "assistant", "content": said.content or ""}
-    message |= {"tool_calls": [call.model_dump(include=fields) for call in said.tool_calls]} if said.tool_calls else {}
-    read = usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
-    return Turn(message, first, usage.prompt_tokens, read, usage.completion_tokens)
-
-
-def work(url: str) -> list[Turn]:
-    """Each step must be one call and then an answer, so that both servers do the same work."""
-    messages, turns = [{"role": "system", "content": SYSTEM}], []
-    for request, result in STEPS:
-        messages.append({"role": "user", "content": request})
-        turns.append(turn := take_turn(url, messages, "required"))
-        calls = turn.message.get("tool_calls", [])  # the limit may cut one off
-        results = [{"role": "tool", "tool_call_id": call["id"], "content": result} for call in calls]
-        messages += [turn.message, *(results or [{"role": "user", "content": result}])]
-        turns.append(turn := take_turn(url, messages, "none"))
-        messages.append(turn.message)
+def turns_of(messages: Sequence[Message], model: Path) -> list[Turn]:
+    """One for each message of the assistant, in the model's own template."""
+    turns, options = [], ChatOptions(tools=TOOLS, reasoning=False)
+    with closing(ModelFile(model)) as file:
+        encoder = PromptEncoder(file, None, CONTEXT, has_state=False, has_window=False)
+        for index, message in enumerate(messages):
+            if message.role == "assistant":
+                calls = [json.dumps({"name": c.name, "arguments": json.loads(c.arguments)}) for c in message.tool_calls]
+                reply = file.vocabulary.encode_text("\n".join([message.content, *calls]))
+                turns.append(Turn(encoder.encode(messages[:index], options).tokens, len(reply)))
+    if (length := max(len(turn.prompt) + turn.reply_length for turn in turns)) >= CONTEXT:
+        raise EdgespecError(f"The conversation has {length:,} of this model's tokens, and the context {CONTEXT:,}.")
     return turns
 
 
-def speed(args: argparse.Namespace) -> None:
-    # llama-server finds no calls under the templates of SmolLM3 and Granite.
-    template = source_folder() / "models" / "templates" / "Qwen-Qwen3-0.6B.jinja"
-    theirs = command_for(files.find_models(args.model)[0], cpu.usable_cores(), CONTEXT)
-    theirs += ["--chat-template-file", str(template), "--reasoning", "off"]
-    names, seconds = ["edgespec", *args.peers], defaultdict(list)
+def take(url: str, turn: Turn) -> Taken:
+    body = {"prompt": turn.prompt, "n_predict": turn.reply_length, "ignore_eos": True, "cache_prompt": True}
+    body |= {"temperature": 0, "repeat_penalty": 1, "stream": True}
+    started, first = time.perf_counter(), None
+    for event in events(f"{url}/completion", body):
+        now = time.perf_counter() - started
+        if "error" in event:
+            raise SystemExit(f"The server failed: {event['error']}")
+        if first is None and (event["tokens"] or event["stop"]):
+            first = now
+        if event["stop"]:
+            counts = event["tokens_evaluated"], event["timings"]["prompt_n"], event["tokens_predicted"]
+            return Taken(first, now - first, *counts)
+    raise SystemExit("The server's stream broke off.")
+
+
+def other_work(turn: Turn, taken: Taken, is_first: bool) -> str | None:
+    """How it differs from what was asked."""
+    if taken.prompt_length != len(turn.prompt):
+        return f"its prompt had {taken.prompt_length:,} tokens, not {len(turn.prompt):,}"
+    if taken.reply_length != turn.reply_length:
+        return f"it wrote {taken.reply_length} tokens, not {turn.reply_length}"
+    if is_first != (taken.read == taken.prompt_length):
+        return "its cache was not empty" if is_first else "it read the whole prompt again"
+    return None
+
+
+def replay(name: str, server: Server, turns: Sequence[Turn]) -> list[Taken]:
+    run = []
+    with server() as url:
+        for number, turn in enumerate(turns, 1):
+            run.append(take(url, turn))
+            if problem := other_work(turn, run[-1], is_first=number == 1):
+                raise SystemExit(f"The comparison would not be fair. In turn {number} on {name}, {problem}.")
+    return run
+
+
+def figures(run: Sequence[Taken]) -> dict[str, float]:
+    waits, decoding = [taken.first_token for taken in run], sum(taken.decoding for taken in run)
+    return {
+        "total, s": sum(waits) + decoding,
+        "first token of turn 1": waits[0],
+        "of the later turns": sum(waits[1:]),
+        "decoding": decoding,
+        "tokens read": sum(taken.read for taken in run),
+    }
+
+
+def report(runs: dict[str, list[dict[str, float]]]) -> None:
+    rows = [("medians", *runs[OURS][0], "edgespec takes")]
+    for name, own in runs.items():
+        medians = [statistics.median(run[column] for run in own) for column in own[0]]
+        share = statistics.median(a["total, s"] / b["total, s"] for a, b in zip(runs[OURS], own, strict=True))
+        rows.append((name, *(f"{seconds:.1f}" for seconds in medians[:-1]), f"{medians[-1]:,.0f}", f"{share:.2f}"))
+    print(terminal.columns(rows))
+
+
+@contextmanager
+def edgespec_server(python: str, flags: list[str]) -> Iterator[str]:
+    """It starts with no measured costs, and in an empty folder, or it would import the checkout's edgespec."""
+    with tempfile.TemporaryDirectory() as home:
+        command = [python, "-m", "edgespec", "serve", *flags]
+        with serving(command, Path(home), os.environ | {"EDGESPEC_HOME": home}) as url:
+            yield url
+
+
+def python_with_edgespec(name: str, python: str) -> str:
+    if not (found := shutil.which(python)):
+        raise SystemExit(f"{python} cannot be run. Give the path of a Python, or of a script that starts one.")
+    with tempfile.TemporaryDirectory() as empty:
+        command = [os.path.abspath(found), "-c", "import edgespec; print(edgespec.__path__[0])"]
+        if (done := subprocess.run(command, cwd=empty, capture_output=True, text=True)).returncode:
+            raise SystemExit(f"{python} cannot import edgespec. Install it there.")
+    print(f"{name} is in {done.stdout.strip()}")
+    return command[0]
+
+
+def servers_for(args: argparse.Namespace, target: Path) -> dict[str, Server]:
+    drafts = [] if args.draft == "none" else bench_runs.find_drafts(target, [args.draft])
+    draft = drafts[0].resolve() if drafts else None
+    flags = [str(target), "--draft", str(draft or "none"), "--ctx-size", str(CONTEXT), "--threads", str(args.threads)]
+    pythons = {OURS: sys.executable} | ({OTHER: args.other} if args.other else {})
+    servers = {name: partial(edgespec_server, python_with_edgespec(name, one), flags) for name, one in pythons.items()}
+    for name in args.peers:
+        if not (own := peer_flags(name, target, draft, temperature=0)):
+            raise SystemExit(f"llama-server cannot run {name} with these files. Leave it out of --peers.")
+        servers[f"llama-server, {name}"] = partial(serving, command_for(target, args.threads, CONTEXT) + own)
+    print(f"The draft is {draft.name}." if draft else "There is no draft.")
+    return servers
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--draft", default="auto", help="or none")
+    parser.add_argument("--other", metavar="PYTHON", help="the interpreter of another version of edgespec")
+    peers = [name for name in SERVER_SETTINGS if name.startswith(("plain", "lookup"))]
+    parser.add_argument("--peers", nargs="*", choices=SERVER_SETTINGS, default=peers, help="llama-server's settings")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--threads", type=int, default=cpu.usable_cores())
+    if (args := parser.parse_args()).rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    try:
+        target = files.find_models(args.model)[0].resolve()
+        turns, servers = turns_of(MESSAGES, target), servers_for(args, target)
+    except EdgespecError as error:
+        raise SystemExit(str(error)) from None
+    lengths = f"{len(turns[0].prompt):,} to {len(turns[-1].prompt):,}"
+    print(f"{len(turns)} turns, with prompts of {lengths} tokens and {sum(t.reply_length for t in turns)} to write")
+
+    runs = defaultdict(list)
     for round in range(args.rounds):
-        for name in names[::-1] if round % 2 else names:
-            with serving(theirs + PEERS[name]) if name in PEERS else serving_edgespec(args.model, *OURS) as url:
-                started = time.perf_counter()
-                turns = work(url)
-                seconds[name].append(time.perf_counter() - started)
-            calls = sum(len(turn.message.get("tool_calls", ())) for turn in turns)
-            print(
-                f"{name}: {seconds[name][-1]:.1f} s, {turns[0].first_token:.1f} s to the first token; {calls} calls, "
-                f"{sum(turn.generated for turn in turns)} tokens generated; read {[turn.read for turn in turns]}",
-                flush=True,
-            )
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    best = min(args.peers, key=medians.__getitem__)
-    print(f"edgespec takes {medians['edgespec'] / medians[best]:.2f} of the time of llama-server's best, {best}.")
-
-
-def restart(args: argparse.Namespace) -> None:
-    messages, turns = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": STEPS[0][0]}], []
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("Cold", "After a restart"):
-            with serving_edgespec(args.model, *OURS, "--cache-dir", folder) as url:
-                turns.append(turn := take_turn(url, messages, "auto"))
-            print(f"{name}: {turn.first_token:.2f} s to the first token; {turn.read} of {turn.prompt} tokens read")
-    said = [(t.message["content"], [call["function"] for call in t.message.get("tool_calls", ())]) for t in turns]
-    print(f"It comes {turns[0].first_token / turns[1].first_token:.0f} times sooner. Same text: {said[0] == said[1]}")
-
-
-def required(args: argparse.Namespace) -> None:
-    rng, totals = random.Random(0), defaultdict[str, int](int)
-    wishes = [request for request, _ in STEPS] + [
-        *("Do whatever seems best.", "¿Puedes mirar el archivo «año fiscal.py»?", "请检查 tests 文件夹。"),
-        *('Deal with the line print("a\\tb") in C:\\work.', "Hello, how are you?", "Take care of the last 12 of them."),
-    ]
-    with edgespec.load(args.model) as engine:
-        for index in range(args.requests):
-            tools, wish = rng.sample(TOOLS, rng.randint(1, 2)), rng.choice(wishes)
-            options = edgespec.ChatOptions(tools=tools, tool_choice="required", reasoning=False)
-            sampling = edgespec.Sampling(temperature=(0, 0.8)[index % 2], seed=index, max_tokens=96)
-            fast, plain = (
-                engine.chat(wish, sampling, edgespec.Speculation(methods=methods), options=options)
-                for methods in (None, ())
-            )
-            schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
-            for call in fast.tool_calls:
-                validator = jsonschema.Draft202012Validator(schemas[call.name])
-                totals["valid calls" if validator.is_valid(json.loads(call.arguments)) else "INVALID calls"] += 1
-            totals[f"ended with {fast.finish_reason}"] += 1
-            totals["same tokens" if fast.tokens == plain.tokens else "OTHER tokens"] += 1
-            totals["tokens"] += len(fast.tokens)
-            totals["passes"] += fast.stats.rounds
-    print(dict(totals))
+        for name in list(servers)[:: -1 if round % 2 else 1]:
+            runs[name].append(own := figures(replay(name, servers[name], turns)))
+            print(f"  {name}: " + "; ".join(f"{column} {value:.5g}" for column, value in own.items()), flush=True)
+    report(runs)
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (speed, restart, required)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=jobs)
-    parser.add_argument("model")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--requests", type=int, default=50)
-    arguments = parser.parse_args()
-    jobs[arguments.job](arguments)
+    main()
