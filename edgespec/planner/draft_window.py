@@ -10,8 +10,10 @@ from edgespec.decoding.round import Round
 from edgespec.drafters.base import Window
 from edgespec.planner.draft_worth import DraftPrices, tokens_to_come
 
-DOUBLING = 0.06  # tokens that each good guess of the reply gains if the draft sees twice as much
-AMPLE = 768  # tokens that it sees after reading while idle. That leaves room for a reply before its steps get dearer
+# Tokens that each good guess gains if the draft sees twice as much. It is little, because what a longer window adds is
+# mostly copied text, which `lookup` finds too. See scripts/measure/draft_window.py.
+DOUBLING = 0.025
+AMPLE = 512  # tokens that it sees after reading while idle. More would slow its steps by about as much as it gains
 
 
 def best_window(windows: Sequence[Window], round: Round, prices: DraftPrices) -> Window:

@@ -103,7 +103,7 @@ def test_it_reads_less_where_reading_is_dear_or_the_reply_is_short_and_nothing_w
         (pair := Pair(**costs)).answer(prompt_of(3000), tokens)
         return pair.read
 
-    assert read(128, reading=0.2) > 2 * read(128) and read(128, reading=0.2) > 2 * read(30, reading=0.2) > 0
+    assert read(128, reading=0.04) > 2 * read(128) and read(128, reading=0.04) > 2 * read(30, reading=0.04) > 0
     assert read(5) == 0
 
 
@@ -140,10 +140,10 @@ def test_a_chain_of_fixed_length_sees_the_same_whatever_was_read_before():
 def test_what_was_read_while_idle_is_not_read_again():
     pair, prompt = Pair(), prompt_of(5000)
     pair.idle(prompt[:-100])
-    assert 600 < pair.read < 900
+    assert 400 < pair.read < 600
     pair.idle(prompt[:-5])
     assert 80 < pair.read < 100
-    assert pair.answer(prompt, 128).stats.accepted > 64 and pair.read == 0 and pair.seen > 700
+    assert pair.answer(prompt, 128).stats.accepted > 64 and pair.read == 0 and pair.seen > 600
 
 
 def test_a_draft_that_fails_while_idle_only_stops_reading(monkeypatch):
