@@ -78,7 +78,7 @@ def take(url: str, turn: Turn) -> Taken:
         now = time.perf_counter() - started
         if "error" in event:
             raise SystemExit(f"The server failed: {event['error']}")
-        if first is None and (event["tokens"] or event["stop"]):
+        if first is None and (event["tokens_predicted"] or event["stop"]):
             first = now
         if event["stop"]:
             counts = event["tokens_evaluated"], event["timings"]["prompt_n"], event["tokens_predicted"]
