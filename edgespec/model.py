@@ -151,6 +151,12 @@ class Slot:
         self.checkpoints: list[Checkpoint] = []  # the shortest first
         self.places: Sequence[int] = ()  # lengths that later prompts are likely to share, the most valuable first
         self.forks: set[int] = set()  # lengths that other texts were seen to share
+        self.unsent_from: int | None = None  # where the tokens begin that were read while idle, for no request
+
+    @property
+    def sent(self) -> int:
+        """How many of its tokens belong to a request. The rest are never saved, and are the first to make way."""
+        return len(self.tokens) if self.unsent_from is None else self.unsent_from
 
     def feed(self, tokens: Sequence[int], outputs: int, branches: Sequence[Branch] = ()) -> Logits:
         """Reads any number of tokens, in passes that hold nothing else."""
@@ -174,6 +180,14 @@ class Slot:
             self.checkpoints.pop()
         del self.tokens[length:]
         del self.cells[length:]
+        if self.unsent_from is not None:
+            self.unsent_from = min(self.unsent_from, length)
+
+    def drop_unsent(self, wanted: int = 0) -> None:
+        """Unless they are among its first tokens, which are now `wanted` by a request."""
+        if self.unsent_from is not None:
+            self.truncate(max(self.unsent_from, wanted))
+            self.unsent_from = None
 
     def keep_branch(self, feed: Feed, row: int) -> None:
         """Right after the pass that read `feed`: the slot's text now ends with the branch that has this row."""
@@ -187,6 +201,10 @@ class Slot:
     def reach(self, length: int) -> int:
         """How many tokens it would keep if it were cut to `length`."""
         return length if self.can_cut_to(length) else 0
+
+    def would_lose(self, length: int, cells: int) -> bool:
+        """Whether a pass of that many cells, for any slot, would take away what it needs to be cut to `length`."""
+        return False
 
     def share(self, source: "Slot", length: int) -> None:
         """Drops its own tokens, and takes the first `length` of another slot. Their cells are not copied.

@@ -102,7 +102,7 @@ class Scripted(OpenEngine):
 def serving_in_process(engine, api_key=None, client_timeout=30, **settings):
     settings = {"sampling": Sampling(temperature=0, max_tokens=400), "speculation": Speculation()} | settings
     service = Service(engine.core, "scripted", **settings)
-    queue = jobs.Jobs(engine.parallel, 64, metrics.Metrics(engine.core))
+    queue = jobs.Jobs(engine.parallel, 64, metrics.Metrics(engine.core), engine.core.idle_prefill)
     server = listening.Server(app.make_app(service, queue, guards.Access(api_key)), queue, client_timeout)
     with listening.listen("127.0.0.1", 0) as socket, ExitStack() as stack:
         url, key = f"http://127.0.0.1:{socket.getsockname()[1]}", api_key or "-"

@@ -1,6 +1,7 @@
 """A chat's messages, and the window of them that fits the context."""
 
 import bisect
+import copy
 from collections.abc import Callable, Sequence
 
 from edgespec.chat.prompt import Prompt
@@ -25,6 +26,15 @@ class Conversation:
     @property
     def messages(self) -> list[Message]:
         return self.window(0)
+
+    @property
+    def lacks_reply(self) -> bool:
+        return bool(self.turns) and self.turns[-1].role == "user"
+
+    def copy(self) -> "Conversation":
+        other = copy.copy(self)
+        other.turns, other._start_before = self.turns.copy(), self._start_before.copy()
+        return other
 
     def window(self, start: int) -> list[Message]:
         return ([] if self.system is None else [Message("system", self.system)]) + self.turns[start:]

@@ -130,6 +130,8 @@ cache_dir = group(
                  default=settings.Loading.cache_dir_bytes >> 20, help="At most this much in --cache-dir.",
                  callback=lambda _context, _option, value: value and value << 20),
 )
+idle_prefill = click.option("--no-idle-prefill", is_flag=True,
+                            help="Do not read the next turn's prompt before it is sent. This saves some battery.")
 sampling = group(
     click.option("--top-k", default=Sampling.top_k, callback=values.parse_number,
                  help="Keep this many tokens; 0 or -1 keeps all."),

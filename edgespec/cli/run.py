@@ -48,6 +48,7 @@ NEED_THE_TEMPLATE = {
 @options.reasoning
 @options.reasoning_format
 @options.cache_dir
+@options.idle_prefill
 @options.generation
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streamed text.")
 @options.verbose
@@ -87,7 +88,7 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
             from edgespec.cli.chat.state import Chat
 
             chat = Chat(engine, Conversation(system), sampling, speculation, flags["raw"], chat_options, wants_inline)
-            converse(chat, loading.rpc)
+            converse(chat, loading.rpc, prefills=not flags["no_idle_prefill"])
             return
         prepared = engine.prepare(prompt if flags["raw"] else [*system, Message("user", prompt)], chat_options)
         request = EngineRequest(prepared, sampling, speculation)

@@ -52,6 +52,7 @@ MAX_QUEUE = 512
     help="At most this much for earlier conversations' caches; -1 is no limit but the memory.",
 )
 @options.cache_dir
+@options.idle_prefill
 @options.constraints
 @options.reasoning
 @options.reasoning_format
@@ -89,7 +90,8 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
         access = guards.Access(flags["api_key"], (flags["host"], *flags["hosts"]), origins, exposed)
         spec = opening.find_spec(flags["model"], flags["draft"], loading, settings.speculation)
         with opening.open_service(spec, flags, settings) as service:
-            queue = jobs.Jobs(service.engine.parallel, flags["max_queue"], metrics.Metrics(service.engine))
+            prefill = None if flags["no_idle_prefill"] else service.engine.idle_prefill
+            queue = jobs.Jobs(service.engine.parallel, flags["max_queue"], metrics.Metrics(service.engine), prefill)
             server = listening.Server(app.make_app(service, queue, access), queue, flags["client_timeout"])
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
             terminal.tell(f"Serving {service.name} with --parallel {service.engine.parallel} at {url}", "")

@@ -114,6 +114,13 @@ def has_piped_input() -> bool:
 def restore() -> None:
     """Before an exit that skips all cleaning up."""
     hold_typing(False)
+    if sys.platform != "win32" and sys.stdin and sys.stdin.isatty():  # the line editor may have it in raw mode
+        import termios
+
+        modes = termios.tcgetattr(sys.stdin)
+        modes[0] |= termios.ICRNL
+        modes[3] |= termios.ICANON | termios.IEXTEN | termios.ISIG
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
     console().show_cursor()
 
 

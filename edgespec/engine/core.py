@@ -17,6 +17,7 @@ from edgespec.decoding.round import Token
 from edgespec.engine import timing
 from edgespec.engine.driver import Driver
 from edgespec.engine.engine_request import EngineRequest
+from edgespec.engine.idle_prefill import IdlePrefill
 from edgespec.engine.loading.loader import Models
 from edgespec.engine.loading.spec import ModelSpec
 from edgespec.engine.output import TextOutput
@@ -70,6 +71,7 @@ class EngineCore:
         self.context_size: int = models.target.context_size
         self.parallel: int = len(models.target.slots)
         self._driver = Driver(Scheduler(models.prefix_cache, models.planner))
+        self.idle_prefill = IdlePrefill(self._driver, models.prefix_cache)
         self._mask_threads, resources = MaskThreads(), ExitStack()
         resources.callback(models.close)
         resources.callback(self._mask_threads.close)
@@ -187,6 +189,7 @@ class EngineCore:
     def forget(self) -> None:
         """Empties the caches and the drafters' memories, as if no text had been seen."""
         with self._driver.alone():
+            self.idle_prefill.withdraw()
             self._models.forget()
 
     def time_passes(self, widest: int) -> dict[str, list[float]]:

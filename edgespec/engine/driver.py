@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from edgespec.cancellation import Cancelled, cancelled_by
 from edgespec.engine.request import Request
 from edgespec.engine.scheduler import Scheduler
 from edgespec.errors import EdgespecError
@@ -18,11 +19,13 @@ class Driver:
         self._owner: int | None = None  # the thread that has the scheduler
         self._urgent = 0  # threads that want it for something other than a step, and go first
         self._readers = 0  # threads that are using the vocabulary
+        self._arrived = threading.Event()  # a request has, since work for idle times began
 
     def add(self, request: Request) -> None:
         with self._changed:
             self.check_open()
             self.scheduler.add(request)
+            self._arrived.set()
 
     def cancel(self, request: Request) -> None:
         with self._changed:
@@ -36,6 +39,31 @@ class Driver:
             while self._take_turn(lambda: is_done() or self.is_closed, is_urgent=False):
                 self.scheduler.step()
                 self._end_turn()
+        finally:
+            self._end_turn()
+
+    @property
+    def is_wanted(self) -> bool:
+        """For something other than a step. Work for idle times must then stop."""
+        return self.is_closed or bool(self._urgent)
+
+    @contextmanager
+    def while_idle(self) -> Iterator[None]:
+        """For work in Python that can wait. It ends with Cancelled if a request is open, or arrives."""
+        self._arrived.clear()
+        if self._has_work():
+            raise Cancelled
+        with cancelled_by(self._arrived):
+            yield
+
+    @contextmanager
+    def idle_turn(self) -> Iterator[None]:
+        """For a pass that can wait. Raises Cancelled if a request is open."""
+        try:
+            if not self._take_turn(self._has_work, is_urgent=False):
+                raise Cancelled
+            self.scheduler.admission.retire()  # a cancelled request still has its slot
+            yield
         finally:
             self._end_turn()
 
@@ -84,6 +112,9 @@ class Driver:
                 self.scheduler.admission.retire()  # so that their texts are saved, without their guesses
             finally:
                 free()
+
+    def _has_work(self) -> bool:
+        return self.is_closed or bool(self.scheduler.open_requests())
 
     def _take_turn(self, is_needless: Callable[[], bool], is_urgent: bool) -> bool:
         def is_free() -> bool:

@@ -48,7 +48,7 @@ class Pass:
 
 
 class Scheduler:
-    """One thread at a time may call `step`. Any thread may call `add`, `requests` and `activity`."""
+    """One thread at a time may call `step`. Any thread may call `add`, `activity` and the lists of requests."""
 
     def __init__(self, cache: PrefixCache, planner: Planner) -> None:
         self._target, self._cache, self._planner, self._clock = cache.model, cache, planner, planner.clock
@@ -104,8 +104,11 @@ class Scheduler:
     def requests(self) -> list[Request]:
         return [*self.admission.arrivals.copy(), *self.admission.waiting, *self.admission.running]
 
+    def open_requests(self) -> list[Request]:
+        return [request for request in self.requests() if not request.is_over]
+
     def activity(self) -> Activity:
-        has_slots = [bool(request.slot) for request in set(self.requests()) if not request.is_over]
+        has_slots = [bool(request.slot) for request in set(self.open_requests())]
         return Activity(has_slots.count(True), has_slots.count(False), self.admission.preemptions)
 
     def set_all_aside(self) -> None:

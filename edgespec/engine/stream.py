@@ -92,6 +92,11 @@ class Stream:
             raise
 
 
+def announce(stream: Stream) -> None:
+    """Before another thread begins to read it. Work for idle times gives way to it from now on."""
+    stream._start()
+
+
 def whole_reply(stream: Stream) -> Reply:
     """Reads it to its end."""
     for _ in stream:

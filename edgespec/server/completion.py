@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from edgespec import Reply, Stream
+from edgespec.engine.next_turn import NextTurn
 from edgespec.server.apis.body import Body
 from edgespec.server.apis.chat_completions import ChatBody
 from edgespec.server.apis.completions import CompletionBody
@@ -11,6 +12,7 @@ from edgespec.server.apis.llama_completions import EitherBody, InfillBody, Llama
 from edgespec.server.apis.messages import MessagesBody
 from edgespec.server.apis.responses import ResponsesBody
 from edgespec.server.errors import ApiError
+from edgespec.server.next_turn import next_turn_after
 from edgespec.server.service import Service
 
 ROUTES: dict[str, type[Body]] = {
@@ -38,7 +40,7 @@ class Completion:
         options = body.chat_options(service)
         prepared = [self._engine.prepare(prompt, options) for prompt in prompts]
         self._requests = [body.request(prompt, self._sampling, service) for prompt in prepared]
-        self.is_streamed = bool(body.stream)
+        self.is_streamed, self._only_reads = bool(body.stream), body.only_reads
         self.shape = body.shape(service, self._sampling, prepared)
         self.replies: list[Reply] = []  # of the choices that have been opened
 
@@ -55,6 +57,12 @@ class Completion:
         stream = self._engine.submit(replace(self._requests[prompt], sampling=sampling))
         self.replies.append(stream.reply)
         return index, stream
+
+    def next_turn(self) -> NextTurn | None:
+        """Once its reply has ended. Of several choices, nobody knows which the client will take."""
+        if self.choices > 1 or self._only_reads:
+            return None
+        return next_turn_after(self._requests[0], self.replies[0], self._engine)
 
     def check(self) -> None:
         """Raises what opening a choice would raise. A stream that is never read does no work."""

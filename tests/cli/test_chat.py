@@ -4,7 +4,9 @@ import json
 import re
 import shlex
 import stat
-from contextlib import closing
+import sys
+import time
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -240,3 +242,35 @@ def test_thirty_turns_with_overflows_retries_and_a_save_and_load(chat, tiny, hom
     assert questions(terminal, home) == asked
     assert max(memory[20:]) - max(memory[:12]) < 8 << 20
     terminal.leave("/exit\r")
+
+
+def wait_until_quiet(terminal):
+    """Until no thread of a cold chat has run, or wanted to, for some samples in a row."""
+    process, quiet = psutil.Process(terminal.child.pid), 0
+    while quiet < 10:
+        time.sleep(0.02)
+        with suppress(psutil.NoSuchProcess):  # a thread has ended
+            states = {psutil.Process(thread.id).status() for thread in process.threads()}
+            quiet = quiet + 1 if states == {psutil.STATUS_SLEEPING} else 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a thread have a status")
+def test_a_chat_reads_while_the_user_types_unless_it_is_told_not_to(chat, tiny, kernels):
+    found = []
+    for flags in ([], ["--no-idle-prefill"]):
+        terminal = chat(tiny(), *LETTERS, "--system", "be brief " * 40, *flags, cold=True)
+        terminal.child.send("what is it " * 10 + "now")
+        terminal.child.expect("now")
+        wait_until_quiet(terminal)
+        answer = answer_to(terminal, "")
+        found.append((answer, *map(int, re.search(r"(\d+) tokens, (\d+) read", terminal.say("/stats")).groups())))
+    (answer, length, read), without = found
+    assert read < 25 and without == (answer, length, length)
+
+
+def test_a_chat_obeys_ctrl_c_and_leaves_while_it_reads_a_long_system_prompt(chat, tiny, tmp_path):
+    (tmp_path / "long.txt").write_text("a " * (ENDLESS - 1000))
+    terminal = chat(tiny(context=ENDLESS), "-c", ENDLESS, "-sysf", "long.txt")
+    terminal.child.send("some words \x03")
+    assert "Ctrl-D or /exit leaves" in terminal.wait()
+    terminal.leave()

@@ -20,7 +20,6 @@ from edgespec.cli.chat.state import Chat
 from edgespec.cli.flag_values import SWITCHES
 from edgespec.drafters.registry import METHODS
 from edgespec.errors import EdgespecError, PromptTooLongError
-from edgespec.message import Message
 
 KEYS = """\
 Enter sends. Alt-Enter, or \\ and Enter, begins a new line; \"\"\" encloses several.
@@ -164,7 +163,7 @@ def attach(chat: Chat, argument: str) -> None:
     quoted = text if chat.raw else files.quoted(path.name, text)
     try:
         opening = chat.conversation.window(len(chat.conversation.turns))
-        chat.encode([*opening, Message("user", "\n\n".join([*chat.attached, quoted]))])
+        chat.encode([*opening, chat.question(quoted)])
     except PromptTooLongError as error:
         raise EdgespecError(f"{path} does not fit. {error}") from error
     chat.attached.append(quoted)

@@ -85,8 +85,11 @@ def key_bindings() -> KeyBindings:
 
 
 @contextmanager
-def editor(arguments: Arguments) -> Iterator[Callable[[], str]]:
-    """Gives the function that reads a message. That raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C."""
+def editor(arguments: Arguments, on_change: Callable[[str], None] | None) -> Iterator[Callable[[], str]]:
+    """Gives the function that reads a message. That raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C.
+
+    `on_change` hears the text so far.
+    """
     # stdout is kept for the replies, unless it is the only way to the terminal.
     output = create_output(sys.stderr if sys.stderr.isatty() else sys.stdout)
     output.enable_cpr = False  # type: ignore[attr-defined]  # nothing here needs the cursor's place
@@ -106,6 +109,8 @@ def editor(arguments: Arguments) -> Iterator[Callable[[], str]]:
             key_bindings=key_bindings(),
             input_processors=[TabsProcessor(char1=" ", char2=" ")],
         )
+        if on_change:
+            session.default_buffer.on_text_changed += lambda buffer: on_change(as_text(buffer.text))
         yield lambda: as_text(session.prompt())
 
 

@@ -11,19 +11,21 @@ from edgespec.cli import aborts, options, terminal
 from edgespec.cli.chat import saved
 from edgespec.cli.chat.commands import ALIASES, COMMANDS
 from edgespec.cli.chat.editor import editor, without_block_quotes
+from edgespec.cli.chat.prefill import Prefiller
 from edgespec.cli.chat.state import Chat
 
 
-def converse(chat: Chat, workers: Sequence[str]) -> None:
+def converse(chat: Chat, workers: Sequence[str], prefills: bool) -> None:
     chat.check(chat.speculation)  # what cannot work is refused before the user types
     with suppress(PromptTooLongError):
         chat.encode([Message("user", "Hello")])
     terminal.tell("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
     aborts.report(workers, functools.partial(rescue, chat))
+    arguments, prefiller = {name: command.words for name, command in COMMANDS.items()}, Prefiller(chat)
     try:
-        with editor({name: command.words for name, command in COMMANDS.items()}) as read:
+        with editor(arguments, prefiller.follow if prefills else None) as read:
             while True:
-                take_line(chat, read)
+                take_line(chat, functools.partial(prefiller.during, read) if prefills else read)
     except EOFError:
         pass
     finally:

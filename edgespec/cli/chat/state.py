@@ -45,6 +45,14 @@ class Chat:
     answer: Answer | None = None  # while one is being given
     last_reply: Reply | None = None
 
+    @property
+    def reply_room(self) -> int:
+        """Tokens of the context that are free when a reply starts."""
+        return min(int(REPLY_SHARE * self.engine.context_size), self.sampling.max_tokens or 1 << 30)
+
+    def question(self, text: str) -> Message:
+        return Message("user", "\n\n".join([*self.attached, text]))
+
     def encode(self, messages: Sequence[Message]) -> Prompt:
         prompt = "".join(message.content for message in messages) if self.raw else messages
         return self.engine.prepare(prompt, self.options)
@@ -53,12 +61,11 @@ class Chat:
         self.engine.check(self.sampling, speculation)
 
     def ask(self, text: str) -> None:
-        turns = self.conversation.turns
-        if turns and turns[-1].role == "user":
+        if self.conversation.lacks_reply:
             had_files = self.conversation.take_back()[0] is self.asked_with_files
             also = ", with its files; /file attaches them again" * had_files
             terminal.tell(f"The last message had no reply, and is left out{also}.")
-        question = Message("user", "\n\n".join([*self.attached, text]))
+        question = self.question(text)
         self.asked_with_files = question if self.attached else None
         self.attached.clear()
         self.reply_to(question)
@@ -68,8 +75,7 @@ class Chat:
         self.conversation.turns.append(question)
         try:
             terminal.hold_typing(True)
-            room = min(int(REPLY_SHARE * self.engine.context_size), self.sampling.max_tokens or 1 << 30)
-            prompt = self._prompt(room)
+            prompt = self._prompt(self.reply_room)
             is_inline = (self.wants_inline or self.by_source) and display.can_be_inline(prompt, self.sampling)
             shown = Display(not self.raw, is_inline, self.by_source)
             request = EngineRequest(

@@ -32,6 +32,11 @@ def needed(slot: Slot) -> list[Checkpoint]:
     return list(dict.fromkeys(filter(None, found)))
 
 
+def needed_for_sent(slots: Iterable[Slot]) -> set[Checkpoint]:
+    """Without those that only a text needs which was read while idle."""
+    return {checkpoint for slot in slots for checkpoint in needed(slot) if checkpoint.length <= slot.sent}
+
+
 def spares(slot: Slot) -> list[Checkpoint]:
     """The most valuable first. The last two lead, since they serve a step back to the turn before.
 
@@ -64,7 +69,8 @@ def trim(slots: Sequence[Slot], capacity: int) -> None:
     first, *others = map(needed, slots)
     wanted = dict.fromkeys([*first, *filter(None, itertools.chain(*itertools.zip_longest(*others)))])
     spare = dict.fromkeys(checkpoint for slot in slots for checkpoint in spares(slot) if checkpoint not in wanted)
-    kept = set([*wanted, *itertools.islice(spare, max(int(SPARE_SHARE * capacity), LEAST_SPARES))][:capacity])
+    sent_first = sorted(wanted, key=needed_for_sent(slots).__contains__, reverse=True)
+    kept = set([*sent_first, *itertools.islice(spare, max(int(SPARE_SHARE * capacity), LEAST_SPARES))][:capacity])
     for slot in slots:
         slot.checkpoints = [checkpoint for checkpoint in slot.checkpoints if checkpoint in kept]
 

@@ -104,8 +104,8 @@ class DiskCache:
         return max((shared_length(h.tokens, text) for h in self._heads.values() if h.identity == identity), default=0)
 
     def offer(self, slot: Slot, is_last_chance: bool = False) -> None:
-        """It is saved if it has enough that is new, and the last one has been written."""
-        if len(tokens := slot.tokens) < WORTH_A_FILE or not self._writing.done():
+        """It is saved if all of it was sent, it has enough that is new, and the last one has been written."""
+        if len(tokens := slot.tokens) < WORTH_A_FILE or slot.sent < len(tokens) or not self._writing.done():
             return
         heads = self._listed(slot.scope.salt, slot.model.context_size)
         held = max((usable(heads[path], [*tokens, -1]) for path in heads.keys() - self._unreadable), default=0)

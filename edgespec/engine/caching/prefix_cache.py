@@ -3,6 +3,8 @@
 A slot keeps its text when its request leaves. It is then idle, and is emptied only when its cells or the slot itself
 are needed. A new request shares the cells of the longest prefix that any slot holds, busy or idle. Texts with
 different salts share nothing. A recurrent model shares a prefix only up to a checkpoint; see checkpoints.py.
+
+What was read while idle, for no request, is *unsent*; see idle_slots.py. It makes way before any other text does.
 """
 
 import bisect
@@ -65,6 +67,11 @@ class PrefixCache:
     @property
     def busy(self) -> list[Slot]:
         return [slot for slot in self.model.slots if slot not in self._idle]
+
+    @property
+    def unclaimed(self) -> list[Slot]:
+        """The idle slots to which no request will come back, the longest unused first."""
+        return [slot for slot in self._idle if slot not in self._awaited]
 
     def cells_needed(self, text: list[int], scope: CacheScope, resumption: Resumption | None = None) -> int:
         """Beyond those of the busy slots."""
@@ -139,30 +146,36 @@ class PrefixCache:
             self.checkpoint_if_due(slot, read, message_ends)
             count = checkpoints.tokens_before_next(slot, message_ends, count)
         if slot.has_window and slot.places:  # a later copy would lack the cells that the next turn needs
-            if read == (stop := max(slot.places) - checkpoints.MARGIN) and self._disk:
+            if (stop := max(slot.places) - checkpoints.MARGIN) <= read <= max(slot.places) and self._disk:
                 self._disk.offer(slot)
             elif read < stop:
                 count = min(count, stop - read)
         return count
 
     def checkpoint_if_due(self, slot: Slot, read: int, message_ends: Sequence[int] = ()) -> None:
-        """After the slot's first `read` tokens. A spare one never displaces one that a running request needs."""
+        """After the slot's first `read` tokens.
+
+        A spare one never displaces one that a running request needs, nor an unsent text's one that a sent text needs.
+        """
         if not slot.has_state:
             return
         at_place, at_fork = (checkpoints.would_serve(slot, read, lengths) for lengths in (slot.places, slot.forks))
         if at_place or at_fork:
-            taken = 0
+            taken = set()
         elif checkpoints.next_spare(slot, read, message_ends) == read:
-            taken = len({*itertools.chain(*map(checkpoints.needed, self.busy))})
+            taken = {*itertools.chain(*map(checkpoints.needed, [slot, *self.busy]))}
         else:
             return
-        if taken < self.max_checkpoints:
+        if slot.unsent_from is not None:
+            taken |= checkpoints.needed_for_sent(self.model.slots)
+        if len(taken) < self.max_checkpoints:
             self._trim_checkpoints(slot, reserved=1)
             slot.add_checkpoint(read, is_fork=at_fork and not at_place)
 
     def make_room(self, cells: int, sparing: SavedSlot | None = None) -> bool:
         """Empties idle slots until that many cells are free, and says whether they are."""
         slots, limit = self.model.slots, self.model.cache_size - cells
+        self.drop_unsent_for(cells)
         if sum(len(slot.cells) for slot in slots) <= limit:
             return True
         if cells_in(self.busy) > limit:
@@ -173,6 +186,37 @@ class PrefixCache:
                 self._awaited.pop(slot, None)
                 slot.truncate(0)
         return True
+
+    def has_room(self, cells: int) -> bool:
+        """Whether a pass of that many cells would take nothing from any slot that a retry or a next turn needs."""
+        for slot in self.model.slots:
+            if any(slot.would_lose(length, cells) for length in (*slot.places, slot.sent) if length <= slot.sent):
+                return False
+        return cells_in(self.model.slots) + cells <= self.model.cache_size
+
+    def drop_unsent_for(self, cells: int, sparing: Slot | None = None) -> None:
+        """From the longest unused slots, until there is room for that many cells."""
+        for slot in self._idle:
+            if slot.sent < len(slot.tokens) and slot is not sparing and not self.has_room(cells):
+                slot.drop_unsent()
+
+    def best_copy(self, text: list[int], scope: CacheScope, cached: int, promised: int = 0) -> SavedSlot | None:
+        """From memory or from the disk, if it has well more of the text than the tokens that are `cached` anyway."""
+        if not (scope.reuses and (self.saved.entries or self._disk)):
+            return None
+        if len(text) > (room := self.model.cache_size - cells_in(self.busy) - promised):
+            return None
+        entry = self.saved.best(text, scope.salt, cached)
+        entry = entry if entry and len(entry.tokens) <= room else None
+        cached, room = usable(entry, text) if entry else cached, min(room, self.model.context_size)
+        # A checkpoint already falls short of what the texts share, so less is given up for the time that a file takes.
+        least = cached + (WORTH_A_COPY if self.model.slots[0].has_state else WORTH_READING)
+        return (self._disk and self._disk.best(text, scope.salt, least, room)) or entry
+
+    def touch(self, slot: Slot) -> None:
+        """An idle slot now counts as the latest used."""
+        self._idle.sort(key=lambda other: other is slot)
+        self._trim_checkpoints(slot)
 
     def clear(self) -> None:
         """No slot may be in use."""
@@ -186,20 +230,24 @@ class PrefixCache:
     def close(self) -> None:
         self.saved.clear()
         if self._disk:
+            for slot in self._idle:
+                slot.drop_unsent()
             self._disk.close(self._idle)
 
     def _fill(self, text: list[int], scope: CacheScope, promised: int, resumption: Resumption | None) -> Slot:
         """Takes an idle slot, and gives it the longest prefix of the text from a slot, a saved copy or a file."""
         source = self._best_source(text, scope)
         shared, cached = in_common(source, text, scope), reusable(source, text, scope)
-        entry = self._copy_to_resume(resumption, cached) or self._best_copy(text, scope, cached, promised)
+        entry = self._copy_to_resume(resumption, cached) or self.best_copy(text, scope, cached, promised)
         forks = {self.longest_shared(text[:-1], scope)} if source.has_state else set()
-        loses_little = shared == len(text) or len(source.tokens) - cached < WORTH_A_COPY
+        worth_keeping = source.sent if all(slot.tokens for slot in self._idle) else len(source.tokens)
+        loses_little = shared == len(text) or worth_keeping - cached < WORTH_A_COPY
         if not entry and loses_little and source in self._idle and source not in self._awaited:
             slot = source
         else:
-            slot = min(self._idle, key=lambda slot: (bool(slot.tokens), slot in self._awaited, slot is source))
+            slot = min(self._idle, key=lambda s: (bool(s.sent), bool(s.tokens), s in self._awaited, s is source))
             self._save(slot, entry)
+        slot.drop_unsent(wanted=shared)
         self._awaited.pop(slot, None)
         if entry or slot is not source or not shared:
             slot.truncate(0)
@@ -217,18 +265,6 @@ class PrefixCache:
         if not (saved := resumption.saved if resumption else None):
             return None
         return saved if len(self.model.slots) == 1 or len(saved.tokens) - cached >= WORTH_A_COPY else None
-
-    def _best_copy(self, text: list[int], scope: CacheScope, cached: int, promised: int) -> SavedSlot | None:
-        if not (scope.reuses and (self.saved.entries or self._disk)):
-            return None
-        if len(text) > (room := self.model.cache_size - cells_in(self.busy) - promised):
-            return None
-        entry = self.saved.best(text, scope.salt, cached)
-        entry = entry if entry and len(entry.tokens) <= room else None
-        cached, room = usable(entry, text) if entry else cached, min(room, self.model.context_size)
-        # A checkpoint already falls short of what the texts share, so less is given up for the time that a file takes.
-        least = cached + (WORTH_A_COPY if self.model.slots[0].has_state else WORTH_READING)
-        return (self._disk and self._disk.best(text, scope.salt, least, room)) or entry
 
     def longest_shared(self, text: list[int], scope: CacheScope) -> int:
         """With any cached text that the scope allows, whether or not that can give so many tokens."""
@@ -249,8 +285,9 @@ class PrefixCache:
         if resumption := self._awaited.get(slot):
             resumption.saved = copy_of(slot) if len(slot.tokens) >= WORTH_A_COPY else None
             return
+        slot.drop_unsent()
         shared = {other: shared_cells(slot.cells, other.cells) for other in self.model.slots if other is not slot}
-        held = max((other.reach(length) for other, length in shared.items()), default=0)
+        held = max((other.reach(min(length, other.sent)) for other, length in shared.items()), default=0)
         if len(slot.tokens) - held >= WORTH_A_COPY and self._may_copy(slot):
             self.saved.save(slot, sparing)
 

@@ -63,6 +63,12 @@ class SavedPrefixes:
                 self.entries.append(entry)  # only its start is wanted, and its own conversation may still go on
         slot.restore(entry)
 
+    def has_room_for(self, slot: Slot) -> bool:
+        """Whether a copy with all its checkpoints would displace no entry."""
+        return (
+            len(self.entries) < MAX_ENTRIES and self._size_with(slot.checkpoints) + slot.saved_size() <= self._capacity
+        )
+
     def save(self, slot: Slot, sparing: SavedSlot | None) -> None:
         """Older entries make way, except for `sparing`."""
         room = self._capacity - (sparing.size if sparing else 0)

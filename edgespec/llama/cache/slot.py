@@ -86,6 +86,11 @@ class LlamaSlot(Slot):
         checkpoint = self.last_checkpoint(length)
         return checkpoint.length if checkpoint and checkpoint.length >= self._least else 0
 
+    def would_lose(self, length: int, cells: int) -> bool:
+        if (most := self._most_window_cells(cells)) is None or (first := len(self.tokens) - most) <= self._first:
+            return False
+        return 0 < self.reach(length) < first + self._window - 1
+
     def share(self, source: Slot, length: int) -> None:
         assert isinstance(source, LlamaSlot)
         self.truncate(0)
@@ -102,13 +107,10 @@ class LlamaSlot(Slot):
 
     def free_window_cells(self, wanted: int) -> None:
         """Has all the model's slots drop their oldest cells, until the cache of a sliding window has that many free."""
-        if not (cache := self._sequences.window_cache):
+        if (most := self._most_window_cells(wanted)) is None:
             return
-        slots = [slot for slot in self.model.slots if isinstance(slot, LlamaSlot)]
-        if (most := cache.size.most_to_keep([len(slot.tokens) - slot._first for slot in slots], wanted)) is None:
-            return
-        for slot in slots:
-            if (first := len(slot.tokens) - most) > slot._first:
+        for slot in self.model.slots:
+            if isinstance(slot, LlamaSlot) and (first := len(slot.tokens) - most) > slot._first:
                 slot.is_unsettled = True
                 slot._first, slot._least = first, max(slot._least, first + self._window - 1)
                 slot.settle()
@@ -174,6 +176,13 @@ class LlamaSlot(Slot):
     def _has_state_apart(self) -> bool:
         """From llama.cpp's copy of its sequence. A saved copy then holds it as its last checkpoint."""
         return bool(self._states and not self._states.is_in_sequence)
+
+    def _most_window_cells(self, wanted: int) -> int | None:
+        """That each slot may keep in the cache of a sliding window, so that `wanted` are free. None is any number."""
+        if not (cache := self._sequences.window_cache):
+            return None
+        held = [len(slot.tokens) - slot._first for slot in self.model.slots if isinstance(slot, LlamaSlot)]
+        return cache.size.most_to_keep(held, wanted)
 
     def _sequence_size(self) -> int:
         return int(llama_cpp.llama_state_seq_get_size(self._context, self.number))

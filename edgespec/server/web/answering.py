@@ -111,17 +111,30 @@ def asks_for_stream(body: bytes) -> bool:
         return False
 
 
+async def whole(job: Job, completion: Completion) -> ASGIApp:
+    async for _ in job.updates(completion):
+        pass
+    return await asyncio.to_thread(lambda: JSONResponse(completion.shape.whole(completion.replies)))
+
+
 class Generating(Answering):
+    _answered: Completion | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await super().__call__(scope, receive, send)
+        if self._answered:  # not before, or rendering the next turn would hold up the response
+            self._jobs.expect_after(self._answered)
+
     async def _answer(self, job: Job, data: bytes, send: Send) -> ASGIApp:
         stream = EventStream(send)
         try:
             with meanwhile(stream.keep_alive(data)):
                 completion = await job.take_turn(lambda: Completion(self._service, self._route, data))
-                if completion.is_streamed:
-                    return await self._stream(job, completion, stream)
-                async for _ in job.updates(completion):
-                    pass
-                return await asyncio.to_thread(lambda: JSONResponse(completion.shape.whole(completion.replies)))
+                rest = await (
+                    self._stream(job, completion, stream) if completion.is_streamed else whole(job, completion)
+                )
+                self._answered = completion
+                return rest
         except Exception as error:
             if not stream.has_begun:
                 raise

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from edgespec import Stream
 from edgespec.cancellation import cancelled_by
-from edgespec.engine.stream import Multiplexer, Update
+from edgespec.engine.idle_prefill import IdlePrefill
+from edgespec.engine.stream import Multiplexer, Update, announce
 from edgespec.server.completion import Completion
 from edgespec.server.errors import ApiError
 from edgespec.server.web.metrics import Meter, Metrics
@@ -128,15 +129,15 @@ class Job:
 class Jobs:
     """Those that run and those that wait."""
 
-    def __init__(self, parallel: int, max_waiting: int, metrics: Metrics) -> None:
-        self.parallel, self._max_waiting, self.metrics = parallel, max_waiting, metrics
+    def __init__(self, parallel: int, max_waiting: int, metrics: Metrics, prefill: IdlePrefill | None) -> None:
+        self.parallel, self._max_waiting, self.metrics, self._prefill = parallel, max_waiting, metrics, prefill
         self.open: set[Job] = set()
         self.held_bytes = 0
         self.preparing = asyncio.Semaphore(PREPARING_AT_ONCE)
         self.threads = ThreadPoolExecutor(PREPARING_AT_ONCE + ABANDONED_AT_ONCE, "prepare")
         self.thread_for_large = ThreadPoolExecutor(1, "prepare-large")
         self._line: dict[Job, None] = {}  # those that generate, in the order of their arrival
-        self._inbox: queue.SimpleQueue[tuple[Stream, Choice] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Stream, Choice] | None] = queue.SimpleQueue()  # None only wakes the thread
         self._is_closed = False
         threading.Thread(target=self._run_model, name="model", daemon=True).start()
 
@@ -167,7 +168,14 @@ class Jobs:
             self._give_turns()
 
     def start(self, stream: Stream, choice: Choice) -> None:
+        announce(stream)
         self._inbox.put((stream, choice))
+
+    def expect_after(self, completion: Completion) -> None:
+        """Has the next turn of its conversation read, once no request is left."""
+        if self._prefill and (turn := completion.next_turn()):
+            self._prefill.expect(turn)
+            self._inbox.put(None)
 
     def close(self) -> None:
         self._is_closed = True
@@ -184,9 +192,12 @@ class Jobs:
         while True:
             try:
                 while not reader.streams or not self._inbox.empty():
-                    if not (arrival := self._inbox.get()):
+                    if self._inbox.empty() and self._prefill and self._prefill.step():
+                        continue
+                    if arrival := self._inbox.get():
+                        reader.add(*arrival)
+                    elif self._is_closed:
                         return
-                    reader.add(*arrival)
                 self._pass_on(list(reader.step()))
             except BaseException as error:  # no single request is to blame, so none can go on
                 self._pass_on(reader.fail(ApiError.of(error, is_the_requests_fault=False)))

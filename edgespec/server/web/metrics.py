@@ -53,7 +53,9 @@ class Metrics:
 
     def collect(self) -> Iterable[Metric]:
         meaning = "Times that a request was set aside because the KV cache was full."
-        return [CounterMetricFamily("edgespec_preemptions", meaning, self._engine.activity().preemptions)]
+        yield CounterMetricFamily("edgespec_preemptions", meaning, self._engine.activity().preemptions)
+        meaning = "Tokens of next turns that were read while idle, whether or not a request came for them."
+        yield CounterMetricFamily("edgespec_idle_prefill_tokens", meaning, self._engine.idle_prefill.tokens_read)
 
 
 class Meter:
