@@ -1,12 +1,12 @@
 """The contract between the planner and a way of guessing tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from edgespec.chat.prompt import Prompt
 from edgespec.errors import EdgespecError
-from edgespec.model import Logits, Slot
+from edgespec.model import Logits, Slot, SlotPool
 from edgespec.sampling.places import Ids
 from edgespec.sampling.sampler import Distribution, NoChoiceError, Sampler
 
@@ -79,6 +79,9 @@ class Drafter(ABC):
     def for_slot(self, slot: Slot) -> "Drafter":
         """The drafter for the request in this slot of the target. One that follows no single text can serve all."""
         return self
+
+    def swap_pool(self, swap: Callable[[SlotPool], SlotPool]) -> None:  # noqa: B027 - for one that has a pool of slots
+        """Between `for_slot` and `follow`: until its release, it takes slots from what `swap` makes of its pool."""
 
     def follow(self, prompt: Prompt) -> None:  # noqa: B027 - optional
         """After `for_slot`, and again if the request's prompt is replaced."""

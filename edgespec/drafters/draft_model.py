@@ -1,7 +1,7 @@
 """Guesses with a small model that shares the target's vocabulary."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from edgespec.chat.prompt import Prompt
 from edgespec.drafters.base import Drafter, Guesses, Path, Question, Window, guesses_from
@@ -28,6 +28,10 @@ class DraftModel(Drafter):
             own._scope, own._ngrams = slot.scope, NGrams()
         own._reset()
         return own
+
+    def swap_pool(self, swap: Callable[[SlotPool], SlotPool]) -> None:
+        self._pool = swap(self._pool)
+        self._reset()
 
     def follow(self, prompt: Prompt) -> None:
         self._runner.begin(prompt.checkpoints)

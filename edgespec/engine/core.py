@@ -71,7 +71,7 @@ class EngineCore:
         self.context_size: int = models.target.context_size
         self.parallel: int = len(models.target.slots)
         self._driver = Driver(Scheduler(models.prefix_cache, models.planner))
-        self.idle_prefill = IdlePrefill(self._driver, models.prefix_cache)
+        self.idle_prefill = IdlePrefill(self._driver, models.prefix_cache, models.speculator, models.planner)
         self._mask_threads, resources = MaskThreads(), ExitStack()
         resources.callback(models.close)
         resources.callback(self._mask_threads.close)

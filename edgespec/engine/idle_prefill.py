@@ -16,7 +16,11 @@ from edgespec.engine.driver import Driver
 from edgespec.engine.next_turn import NextTurn
 from edgespec.engine.request import Request
 from edgespec.errors import EdgespecError
-from edgespec.model import CacheScope, Feed, PassCancelledError, Slot, shared_length
+from edgespec.model import CacheScope, Feed, PassCancelledError, Slot, SlotPool, shared_length
+from edgespec.planner.planner import Planner
+from edgespec.planner.speculator import Speculator
+
+LEAST_FOR_A_DRAFT = 32  # tokens. Fewer add little to its first step, and would be timed as if they were one
 
 
 class Forecast:
@@ -31,6 +35,10 @@ class Forecast:
         # Among several clients, a conversation that has left the KV cache is not read again. It may never go on.
         self.least_cached = 0 if turn.is_only_client else self.fork - 1
         self.slots = IdleSlots(cache, self.retry if turn.is_only_client else None)
+
+    def slots_for_draft(self, cache: SlotPool) -> IdleSlots:
+        assert isinstance(cache, PrefixCache)
+        return IdleSlots(cache, [] if self.is_only_client else None, LEAST_FOR_A_DRAFT)
 
     def is_superseded_by(self, later: "Forecast") -> bool:
         """Whether the client has gone on from the template's spelling of the reply, and needs the model's no more."""
@@ -53,8 +61,9 @@ class Expected:
 class IdlePrefill:
     """It has no thread, and does nothing unless a front end calls `step`. One thread at a time may do that."""
 
-    def __init__(self, driver: Driver, cache: PrefixCache) -> None:
+    def __init__(self, driver: Driver, cache: PrefixCache, speculator: Speculator, planner: Planner) -> None:
         self._driver, self._cache, self._target = driver, cache, cache.model
+        self._speculator, self._planner = speculator, planner
         self._queue: deque[Expected] = deque(maxlen=len(self._target.slots))  # older ones have lost their slots
         self._earlier: deque[Forecast] = deque(maxlen=2 * len(self._target.slots))
         self.tokens_read = 0  # by the target, so far
@@ -70,7 +79,7 @@ class IdlePrefill:
         self._queue.clear()
 
     def step(self) -> bool:
-        """Runs up to one pass of the target. False if nothing is expected, or if a request is open."""
+        """Runs a pass of the target, or else the drafters'. False if nothing is expected, or if a request is open."""
         try:
             expected = self._queue[0]
         except IndexError:
@@ -92,12 +101,15 @@ class IdlePrefill:
                 return False
             forecast = expected.forecast
         with self._driver.idle_turn():
-            if expected not in self._queue.copy():
+            if not self._is_expected(expected):
                 return False
             if not forecast.is_only_client and forecast not in self._earlier:
                 self._give_up_superseded(forecast)
             cached = max(in_common(slot, forecast.text, forecast.scope) for slot in self._target.slots)
-            return cached >= forecast.least_cached and self._read_piece(forecast)
+            return cached >= forecast.least_cached and (self._read_piece(forecast) or self._let_drafters_read(expected))
+
+    def _is_expected(self, expected: Expected) -> bool:
+        return expected in self._queue.copy()
 
     def _give_up_superseded(self, latest: Forecast) -> None:
         """Or else a conversation whose replies are respelled would fill every slot, and leave none to fork into."""
@@ -130,6 +142,28 @@ class IdlePrefill:
             slot.drop_unsent()
             return False
         return True
+
+    def _let_drafters_read(self, expected: Expected) -> bool:
+        """Once the target has all of the text. Says whether they were interrupted."""
+        forecast, speculation = expected.forecast, expected.turn.speculation
+        slot = forecast.slots.holder(forecast.text, forecast.scope)
+        if not slot or speculation.verify == "rejection":  # under that rule, a seed's text depends on the guesses
+            return False
+        drafting = self._speculator.drafting(speculation, scope=forecast.scope)
+        drafting.methods = [method for method in drafting.methods if method.size]  # the others would remember the text
+        drafting.begin(slot)
+        try:
+            for drafter in drafting.drafters:
+                drafter.swap_pool(forecast.slots_for_draft)
+            drafting.follow(forecast.prompt)
+            while self._is_expected(expected) and not (
+                self._driver.is_wanted or self._driver.scheduler.open_requests()
+            ):
+                if not self._planner.read_while_idle(drafting, forecast.text):
+                    return False
+            return True
+        finally:
+            drafting.release(forecast.text)
 
     def _is_in_the_way(self, slot: Slot, piece: list[int]) -> bool:
         requests = self._driver.scheduler.open_requests()

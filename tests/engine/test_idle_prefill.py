@@ -5,12 +5,13 @@ import threading
 from dataclasses import replace
 
 import pytest
-from helpers import PLAIN
-from scripted import Scripted, write_agent
+from helpers import EIGHT, PLAIN
+from scripted import MARKS, Scripted, write_agent
 from test_conversations import PLAIN_TURNS
 from test_hybrid_caching import TEMPLATE as DROPS_REASONING
+from tiny_models import TOKENS
 
-from edgespec import ChatOptions, Message, Sampling
+from edgespec import ChatOptions, Message, Sampling, Speculation
 from edgespec.chat.conversation import Conversation
 from edgespec.cli.chat import commands
 from edgespec.cli.chat.prefill import next_turn, settled_part
@@ -24,7 +25,7 @@ from edgespec.server.next_turn import next_turn_after
 pytestmark = pytest.mark.usefixtures("kernels")
 FAMILIES = "llama", "lfm2", "gemma3"  # plain attention, a hybrid, and a sliding window
 every_family = pytest.mark.parametrize("family", FAMILIES)
-GREEDY = Sampling(temperature=0, max_tokens=200, logprobs=2)
+GREEDY = Sampling(temperature=0, max_tokens=250, logprobs=2)
 TWO_SLOTS, COPIES = {"parallel": 2}, {"parallel": 1, "saved_cache_bytes": 1 << 30}
 OPENING = 24  # tokens from the end of a message to the reply, in a vocabulary of letters
 CHECKPOINT = 40  # tokens by which a recurrent state may have to go back further
@@ -36,7 +37,8 @@ def words(length, seed=0):
     return " ".join("".join(rng.choices("abcdefgh", k=5)) for _ in range(length // 5))
 
 
-ANSWER = words(60, 99)
+ANSWER = words(40, 99)
+DIGITS = "1234567890" * 20  # a reply that has the same tokens when it is read back
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,7 @@ def opened(paths):
 
     def open_engine(family="llama", **loading):
         engines.append(engine := Scripted(paths[family], threads=1, **loading))
-        engine.turns = [f"<think>\n{words(40, 98)}\n</think>\n\n{ANSWER}"]
+        engine.turns = [f"<think>\n{words(30, 98)}\n</think>\n\n{ANSWER}"]
         return engine
 
     yield open_engine
@@ -91,6 +93,12 @@ def check_as_fresh(engine, chat):
     reply = chat.last_reply
     engine.forget()
     assert send(chat, None) == reply.prompt_tokens and chat.last_reply.logprobs == reply.logprobs
+
+
+def texts_in(folder):
+    """Of a disk cache."""
+    names = [*TOKENS, *MARKS]
+    return ["".join(names[id] for id in prefix_files.read_head(path).tokens) for path in disk_cache.files_of(folder)]
 
 
 class Client:
@@ -192,7 +200,7 @@ def test_a_chat_keeps_what_a_retry_needs_when_the_next_turn_would_drop_old_ones(
 @pytest.mark.parametrize(("family", "most"), [("gemma3", 800), ("lfm2", 1200)])
 def test_a_window_or_a_state_can_still_go_back_for_a_retry_after_a_long_message(opened, family, most):
     engine, message = opened(family, parallel=1, chat_template=PLAIN_TURNS), words(900, 1)
-    engine.turns, engine.models.prefix_cache.max_checkpoints = [words(100)], 3
+    engine.turns, engine.models.prefix_cache.max_checkpoints = [DIGITS], 3
     send(chat := chat_on(engine), words(300))
     usual = send(chat, None)
     assert 200 < sum(type_into(engine, chat, message[:end]) for end in range(0, len(message), 150)) < most
@@ -210,17 +218,13 @@ def test_a_recurrent_state_without_checkpoints_is_not_moved_on(opened):
 
 @every_family
 def test_what_was_not_sent_never_reaches_the_disk(opened, tmp_path, family):
-    def on_disk():
-        files = disk_cache.files_of(tmp_path)
-        return [engine._text_of(prefix_files.read_head(path).tokens).decode() for path in files]
-
     with opened(family, parallel=1, cache_dir=tmp_path) as engine:
         type_into(engine, chat_on(engine), words(400))
-    assert on_disk() == []
+    assert texts_in(tmp_path) == []
     with opened(family, parallel=1, cache_dir=tmp_path) as engine:
         send(chat := chat_on(engine, words(400)), "so")
         assert type_into(engine, chat, "secret " * 60) > 300
-    assert on_disk() and not any("secret" in text for text in on_disk())
+    assert (texts := texts_in(tmp_path)) and not any("secret" in text for text in texts)
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
@@ -229,6 +233,34 @@ def test_a_system_prompt_that_is_on_the_disk_is_not_read_again(opened, tmp_path,
         with opened(family, parallel=1, cache_dir=tmp_path) as engine:
             assert least <= type_into(engine, chat := chat_on(engine, words(400))) <= most
             assert send(chat, words(50, most)) <= 50 + OPENING + CHECKPOINT * (family == "lfm2")
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_the_draft_reads_after_the_target_and_keeps_it_from_the_disk(paths, engine, tmp_path, family):
+    draft = write_agent(tmp_path / "draft.gguf", family=family, seed=1)
+    opened = engine(paths["llama"], draft, parallel=1, threads=1, cache_dir=tmp_path)
+    chat = replace(chat_on(opened, words(300), EIGHT), sampling=replace(GREEDY, max_tokens=9))
+    type_into(opened, chat, "so ")
+    assert len(opened.slot.tokens) > 300 and opened.draft_slot.tokens == opened.slot.tokens[:-1]
+    read = opened.draft_slot.cells[:280]
+    send(chat, "so")
+    assert chat.last_reply.stats.drafted and opened.draft_slot.cells[:280] == read
+    type_into(opened, chat, "secret " * 60)
+    assert "secret" in opened.decode(opened.draft_slot.tokens)
+    opened.close()
+    assert len(texts := texts_in(tmp_path)) == 2 and not any("secret" in text for text in texts)
+
+
+def test_a_head_reads_after_the_target(tiny, engine):
+    opened = engine(tiny("qwen3.5-mtp"), parallel=1, threads=1)
+    type_into(opened, chat_on(opened, words(300), Speculation()))
+    assert opened.models.speculator.drafters["mtp"].unread(opened.slot.tokens, ()) == 1
+
+
+def test_no_draft_reads_where_a_seeds_text_depends_on_its_guesses(paths, engine):
+    opened = engine(paths["llama"], paths["llama"], parallel=1, threads=1)
+    assert type_into(opened, chat_on(opened, words(300), replace(EIGHT, verify="rejection")))
+    assert not opened.draft_slot.tokens
 
 
 def test_nothing_is_read_where_that_could_change_a_text(opened):
@@ -278,7 +310,7 @@ def test_a_server_reads_every_turn_though_each_needs_a_slot_or_a_copy(opened, mo
     monkeypatch.setattr(saved_prefixes, "MAX_ENTRIES", 2)
     (client := Client(engine := opened(family, **room), 0)).ask()
     for _ in range(3):
-        assert client.wait() > 50 and client.ask("so") <= OPENING + 2
+        assert client.wait() > 40 and client.ask("so") <= OPENING + 2
     reply = client.reply
     engine.forget()
     assert client.ask() == reply.prompt_tokens and client.reply.logprobs == reply.logprobs
@@ -298,6 +330,12 @@ def test_a_client_that_sends_back_the_exact_tokens_finds_them(opened, family, ro
     (client := Client(opened(family, **room), 0)).ask()
     assert bool(client.wait()) == reads
     assert client.continue_exact_tokens() == 1
+
+
+def test_a_reply_that_is_not_respelled_needs_no_other_slot(opened):
+    (engine := opened(parallel=1, chat_template=PLAIN_TURNS)).turns = [DIGITS[:40]]
+    (client := Client(engine, 0)).ask()
+    assert 0 < client.wait() < 10 and client.continue_exact_tokens() == 1
 
 
 @every_family

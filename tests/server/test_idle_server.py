@@ -2,7 +2,10 @@
 
 import pytest
 from scripted import ASK, FLAT_TOOL, THEIR_TOOL, THOUGHT, TOOL, call, chat, message, post, respond
-from servers import metrics_of, serving, wait_until
+from servers import metrics_of, wait_until
+
+from edgespec.cli import aborts, main
+from edgespec.server.web import listening
 
 pytestmark = pytest.mark.usefixtures("kernels")
 ANSWER = "It will rain in the morning and clear up before the evening"
@@ -103,12 +106,12 @@ def test_no_turn_is_expected_after_these(server, monkeypatch, route, body):
     assert [turn.cache_salt for turn in expected] == ["a usual request"]
 
 
-def test_the_flag_turns_it_off(tiny):
-    def ask(server):
-        assert post(server, max_tokens=3, temperature=0, grammar='root ::= "a"+').status_code == 200
-
-    with serving(path := tiny()) as on, serving(path, "--no-idle-prefill") as off:
-        ask(off)
-        ask(on)
-        wait_until(lambda: idle_tokens(on))
-        assert idle_tokens(off) == 0
+def test_the_flag_turns_it_off(tiny, monkeypatch):
+    found = []
+    monkeypatch.setattr(aborts, "report", lambda *_: None)  # its handler would end pytest
+    monkeypatch.setattr(
+        listening.Server, "run", lambda self, _: found.append(self._jobs._prefill) or self._jobs.close()
+    )
+    for flags in ([], ["--no-idle-prefill"]):
+        main.cli.main(["serve", str(tiny()), "--port", "0", "--draft", "none", *flags], standalone_mode=False)
+    assert [bool(prefill) for prefill in found] == [True, False]

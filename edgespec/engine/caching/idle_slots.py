@@ -17,9 +17,10 @@ WORTH_A_FORK = 16  # tokens to read
 class IdleSlots:
     """Implements `SlotPool`, for one text. Its slot stays idle, so use it only while no request runs."""
 
-    def __init__(self, cache: PrefixCache, only_retry: list[int] | None = None) -> None:
+    def __init__(self, cache: PrefixCache, only_retry: list[int] | None, least_unread: int = 1) -> None:
         """`only_retry` is given if no other earlier text can be asked for again. It may be empty."""
-        self.model, self._cache, self._only_retry = cache.model, cache, only_retry
+        self.model, self._cache = cache.model, cache
+        self._only_retry, self._least_unread = only_retry, least_unread
         self._slot: Slot | None = None
         self._has_looked_for_copy = False
 
@@ -27,13 +28,16 @@ class IdleSlots:
         """A slot that has read all of the text."""
         return next((slot for slot in self._cache.unclaimed if in_common(slot, text, scope) == len(text)), None)
 
+    def longest_shared(self, text: list[int], scope: CacheScope) -> int:
+        return self._cache.longest_shared(text, scope)
+
     def acquire(self, text: list[int], scope: CacheScope, *, places: Sequence[int] = ()) -> Slot | None:
-        """It holds a prefix of the text. None if nothing is left to read, or if there is no room."""
+        """It holds a prefix of the text. None if too little is left to read, or if there is no room."""
         if not (slots := self._cache.unclaimed) or (self._only_retry is None and self.holder(text, scope)):
             return None
         reaches = {slot: slot.reach(in_common(slot, text, scope)) for slot in slots}
         source = max(slots, key=lambda slot: (reaches[slot], -slot.sent))
-        if (cached := reaches[source]) == len(text):
+        if len(text) - (cached := reaches[source]) < self._least_unread:
             return None
         if not (slot := source if self._may_cut(source, cached) else self._fork(source, cached, len(text) - cached)):
             return None
