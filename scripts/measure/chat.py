@@ -88,7 +88,7 @@ def document_of(model: Path, tokens: int) -> str:
 
 
 def measure(python: str, flags: list[str], document: Path, given_as: str) -> Run:
-    flags = [*flags, "--system-prompt-file", str(document)] if given_as == "system" else flags
+    flags = [*flags, "--system", document.read_text()] if given_as == "system" else flags
     folder = ROOT if python == sys.executable else document.parent  # where `-m` looks first
     with closing(Chat([python, "-m", "edgespec", "run", *flags], folder)) as chat:
         chat.wait_for(b">>>")
@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--draft", default="none")
     parser.add_argument("--tokens", type=int, default=3000, help="of the document")
-    parser.add_argument("--given-as", choices=["system", "file"], default="system", help="by -sysf, or by /file")
+    parser.add_argument("--given-as", choices=["system", "file"], default="system", help="by --system, or by /file")
     parser.add_argument("--python", action="append", default=[], help="also run the edgespec of this one")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
