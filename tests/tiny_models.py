@@ -26,6 +26,12 @@ def write_model(path, family="llama", **options):
     return write_family(path, NAMED[family] if isinstance(family, str) else family, **options)
 
 
+def with_every_expert(name):
+    """For measuring how rounding differs, which a single flip to another expert would outweigh."""
+    count = NAMED[name].metadata.get("expert_count")
+    return NAMED[name].with_settings({"expert_used_count": count}) if count else NAMED[name]
+
+
 def write_eagle(path, *, width=WIDTH, taps=(0, 1, 1), kind=Kind.Q8_0, own_embeddings=False, vocabulary=None, **flags):
     """A head in llama.cpp's format, with published ones' options. `vocabulary` lists the tokens it scores."""
     writer, rng = gguf.GGUFWriter(path, "eagle3"), np.random.default_rng(7)

@@ -2,7 +2,8 @@
 include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 
-set(compute attention_job cell_jobs experts float_jobs float_shortlist jobs pack query_groups recurrent_job schedule slices)
+set(compute attention_job cell_jobs experts float_jobs float_shortlist jobs norm_job pack query_groups recurrent_job
+            schedule slices)
 list(TRANSFORM compute REPLACE ".+" "src/compute/\\0.cpp")
 add_library(edgespec_compute STATIC src/isa/isa.cpp ${compute})
 target_include_directories(edgespec_compute PUBLIC src)
@@ -23,6 +24,7 @@ if(EDGESPEC_ARCH STREQUAL "x86")
   add_isa(avx2 ${avx2})
   add_isa(avx512 ${avx2} ${avx512})
   add_isa(avx512_vnni ${avx2} ${avx512} -mavx512vnni)
+  add_isa(avx512_zen ${avx2} ${avx512} -mavx512vnni)
   check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI)
   if(EDGESPEC_VNNI_AS_AVX512)
     # For tests on a CPU that has the same instruction, but only in AVX-512's encoding.

@@ -32,6 +32,7 @@ class Attachment(ctypes.Structure):
         ("common_groups", ctypes.c_int),
         ("wanted_groups", ctypes.c_void_p),
         ("only_fills_cache", ctypes.c_int),
+        ("may_round_cache", ctypes.c_int),
     )
 
 

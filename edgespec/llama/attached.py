@@ -15,6 +15,8 @@ class Attached:
         self._kernels = placement.kernels
         self._attachment = self._kernels.attachment(placement.threads) if self._kernels else None
         self.shortlist = Shortlist(vocab_size, placement.common_tokens or vocab_size)
+        if self._attachment:
+            self._attachment.may_round_cache = placement.is_all_on_cpu
         if self._attachment and placement.common_tokens:
             self._attachment.common_groups = self.shortlist.common_groups
             self._attachment.wanted_groups = self.shortlist.flags.ctypes.data
@@ -70,7 +72,7 @@ class Attached:
 
     @property
     def refused(self) -> bool:
-        """Whether the model does something with a packed weight that the kernels do not know. Its passes then fail."""
+        """Whether the model does something unknown with packed weights or a rounded KV cache. Its passes then fail."""
         return bool(self._attachment and self._attachment.refusals)
 
     @property

@@ -88,16 +88,19 @@ class LlamaModel:
     def arithmetic(self) -> object:
         """Tells apart the builds and machines that may round its keys and values differently."""
         kernels = self.placement.kernels if self.kernels != "stock" else None
-        return hashlib.sha256(kernels.path.read_bytes()).hexdigest() if kernels else cpu.identity()
+        if not kernels:
+            return cpu.identity()
+        return hashlib.sha256(kernels.path.read_bytes()).hexdigest(), self.placement.is_all_on_cpu
 
     @property
     def batch_invariant(self) -> bool:
-        return self.attached.ran_everything and not self.placement.offloaded_layers and self.cache.can_fork
+        is_all_ours = self.attached.ran_everything and not self.placement.offloaded_layers
+        return is_all_ours and self.attached.kept_order and self.cache.can_fork
 
     @property
     def keeps_branches(self) -> bool:
         """A kept branch's cells lie out of order."""
-        return self.batch_invariant and self.attached.kept_order
+        return self.batch_invariant
 
     def keep_slots_only_if_exact(self) -> None:
         """Leaves one slot, unless a trial pass shows that texts cannot change each other's logits."""
@@ -192,7 +195,9 @@ class LlamaModel:
     def _decode(self, batch: list[BatchToken], cancelled: Callable[[], bool] | None) -> None:
         self._fill_batch(batch)
         watched = len(batch) >= WATCHED_WIDTH
-        with runtime.native_call(chatty=watched) as call:
+        # Without outputs, the last layer needs no more than its keys and values.
+        is_unread = not (self._taps or self.placement.watcher or any(token.is_output for token in batch))
+        with runtime.native_call(chatty=watched) as call, self.attached.only_filling_cache(is_unread):
             if watched:
                 status = self._watched_pass(lambda: bool(call.raised or (cancelled and cancelled())))
             else:
@@ -201,7 +206,8 @@ class LlamaModel:
             raise PassCancelledError
         if self.attached.refused:
             raise SetupError(
-                f"{self.path} uses its weights in a way that edgespec's kernels lack. Use --kernels stock."
+                f"{self.path} uses its weights or its KV cache in a way that edgespec's kernels lack. "
+                "Use --kernels stock."
             )
         if status != 0:
             raise SetupError(

@@ -53,6 +53,10 @@ class Placement:
         return self.context_size + self.extra_cells
 
     @property
+    def is_all_on_cpu(self) -> bool:
+        return not (self.offloaded_layers or self.devices)
+
+    @property
     def on_our_kernels(self) -> bool:
         return bool(self.kernels) and not self.offloaded_layers
 

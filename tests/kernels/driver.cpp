@@ -3,12 +3,14 @@
 //
 //   driver         lists the instruction sets that this CPU runs
 //   driver NAME    answers requests from stdin: a list of int32, then arrays, each in memory of exactly its size
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
 
 #include "compute/attention_job.h"
+#include "compute/cell_jobs.h"
 #include "compute/float_jobs.h"
 #include "compute/recurrent_job.h"
 #include "compute/schedule.h"
@@ -126,24 +128,44 @@ void multiply(const Isa& isa, int threads) {
     if (!routing) send(read_back);
 }
 
+// Writes a cache of halves again, as a pass would have.
+void round_cells(const Isa& isa, int threads, std::vector<uint8_t>& cache, int width, int size) {
+    const int count = int(cache.size() / 2 / width);
+    std::vector<float> floats(cache.size() / 2);
+    for (size_t i = 0; i < floats.size(); i++) {
+        const int half = cache[2 * i] | cache[2 * i + 1] << 8, exponent = half >> 10 & 31;
+        floats[i] = std::ldexp(float((half & 1023) + (exponent ? 1024 : 0)), std::max(exponent, 1) - 25);
+        if (half >> 15) floats[i] = -floats[i];
+    }
+    std::vector<int64_t> cells(count);
+    std::iota(cells.begin(), cells.end(), 0);
+    Schedule schedule;
+    schedule.add(std::make_unique<RoundCellsJob>(isa, rows_of<const float>(floats, width, count), cells.data(),
+                                                 rows_of<int16_t>(cache, 2 * width, count), width, size, threads),
+                 {});
+    run(schedule, threads);
+}
+
 void attend(const Isa& isa, int threads) {
     const Type type = Type(number());
     const int key_size = number(), value_size = number(), heads = number(), kv_heads = number(), queries = number();
     const int columns = number(), cell_count = number(), has_cells = number(), has_sinks = number();
     const int has_positions = number();
+    const bool is_rounded = number() && isa.round_cell;
     const auto bytes = [&](int size) -> size_t { return type == Type::F16 ? 2 * size : size / kBlock * 34; };
     const auto scalars = receive<float>(2);
     auto query = receive<float>(size_t(heads) * queries * key_size);
-    const auto keys = receive<uint8_t>(cell_count * kv_heads * bytes(key_size));
-    const auto values = receive<uint8_t>(cell_count * kv_heads * bytes(value_size));
+    auto keys = receive<uint8_t>(cell_count * kv_heads * bytes(key_size));
+    auto values = receive<uint8_t>(cell_count * kv_heads * bytes(value_size));
     auto mask = receive<uint16_t>(size_t(queries) * columns);
     const auto cells = receive<int32_t>(has_cells ? columns : 0);
     const auto sinks = receive<float>(has_sinks ? heads : 0);
     const auto positions = receive<int32_t>(has_positions ? cell_count : 0);
     std::vector<float> out(size_t(queries) * heads * value_size);
 
-    const auto view = [&](const std::vector<uint8_t>& cache, int size) {
-        return CacheView{type, size, cache.data(), kv_heads * bytes(size), bytes(size)};
+    const auto view = [&](std::vector<uint8_t>& cache, int size) {
+        if (is_rounded) round_cells(isa, threads, cache, kv_heads * size, size);
+        return CacheView{type, size, cache.data(), kv_heads * bytes(size), bytes(size), 0, is_rounded};
     };
     const AttentionLayer layer = {
         view(keys, key_size),
@@ -159,9 +181,10 @@ void attend(const Isa& isa, int threads) {
                                                             has_cells ? cells.data() : nullptr,
                                                             has_positions ? positions.data() : nullptr});
     const GroupQueriesJob& grouping = *job;
+    Arena<float> tallies;
     Schedule schedule;
     schedule.add(std::move(job), {{}, {grouping.result()}});
-    schedule.add(std::make_unique<AttentionJob>(isa, layer, grouping, threads), {{grouping.result()}, {}});
+    schedule.add(std::make_unique<AttentionJob>(isa, layer, grouping, tallies, threads), {{grouping.result()}, {}});
     run(schedule, threads);
     send(out);
 }
@@ -205,7 +228,7 @@ int main(int count, char** arguments) {
     std::vector<const Isa*> sets;
     while (const Isa* isa = supported_isa(int(sets.size()))) sets.push_back(isa);
 #ifdef EDGESPEC_VNNI_AS_AVX512
-    if (!sets.empty() && sets[0] == &kAvx512Vnni) sets.push_back(&kAvxVnni);
+    if (std::count(sets.begin(), sets.end(), &kAvx512Vnni)) sets.push_back(&kAvxVnni);
 #endif
     for (const Isa* isa : sets) {
         if (count == 1) std::puts(isa->name);

@@ -23,7 +23,7 @@ SANITIZE = (
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 # An emulated CPU for each ARM set: one with every extension, a Raspberry Pi 5's, and a Pi 4's.
 EMULATED = {"neon-i8mm": "max", "neon-dot": "cortex-a76", "neon": "cortex-a72"}
-SETS = ["avx2", "avx-vnni", "avx512", "avx512-vnni", *EMULATED]
+SETS = ["avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", *EMULATED]
 
 
 @functools.cache
@@ -87,6 +87,7 @@ class Driver:
         command = command_for(name)
         if name not in sets_of(command):
             pytest.skip(f"this CPU cannot run {name}")
+        self.name = name
         self.process = subprocess.Popen([*command, name], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def close(self):
@@ -118,7 +119,7 @@ class Driver:
         shape = [key_size, value_size, heads, kv_heads, queries, case.mask.shape[1], cell_count]
         extras = case.cells, case.sinks, case.positions
         optional = [array for array in extras if array is not None]
-        numbers = [1, threads, case.kind, *shape, *(array is not None for array in extras)]
+        numbers = [1, threads, case.kind, *shape, *(array is not None for array in extras), case.is_rounded]
         scalars = np.float32([case.scale, case.softcap])
         self._send(numbers, scalars, case.queries, case.keys, case.values, case.mask, *optional)
         return self._receive(queries, heads, value_size)

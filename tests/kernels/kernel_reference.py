@@ -13,6 +13,10 @@ BLOCKS = {**gguf.GGML_QUANT_SIZES, Kind.Q2_0: (64, 18), Kind.F8_E4M3: (1, 1)}  #
 # The largest value, of the types whose sums could overflow an int16.
 GUARDED = {Kind.IQ2_XXS: 86, Kind.IQ2_XS: 86, Kind.IQ2_S: 86, Kind.IQ3_XXS: 62}
 
+# The largest activation, of the types whose weights avx512-zen adds to them.
+PAIRED = dict.fromkeys([Kind.Q4_0, Kind.Q4_1, Kind.Q4_K, Kind.Q1_0, Kind.Q2_0, Kind.TQ1_0, Kind.TQ2_0], 120)
+PAIRED |= dict.fromkeys([Kind.Q5_0, Kind.Q5_1, Kind.Q5_K, Kind.MXFP4, Kind.IQ1_S, Kind.IQ3_S], 112)
+
 
 def dequantize(blocks, kind):
     if kind == Kind.I8:
@@ -38,12 +42,13 @@ def codebook(kind):
     return np.unique(decoder.grid, return_inverse=True)[1].astype(np.uint8)
 
 
-def round_activations(kind, inputs):
+def round_activations(kind, inputs, isa):
     """Each 32 activations become int8, with the largest at 127. For the types with 256-wide units, just under it."""
     if BLOCKS[kind][0] == 1:  # a matrix of floats takes them as they are
         return inputs.astype(np.float64)
     blocks = inputs.reshape(-1, 32)
-    scales = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-25)) / np.float32(127)
+    peak = PAIRED.get(kind, 127) if isa == "avx512-zen" else 127
+    scales = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-25)) / np.float32(peak)
     if kind in GUARDED:  # and lower still, if eight that share an int16 would add up to too much
         eights = np.maximum([blocks, -blocks], 0).reshape(2, -1, 2, 4, 2, 2).sum(axis=(3, 5))
         scales = np.maximum(scales, eights.max(axis=(0, 2, 3))[:, None] / (32767 // GUARDED[kind] - 4))
@@ -52,13 +57,13 @@ def round_activations(kind, inputs):
     return (np.rint(blocks * (1 / scales)).astype(np.float64) * scales).reshape(inputs.shape)
 
 
-def multiply(kind, blocks, inputs):
-    return round_activations(kind, inputs) @ dequantize(blocks, kind).astype(np.float64).T
+def multiply(kind, blocks, inputs, isa):
+    return round_activations(kind, inputs, isa) @ dequantize(blocks, kind).astype(np.float64).T
 
 
-def multiply_experts(kind, experts, inputs, ids):
+def multiply_experts(kind, experts, inputs, ids, isa):
     """[token, used, row]. An id of -1 chooses no expert."""
-    products = np.stack([multiply(kind, blocks, inputs) for blocks in experts])
+    products = np.stack([multiply(kind, blocks, inputs, isa) for blocks in experts])
     tokens, slots = np.indices(ids.shape)
     return np.where(ids[..., None] < 0, 0, products[ids, tokens, slots % inputs.shape[1]])
 
@@ -72,7 +77,8 @@ class Attention:
     mask: np.ndarray  # [query, column], float16
     cells: np.ndarray | None = None  # [column]
     sinks: np.ndarray | None = None  # [head]
-    positions: np.ndarray | None = None  # [cell]; they decide only the order of the sums
+    positions: np.ndarray | None = None  # [cell]; they decide only which cells are summed together
+    is_rounded: bool = False  # whether the kernels write the cells again first, in their own form
     scale: float = 0.125
     softcap: float = 0.0
 

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Kind
 from helpers import EIGHT, PLAIN, ask
 from helpers import logit_error as error
 from numpy.testing import assert_array_equal
-from tiny_models import FAMILIES, TOKENS
+from tiny_models import FAMILIES, TOKENS, with_every_expert
 
 from edgespec.llama import runtime
 from edgespec.llama.files.header import Header
@@ -50,8 +50,7 @@ def converted(path, file_type):
 
 
 def file_of_type(tiny, family, kind):
-    # Each token takes all four experts. A single flip to another one would outweigh the rounding that is measured.
-    write = functools.partial(tiny, family, metadata={"expert_used_count": 4} if family == "experts" else {})
+    write = functools.partial(tiny, with_every_expert(family))
     path = write(kind=Kind[kind.upper()]) if kind in UNMIXED else converted(write(kind=Kind.F16), kind)
     assert kind.removesuffix("_m") in Header(path).weight_types
     return path
@@ -60,7 +59,7 @@ def file_of_type(tiny, family, kind):
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_agree_with_the_stock_kernels(tiny, load, kernels, family, cache_type):
-    path = tiny(family, kind=Kind.Q4_0)
+    path = tiny(with_every_expert(family), kind=Kind.Q4_0)
     ours, stock = (load(path, choice, cache_type=cache_type) for choice in (kernels, None))
     assert (ours.model.kernels, stock.model.kernels) == (kernels.chosen_set(), "stock")
     expected = logits_of(stock, 7)

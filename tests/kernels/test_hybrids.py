@@ -8,7 +8,7 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 from helpers import AUTO, EIGHT, PLAIN, ask, logit_error
 from tiny_hybrids import HYBRIDS
-from tiny_models import TOKENS, write_model
+from tiny_models import TOKENS, with_every_expert, write_model
 
 from edgespec.llama.context import LlamaModel
 from edgespec.llama.files.model_file import ModelFile
@@ -246,7 +246,7 @@ def logits_of(slot):
 @pytest.mark.parametrize("family", ["llama", *HYBRIDS])
 def test_they_agree_with_the_stock_kernels_as_a_dense_model_does(tiny, load, kernels, family, kind, allowed):
     """With F32 weights no activation is rounded, so even a small fault in a recurrence would show."""
-    path = tiny(family, kind=kind)
+    path = tiny(family if kind == Kind.F32 else with_every_expert(family), kind=kind)
     ours, stock = (load(path, choice, threads=1) for choice in (kernels, None))
     expected = logits_of(stock)
     assert logit_error(logits_of(ours), expected) < allowed

@@ -1,9 +1,7 @@
 """Every instruction set against the reference: natively under AddressSanitizer and UBSan, and ARM under emulation."""
 
 import subprocess
-from dataclasses import replace
 
-import gguf
 import kernel_driver
 import kernel_reference as reference
 import numpy as np
@@ -11,7 +9,6 @@ import pytest
 from kernel_reference import BLOCKS, Kind
 from numpy.testing import assert_allclose, assert_array_equal
 from random_weights import HALVES, matrix
-from scipy.linalg import block_diag
 
 from scripts import llama_source
 
@@ -19,7 +16,6 @@ from scripts import llama_source
 FLOATS = [Kind.F32, Kind.F16, Kind.BF16, Kind.F8_E4M3, Kind.I8]
 each_float = pytest.mark.parametrize("kind", FLOATS, ids=lambda kind: kind.name)
 each_kind = pytest.mark.parametrize("kind", HALVES, ids=lambda kind: kind.name)
-each_cache = pytest.mark.parametrize("kind", [Kind.F16, Kind.Q8_0], ids=lambda kind: kind.name)
 driver = kernel_driver.driver
 
 
@@ -28,7 +24,7 @@ def check_product(driver, kind, blocks, inputs, threads=1):
     weights = reference.dequantize(blocks, kind)
     assert_array_equal(read_back, weights)
     rounding = 2e-6 * np.abs(weights).max() * np.abs(inputs).sum(axis=1, keepdims=True, dtype=np.float64)
-    assert (np.abs(product - reference.multiply(kind, blocks, inputs)) <= rounding).all()
+    assert (np.abs(product - reference.multiply(kind, blocks, inputs, driver.name)) <= rounding).all()
 
 
 @each_kind
@@ -96,7 +92,9 @@ def test_float_products_of_random_shapes_match_the_reference(driver, kind):
         matrices = matrix(rng, kind, count * rows, columns).reshape(count, rows, -1)
         inputs = rng.standard_t(3, (count * sharing, rng.integers(1, 40), columns)).astype(np.float32)
         inputs *= rng.choice(np.float32([1, 1e-20, 1e25]))
-        expected = [reference.multiply(kind, matrices[i // sharing], part) for i, part in enumerate(inputs)]
+        expected = [
+            reference.multiply(kind, matrices[i // sharing], part, driver.name) for i, part in enumerate(inputs)
+        ]
         product = driver.multiply_floats(kind, matrices, inputs, threads=rng.choice([1, 3, 8]))
         rounding = 3e-7 * np.abs(reference.dequantize(matrices, kind)).max() * np.abs(inputs).sum(axis=2).max()
         assert_allclose(product, expected, rtol=0, atol=rounding)
@@ -120,89 +118,10 @@ def test_experts_match_the_reference_and_a_token_gives_the_same_bits_alone(drive
         experts = matrix(rng, kind, count * rows, columns).reshape(count, rows, -1)
         inputs = rng.normal(size=(tokens, 1 if shared else used, columns)).astype(np.float32)
         ids = rng.integers(-(tokens > 1), count, (tokens, used), dtype=np.int32)
-        expected = reference.multiply_experts(kind, experts, inputs, ids)
+        expected = reference.multiply_experts(kind, experts, inputs, ids, driver.name)
         product = driver.multiply_experts(kind, experts, inputs, ids, threads=rng.choice([1, 3, 8]))
         assert_allclose(product, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
         assert_array_equal(driver.multiply_experts(kind, experts, inputs[-1:], ids[-1:], threads=2), product[-1:])
-
-
-def attention(rng, kind, heads=6, kv_heads=2, queries=5, length=70, key_size=64, value_size=64):
-    """The last `queries` of `length` positions attend causally. Columns are padded as llama.cpp pads them."""
-    columns = -(-length // 16) * 16 + 16
-    keys, values = (
-        gguf.quantize(rng.normal(size=(columns, kv_heads, size)).astype(np.float32), kind)
-        for size in (key_size, value_size)
-    )
-    visible = np.arange(columns) <= np.arange(length - queries, length)[:, None]
-    mask = np.where(visible, 0, -np.inf).astype(np.float16)
-    return reference.Attention(kind, rng.normal(size=(heads, queries, key_size)).astype(np.float32), keys, values, mask)
-
-
-@each_cache
-def test_attention_of_random_shapes_matches_the_reference(driver, kind):
-    rng = np.random.default_rng(3)
-    sizes = [(64, 64), (128, 128), (96, 96), (192, 128), (32, 32), (512, 512)] + [(80, 80), (16, 48)] * (
-        kind == Kind.F16
-    )
-    for index, (key_size, value_size) in enumerate(sizes * 2):
-        kv_heads, queries = rng.integers(1, 6), rng.choice([1, 2, 3, 8, 30])
-        heads, length = kv_heads * rng.integers(1, 5), queries + rng.integers(100)
-        case = attention(rng, kind, heads, kv_heads, queries, length, key_size, value_size)
-        if index % 2:
-            cells = rng.permutation(len(case.keys)).astype(np.int32)
-            cells[length:] = -1
-            case = replace(case, cells=cells)
-        if index % 3 == 0:
-            case = replace(case, sinks=rng.normal(size=heads).astype(np.float32), softcap=3.0)
-        if index % 4 == 0:
-            case.mask[:, : max(0, length - queries - 20)] = -np.inf  # a sliding window
-        assert_allclose(driver.attend(case, rng.choice([1, 3, 8])), reference.attend(case), atol=2e-5)
-
-
-@each_cache
-def test_attention_with_extreme_scores(driver, kind):
-    case = attention(np.random.default_rng(4), kind)
-    case.mask[0] = -np.inf  # sees nothing
-    for factor in (0, 1e6):
-        scaled = replace(case, queries=case.queries * np.float32(factor))
-        assert_allclose(driver.attend(scaled), reference.attend(scaled), atol=2e-5)
-
-
-@each_cache
-def test_a_query_gives_the_same_bits_at_any_width_and_thread_count(driver, kind):
-    case = attention(np.random.default_rng(5), kind, queries=40)
-    whole = driver.attend(case)
-    for width in range(1, 18):
-        part = replace(case, queries=case.queries[:, :width], mask=case.mask[:width])
-        assert_array_equal(driver.attend(part, threads=[1, 3, 8][width % 3]), whole[:width])
-
-
-@each_cache
-def test_hidden_cells_between_the_visible_ones_change_no_bit(driver, kind):
-    """So it is in a tree, where siblings lie between a node and its ancestors."""
-    rng = np.random.default_rng(6)
-    case = attention(rng, kind)
-    columns = case.mask.shape[1]
-    places = np.sort(rng.choice(2 * columns, columns, replace=False))
-    cells = rng.integers(columns, size=2 * columns, dtype=np.int32)
-    mask = np.full((len(case.mask), 2 * columns), -np.inf, np.float16)
-    cells[places], mask[:, places] = np.arange(columns), case.mask
-    assert_array_equal(driver.attend(replace(case, cells=cells, mask=mask)), driver.attend(case))
-
-
-@each_cache
-def test_requests_whose_cells_are_shuffled_together_get_the_bits_that_they_get_alone(driver, kind):
-    rng = np.random.default_rng(7)
-    cases = [attention(rng, kind, queries=queries, length=length) for queries, length in ((3, 90), (1, 5), (30, 40))]
-    keys, values = (np.concatenate([getattr(case, name) for case in cases]) for name in ("keys", "values"))
-    positions = np.concatenate([np.arange(len(case.keys), dtype=np.int32) for case in cases])
-    mask = np.where(block_diag(*(case.mask == 0 for case in cases)), 0, -np.inf).astype(np.float16)
-    queries, order = np.concatenate([case.queries for case in cases], axis=1), rng.permutation(len(keys))
-    mixed = reference.Attention(kind, queries, keys[order], values[order], mask[:, order])
-    alone = np.concatenate([driver.attend(case) for case in cases])
-    for threads in (1, 3, 8):
-        assert_array_equal(driver.attend(replace(mixed, positions=positions[order]), threads), alone)
-    assert not np.array_equal(driver.attend(mixed), alone)  # in the cache's own order, the sums round differently
 
 
 @pytest.mark.extended

@@ -71,8 +71,8 @@ def test_our_kernels_serve_the_layers_that_stay_and_the_costs_are_kept_apart(wor
         assert replies[0].stats.kernels == kernels.chosen_set() and not replies[0].stats.batch_invariant
         ask(split, prompt, max_tokens=20)
         assert split.models.planner.experience.costs["target"].curves
-    assert cost_cache_of(whole.models.target, ())._path != cost_cache_of(split.models.target, ())._path
-    assert cost_cache_of(split.models.target, ()).load().curves
+    assert cost_cache_of(whole.models.target)._path != cost_cache_of(split.models.target)._path
+    assert cost_cache_of(split.models.target).load().curves
 
 
 @pytest.mark.parametrize("variant", ["dspark", "assistant"])

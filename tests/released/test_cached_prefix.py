@@ -9,12 +9,10 @@ import pytest
 
 import edgespec
 from edgespec import Loading, Sampling
-from edgespec.llama import runtime
 from edgespec.machine import cpu
 
 PROMPT = [5 + n * 7 % 300 for n in range(270)]  # the files hold the first 260
 LAYERS = {"llama": 1, "hybrid": 2}
-KERNELS = {"llama": "auto", "hybrid": "stock"}  # that keep a state in the layout of those files
 
 
 @pytest.fixture
@@ -27,12 +25,10 @@ def folder(tmp_path):
 def released_file(folder, kernels):
     """As that release would have labelled it here. The label has the model's path and time, and the kernels' build."""
 
-    def place(family, model, kind=None):
+    def place(family, model, kind="stock"):
         parts = [(str(model.resolve()), model.stat().st_size, model.stat().st_mtime_ns)]
-        build = hashlib.sha256(runtime.start().path.read_bytes()).hexdigest()
-        arithmetic = (
-            ("stock", cpu.identity()) if (kind or KERNELS[family]) == "stock" else (kernels.chosen_set(), build)
-        )
+        build = hashlib.sha256(b"its library").hexdigest()
+        arithmetic = ("stock", cpu.identity()) if kind == "stock" else (kernels.chosen_set(), build)
         facts = parts, "0.3.38", *arithmetic, ("q8_0", (), 0, None, ())
         identity = hashlib.sha256(repr((1, facts)).encode()).digest()
         data = bytearray(Path(__file__).with_name(f"prefix-{family}.bin").read_bytes())
@@ -48,7 +44,8 @@ def released_file(folder, kernels):
 @pytest.fixture
 def reply_of(folder, notices):
     def reply(model, prompt=PROMPT, **loading):
-        loading = Loading(**{"cache_dir": folder, "cache_type": "q8_0", "gpu_layers": 0, "parallel": 1} | loading)
+        usual = {"cache_dir": folder, "cache_type": "q8_0", "gpu_layers": 0, "parallel": 1, "kernels": "stock"}
+        loading = Loading(**usual | loading)
         with edgespec.load(model, None, loading, on_notice=notices.append) as engine:
             return engine.generate(prompt, Sampling(temperature=0, max_tokens=1, logit_bias={9: 100}, logprobs=0))
 
@@ -59,7 +56,7 @@ def reply_of(folder, notices):
 def test_it_opens_whole(tiny, released_file, reply_of, folder, notices, family):
     old = released_file(family, model := tiny(family, layers=LAYERS[family]))
     content = old.read_bytes()
-    first, second, fresh = (reply_of(model, kernels=KERNELS[family], cache_dir=at) for at in (folder, folder, None))
+    first, second, fresh = (reply_of(model, cache_dir=at) for at in (folder, folder, None))
     assert [reply.stats.prompt_tokens_read for reply in (first, second, fresh)] == [10, 10, 270] and not notices
     assert first.logprobs[0].logprob == pytest.approx(fresh.logprobs[0].logprob, abs=0.05)  # another CPU wrote it
     assert [file.read_bytes()[44:-4] for file in folder.iterdir()] == [content[44:-4]] and not old.exists()
@@ -73,13 +70,15 @@ def test_it_does_not_serve_weights_that_came_later_with_the_same_size_and_time(
     old, written = released_file(family, model), model.stat().st_mtime_ns
     os.utime(old, ns=(written - 10**9,) * 2)
     os.utime(other.replace(model), ns=(written, written))
-    assert reply_of(model, kernels=KERNELS[family]).stats.prompt_tokens_read == 270
+    assert reply_of(model).stats.prompt_tokens_read == 270
     assert not old.exists() and "is removed" in notices[0]
 
 
-def test_its_recurrent_state_is_not_taken_for_one_of_our_kernels(tiny, released_file, reply_of, notices):
-    old = released_file("hybrid", model := tiny("hybrid", layers=2), "auto")
-    assert reply_of(model).stats.prompt_tokens_read == 270 and old.exists() and not notices
+@pytest.mark.parametrize("family", LAYERS)
+@pytest.mark.parametrize("written_by", ["auto", "stock"])
+def test_our_kernels_round_in_another_way_and_leave_it(tiny, released_file, reply_of, notices, family, written_by):
+    old = released_file(family, model := tiny(family, layers=LAYERS[family]), written_by)
+    assert reply_of(model, kernels="auto").stats.prompt_tokens_read == 270 and old.exists() and not notices
 
 
 def test_nor_weights_that_the_release_had_already_mistaken_for_its_own(tiny, released_file, reply_of):
@@ -93,40 +92,3 @@ def test_it_waits_for_a_context_that_holds_it_and_counts_towards_the_limit(tiny,
     assert old.exists()
     reply_of(tiny(layers=1, seed=1), [5], cache_dir_bytes=1000)
     assert not old.exists()
-
-
-@pytest.fixture
-def of_another_build(reply_of, folder):
-    """A file that this machine wrote, under a label that the release gave it with a library that is gone."""
-
-    def place(model, **loading):
-        reply_of(model, PROMPT[:260], **loading)
-        (written,) = folder.iterdir()
-        data, identity = bytearray(written.read_bytes()), hashlib.sha256(b"another build").digest()
-        data[12:44] = identity
-        data[-4:] = zlib.crc32(data[:-4]).to_bytes(4, "little")
-        written.unlink()
-        (path := folder / f"{identity.hex()[:16]}-{'0' * 16}.prefix").write_bytes(data)
-        return path
-
-    return place
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_it_outlasts_a_new_build_of_the_kernels_that_rounds_alike(tiny, of_another_build, reply_of, notices, family):
-    old = of_another_build(model := tiny(family))
-    assert reply_of(model).stats.prompt_tokens_read == 10 and not old.exists() and not notices
-
-
-@pytest.mark.parametrize("other", [{"seed": 1}, {"layers": 1}], ids=["weights", "shape"])
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_another_models_is_left_to_that_model(tiny, of_another_build, reply_of, folder, notices, family, other):
-    old = of_another_build(model := tiny(family))
-    assert reply_of(tiny(family, **other)).stats.prompt_tokens_read == 270 and old.exists() and not notices
-    assert len(list(folder.glob("*-not-*"))) == 1
-    assert reply_of(model).stats.prompt_tokens_read == 10
-
-
-def test_other_rounding_is_not_taken(tiny, of_another_build, reply_of):
-    old = of_another_build(model := tiny(), kernels="stock")
-    assert reply_of(model).stats.prompt_tokens_read == 270 and old.exists()

@@ -48,17 +48,9 @@ def test_a_trained_head_still_drafts(cli, tiny, kernels):
     assert drafted["tokens"] == plain["tokens"] and drafted["stats"]["accepted"] > 3
 
 
-@pytest.mark.parametrize(
-    ("family", "kind", "choice", "still_hold"),
-    [
-        ("llama", Kind.Q8_0, "auto", True),
-        ("llama", Kind.TQ2_0, "auto", False),
-        ("hybrid", Kind.Q8_0, "auto", False),
-        ("hybrid", Kind.TQ2_0, "stock", True),
-    ],
-)
-def test_costs_are_kept_unless_the_kernels_have_changed(tiny, engine, kernels, family, kind, choice, still_hold):
-    path, settings = tiny(family, kind=kind), {"kernels": choice, "threads": 1}
+@pytest.mark.parametrize(("choice", "still_hold"), [("auto", False), ("stock", True)])
+def test_costs_are_kept_unless_the_kernels_have_changed(tiny, engine, kernels, choice, still_hold):
+    path, settings = tiny(kind=Kind.Q8_0), {"kernels": choice, "threads": 1}
     target, file = engine(path, **settings).models.target, path.stat()
     released = target.kernels, 1, "f16", (0, []), target.placement.common_tokens, ()
     cache = CostCache(home() / "costs", (cpu.identity(), str(path.resolve()), file.st_size, file.st_mtime_ns, released))

@@ -3,12 +3,10 @@
 Other weights can have had that same path, size and time. So a prefix is taken over only if the model's files have not
 changed since it was last used, and if the model goes on from it as it does from its own reading.
 
-That label also has a hash of the kernels' library, which every change to their source alters, and which cannot be
-recovered. So the prefixes of any other label are tried too. They are taken if they give this model's logits to the bit.
+Only those of the stock kernels are taken, because ours have rounded in another way since.
 """
 
 import os
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -29,11 +27,6 @@ TRIAL = 16  # tokens that are read again, and then as many whose logits are comp
 TOLERANCE = 0.1  # of the logits' spread. Passes of another width may round differently
 
 
-def has_own_states(model: LlamaModel) -> bool:
-    """Whether it has recurrent states in another layout than llama.cpp's. Neither can be loaded as the other."""
-    return bool(model.states and not model.states.is_in_sequence)
-
-
 def identity_by_path(model: LlamaModel, files: WeightFiles) -> bytes:
     parts = [(str(path.resolve()), stamp.size, stamp.modified_ns) for path, stamp in files.stamps.items() if stamp]
     placement = model.placement
@@ -46,50 +39,20 @@ def migrate(
     cache: DiskCache, model: LlamaModel, files: WeightFiles, notify: Callable[[str], None], progress: Progress
 ) -> None:
     """The model's slots must be empty. A file that cannot be judged now stays, and counts towards the capacity."""
-    if has_own_states(model):
+    if model.kernels != "stock":
         return
-    own, labels = identity_by_path(model, files), {}
+    identity, paths = identity_by_path(model, files), []
     changed_ns = max(stamp.changed_ns for stamp in files.stamps.values() if stamp)
     with suppress(OSError):
-        labels = filed_by_path(cache.folder)
-    for identity, paths in labels.items():
-        if identity != own and not is_from_another_build(paths[0], identity, cache, model, progress):
-            continue
-        for done, path in enumerate(paths, 1):
-            with suppress(OSError):
-                try:
-                    take_over(path, identity, changed_ns, cache, model.slots[0])
-                except UnusableFileError:
-                    notify(f"The cached prefix {path} is damaged or may be of other weights, and is removed.")
-                    path.unlink()
-            progress(TASK, done, len(paths))
-
-
-def filed_by_path(folder: Path) -> dict[bytes, list[Path]]:
-    """By identity, the shortest first. Only such a file is named after the identity in its own head."""
-    found = defaultdict(list)
-    for path in files_of(folder):
-        with suppress(OSError, UnusableFileError):
-            if path.name.startswith((head := prefix_files.read_head(path)).identity.hex()[:16]):
-                found[head.identity].append((len(head.tokens), path))
-    return {identity: [path for _, path in sorted(paths)] for identity, paths in found.items()}
-
-
-def is_from_another_build(path: Path, identity: bytes, cache: DiskCache, model: LlamaModel, progress: Progress) -> bool:
-    """Whether it has this model's weights, settings and rounding. An empty file remembers a no, which may be slow."""
-    refusal, slot = cache.folder / f"{identity.hex()[:16]}-not-{cache.name}", model.slots[0]
-    if model.states or model.kernels == "stock" or refusal.exists():
-        return False
-    with suppress(OSError, UnusableFileError):
-        if len(prefix_files.read_head(path).tokens) >= model.context_size:
-            return False
-        progress(TASK, 0, 1)
-        logits = logits_after(slot, prefix_files.read(path, identity))
-        progress(TASK, 1, 1)
-        if logits and np.array_equal(*logits):
-            return True
-        refusal.touch(0o600)
-    return False
+        paths = [path for path in files_of(cache.folder) if path.name.startswith(identity.hex()[:16])]
+    for done, path in enumerate(paths, 1):
+        with suppress(OSError):
+            try:
+                take_over(path, identity, changed_ns, cache, model.slots[0])
+            except UnusableFileError:
+                notify(f"The cached prefix {path} is damaged or may be of other weights, and is removed.")
+                path.unlink()
+        progress(TASK, done, len(paths))
 
 
 def take_over(path: Path, identity: bytes, changed_ns: int, cache: DiskCache, slot: Slot) -> None:

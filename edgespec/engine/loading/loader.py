@@ -1,7 +1,7 @@
 """Loads a target and its drafters, as the memory plan says."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Literal
@@ -10,7 +10,6 @@ from edgespec.drafters.registry import METHODS
 from edgespec.drafters.source import Loaded, Runner, Source
 from edgespec.engine.caching import disk_cache, migration
 from edgespec.engine.caching.disk_cache import DiskCache
-from edgespec.engine.caching.migration import has_own_states
 from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.loading.memory_plan import MemoryPlanner, Plan, for_drafting
 from edgespec.engine.prompt_encoder import PromptEncoder, chat_template_of
@@ -37,23 +36,17 @@ from edgespec.store.model_files import open_model
 
 DRAFT_SHARE = 0.2  # of the memory for saved prefixes
 # Costs hold only for the kernels that they were measured on, and the planner seldom retries a width that it believes
-# to be dear. So a type of weights gets a new revision when its kernels change speed. Those not named are at 1.
-KERNEL_REVISIONS = {
-    **dict.fromkeys(("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"), 2),
-    **dict.fromkeys(("tq1_0", "tq2_0", "q1_0", "q2_0", "nvfp4", "f8_e4m3"), 2),
-}
-OWN_STATES = "edgespec's states"  # in an identity
+# to be dear. So this number rises whenever they change speed.
+KERNEL_REVISION = 2
 
 
-def cost_cache_of(model: Runner, weight_types: Collection[str]) -> CostCache:
+def cost_cache_of(model: Runner) -> CostCache:
     file, placement = model.path.stat(), model.placement
     offload = placement.offloaded_layers, [device.description for device in placement.devices]
     settings = model.kernels, placement.threads, placement.cache_type, offload, placement.common_tokens, placement.taps
     identity: list[object] = [cpu.identity(), str(model.path.resolve()), file.st_size, file.st_mtime_ns, settings]
     if model.kernels != "stock":
-        identity += [(kind, revision) for kind, revision in KERNEL_REVISIONS.items() if kind in weight_types]
-    if isinstance(model, LlamaModel) and has_own_states(model):
-        identity.append(OWN_STATES)
+        identity.append(KERNEL_REVISION)
     return CostCache(home() / "costs", tuple(identity))
 
 
@@ -61,8 +54,7 @@ def identity_of(model: LlamaModel, digests: list[bytes]) -> object:
     """All that its keys and values depend on, beside the tokens. `digests` are of its files."""
     placement, scales = model.placement, [float(scale) for _, scale in model.placement.adapters]
     settings = placement.cache_type, placement.taps, placement.offloaded_layers, placement.mapped, model.rotates_long
-    identity = digests, scales, LLAMA_CPP_VERSION, model.kernels, model.arithmetic, settings
-    return (*identity, OWN_STATES) if has_own_states(model) else identity
+    return digests, scales, LLAMA_CPP_VERSION, model.kernels, model.arithmetic, settings
 
 
 class Models:
@@ -173,7 +165,7 @@ class Models:
         return cache
 
     def _load_costs(self, name: str, runner: Runner, file: Header, resources: ExitStack) -> None:
-        cache = cost_cache_of(runner, file.weight_types)
+        cache = cost_cache_of(runner)
         prior = prior_of(file.size_read) if isinstance(runner, LlamaModel) else DENSE  # or else it is a head
         self.planner.experience.costs[name] = costs = cache.load(prior)
         resources.callback(cache.save, costs)

@@ -1,287 +1,266 @@
-// Attention for up to kMaxAttentionRows rows (a row is one query of one head), in two sweeps over spans of 16 columns.
-// A few rows at a time work through a span. The first few of a head convert it to floats as they go, for the others:
+// Attention for up to kMaxAttentionRows rows (a row is one query of one head), in one sweep over the cells.
 //
-//   keys     scores[span][row][column] = query . key * scale + mask * slope,   and each row's largest score
-//   values   weight = exp(score - largest),   out[row] += weight * value,   total[row] += weight
+//   positions   | span | span | span | span | span | span | ...      each has the cells of kSpanPositions positions
+//               |         segment           |      segment   ...
 //
-// A vector of converted keys holds the same four dimensions of several keys, and meets those four of a query in every
-// quad. So a score is the sum of only four partial sums, and nearly every instruction is a multiply-add.
+// Each span adds to its segment's tally. The two products are of terms, which attention_terms.h describes:
 //
-//   keys     | dimensions 0-3: 4 vectors | dimensions 4-7: 4 vectors | ...      for each kLanes columns
-//   vector c | column c: 4 floats | column 4 + c | column 8 + c | ...
+//   scores = query . keys * scale + mask * slope
+//   peak = the largest score so far,   and shrink = exp(the last peak - peak)
+//   weights = exp(scores - peak),   rounded to terms with a scale of their own
+//   sum = sum * shrink + weights . values,   total = total * shrink + the sum of the weights
 //
-// Heads whose size is no multiple of 16, and transposed values, are first staged: a span of one head is copied to
-// [column][size], and padded with zeros.
+// The segments' tallies are then joined in order, so different threads can make them.
 //
-// A maximum has no order, the total is an integer, values are added one column after the other, and a hidden column
-// adds an exact zero. So a row's result depends only on the cells that it sees and their order: not on other rows,
-// padding, or a tree's hidden siblings.
+// Within a span a maximum has no order, and neither has a sum of integers. Terms that are floats are added one column
+// after the other. A hidden column adds an exact zero, and a hidden span changes nothing. So a row's result depends
+// only on the cells that it sees and their positions: not on other rows, padding, or a tree's hidden siblings.
 #pragma once
 
-#include "compute/exponential.h"
+#include "compute/attention_products.h"
+#include "compute/attention_weights.h"
 
 namespace edgespec {
 namespace {
 
-constexpr int kSpan = kAttentionSpan;
-constexpr float kWeightUnits = 1 << 30;  // that a weight of 1 adds to a total
+constexpr int kScoredRows = 48;  // of many, that work through a span together
+constexpr int kRowsInPlace = 8;  // of each head, at most, for which arranging a span in memory does not pay
 
-typedef uint64_t Longs __attribute__((vector_size(4 * kLanes)));
-
-inline Floats soft_cap(Floats x, float cap) {
-    const Words sign = Words(x) & 0x80000000;
-    const Floats e = exp_negative(Floats(Words(x) ^ sign) * (-2.0f / cap));
-    return Floats(Words((1.0f - e) / (1.0f + e) * cap) ^ sign);
+// Calls body(the form, as a constant).
+template <class Body>
+inline void with_form(Form form, Body body) {
+    if (form == Form::Bytes) return body(std::integral_constant<Form, Form::Bytes>());
+    if (form == kUsualForm) return body(std::integral_constant<Form, kUsualForm>());
+    body(std::integral_constant<Form, Form::Halves>());
 }
 
-inline int padded(int size) { return (size + 15) / 16 * 16; }
+// One call's memory, and how far each row has come.
+class Sweep {
+  public:
+    Sweep(const Attention& attention, const AttentionRow* rows, int count, float* scratch)
+        : attention_(attention),
+          rows_(rows),
+          count_(count),
+          heads_(rows[count - 1].kv_head - rows[0].kv_head + 1),
+          rows_per_head_(count / heads_),
+          key_size_(round_up(attention.keys.size, kStep)),
+          value_size_(round_up(attention.values.size, kStep)),
+          weigher_(attention, rows),
+          prefetcher_(attention, rows[0].kv_head, heads_, reinterpret_cast<uintptr_t*>(scratch)),
+          span_{0, 0, 0, 0, {attention, count, scratch}} {
+        const auto take = [&](size_t floats) { return (scratch += floats) - floats; };
+        const auto take_terms = [&](size_t numbers) { return reinterpret_cast<uint32_t*>(take(numbers / kTermDepth)); };
+        const size_t widest = round_up(attention.widest_span + 1, kColumnPadding), sizes = key_size_ + value_size_;
+        const size_t scored = is_in_place() || count < kScoredRows ? count : kScoredRows;
+        take(2 * kSpanPositions * (2 * heads_ * sizes / CellPrefetcher::kPieceBytes + 2));
+        queries_ = take_terms(count * key_size_);
+        cells_ = reinterpret_cast<const uint8_t**>(take(2 * widest));
+        key_scales_ = take(widest), value_scales_ = take(heads_ * widest);
+        weights_ = take_terms(scored * widest), scores_ = take(scored * widest);
+        keys_ = take_terms(widest * key_size_), values_ = take_terms(widest * value_size_), room_ = scratch;
 
-struct Columns {
-    int begin, end;  // multiples of kSpan, outside which a row sees nothing
-};
-
-inline Columns visible_columns(const uint16_t* mask, int columns) {
-    const auto hidden = [&](int first) {
-        uint64_t differs = 0;
-        for (int i = 0; i < kSpan; i += 4)
-            differs |= load<uint64_t>(mask + first + i) ^ kHiddenHalf * 0x0001000100010001u;
-        return differs == 0;
-    };
-    Columns visible = {0, columns};
-    while (visible.end > 0 && hidden(visible.end - kSpan)) visible.end -= kSpan;
-    while (visible.begin < visible.end && hidden(visible.begin)) visible.begin += kSpan;
-    return visible;
-}
-
-// One head's span of keys or values, as a few rows read it.
-struct Span {
-    const uint8_t* cells[kSpan];  // in the cache
-    const uint8_t* ahead[kSpan];  // the cells of the next span
-    size_t head;                  // its offset in a cell
-    int size;                     // padded
-    float* floats;
-    bool is_shared;  // whether later rows will read `floats`
-};
-constexpr Type kConverted = Type::F32;  // as the type of a span, it says that `floats` is ready
-
-// kLanes floats of a column, from dimension i. It prefetches the same of the next span: in a burst, that would stall.
-template <Type T>
-inline Floats read_cell(const Span& span, int column, int i) {
-    const size_t at = span.head + (T == Type::F16 ? 2 * size_t(i) : size_t(i) / kBlock * (2 + kBlock));
-    const uint8_t* from = span.cells[column] + at;
-    prefetch<2>(span.ahead[column], at);
-    if constexpr (T == Type::F16) return from_halves(from);
-    return from_bytes(from + 2 + i % kBlock) * splat(from_half(load<uint16_t>(from)));
-}
-
-// Scores N rows against a span of keys that begins at column `first`, into scores[row][column], and raises their peaks.
-template <Type T, int N>
-EDGESPEC_LOOP void score_rows(const Attention& attention, const AttentionRow* rows, const Span& span, int first,
-                              float* scores, Floats* peaks) {
-    const int size = span.size;
-    const bool is_shared = span.is_shared;
-    const float* queries[N];
-    repeat<N>([&](int r) { queries[r] = rows[r].query; });
-    float* keys = span.floats;
-    for (int column = 0; column < kSpan; column += kLanes) {
-        Floats sums[N][4] = {};
-        if constexpr (T == kConverted) {
-            for (int i = 0; i < size; i += 4, keys += 4 * kLanes) {
-                Floats quads[N];
-                repeat<N>([&](int r) { quads[r] = splat_quad(queries[r] + i); });
-                repeat<4>([&](int c) {
-                    const Floats key = in_register(load<Floats>(keys + c * kLanes));
-                    repeat<N>([&](int r) { sums[r][c] = fma(quads[r], key, sums[r][c]); });
-                });
-            }
-        } else {
-            for (int i = 0; i < size; i += kLanes, keys += kLanes * kLanes) {
-                repeat<4>([&](int c) {
-                    Floats quads[kQuads];
-                    repeat<kQuads>([&](int k) { quads[k] = read_cell<T>(span, column + 4 * k + c, i); });
-                    transpose_quads(quads);
-                    if (is_shared) repeat<kQuads>([&](int j) { store(keys + (4 * j + c) * kLanes, quads[j]); });
-                    repeat<kQuads>([&](int j) {
-                        repeat<N>(
-                            [&](int r) { sums[r][c] = fma(splat_quad(queries[r] + i + 4 * j), quads[j], sums[r][c]); });
-                    });
-                });
-            }
-        }
-        repeat<N>([&](int r) {
-            Floats score = sum_quads(sums[r]) * attention.scale;
-            if (attention.softcap != 0) score = soft_cap(score, attention.softcap);
-            score = fma(from_halves(rows[r].mask + first + column), splat(rows[r].slope), score);
-            store(scores + r * kSpan + column, score);
-            peaks[r] = max(peaks[r], score);
-        });
-    }
-}
-
-// Turns the rows' scores in one span into weights, and adds them to their totals.
-EDGESPEC_LOOP void weigh(float* scores, int count, const Floats* peaks, Longs* totals) {
-    for (int r = 0; r < count; r++) {
-        prefetch<3>(scores, 4 * kSpan * count);
-        for (int column = 0; column < kSpan; column += kLanes, scores += kLanes) {
-            const Floats weights = exp_negative(load<Floats>(scores) - peaks[r]);
-            store(scores, weights);
-            const Longs units = Longs(__builtin_convertvector(fma(weights, splat(kWeightUnits), splat(0.5f)), Ints));
-            totals[r] += (units & 0xffffffff) + (units >> 32);
+        for (int r = 0; r < count && attention.keys.data; r++) {
+            const float scale = round_query(rows[r].query, attention.keys.size, room_, query_of(r));
+            weigher_.query_scales[r] = attention.scale * scale;
         }
     }
-}
 
-// Adds Width vectors of a span's values, from dimension i, to the sums of N rows. Its floats are [column][size].
-template <Type T, int N, int Width>
-EDGESPEC_LOOP void add_values(const Span& span, int i, const float* weights, float* sums) {
-    const int size = span.size;
-    const bool is_shared = span.is_shared;
-    Floats parts[N][Width];
-    const auto each = [&](auto body) {
-        repeat<N>([&](int r) { repeat<Width>([&](int w) { body(parts[r][w], sums + r * size + i + w * kLanes); }); });
-    };
-    each([](Floats& part, float* sum) { part = load<Floats>(sum); });
-    float* values = span.floats + i;
-    for (int column = 0; column < kSpan; column++, values += size) {
-        Floats weight[N];
-        repeat<N>([&](int r) { weight[r] = splat(weights[r * kSpan + column]); });
-        repeat<Width>([&](int w) {
-            const Floats value = T == kConverted ? in_register(load<Floats>(values + w * kLanes))
-                                                 : read_cell<T>(span, column, i + w * kLanes);
-            if (T != kConverted && is_shared) store(values + w * kLanes, value);
-            repeat<N>([&](int r) { parts[r][w] = fma(weight[r], value, parts[r][w]); });
-        });
-    }
-    each([](Floats& part, float* sum) { store(sum, part); });
-}
-
-// Makes `span` read a copy of one head of these cells, which are F16. The copy lies after its floats.
-EDGESPEC_LOOP void stage(const CacheView& cache, const int32_t* cells, int head, Span& span) {
-    uint16_t* to = reinterpret_cast<uint16_t*>(span.floats + kSpan * span.size);
-    for (int column = 0; column < kSpan; column++, to += span.size) {
-        const uint8_t* from = cache.data + size_t(cells[column]) * cache.cell_stride + head * cache.head_stride;
-        __builtin_memset(to + span.size - 16, 0, 32);
-        if (cache.dimension_stride) {
-            for (int i = 0; i < cache.size; i++) store(to + i, load<uint16_t>(from + i * cache.dimension_stride));
-        } else {
-            __builtin_memcpy(to, from, 2 * cache.size);
+    // Segments come in order, without a gap.
+    void tally_segment(int segment, const Tally& tally) {
+        tally.clear();
+        for (int index = attention_.segment_starts[segment]; index < attention_.segment_starts[segment + 1]; index++) {
+            const int first = attention_.span_starts[index], own = attention_.span_starts[index + 1] - first;
+            span_ = {index, first, own, round_up(own, kStep > kValueColumns ? kStep : kValueColumns), tally};
+            if (!is_in_place())
+                add_head_by_head();
+            else if (attention_.keys.type == Type::Q8_0)
+                add_in_place<Form::Bytes>();
+            else
+                add_in_place<kUsualForm>();
+            is_cold_ = false;
         }
-        span.cells[column] = span.ahead[column] = reinterpret_cast<const uint8_t*>(to);
     }
-    span.head = 0;
-}
 
-// For each span, calls prepare(its first column). Then it calls visit(the span's type, the span, first column, first
-// row, how many rows) for a few rows of one head at a time.
-template <class Prepare, class Visit>
-inline void sweep(const CacheView& cache, const int32_t* cells, Columns columns, const AttentionRow* rows, int count,
-                  float* floats, Prepare prepare, Visit visit) {
-    Span span = {{}, {}, 0, padded(cache.size), floats, false};
-    const bool is_staged = cache.dimension_stride || span.size != cache.size;
-    for (int first = columns.begin; first < columns.end; first += kSpan) {
-        prepare(first);
-        const int next = first + kSpan < columns.end ? first + kSpan : first;
-        for (int column = 0; column < kSpan; column++) {
-            span.cells[column] = cache.data + size_t(cells[first + column]) * cache.cell_stride;
-            span.ahead[column] = cache.data + size_t(cells[next + column]) * cache.cell_stride;
+  private:
+    static bool needs_copy(const CacheView& cache) { return cache.dimension_stride || cache.size % kStep != 0; }
+
+    bool is_in_place() const {
+        const CacheView &keys = attention_.keys, &values = attention_.values;
+        const bool is_usual = form_of(keys) == kUsualForm || form_of(keys) == Form::Bytes;
+        return rows_per_head_ <= kRowsInPlace && keys.data && is_usual && form_of(keys) == form_of(values) &&
+               !needs_copy(keys) && !needs_copy(values);
+    }
+
+    uint32_t* query_of(int row) const { return queries_ + row * key_size_ / kTermDepth; }
+    int work_on(int size) const { return span_.columns * size / kStep * (heads_ * kReadingWork + count_); }
+
+    // Of a row's sums: adds the span's products in kLanes dimensions from i.
+    auto adder(int first) const {
+        return [sums = span_.tally.sums + first * value_size_, size = value_size_, shrinks = weigher_.shrinks + first,
+                scales = weigher_.weight_scales + first](int r, int i, Floats dots) {
+            float* const sum = sums + r * size + i;
+            store(sum, fma(dots, splat(scales[r]), load<Floats>(sum) * shrinks[r]));
+        };
+    }
+
+    void find_cells(const CacheView& cache, int head) {
+        const uint8_t *const first = cache.data + head * cache.head_stride, **const to = cells_;
+        const int32_t* const cells = attention_.cells + span_.first;
+        const size_t stride = cache.cell_stride;
+        for (int c = 0, columns = span_.columns; c < columns; c++) to[c] = first + size_t(cells[c]) * stride;
+    }
+
+    // Points at copies of the heads, which are padded with zeros and not transposed.
+    EDGESPEC_LOOP void copy_heads(const CacheView& cache, int size) {
+        uint8_t* room = reinterpret_cast<uint8_t*>(room_);
+        for (int c = 0; c < span_.columns; cells_[c++] = room, room += 2 * size) {
+            __builtin_memset(room + 2 * (size - kStep), 0, 2 * kStep);
+            if (!cache.dimension_stride) __builtin_memcpy(room, cells_[c], 2 * cache.size);
+            for (int i = 0; cache.dimension_stride && i < cache.size; i++)
+                store(room + 2 * i, load<uint16_t>(cells_[c] + i * cache.dimension_stride));
         }
-        for (int row = 0, sharing; row < count; row += sharing) {
-            for (sharing = 1; row + sharing < count && rows[row + sharing].kv_head == rows[row].kv_head;) sharing++;
-            span.head = rows[row].kv_head * cache.head_stride;
-            span.is_shared = sharing > kFloatRows;
-            if (is_staged) stage(cache, cells + first, rows[row].kv_head, span);
-            in_even_runs<kFloatRows>(sharing, [&](int r, auto n) {
-                if (r > 0) return visit(std::integral_constant<Type, kConverted>(), span, first, row + r, n);
-                if (cache.type == Type::F16)
-                    return visit(std::integral_constant<Type, Type::F16>(), span, first, row, n);
-                visit(std::integral_constant<Type, Type::Q8_0>(), span, first, row, n);
+    }
+
+    template <Form F>
+    HeadCells<F> head_of(const CacheView& cache, int head, float* scales) {
+        const int size = round_up(cache.size, kStep);
+        find_cells(cache, head);
+        if (needs_copy(cache)) copy_heads(cache, size);
+        for (int c = 0, columns = span_.columns; c < columns; c++) scales[c] = scale_of_head<F>(cells_[c], size);
+        return {cells_, 0, scales, size};
+    }
+
+    void add_head_by_head() {
+        const CacheView &keys = attention_.keys, &values = attention_.values;
+        for (int span = span_.index + !is_cold_; span <= span_.index + 1; span++) {
+            prefetcher_.clear(), prefetcher_.add(keys, span), prefetcher_.add(values, span);
+            prefetcher_.spread_over(span == span_.index ? 0 : work_on(key_size_ + value_size_));
+        }
+        const int columns = span_.columns;
+        for (int row = 0; row < count_; row += rows_per_head_) {
+            int begin = row, end = row + rows_per_head_;
+            while (begin < end && rows_[begin].sights[span_.index] == Sight::None) begin++;
+            while (begin < end && rows_[end - 1].sights[span_.index] == Sight::None) end--;
+            if (begin == end) continue;
+            const int head = rows_[row].kv_head;
+            with_form(form_of(keys), [&](auto form) {
+                if (keys.data) arrange_keys(head_of<form>(keys, head, key_scales_), columns, keys_, prefetcher_);
             });
+            with_form(form_of(values), [&](auto form) {
+                arrange_values(head_of<form>(values, head, value_scales_), columns, values_, prefetcher_);
+            });
+            for (; begin < end; begin += kScoredRows) add_rows(begin, end - begin < kScoredRows ? end - begin : kScoredRows);
         }
     }
-}
 
-Columns visible_to_any(const AttentionRow* rows, int count, int columns) {
-    Columns all = {columns, 0};
-    for (int r = 0; r < count; r++) {
-        if (r > 0 && rows[r].mask == rows[r - 1].mask) continue;
-        const Columns visible = visible_columns(rows[r].mask, columns);
-        if (visible.begin == visible.end) continue;
-        all = {visible.begin < all.begin ? visible.begin : all.begin, visible.end > all.end ? visible.end : all.end};
+    void add_rows(int first, int count) {
+        const int columns = span_.columns;
+        const auto keep = [scores = scores_, scales = key_scales_, columns](int r, int column, Floats dots) {
+            store(scores + r * columns + column, dots * load<Floats>(scales + column));
+        };
+        if (attention_.keys.data)
+            multiply_terms({query_of(first), keys_, key_size_ / kTermDepth, columns}, count, prefetcher_, keep);
+        weigher_.weigh(span_, {first, count, scores_, weights_, value_scales_, count});
+        multiply_terms({weights_, values_, columns / kTermDepth, value_size_}, count, prefetcher_, adder(first));
     }
-    return all;
-}
 
-// Copies of the rows, whose queries are padded as the keys will be.
-void pad_queries(const AttentionRow* rows, int count, int size, AttentionRow* copies, float* queries) {
-    for (int r = 0; r < count; r++, queries += padded(size)) {
-        __builtin_memset(queries + padded(size) - 16, 0, 64);
-        __builtin_memcpy(queries, rows[r].query, 4 * size);
-        copies[r] = rows[r], copies[r].query = queries;
+    // A few cells at a time, for all heads, which is the order of the memory.
+    template <Form F>
+    void add_in_place() {
+        const CacheView &keys = attention_.keys, &values = attention_.values;
+        const auto fetch = [&](const CacheView& cache, int span, int work) {
+            prefetcher_.clear(), prefetcher_.add(cache, span), prefetcher_.spread_over(work);
+        };
+        if (is_cold_) fetch(keys, span_.index, 0);
+        fetch(values, span_.index, work_on(key_size_));
+        find_cells(keys, rows_[0].kv_head);
+        for (int column = 0; column < span_.columns; column += kLanes)
+            in_even_runs<kFewRows>(rows_per_head_, [&](int row, auto n) { score_in_place<n, F>(column, row); });
+
+        fetch(keys, span_.index + 1, work_on(value_size_) + heads_ * span_.columns * kReadingWork);
+        find_cells(values, rows_[0].kv_head);
+        find_value_scales<F>();
+        weigher_.weigh(span_, {0, count_, scores_, weights_, value_scales_, rows_per_head_});
+        __builtin_memset(room_, 0, 4 * count_ * value_size_);
+        for (int column = 0; column < span_.columns; column += kValueColumns)
+            in_even_runs<kFewRows>(rows_per_head_, [&](int row, auto n) { add_values_in_place<n, F>(column, row); });
+        const auto add = adder(0);
+        for (int r = 0, size = value_size_; r < count_; r++) {
+            for (int i = 0; i < size; i += kLanes)
+                add(r, i, __builtin_convertvector(load<TermSums>(room_ + r * size + i), Floats));
+        }
     }
-}
 
-// For attention without keys: the rows' weights in the span that begins at column `first`.
-EDGESPEC_LOOP void gather_weights(const AttentionRow* rows, int count, const int32_t* cells, int first, float* to) {
-    for (int r = 0; r < count; r++) {
-        for (int column = first; column < first + kSpan; column++)
-            *to++ = rows[r].mask[column] == kHiddenHalf ? 0 : rows[r].query[cells[column]];
+    // Of N rows of each head, from `row` on.
+    template <int N, Form F>
+    EDGESPEC_LOOP void score_in_place(int column, int row) {
+        float scales[kLanes];
+        HeadCells<F> keys = {cells_ + column, 0, scales, key_size_};
+        for (; row < count_; row += rows_per_head_, keys.head += attention_.keys.head_stride) {
+            repeat<kLanes>([&](int c) { scales[c] = scale_of_head<F>(keys.cells[c] + keys.head, keys.size); });
+            multiply_keys<N>(query_of(row), keys, scores_ + row * span_.columns + column, span_.columns, prefetcher_);
+        }
     }
-}
 
-__attribute__((flatten)) void attend(const Attention& attention, const AttentionRow* rows, int count, float* scratch) {
-    const CacheView &keys = attention.keys, &values = attention.values;
-    const Columns columns = visible_to_any(rows, count, attention.columns);
-    const int key_size = padded(keys.size), size = padded(values.size);
-    float* const queries = scratch + 2 * kSpan * (key_size > size ? key_size : size);
-    float* const sums = queries + count * key_size;
-    const auto scores = [&](int first, int r) { return sums + count * size + size_t(first) * count + r * kSpan; };
-    AttentionRow copies[kMaxAttentionRows];
-    if (key_size != keys.size) pad_queries(rows, count, keys.size, copies, queries), rows = copies;
-
-    Floats peaks[kMaxAttentionRows];
-    for (int r = 0; r < count; r++) peaks[r] = max(splat(rows[r].sink), splat(-__FLT_MAX__));
-    sweep(
-        keys, attention.cells, keys.data ? columns : Columns{}, rows, count, scratch,
-        [&](int first) {
-            for (int r = 0; r < count; r++) {
-                prefetch<3>(rows[r].mask + first, 4 * kSpan);
-                prefetch<3>(scores(first + kSpan, r), 0);
+    template <Form F>
+    EDGESPEC_LOOP void find_value_scales() {
+        const int columns = span_.columns, heads = heads_, size = value_size_;
+        const size_t stride = attention_.values.head_stride;
+        for (int first = 0; first < columns && kRoundsTerms; first += 8) {
+            float* scales = value_scales_ + first;
+            const uint8_t* const* cells = cells_ + first;
+            for (int head = 0; head < heads; head++, scales += columns) {
+                prefetcher_.advance(8 * kReadingWork);
+                repeat<8>([&](int c) { scales[c] = scale_of_head<F>(cells[c] + head * stride, size); });
             }
-        },
-        [&](auto type, const Span& span, int first, int r, auto n) {
-            score_rows<type, n>(attention, rows + r, span, first, scores(first, r), peaks + r);
-        });
-
-    Longs totals[kMaxAttentionRows];
-    for (int r = 0; r < count; r++) {
-        float peak = peaks[r][0];
-        for (int lane = 1; lane < kLanes; lane++) peak = peaks[r][lane] > peak ? peaks[r][lane] : peak;
-        peaks[r] = splat(peak), totals[r] = Longs{};
+        }
     }
-    for (int i = 0; i < count * size; i += kLanes) store(sums + i, Floats{});
-    sweep(
-        values, attention.cells, columns, rows, count, scratch,
-        [&](int first) {
-            if (!keys.data) return gather_weights(rows, count, attention.cells, first, scores(first, 0));
-            weigh(scores(first, 0), count, peaks, totals);
-        },
-        [&](auto type, const Span& span, int first, int r, auto n) {
-            float *const weights = scores(first, r), *const sum = sums + r * size;
+
+    template <int N, Form F>
+    EDGESPEC_LOOP void add_values_in_place(int column, int row) {
+        constexpr int steps = kTermVectors / kTermDepth;
+        const int columns = span_.columns;
+        HeadCells<F> values = {cells_ + column, 0, value_scales_ + column, value_size_};
+        for (; row < count_; row += rows_per_head_) {
+            const uint32_t* weights = weights_ + (row * columns + column) / kTermDepth;
+            float* const totals = room_ + row * values.size;
             int i = 0;
-            for (; i + 4 * kLanes <= size; i += 4 * kLanes) add_values<type, n, 4>(span, i, weights, sum);
-            for (; i < size; i += kLanes) add_values<type, n, 1>(span, i, weights, sum);
-        });
-
-    for (int r = 0; r < count; r++) {
-        uint64_t units = 0;
-        for (int lane = 0; lane < kLanes / 2; lane++) units += totals[r][lane];
-        const float total = float(units) / kWeightUnits + exp_negative(rows[r].sink - peaks[r])[0];
-        const float inverse = !keys.data ? 1 : total == 0 ? 0 : 1 / total;
-        const float* sum = sums + r * size;
-        int i = 0;
-        for (; i + kLanes <= values.size; i += kLanes) store(rows[r].out + i, load<Floats>(sum + i) * inverse);
-        for (; i < values.size; i++) rows[r].out[i] = sum[i] * inverse;
+            for (; i + steps * kStep <= values.size; i += steps * kStep)
+                multiply_values<N, steps>(weights, columns, values, i, totals, prefetcher_);
+            for (; steps > 1 && i < values.size; i += kStep)
+                multiply_values<N, 1>(weights, columns, values, i, totals, prefetcher_);
+            values.head += attention_.values.head_stride, values.scales += columns;
+        }
     }
+
+    const Attention& attention_;
+    const AttentionRow* const rows_;
+    const int count_, heads_, rows_per_head_, key_size_, value_size_;  // the sizes are padded
+    Weigher weigher_;
+    CellPrefetcher prefetcher_;
+    uint32_t* queries_;
+    float* room_;
+    bool is_cold_ = true;  // whether nothing has been prefetched yet
+
+    // Of the span in hand.
+    Span span_;
+    const uint8_t** cells_;
+    uint32_t *keys_, *values_, *weights_;
+    float *key_scales_, *value_scales_, *scores_;
+};
+
+__attribute__((flatten)) void attend(const Attention& attention, const AttentionRow* rows, int count,
+                                     const SegmentRange& range, float* scratch) {
+    const size_t floats = tally_floats(count, attention.values.size);
+    const Tally whole(attention, count, scratch), next(attention, count, scratch + floats);
+    Sweep sweep(attention, rows, count, scratch + 2 * floats);
+    if (attention.segments == 0) whole.clear();
+    for (int segment = range.begin; segment < range.end; segment++) {
+        const Tally own = segment == 0 ? whole : next;
+        sweep.tally_segment(segment, range.tallies ? Tally(attention, count, range.tallies + segment * floats) : own);
+        if (!range.tallies && segment > 0) whole.add(next);
+    }
+    if (!range.tallies) whole.write_out(attention, rows);
 }
 
 }  // namespace

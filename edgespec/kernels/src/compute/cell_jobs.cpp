@@ -85,4 +85,18 @@ void SoftMaxJob::run_row(int query, int head) const {
     for (int cell = 0; cell < cells; cell++) out[cell] *= inverse;
 }
 
+RoundCellsJob::RoundCellsJob(const Isa& isa, Rows<const float> rows, const int64_t* cells, Rows<int16_t> cache,
+                             int width, int size, int threads)
+    : isa_(isa), rows_(rows), cells_(cells), cache_(cache), width_(width), size_(size) {
+    items = rows.size() == 1 || rows.size() * width <= kSoloFloats ? 1 : threads;
+}
+
+void RoundCellsJob::run(int item, float* scratch) const {
+    for (int64_t token = rows_.size() * item / items; token < rows_.size() * (item + 1) / items; token++) {
+        const float* row = rows_.at(token, 0, 0);
+        int16_t* cell = cache_.at(cells_[token], 0, 0);
+        for (int first = 0; first < width_; first += size_) isa_.round_cell(row + first, size_, cell + first, scratch);
+    }
+}
+
 }  // namespace edgespec

@@ -45,4 +45,21 @@ class SoftMaxJob : public Job {
     SoftMax soft_max_;
 };
 
+// Writes the keys or the values of a pass's tokens into their cells, with each head rounded.
+class RoundCellsJob : public Job {
+  public:
+    // A row has `width` numbers, in heads of `size`.
+    RoundCellsJob(const Isa& isa, Rows<const float> rows, const int64_t* cells, Rows<int16_t> cache, int width, int size,
+                  int threads);
+    void run(int item, float* scratch) const override;
+    size_t scratch_floats() const override { return 2 * (size_ + kColumnPadding); }
+
+  private:
+    const Isa& isa_;
+    Rows<const float> rows_;
+    const int64_t* cells_;
+    Rows<int16_t> cache_;
+    int width_, size_;
+};
+
 }  // namespace edgespec

@@ -101,9 +101,14 @@ ScaleRowsJob::ScaleRowsJob(Rows<const float> input, Rows<const float> factors, R
 }
 
 void ScaleRowsJob::run(int item, float*) const {
-    for (int64_t row = out_.size() * item / items; row < out_.size() * (item + 1) / items; row++) {
-        const float factor = *factors_.row(row), *input = input_.row(row);
-        std::transform(input, input + columns_, out_.row(row), [factor](float value) { return value * factor; });
+    const int64_t *counts = out_.counts, *own = factors_.counts, end = out_.size() * (item + 1) / items;
+    for (int64_t row = out_.size() * item / items; row < end;) {
+        const int64_t j = row / counts[0] % counts[1], k = row / counts[0] / counts[1];
+        const int64_t own_j = j % own[1], own_k = k % own[2];
+        for (int64_t i = row % counts[0]; i < counts[0] && row < end; i++, row++) {
+            const float factor = *factors_.at(i < own[0] ? i : i % own[0], own_j, own_k), *input = input_.at(i, j, k);
+            std::transform(input, input + columns_, out_.at(i, j, k), [factor](float value) { return value * factor; });
+        }
     }
 }
 

@@ -72,7 +72,8 @@ class ExpertsJob : public Job {
     int tiles_ahead_;                     // that are prefetched
 };
 
-// Multiplies each row by a number of its own, as a router's weights do. ggml's code for that is not vectorised.
+// Multiplies each row by one number, as a router's weights do. ggml's code for that is not vectorised.
+// If there are fewer factors than rows, they repeat.
 class ScaleRowsJob : public Job {
   public:
     ScaleRowsJob(Rows<const float> input, Rows<const float> factors, Rows<float> out, int64_t columns, int threads);

@@ -17,5 +17,15 @@ inline Floats exp_negative(Floats x) {
     return Floats(Ints(Words(series) + (Words(shifted) << 23)) & counts);
 }
 
+// The same to about one part in 200,000, for weights that are then rounded to far fewer bits.
+inline Floats rough_exp_negative(Floats x) {
+    const Floats shifted = fma(x, splat(1.44269504f), splat(12582912.0f));
+    const Floats rest = fma(x, splat(1.44269504f), 12582912.0f - shifted);  // 2 to this power is wanted
+    Floats series = splat(0.0095828535f);
+    constexpr float terms[] = {0.055906428f, 0.24024099f, 0.69312419f, 1.0f};
+    repeat<4>([&](int i) { series = fma(series, rest, splat(terms[i])); });
+    return x < splat(-40.0f) ? Floats{} : Floats(Words(series) + (Words(shifted) << 23));
+}
+
 }  // namespace
 }  // namespace edgespec

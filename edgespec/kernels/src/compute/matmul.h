@@ -180,29 +180,29 @@ inline void write_rows(const Output& out, int token, const void* totals) {
 // Eight of a block's products may meet in one int16: those of the first two, or the last two, columns of the four
 // groups of a half. This is the most that the activations of one sign among such eight add up to.
 inline float heaviest_sum(const float* input) {
-    typedef float Four __attribute__((vector_size(16)));
-    Four heaviest = {};
+    Quad heaviest = {};
     repeat<2>([&](int half) {
-        Four above = {}, below = {};
+        Quad above = {}, below = {};
         repeat<4>([&](int g) {
-            const Four group = load<Four>(input + 16 * half + 4 * g);
-            above += group > 0 ? group : Four{};
-            below -= group < 0 ? group : Four{};
+            const Quad group = load<Quad>(input + 16 * half + 4 * g);
+            above += group > 0 ? group : Quad{};
+            below -= group < 0 ? group : Quad{};
         });
-        const Four sums = {above[0] + above[1], above[2] + above[3], below[0] + below[1], below[2] + below[3]};
+        const Quad sums = {above[0] + above[1], above[2] + above[3], below[0] + below[1], below[2] + below[3]};
         heaviest = heaviest < sums ? sums : heaviest;
     });
     repeat<3>([&](int i) { heaviest[0] = heaviest[0] < heaviest[i + 1] ? heaviest[i + 1] : heaviest[0]; });
     return heaviest[0];
 }
 
-template <int F>
+// Peak is the largest magnitude of the integers.
+template <int F, int Peak = 127>
 __attribute__((flatten)) void quantize(const float* input, int64_t blocks, Activation* out, int stride) {
     constexpr Format format = kFormats[F];
     for (int64_t block = 0; block < blocks; block++) {
         Activation& activation = out[block * stride];
         const float peak = peak_of_block(input + kBlock * block);
-        float scale = (peak < kSmallestPeak ? kSmallestPeak : peak) / 127;
+        float scale = (peak < kSmallestPeak ? kSmallestPeak : peak) / Peak;
         if constexpr (format.guarded_value() != 0) {
             // Rounding may add a half to each of the eight.
             const float least = heaviest_sum(input + kBlock * block) / (32767 / format.guarded_value() - 4);

@@ -69,13 +69,8 @@ struct ByBlocks {
     __attribute__((flatten)) static void multiply(Tile tile, Tile ahead, int64_t blocks, const Activation* input,
                                                   int tokens, const Output& out) {
         const auto add = [tokens](const Unpacked(&weights)[kVectors], const Activation* block, float* totals) {
-            int t = 0;
-            for (; t + kTokensAtOnce <= tokens; t += kTokensAtOnce) {
-                accumulate<F, kTokensAtOnce>(weights, block + t, totals + kTileRows * t);
-            }
-            unroll<kTokensAtOnce - 1>([&](auto fewer) {
-                if (tokens - t == fewer + 1) accumulate<F, fewer + 1>(weights, block + t, totals + kTileRows * t);
-            });
+            in_full_runs<kTokensAtOnce>(
+                tokens, [&](int t, auto n) { accumulate<F, n>(weights, block + t, totals + kTileRows * t); });
         };
         alignas(64) float totals[kMaxTokens * kTileRows];
         sweep_blocks<F>(tile, ahead, blocks, input, tokens, out, totals, add);

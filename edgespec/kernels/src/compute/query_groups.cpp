@@ -16,8 +16,11 @@ GroupQueriesJob::GroupQueriesJob(const Visibility& visibility)
     : visibility_(visibility),
       seen_(new uint8_t[visibility.columns]),
       order_(new uint64_t[visibility.columns]),
-      cells_(new int32_t[visibility.mask.counts[0] * visibility.columns]),
-      masks_(new uint16_t[visibility.mask.counts[0] * visibility.columns]),
+      cells_(new int32_t[visibility.mask.counts[0] * most_columns()]),
+      span_starts_(new int32_t[visibility.mask.counts[0] * most_columns()]),
+      segment_starts_(new int32_t[visibility.mask.counts[0] * most_columns()]),
+      sights_(new Sight[visibility.mask.counts[0] * most_columns()]),
+      masks_(new uint16_t[visibility.mask.counts[0] * most_columns()]),
       summary_(new uint16_t[visibility.columns]) {
     groups_.reserve(visibility.mask.counts[0]);
 }
@@ -71,23 +74,47 @@ void GroupQueriesJob::add_group(int first_query, int end_query) const {
     int size = 0;
     for (int column = 0; column < visibility_.columns; column++) {
         if (!seen_[column]) continue;
-        const uint64_t position = visibility_.positions ? visibility_.positions[cell_of(column)] : 0;
+        const uint64_t position = visibility_.positions ? visibility_.positions[cell_of(column)] : column;
         order[size++] = position << 32 | column;
     }
     if (!std::is_sorted(order, order + size)) std::sort(order, order + size);
 
-    const int columns = (size + kAttentionSpan - 1) / kAttentionSpan * kAttentionSpan;
-    int32_t* const cells = cells_.get() + size_t(first_query) * visibility_.columns;
-    uint16_t* const masks = masks_.get() + size_t(first_query) * visibility_.columns;
+    const size_t own = size_t(first_query) * most_columns();
+    int32_t *const cells = cells_.get() + own, *const starts = span_starts_.get() + own;
+    const int columns = size + kColumnPadding;
     // Padding is hidden, but still read, so it repeats a cell of the group's own.
-    for (int i = 0; i < columns; i++) cells[i] = cell_of(uint32_t(order[i < size ? i : 0]));
-    for (int query = first_query; query < end_query; query++) {
-        const uint16_t* from = mask_of(query);
-        uint16_t* to = masks + size_t(query - first_query) * columns;
+    for (int i = 0; i < columns && size > 0; i++) cells[i] = cell_of(uint32_t(order[i < size ? i : 0]));
+    int32_t* const segment_starts = segment_starts_.get() + own;
+    const auto position = [&](int column) { return order[column] >> 32; };
+    int spans = 0, segments = 0, widest = 0;
+    for (int first = 0, end; first < size; first = end) {
+        if (first == 0 || position(first) / kSegmentPositions != position(first - 1) / kSegmentPositions)
+            segment_starts[segments++] = spans;
+        const uint64_t next = (position(first) / kSpanPositions + 1) * kSpanPositions << 32;
+        end = int(std::lower_bound(order + first, order + std::min(size, first + widest_span()), next) - order);
+        starts[spans++] = first, widest = std::max(widest, end - first);
+    }
+    starts[spans] = size, segment_starts[segments] = spans;
+
+    uint16_t* const masks = masks_.get() + own;
+    Sight* const sights = sights_.get() + own;
+    for (int query = 0; query < end_query - first_query; query++) {
+        const uint16_t* from = mask_of(first_query + query);
+        uint16_t* to = masks + size_t(query) * columns;
         for (int i = 0; i < size; i++) to[i] = from[uint32_t(order[i])];
         std::fill(to + size, to + columns, kHiddenHalf);
+        for (int span = 0; span < spans; span++)
+            sights[size_t(query) * spans + span] = sight_of(to + starts[span], starts[span + 1] - starts[span]);
     }
-    groups_.push_back({first_query, end_query - first_query, columns, cells, masks});
+    groups_.push_back({first_query, end_query - first_query, columns, spans, segments, widest, cells, starts,
+                       segment_starts, sights, masks});
+}
+
+Sight GroupQueriesJob::sight_of(const uint16_t* mask, int columns) const {
+    uint16_t any_bias = 0, any_seen = 0;
+    for (int i = 0; i < columns; i++) any_bias |= mask[i], any_seen |= mask[i] ^ kHiddenHalf;
+    const bool is_plain = !any_bias && columns == kSpanPositions && visibility_.mask.counts[1] == 1;
+    return is_plain ? Sight::All : any_seen ? Sight::Some : Sight::None;
 }
 
 }  // namespace edgespec

@@ -4,7 +4,8 @@
 //   group of a       cells 0 1 5 3                           a mask row for each of its queries
 //   group of b       cells 2 4 6
 //
-// Attention adds a row's values in the order of this list, so its result does not depend on where the cells lie.
+// The list is cut into spans wherever the positions pass a multiple of kSpanPositions. A query must see at most one
+// cell of each position. Attention adds span after span, so its result does not depend on where the cells lie.
 // And it reads only this list, so a request does not pay for the context of another.
 #pragma once
 
@@ -20,15 +21,18 @@ struct Visibility {
     Rows<const uint16_t> mask;
     int columns;
     const int32_t* cells;      // the cell of each column; null if they are the same
-    const int32_t* positions;  // of each cell in its text; null to keep the order of the columns
+    const int32_t* positions;  // of each cell in its text; null to take its column for that
     bool is_wide = false;      // whether the mask is of 32-bit floats. It then has one head
 };
 
 // Neighbouring queries that see nearly the same cells.
 struct QueryGroup {
     int first_query, queries;
-    int columns;  // a multiple of kAttentionSpan
+    int columns;  // with kColumnPadding
+    int spans, segments, widest_span;
     const int32_t* cells;
+    const int32_t *span_starts, *segment_starts;  // see Attention
+    const Sight* sights;                          // [query][span]
     // [query][column]. Of a wide mask, or one with several heads, it tells only what all heads hide.
     const uint16_t* mask;
 };
@@ -41,19 +45,24 @@ class GroupQueriesJob : public Job {
 
     const std::vector<QueryGroup>& groups() const { return groups_; }
     const Visibility& visibility() const { return visibility_; }
+    int most_columns() const { return visibility_.columns + kColumnPadding; }  // of a group
+    int widest_span() const { return std::min(kSpanPositions * int(visibility_.mask.counts[0]), most_columns()); }
     // Stands for the groups in a schedule, which then puts a barrier between this job and its readers.
     Bytes result() const { return {&groups_, sizeof groups_}; }
 
   private:
     const uint16_t* mask_of(int query) const;  // valid until the next call
     void add_group(int first_query, int end_query) const;
+    Sight sight_of(const uint16_t* mask, int columns) const;
 
     Visibility visibility_;
     // All memory is taken beforehand, because a job must not throw. Only the part in use is ever touched.
     mutable std::vector<QueryGroup> groups_;
     std::unique_ptr<uint8_t[]> seen_;    // for each column, whether a query of the open group sees it
     std::unique_ptr<uint64_t[]> order_;  // the open group's columns: | position: 32 bits | column: 32 |
-    std::unique_ptr<int32_t[]> cells_;
+    // These have most_columns() for each query.
+    std::unique_ptr<int32_t[]> cells_, span_starts_, segment_starts_;
+    std::unique_ptr<Sight[]> sights_;
     std::unique_ptr<uint16_t[]> masks_;
     std::unique_ptr<uint16_t[]> summary_;  // one query's row of a wide mask, or of one with several heads
 };

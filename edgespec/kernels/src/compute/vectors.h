@@ -21,6 +21,7 @@ namespace {
 constexpr int kLanes = EDGESPEC_LANES, kQuads = kLanes / 4;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef float Quad __attribute__((vector_size(16)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
@@ -71,6 +72,16 @@ template <int N, class Body>
 inline void repeat(Body body) {
 #pragma GCC unroll 32
     for (int i = 0; i < N; i++) body(i);
+}
+
+// Cuts `total` things into runs of Most and a rest, and calls body(first, count) with a constant count for each.
+template <int Most, class Body>
+inline void in_full_runs(int total, Body body) {
+    int first = 0;
+    for (; first + Most <= total; first += Most) body(first, std::integral_constant<int, Most>());
+    unroll<Most - 1>([&](auto n) {
+        if (total - first == n + 1) body(first, std::integral_constant<int, n + 1>());
+    });
 }
 
 // Cuts `total` things into the fewest runs of up to Most, and calls body(first, count) with a constant count for each.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ggml/rounded_cache.h"
+
 namespace edgespec {
 namespace {
 
@@ -43,8 +45,7 @@ bool is_whole_packed(const Tensor* weight) { return is_packed(weight) && !weight
 bool has_mask(const Tensor* node) { return node->op == Op::SoftMax && node->src[1]; }
 
 bool is_known_mask(const Tensor* mask) {
-    return mask && mask->ne[0] % kAttentionSpan == 0 &&
-           ((mask->type == Type::F16 && mask->nb[0] == 2) || has_rows_of(mask, Type::F32));
+    return mask && ((mask->type == Type::F16 && mask->nb[0] == 2) || has_rows_of(mask, Type::F32));
 }
 
 // Whether ggml's code shares out a single row among threads.
@@ -124,8 +125,26 @@ FloatProduct float_product(const Tensor* node) {
 bool is_row_scaling(const Tensor* node) {
     const Tensor *input = node->src[0], *factors = node->src[1];
     return node->op == Op::Mul && has_only(node, 2, 0) && has_rows_of(node, Type::F32) &&
-           has_rows_of(input, Type::F32) && factors->type == Type::F32 && factors->ne[0] == 1 &&
-           std::equal(node->ne + 1, std::end(node->ne), factors->ne + 1);
+           has_rows_of(input, Type::F32) && factors->type == Type::F32 && factors->ne[0] == 1 && node->ne[0] > 1 &&
+           !is_packed(factors);
+}
+
+bool is_rms_norm(const Tensor* node) {
+    return node->op == Op::RmsNorm && has_only(node, 1, 1) && has_rows_of(node, Type::F32) &&
+           has_rows_of(node->src[0], Type::F32);
+}
+
+const Tensor* weights_applied_in_place(const Tensor* node, const Tensor* next) {
+    if (!next || next->op != Op::Mul || !has_only(next, 2, 0) || next->src[0] != node) return nullptr;
+    const Tensor* weights = next->src[1];
+    const bool is_in_place = next->data == node->data && std::equal(node->nb, std::end(node->nb), next->nb);
+    const bool is_row = has_rows_of(weights, Type::F32) && weights->ne[0] == node->ne[0] && elements(weights) == node->ne[0];
+    return is_in_place && is_row && weights->op == Op::None && !is_packed(weights) ? weights : nullptr;
+}
+
+RmsNorm rms_norm_of(const Tensor* node, const Tensor* weights) {
+    return {rows_of<const float>(node->src[0]), rows_of<float>(node), node->ne[0], float_param(node, 0),
+            weights ? static_cast<const float*>(weights->data) : nullptr};
 }
 
 // Its parameters are the scale, ALiBi's bias, the soft cap, a precision and a hint.
@@ -154,7 +173,8 @@ AttentionLayer attention_layer(const Tensor* node, int64_t slice) {
     const Tensor *keys = node->src[1], *sinks = node->src[4];
     const auto view = [slice](const Tensor* cache) {
         const uint8_t* data = static_cast<const uint8_t*>(cache->data) + slice % cache->ne[3] * cache->nb[3];
-        return CacheView{cache->type, int(cache->ne[0]), data, cache->nb[1], cache->nb[2]};
+        const bool is_rounded = rounded_head_size(cache) != 0;
+        return CacheView{cache->type, int(cache->ne[0]), data, cache->nb[1], cache->nb[2], 0, is_rounded};
     };
     AttentionLayer layer = {
         view(keys),

@@ -7,6 +7,7 @@
 #include "compute/attention_job.h"
 #include "compute/cell_jobs.h"
 #include "compute/float_jobs.h"
+#include "compute/norm_job.h"
 #include "ggml/plugin.h"
 #include "compute/schedule.h"
 
@@ -38,8 +39,13 @@ bool is_packed_lookup(const abi::Tensor* node);
 bool is_float_product(const abi::Tensor* node);
 FloatProduct float_product(const abi::Tensor* node);
 
-// Each row times a number of its own.
+// Each row times one number.
 bool is_row_scaling(const abi::Tensor* node);
+
+bool is_rms_norm(const abi::Tensor* node);
+// The row of weights by which `next`, which may be null, multiplies a node's result where it lies; or null.
+const abi::Tensor* weights_applied_in_place(const abi::Tensor* node, const abi::Tensor* next);
+RmsNorm rms_norm_of(const abi::Tensor* node, const abi::Tensor* weights);
 
 bool is_attention(const abi::Tensor* node);
 // `cells` may be null.

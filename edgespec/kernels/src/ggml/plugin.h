@@ -14,7 +14,7 @@ struct Attachment {
     const Isa* isa;
     int threads;
     int matrices;          // that the kernels will multiply; counted while the model loads
-    int refusals;          // uses of a packed matrix that we do not know. ggml cannot read one, so passes then fail
+    int refusals;          // unknown uses of packed weights or a rounded cache. ggml can read neither, so passes fail
     int stock_operations;  // in the last pass: those left to ggml whose rounding may depend on the pass's width
     int unordered_masks;   // in the last pass: those whose cells were added in the cache's order, not the text's
     const char* stock_operation;  // ggml's name for the first of the stock operations
@@ -24,7 +24,8 @@ struct Attachment {
     // Both fields are set before the first pass.
     int common_groups;
     const uint8_t* wanted_groups;  // null to score everything
-    int only_fills_cache;          // set for a head's pass without outputs, whose states nobody reads either
+    int only_fills_cache;          // set for a pass without outputs, whose hidden states nobody reads either
+    int may_round_cache;           // set if no other device can read the KV cache; see rounded_cache.h
 };
 
 // The model that this thread is loading or making a context for; null for one on the stock kernels.

@@ -5,9 +5,11 @@
 #include <utility>
 
 #include "compute/float_shortlist.h"
+#include "compute/norm_job.h"
 #include "compute/slices.h"
 #include "ggml/drafting.h"
 #include "ggml/operations.h"
+#include "ggml/rounded_cache.h"
 #include "ggml/states.h"
 
 namespace edgespec {
@@ -89,6 +91,7 @@ void Program::rebuild(const Graph& graph) {
 
     std::vector<Tensor*> nodes;
     std::copy_if(graph.nodes, graph.nodes + graph.n_nodes, std::back_inserter(nodes), computes);
+    attachment_.refusals += choose_rounded_tensors(attachment_, nodes);
     if (attachment_.only_fills_cache) keep_cache_writes(graph, nodes);
     for (const Tensor* node : nodes) {
         if (is_packed_product(node)) activations_.reserve(kMaxProducts * activations_of(node->src[1]));
@@ -123,6 +126,14 @@ void Program::rebuild(const Graph& graph) {
             add(std::make_unique<ScaleRowsJob>(rows_of<const float>(node->src[0]), rows_of<const float>(node->src[1]),
                                                rows_of<float>(node), node->ne[0], team_.capacity()),
                 access_of(node));
+        } else if (is_rms_norm(node)) {
+            const Tensor* next = index + 1 < nodes.size() ? nodes[index + 1] : nullptr;
+            const Tensor* weights = weights_applied_in_place(node, next);
+            Access access = access_of(node);
+            if (weights) access.reads.add(bytes_of(weights)), index++;
+            add(std::make_unique<RmsNormJob>(rms_norm_of(node, weights), team_.capacity()), access);
+        } else if (auto job = rounding_job(isa, node, team_.capacity())) {
+            add(std::move(job), access_of(node));
         } else if (auto job = borrowed_job(node, team_.capacity())) {
             add(std::move(job), access_of(node));
         } else {

@@ -7,34 +7,13 @@
 #include <optional>
 #include <tuple>
 
+#include "compute/arena.h"
 #include "compute/experts.h"
 #include "compute/query_groups.h"
 #include "ggml/plugin.h"
 #include "compute/schedule.h"
 
 namespace edgespec {
-
-// Memory that only grows, and is not touched before it is used.
-template <class T>
-class Arena {
-  public:
-    T* reserve(size_t count) {
-        const size_t lines = (count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line);
-        if (lines > lines_) {
-            memory_.reset(new Line[lines]);
-            lines_ = lines;
-        }
-        return data();
-    }
-    T* data() const { return reinterpret_cast<T*>(memory_.get()); }
-
-  private:
-    struct alignas(128) Line {
-        uint8_t bytes[128];
-    };
-    std::unique_ptr<Line[]> memory_;
-    size_t lines_ = 0;
-};
 
 class Program {
   public:
@@ -72,6 +51,7 @@ class Program {
     Team team_;
     std::vector<Arena<float>> scratch_;  // one for each thread
     Arena<Activation> activations_;
+    Arena<float> tallies_;  // of attention
 
     uint64_t uid_ = 0;
     std::deque<Segment> segments_;

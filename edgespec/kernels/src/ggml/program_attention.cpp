@@ -31,12 +31,12 @@ void Program::add_attention(const Tensor* node) {
     const Tensor *queries = node->src[0], *keys = node->src[1];
     for (int64_t slice = 0; slice < node->ne[3]; slice++) {
         const GroupQueriesJob& grouping = grouping_of(node->src[3], node->src[5], slice, queries->ne[1], keys);
-        Access access = {{grouping.result()}, {bytes_of(node)}};
+        Access access = {{grouping.result()}, {bytes_of(node), {&tallies_, sizeof tallies_}}};
         for (const Tensor* source : {node->src[0], node->src[1], node->src[2], node->src[3], node->src[4]}) {
             if (source) access.reads.add(bytes_of(source));
         }
         const AttentionLayer layer = attention_layer(node, slice);
-        add(std::make_unique<AttentionJob>(*attachment_.isa, layer, grouping, team_.capacity()), access);
+        add(std::make_unique<AttentionJob>(*attachment_.isa, layer, grouping, tallies_, team_.capacity()), access);
     }
 }
 
@@ -45,7 +45,9 @@ void Program::add_value_product(const Tensor* node) {
     const GroupQueriesJob& grouping = grouping_of(weights->src[1], nullptr, 0, weights->ne[1], keys_of(weights));
     Access access = access_of(node);
     access.reads.add(grouping.result());
-    add(std::make_unique<AttentionJob>(*attachment_.isa, value_layer(node), grouping, team_.capacity()), access);
+    access.writes.add({&tallies_, sizeof tallies_});
+    const AttentionLayer layer = value_layer(node);
+    add(std::make_unique<AttentionJob>(*attachment_.isa, layer, grouping, tallies_, team_.capacity()), access);
 }
 
 // ggml's own choice between cells that tie depends on where they lie.

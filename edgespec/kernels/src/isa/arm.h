@@ -8,9 +8,11 @@ namespace {
 constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 1;
 constexpr int kFloatRows = 4;
+constexpr int kTermDepth = 1, kTermRows = 4, kTermVectors = 4;
 constexpr bool kUnsignedWeights = false;
 
 using Table = int8x16_t;
+using TermSums = Floats;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
@@ -30,7 +32,19 @@ inline uint16x4_t widen_bytes(const void* from) {
     return vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
 }
 
-inline Floats splat_quad(const float* from) { return load<Floats>(from); }
+inline float largest_lane(Floats lanes) { return vmaxvq_f32(lanes); }
+inline Words to_terms(const Floats (&numbers)[1]) { return Words(numbers[0]); }
+inline void interleave(Floats (&)[1]) {}
+inline TermSums add_terms(TermSums sums, Words a, Words b) { return fma(Floats(a), Floats(b), sums); }
+
+inline void transpose_in_quads(Floats (&vectors)[4]) {
+    unroll<2>([&](auto) {
+        const Floats a = vectors[0], b = vectors[1], c = vectors[2], d = vectors[3];
+        vectors[0] = vuzp1q_f32(a, b), vectors[1] = vuzp1q_f32(c, d);
+        vectors[2] = vuzp2q_f32(a, b), vectors[3] = vuzp2q_f32(c, d);
+    });
+}
+
 inline void transpose_quads(Floats (&)[1]) {}
 
 inline Floats sum_quads(const Floats (&vectors)[4]) {

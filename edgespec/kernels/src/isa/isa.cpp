@@ -20,7 +20,10 @@ std::vector<const Isa*> detect() {
     // These built-ins also check that the system saves the registers. Every CPU with AVX2 has F16C.
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
     const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-    if (has_avx512 && __builtin_cpu_supports("avx512vnni")) sets.push_back(&kAvx512Vnni);
+    if (has_avx512 && __builtin_cpu_supports("avx512vnni")) {
+        sets = {&kAvx512Vnni, &avx512_zen()};
+        if (__builtin_cpu_is("amd")) std::swap(sets[0], sets[1]);
+    }
 #ifdef EDGESPEC_AVX_VNNI
     unsigned eax, ebx, ecx, edx;
     if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1) sets.push_back(&kAvxVnni);

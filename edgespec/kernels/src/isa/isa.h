@@ -22,7 +22,7 @@ struct alignas(16) Activation {
     };
 };
 
-constexpr int kMaxTokens = 32;  // that one call to multiply takes
+constexpr int kMaxTokens = 64;  // that one call to multiply takes
 
 // Where results go: tokens[token][first_row + row], for `rows` rows.
 struct Output {
@@ -64,12 +64,24 @@ struct CacheView {
     const uint8_t* data;
     size_t cell_stride, head_stride;
     size_t dimension_stride = 0;  // for F16 that is transposed; 0 if a head's numbers are neighbours
+    bool is_rounded = false;      // for F16 whose heads were written by round_cell
 };
+constexpr int kScaleBits = 8;  // of a rounded head, which needs as many numbers
+
+constexpr int kSpanPositions = 64;        // whose cells are summed together; see compute/attention.h
+constexpr int kSegmentPositions = 256;    // whose spans have one tally
+constexpr int kColumnPadding = 32;        // hidden columns after the last span, which are read too
+constexpr int kMaxAttentionRows = 256;    // that one call to attend takes
+constexpr uint16_t kHiddenHalf = 0xfc00;  // -infinity
+
+// What a query sees of a span. All means kSpanPositions columns, with a mask of zeros.
+enum class Sight : uint8_t { None, Some, All };
 
 // One query of one head.
 struct AttentionRow {
     const float* query;
     const uint16_t* mask;  // a half-precision float for each column; -infinity hides it
+    const Sight* sights;   // of each span
     float* out;
     float sink;   // a logit that takes part in the softmax and has no value; -infinity if there is none
     float slope;  // by which the mask is multiplied: ALiBi's, or 1
@@ -79,18 +91,26 @@ struct AttentionRow {
 // Without keys, it only adds up values. A row's `query` then holds a weight for each cell.
 struct Attention {
     CacheView keys, values;
-    const int32_t* cells;  // the cell of each column
-    int columns;
+    const int32_t* cells;           // the cell of each column
+    const int32_t* span_starts;     // the first column of each span, and then the end of the last
+    const int32_t* segment_starts;  // the same, of spans in segments
+    int segments, widest_span;
     float scale, softcap;
 };
 
-constexpr int kMaxAttentionRows = 64;  // that one call to attend takes
-constexpr int kAttentionSpan = 16;     // columns that are converted to floats at a time
-constexpr uint16_t kHiddenHalf = 0xfc00;  // -infinity
+// The segments for one call. Unless it has all, it writes no output, but leaves each one's tally to be joined.
+struct SegmentRange {
+    int begin, end;
+    float* tallies;  // of all segments; null if it has all
+};
+
+// For values of this size. It is a multiple of a cache line.
+constexpr size_t tally_floats(int rows, int size) { return size_t(rows) * ((size + 31) / 32 * 32) + rows / 16 * 32 + 64; }
 
 // Floats of scratch memory that one call to attend needs, for keys and values of these sizes together.
-constexpr size_t attention_scratch(int columns, int sizes) {
-    return size_t(kMaxAttentionRows) * columns + size_t(kMaxAttentionRows + 2 * kAttentionSpan) * (sizes + 32);
+constexpr size_t attention_scratch(int widest_span, int sizes) {
+    const size_t columns = widest_span + kColumnPadding, padded = sizes + 2 * kColumnPadding;
+    return 6 * kMaxAttentionRows * padded + columns * (2 * padded + 3 + 3 * kMaxAttentionRows);
 }
 
 struct Isa {
@@ -100,8 +120,12 @@ struct Isa {
     Arrange arrange;  // null for most sets
     // The rows of `matrix` that `out` names, times each token's input.
     void (*multiply_floats)(const FloatMatrix& matrix, const float* const* inputs, int tokens, const Output& out);
-    // Rows that share a kv_head must be neighbours.
-    void (*attend)(const Attention& attention, const AttentionRow* rows, int count, float* scratch);
+    // Rows are in the order of their kv_heads, which are neighbours and have equally many.
+    void (*attend)(const Attention& attention, const AttentionRow* rows, int count, const SegmentRange& range,
+                   float* scratch);
+    void (*join_tallies)(const Attention& attention, const AttentionRow* rows, int count, float* tallies);
+    // Writes one head into the KV cache, in the form that attend reads fastest. Null if that is F16.
+    void (*round_cell)(const float* floats, int size, int16_t* out, float* scratch);
     Recur recur[kRecurrenceCount];
     // For measuring the machine: reads in one of 5 ways; returns the multiply-adds that it did.
     void (*read_memory)(const uint8_t* data, size_t size, int way);
@@ -109,6 +133,7 @@ struct Isa {
 };
 
 extern const Isa kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeon, kNeonDot, kNeonI8mm;
+const Isa& avx512_zen();  // a variant of kAvx512Vnni, so it is made only on a CPU that runs that
 
 // Whether weights are fetched from several pages at once; see compute/prefetch.h.
 #if defined(__x86_64__)

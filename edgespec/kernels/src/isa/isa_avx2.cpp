@@ -14,6 +14,10 @@ constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 5;
 constexpr bool kUnsignedWeights = false;
 
+inline TermSums add_terms(TermSums sums, Words a, Words b) {
+    return Ints(in_register(Floats(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))))));
+}
+
 template <int Bits, int Groups>
 struct Dot {
     static constexpr int kRun = groups_in_int16(Bits, Groups);

@@ -15,6 +15,10 @@ constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 8;
 constexpr bool kUnsignedWeights = false;
 
+inline TermSums add_terms(TermSums sums, Words a, Words b) {
+    return Ints(in_register(Floats(_mm512_add_epi32(__m512i(sums), _mm512_madd_epi16(__m512i(a), __m512i(b))))));
+}
+
 template <int Bits, int Groups>
 struct Dot {
     static constexpr int kRun = groups_in_int16(Bits, Groups);

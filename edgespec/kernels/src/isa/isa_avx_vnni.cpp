@@ -13,6 +13,10 @@ constexpr int kVectors = 1;
 constexpr int kTokensAtOnce = 4;
 constexpr bool kUnsignedWeights = true;
 
+inline TermSums add_terms(TermSums sums, Words a, Words b) {
+    return Ints(in_register(Floats(_mm256_dpwssd_epi32(__m256i(sums), __m256i(a), __m256i(b)))));
+}
+
 template <int Bits, int Groups>
 struct Dot {
     Ints sum;

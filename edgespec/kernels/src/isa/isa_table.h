@@ -2,17 +2,23 @@
 //
 //   kVectors           vectors of rows in a tile
 //   kTokensAtOnce      tokens whose dot products are interleaved
-//   kFloatRows         tokens or queries whose float sums stay in registers, with four vectors each
+//   kFloatRows         tokens whose float sums stay in registers, with four vectors each
+//   kTermDepth         numbers in a lane of attention's terms: two 16-bit integers, or one float
+//   add_terms          adds the products of two vectors of terms to TermSums, lane by lane
+//   kTermRows          queries whose TermSums stay in registers, with kTermVectors vectors each
 //   kUnsignedWeights   whether Dot needs 8-bit weights shifted by 128
 //   Dot<Bits, Groups>  `sum`, and add<Group>(weights, activations), which adds four products to each lane.
 //                      Groups come in order, and `sum` is complete after each Groups of them.
+//   to_terms           kTermDepth vectors of numbers as one of terms, in their order
+//   interleave         from each of kTermDepth vectors of terms, one number goes into each new term; see place_of
+//   low_bits           the lowest bit of each of eight 16-bit integers; only where terms are integers
 //   peak_of_block      the largest magnitude among 32 floats
 //   round_block        32 floats times a factor, to the nearest int8, and the sum of each half
-//   splat_quad         four floats, in every quad
+//   transpose_in_quads in each quad, lane j of vector k changes places with lane k of vector j
 //   transpose_quads    quad j of vector k changes places with quad k of vector j
 //   sum_quads          lane i of each quad is the sum of that quad in vectors[i], in one order for all lanes
 //   widen_bytes        kLanes signed bytes, as 16 bits each
-//   fma, max, from_half, from_halves, from_bfloats, from_bytes, from_exponents, Table, look_up
+//   fma, max, largest_lane, from_half, from_halves, from_bfloats, from_bytes, from_exponents, Table, look_up
 #pragma once
 
 #include "compute/attention.h"
@@ -32,6 +38,8 @@ constexpr Isa make_isa(const char* name, Arrange arrange, std::integer_sequence<
             arrange,
             multiply_floats,
             attend,
+            join_tallies,
+            kRoundsTerms ? round_cell : nullptr,
             {recur<Convolution>, recur<DeltaNet>, recur<Mamba2>, recur<Mamba>, recur<Delay>, recur<GatedLinear>,
              recur<Rwkv6>, recur<Rwkv7>},
             read_memory,
