@@ -46,9 +46,10 @@ model, draft, loading = json.loads(sys.argv[1])
 with edgespec.load(model, draft, edgespec.Loading(**loading)) as engine:
     print(json.dumps(edgespec.__path__[0]), flush=True)
     for line in sys.stdin:
-        method, prompt, sampling = json.loads(line)
-        engine.forget()
-        reply = getattr(engine, method)(prompt, edgespec.Sampling(**sampling))
+        method, prompt, sampling, speculation, forgets = json.loads(line)
+        if forgets:
+            engine.forget()
+        reply = getattr(engine, method)(prompt, edgespec.Sampling(**sampling), edgespec.Speculation(**speculation))
         speeds = reply.stats.tokens_per_second, reply.stats.prompt_tokens_per_second
         print(json.dumps([reply.tokens, *speeds]), flush=True)
 """
@@ -68,8 +69,11 @@ class Version:
         self._process, self._python = process, python
         self.folder: str = self._receive()
 
-    def ask(self, method: str, prompt: object, **sampling: object) -> Answer:
-        print(json.dumps([method, prompt, sampling]), file=self._process.stdin, flush=True)
+    def ask(
+        self, method: str, prompt: object, guesses: bool = True, forgets: bool = True, **sampling: object
+    ) -> Answer:
+        speculation = {} if guesses else {"methods": []}
+        print(json.dumps([method, prompt, sampling, speculation, forgets]), file=self._process.stdin, flush=True)
         return Answer(*self._receive())
 
     def _receive(self) -> Any:  # noqa: ANN401 - any JSON
@@ -206,22 +210,48 @@ def decode(args: argparse.Namespace) -> None:
             print(f"{name}: the median over the prompts is {median_ratio(results[name], results[best]):.2f}x")
 
 
+def long_text(model: Path) -> list[int]:
+    with closing(ModelFile(model)) as file:
+        text = "\n".join(path.read_text("utf-8") for path in sorted((source_folder() / "docs").glob("*.md")))
+        return file.vocabulary.encode(Rendered(text, None))
+
+
+def context(args: argparse.Namespace) -> None:
+    """The speed of decoding after a long text, against another version of edgespec.
+
+    Each reply continues llama.cpp's docs from a later place than the last, so that no drafter has seen it.
+    """
+    target, drafts = files.find_models(args.model, args.draft)
+    text, size = long_text(target), args.tokens + (args.rounds + 2) * args.max_tokens
+    sampling, pairs = {"temperature": 0, "max_tokens": args.max_tokens, "ignore_eos": True}, defaultdict(list)
+    with ExitStack() as processes:
+        pythons = sys.executable, args.python
+        both = [processes.enter_context(version(one, target, *drafts, context_size=size)) for one in pythons]
+        for turn in range(args.rounds):
+            prompt, order = text[: args.tokens + turn * args.max_tokens], both[:: -1 if turn % 2 else 1]
+            for name, guesses in {"with speculation": True, "--spec off": False}.items():
+                speeds = {one: one.ask("generate", prompt, guesses, False, **sampling).decode for one in order}
+                pairs[name].append((speeds[both[0]], speeds[both[1]]))
+    rows = [(f"after {args.tokens:,} tokens", "tokens a second", "over the other's", "the median")]
+    for name, found in pairs.items():
+        rows.append((name, *speed_and_ratio(found), f"{statistics.median(new / old for new, old in found):.3f}x"))
+    print(terminal.columns(rows))
+
+
 def prefill(args: argparse.Namespace) -> None:
     """The speed of reading a prompt, against llama-server and against another version of edgespec.
 
     All read the same tokens, of llama.cpp's docs.
     """
-    model, context = files.find_models(args.model)[0], args.tokens + 256
-    with closing(ModelFile(model)) as file:
-        text = "\n".join(path.read_text("utf-8") for path in sorted((source_folder() / "docs").glob("*.md")))
-        tokens = file.vocabulary.encode(Rendered(text, None))[: args.tokens]
+    model, size = files.find_models(args.model)[0], args.tokens + 256
+    tokens = long_text(model)[: args.tokens]
 
     def reader_in(python: str) -> Callable[[list[int]], float]:
-        engine = processes.enter_context(version(python, model, context_size=context))
+        engine = processes.enter_context(version(python, model, context_size=size))
         return lambda prompt: engine.ask("generate", prompt, max_tokens=1).prefill
 
     def peer(name: str) -> Callable[[list[int]], float]:
-        url = processes.enter_context(serving(command_for(model, cpu.usable_cores(), context) + SERVER_SETTINGS[name]))
+        url = processes.enter_context(serving(command_for(model, cpu.usable_cores(), size) + SERVER_SETTINGS[name]))
         request = {"n_predict": 1, "cache_prompt": False}
         return lambda prompt: post(f"{url}/completion", request | {"prompt": prompt})["timings"]["prompt_per_second"]
 
@@ -286,6 +316,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=5)
     add("--peers", nargs="*", choices=["plain", "plain-flash"], default=["plain", "plain-flash"])
     add("--other", metavar="PYTHON", help="the interpreter of another version of edgespec")
+
+    add = command(context)
+    add("python", help="the other version's interpreter, or a script that starts it")
+    add("model", help="a GGUF file or a catalog name")
+    add("--draft", help="by default, none")
+    add("--tokens", type=int, default=8192, help="before the first reply")
+    add("--max-tokens", type=int, default=32)
+    add("--rounds", type=int, default=9)
 
     add = command(release)
     add("python", help="the other version's interpreter, or a script that starts it")

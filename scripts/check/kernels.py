@@ -22,12 +22,17 @@ WIDTHS = (*range(1, 17), 64, 512)
 WINDOW, STEP = 512, 32  # tokens that perplexity reads as one text, and in one pass
 
 
-def perplexity(slot: Slot, tokens: list[int], opening: Sequence[int] = ()) -> float:
-    """Over separate windows. `opening` replaces the first tokens of each: Gemma is lost without its start token."""
+def perplexity(slot: Slot, tokens: list[int], opening: Sequence[int] = (), after: int = 0) -> float:
+    """Over separate windows. `opening` replaces the first tokens of each: Gemma is lost without its start token.
+
+    With `after`, it is over one text instead, of which so many tokens are read and not scored.
+    """
     losses = []
-    for start in range(0, len(tokens) - STEP, STEP):
+    slot.truncate(0)
+    slot.feed(tokens[:after], 0)
+    for start in range(after, len(tokens) - STEP, STEP):
         inputs, wanted = tokens[start : start + STEP], tokens[start + 1 : start + STEP + 1]
-        if start % WINDOW == 0:
+        if start % WINDOW == 0 and not after:
             slot.truncate(0)
             inputs[: len(opening)] = opening
         logits = slot.feed(inputs, STEP).astype(np.float64)
@@ -62,13 +67,14 @@ def main() -> None:
     parser.add_argument("models", nargs="+", help="GGUF files or catalog names")
     parser.add_argument("--text", type=Path, required=True, help="a UTF-8 file of over 4,096 tokens")
     parser.add_argument("--tokens", type=int, default=4096, help="that perplexity is taken over")
+    parser.add_argument("--after", type=int, default=0, help="of those, the first so many are only context")
     parser.add_argument("--contexts", type=int, nargs="*", default=[100, 2560], help="at which widths are compared")
     args = parser.parse_args()
     if not isinstance(kernels := runtime.start(), Kernels):
         raise SystemExit(str(kernels))
 
     failed = False
-    size = max(args.contexts, default=0) + max(WIDTHS)
+    size = max(max(args.contexts, default=0) + max(WIDTHS), args.tokens if args.after else 0)
     for name in args.models:
         path, _ = files.find_models(name)
         with closing(ModelFile(path)) as file:
@@ -80,9 +86,9 @@ def main() -> None:
             opening = file.vocabulary.encode(Rendered("", None))
             # Both have the same context size, because LongRoPE depends on it.
             with closing(LlamaModel(file, Placement(size, cpu.usable_cores(), None))) as model:
-                stock = perplexity(model.slots[0], tokens[: args.tokens + 1], opening)
+                stock = perplexity(model.slots[0], tokens[: args.tokens + 1], opening, args.after)
             with closing(LlamaModel(file, Placement(size, cpu.usable_cores(), kernels, chunk=max(WIDTHS)))) as model:
-                ours = perplexity(model.slots[0], tokens[: args.tokens + 1], opening)
+                ours = perplexity(model.slots[0], tokens[: args.tokens + 1], opening, args.after)
                 differing = {context: differing_widths(model.slots[0], tokens, context) for context in args.contexts}
                 verdicts = [f"{model.kernels}, {'' if model.batch_invariant else 'not '}batch-invariant"]
         for context, widths in differing.items():

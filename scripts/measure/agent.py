@@ -10,16 +10,12 @@ reports any other work than was asked of it.
 
 import argparse
 import json
-import os
-import shutil
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +30,7 @@ from scripts.compare import peer_flags
 from scripts.llama_server import SERVER_SETTINGS, command_for, events, serving
 from scripts.measure.agent_conversation import MESSAGES
 from scripts.measure.agent_tools import TOOLS
+from scripts.measure.versions import edgespec_server, python_with_edgespec
 
 CONTEXT = 8192
 OURS, OTHER = "edgespec", "the other version"
@@ -125,26 +122,6 @@ def report(runs: dict[str, list[dict[str, float]]]) -> None:
         share = statistics.median(a["total, s"] / b["total, s"] for a, b in zip(runs[OURS], own, strict=True))
         rows.append((name, *(f"{seconds:.1f}" for seconds in medians[:-1]), f"{medians[-1]:,.0f}", f"{share:.2f}"))
     print(terminal.columns(rows))
-
-
-@contextmanager
-def edgespec_server(python: str, flags: list[str]) -> Iterator[str]:
-    """It starts with no measured costs, and in an empty folder, or it would import the checkout's edgespec."""
-    with tempfile.TemporaryDirectory() as home:
-        command = [python, "-m", "edgespec", "serve", *flags]
-        with serving(command, Path(home), os.environ | {"EDGESPEC_HOME": home}) as url:
-            yield url
-
-
-def python_with_edgespec(name: str, python: str) -> str:
-    if not (found := shutil.which(python)):
-        raise SystemExit(f"{python} cannot be run. Give the path of a Python, or of a script that starts one.")
-    with tempfile.TemporaryDirectory() as empty:
-        command = [os.path.abspath(found), "-c", "import edgespec; print(edgespec.__path__[0])"]
-        if (done := subprocess.run(command, cwd=empty, capture_output=True, text=True)).returncode:
-            raise SystemExit(f"{python} cannot import edgespec. Install it there.")
-    print(f"{name} is in {done.stdout.strip()}")
-    return command[0]
 
 
 def servers_for(args: argparse.Namespace, target: Path) -> dict[str, Server]:

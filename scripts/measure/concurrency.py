@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 import statistics
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -28,11 +29,12 @@ from edgespec.machine import cpu
 from scripts import llama_server
 from scripts.llama_server import SERVER_SETTINGS
 from scripts.llama_source import source_folder
-from scripts.measure.server import serving
+from scripts.measure.versions import edgespec_server, python_with_edgespec
 
 Server = Callable[[], AbstractContextManager[str]]  # gives the URL of its API
 Conversation = Sequence[Message]
 GROUP = 4
+OTHER = "the other version, at once"
 HTTP = httpx.Client(timeout=1800, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
@@ -88,9 +90,9 @@ def decode_speed(answers: Sequence[Answer], at_once: bool) -> float:
 
 
 @contextmanager
-def edgespec_server(flags: list[str]) -> Iterator[str]:
-    with serving(flags) as client:
-        yield str(client.base_url).rstrip("/")
+def edgespec_api(python: str, flags: list[str]) -> Iterator[str]:
+    with edgespec_server(python, flags) as url:
+        yield f"{url}/v1"
 
 
 @contextmanager
@@ -103,7 +105,7 @@ def peer(name: str, target: Path, draft: Path) -> Iterator[str]:
 def together(args: argparse.Namespace, ours: Server, peers: dict[str, Server], prompts: list[Conversation]) -> None:
     """Each group takes every fourth prompt, and so has several categories."""
     ways = {"edgespec, in turn": (ours, 1), "edgespec, at once": (ours, GROUP)}
-    ways |= {f"llama-server, {name}": (server, GROUP) for name, server in peers.items()}
+    ways |= {name: (server, GROUP) for name, server in peers.items()}
     count = -(-len(prompts) // GROUP)
     groups = [[prompts[(first + count * n) % len(prompts)] for n in range(GROUP)] for first in range(count)]
     speeds, same = defaultdict(list), 0
@@ -180,12 +182,16 @@ def main() -> None:
     parser.add_argument(
         "--peers", nargs="*", choices=SERVER_SETTINGS, default=["plain", "plain-flash", "draft-if-sure"]
     )
+    parser.add_argument("--other", metavar="PYTHON", help="the interpreter of another version of edgespec")
     parser.add_argument("--clients", nargs="+", type=int, default=[1, 2, 4, 8, 16])
     parser.add_argument("--characters", type=int, default=12_700, help="of the long prompt")
     args, flags = parser.parse_known_args()  # the others are for `edgespec serve`
     target, (draft,) = files.find_models(args.model, args.draft)
-    ours = partial(edgespec_server, [str(target), "--draft", str(draft), *flags])
-    peers = {name: partial(peer, name, target, draft) for name in args.peers}
+    flags = [str(target.resolve()), "--draft", str(draft.resolve()), *flags]
+    ours = partial(edgespec_api, sys.executable, flags)
+    peers = {f"llama-server, {name}": partial(peer, name, target, draft) for name in args.peers}
+    if args.other:
+        peers[OTHER] = partial(edgespec_api, python_with_edgespec(OTHER, args.other), flags)
     measurements[args.what](args, ours, peers, [prompt.messages for prompt in bench_runs.read_prompts(args.prompts)])
 
 

@@ -149,7 +149,8 @@ class Sweep {
             with_form(form_of(values), [&](auto form) {
                 arrange_values(head_of<form>(values, head, value_scales_), columns, values_, prefetcher_);
             });
-            for (; begin < end; begin += kScoredRows) add_rows(begin, end - begin < kScoredRows ? end - begin : kScoredRows);
+            for (; begin < end; begin += kScoredRows)
+                add_rows(begin, end - begin < kScoredRows ? end - begin : kScoredRows);
         }
     }
 

@@ -38,7 +38,7 @@ AttentionJob::AttentionJob(const Isa& isa, const AttentionLayer& layer, const Gr
 AttentionJob::Split AttentionJob::split(const QueryGroup& group, size_t first_tally) const {
     const int kv_heads = layer_.kv_heads, rows = group.queries * sharing_;
     const auto with_ranges = [&](int ranges) {
-        const int share = int(divide_up(threads_, ranges));                   // of the threads, for each range
+        const int share = int(divide_up(threads_, ranges));                 // of the threads, for each range
         const int busy = int(divide_up(share, grouping_.groups().size()));  // that this group should keep busy
         const int64_t to_fill_threads = std::min<int64_t>(divide_up(busy, kv_heads), rows);
         const int parts = int(std::max(divide_up(rows, kMaxAttentionRows), to_fill_threads));
@@ -104,8 +104,9 @@ void AttentionJob::run(int item, float* scratch) const {
         }
     }
     const int segments = group->segments;
-    const Attention attention = {layer_.keys, layer_.values,      group->cells, group->span_starts, group->segment_starts,
-                                 segments,    group->widest_span, layer_.scale, layer_.softcap};
+    const Attention attention = {layer_.keys,        layer_.values,         group->cells,
+                                 group->span_starts, group->segment_starts, segments,
+                                 group->widest_span, layer_.scale,          layer_.softcap};
     if (cut.ranges == 1) return isa_.attend(attention, rows, count, {0, segments, nullptr}, scratch);
 
     float* const tallies = tallies_.data() + cut.end - (set + 1) * cut.tally_floats;

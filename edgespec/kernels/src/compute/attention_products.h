@@ -66,7 +66,8 @@ EDGESPEC_LOOP void multiply_block(TermProduct product, int row, int column, Cell
         }
     } while (left != end);
     unroll<N>([&](auto r) {
-        unroll<Width>([&](auto w) { finish(row + r, column + w * kLanes, __builtin_convertvector(sums[r][w], Floats)); });
+        unroll<Width>(
+            [&](auto w) { finish(row + r, column + w * kLanes, __builtin_convertvector(sums[r][w], Floats)); });
     });
 }
 
@@ -77,7 +78,8 @@ inline void multiply_terms(const TermProduct& product, int rows, CellPrefetcher&
         int column = 0;
         for (; column + wide <= product.columns; column += wide)
             multiply_block<n, kTermVectors>(product, row, column, prefetcher, finish);
-        for (; column < product.columns; column += kStep) multiply_block<n, kTermDepth>(product, row, column, prefetcher, finish);
+        for (; column < product.columns; column += kStep)
+            multiply_block<n, kTermDepth>(product, row, column, prefetcher, finish);
     });
 }
 

@@ -25,7 +25,7 @@ constexpr int kStep = kTermDepth * kLanes;  // numbers in a vector of terms
 // of a query add up to at most kQuerySum.
 constexpr float kCellPeak = 4095, kQueryPeak = 32767, kQuerySum = 1 << 19, kWeightPeak = 8191;
 static_assert(double(kCellPeak) * kQuerySum < 0x1p31 && double(kCellPeak) * kWeightPeak * kSpanPositions < 0x1p31);
-constexpr float kSmallestQuery = 1e-15f;          // peak that is scaled for, so that products of scales stay normal
+constexpr float kSmallestQuery = 1e-15f;           // peak that is scaled for, so that products of scales stay normal
 constexpr uint32_t kFirstScale = (127 - 48) << 2;  // the top bits of the float 2^-48
 
 inline int round_up(int size, int multiple) { return (size + multiple - 1) / multiple * multiple; }

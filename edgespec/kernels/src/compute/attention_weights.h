@@ -58,7 +58,8 @@ class Weigher {
         Floats peaks = splat(-__FLT_MAX__);
         const auto keep = [&](int column, Floats score) { store(scores + column, score), peaks = max(peaks, score); };
         if (row.sights[span.index] == Sight::All && attention_.softcap == 0) {
-            repeat<kSpanPositions / kLanes>([&](int v) { keep(v * kLanes, load<Floats>(scores + v * kLanes) * scale); });
+            repeat<kSpanPositions / kLanes>(
+                [&](int v) { keep(v * kLanes, load<Floats>(scores + v * kLanes) * scale); });
             return peaks;
         }
         Ints lanes;

@@ -49,8 +49,8 @@ class SoftMaxJob : public Job {
 class RoundCellsJob : public Job {
   public:
     // A row has `width` numbers, in heads of `size`.
-    RoundCellsJob(const Isa& isa, Rows<const float> rows, const int64_t* cells, Rows<int16_t> cache, int width, int size,
-                  int threads);
+    RoundCellsJob(const Isa& isa, Rows<const float> rows, const int64_t* cells, Rows<int16_t> cache, int width,
+                  int size, int threads);
     void run(int item, float* scratch) const override;
     size_t scratch_floats() const override { return 2 * (size_ + kColumnPadding); }
 

@@ -33,9 +33,11 @@ RmsNormJob::RmsNormJob(const RmsNorm& norm, int threads) : norm_(norm) {
 void RmsNormJob::run(int item, float*) const {
     const auto& [inputs, outs, columns, epsilon, weights] = norm_;
     for (int64_t row = outs.size() * item / items; row < outs.size() * (item + 1) / items; row++) {
-        const float *input = inputs.row(row), factor = 1 / std::sqrt(sum_of_squares(input, columns) / columns + epsilon);
+        const float *input = inputs.row(row),
+                    factor = 1 / std::sqrt(sum_of_squares(input, columns) / columns + epsilon);
         if (weights)
-            std::transform(input, input + columns, weights, outs.row(row), [=](float x, float w) { return x * factor * w; });
+            std::transform(input, input + columns, weights, outs.row(row),
+                           [=](float x, float w) { return x * factor * w; });
         else
             std::transform(input, input + columns, outs.row(row), [=](float x) { return x * factor; });
     }

@@ -100,9 +100,7 @@ bool is_known_cache(const Tensor* cache) {
 
 }  // namespace
 
-bool is_packed_product(const Tensor* node) {
-    return is_product(node) && is_whole_packed(node->src[0]);
-}
+bool is_packed_product(const Tensor* node) { return is_product(node) && is_whole_packed(node->src[0]); }
 
 bool is_sliced_product(const Tensor* node) {
     return node->op == Op::MulMat && is_packed_product(node) && node->src[0]->ne[2] > 1;
@@ -138,7 +136,8 @@ const Tensor* weights_applied_in_place(const Tensor* node, const Tensor* next) {
     if (!next || next->op != Op::Mul || !has_only(next, 2, 0) || next->src[0] != node) return nullptr;
     const Tensor* weights = next->src[1];
     const bool is_in_place = next->data == node->data && std::equal(node->nb, std::end(node->nb), next->nb);
-    const bool is_row = has_rows_of(weights, Type::F32) && weights->ne[0] == node->ne[0] && elements(weights) == node->ne[0];
+    const bool is_row =
+        has_rows_of(weights, Type::F32) && weights->ne[0] == node->ne[0] && elements(weights) == node->ne[0];
     return is_in_place && is_row && weights->op == Op::None && !is_packed(weights) ? weights : nullptr;
 }
 

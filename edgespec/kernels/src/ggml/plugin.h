@@ -18,8 +18,8 @@ struct Attachment {
     int stock_operations;  // in the last pass: those left to ggml whose rounding may depend on the pass's width
     int unordered_masks;   // in the last pass: those whose cells were added in the cache's order, not the text's
     const char* stock_operation;  // ggml's name for the first of the stock operations
-    const abi::Memory* memory;  // the context's KV cache, once it has one
-    States* states;             // null unless the context's recurrent states are ours
+    const abi::Memory* memory;    // the context's KV cache, once it has one
+    States* states;               // null unless the context's recurrent states are ours
     // A draft may score only part of its vocabulary: the first groups of ids, and the later ones that are flagged.
     // Both fields are set before the first pass.
     int common_groups;

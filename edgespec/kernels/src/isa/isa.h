@@ -105,7 +105,9 @@ struct SegmentRange {
 };
 
 // For values of this size. It is a multiple of a cache line.
-constexpr size_t tally_floats(int rows, int size) { return size_t(rows) * ((size + 31) / 32 * 32) + rows / 16 * 32 + 64; }
+constexpr size_t tally_floats(int rows, int size) {
+    return size_t(rows) * ((size + 31) / 32 * 32) + rows / 16 * 32 + 64;
+}
 
 // Floats of scratch memory that one call to attend needs, for keys and values of these sizes together.
 constexpr size_t attention_scratch(int widest_span, int sizes) {

@@ -33,7 +33,7 @@ namespace {
 
 typedef uint8_t Octets __attribute__((vector_size(4 * kLanes)));
 
-constexpr int kPairs = 2;  // group g is paired with group g + 4. With more, the additions would be the limit
+constexpr int kPairs = 2;          // group g is paired with group g + 4. With more, the additions would be the limit
 constexpr int kFewestTokens = 16;  // for which pairing up the weights pays. The integers are the same without it
 
 constexpr bool has_pairs(const Format& format) {
@@ -110,7 +110,8 @@ __attribute__((flatten)) void multiply_pairs(Tile tile, Tile ahead, int64_t bloc
     if (tokens < kFewestTokens) return kAvx512Vnni.matrix[F].multiply(tile, ahead, blocks, input, tokens, out);
     const auto add = [tokens](const Unpacked(&weights)[kVectors], const Activation* block, float* totals) {
         const Paired paired[kVectors] = {pair_up<F>(weights[0]), pair_up<F>(weights[1])};
-        in_full_runs<kTokensAtOnce>(tokens, [&](int t, auto n) { accumulate_pairs<F, n>(paired, block + t, totals + kTileRows * t); });
+        in_full_runs<kTokensAtOnce>(
+            tokens, [&](int t, auto n) { accumulate_pairs<F, n>(paired, block + t, totals + kTileRows * t); });
     };
     alignas(64) float totals[kMaxTokens * kTileRows];
     sweep_blocks<F>(tile, ahead, blocks, input, tokens, out, totals, add);
