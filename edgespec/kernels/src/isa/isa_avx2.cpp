@@ -15,7 +15,9 @@ constexpr int kTokensAtOnce = 5;
 constexpr bool kUnsignedWeights = false;
 
 inline TermSums add_terms(TermSums sums, Words a, Words b) {
-    return Ints(in_register(Floats(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))))));
+    Ints products;  // given the intrinsics, GCC multiplies all first, and spills the sums
+    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+    return sums;
 }
 
 template <int Bits, int Groups>

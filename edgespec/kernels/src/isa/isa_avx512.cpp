@@ -16,7 +16,9 @@ constexpr int kTokensAtOnce = 8;
 constexpr bool kUnsignedWeights = false;
 
 inline TermSums add_terms(TermSums sums, Words a, Words b) {
-    return Ints(in_register(Floats(_mm512_add_epi32(__m512i(sums), _mm512_madd_epi16(__m512i(a), __m512i(b))))));
+    Ints products;  // given the intrinsics, GCC multiplies all first, and spills the sums
+    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+    return sums;
 }
 
 template <int Bits, int Groups>

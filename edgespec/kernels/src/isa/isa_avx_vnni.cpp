@@ -14,7 +14,13 @@ constexpr int kTokensAtOnce = 4;
 constexpr bool kUnsignedWeights = true;
 
 inline TermSums add_terms(TermSums sums, Words a, Words b) {
-    return Ints(in_register(Floats(_mm256_dpwssd_epi32(__m256i(sums), __m256i(a), __m256i(b)))));
+    // Given the intrinsic, GCC copies and spills the sums.
+#ifdef __AVXVNNI__
+    asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#else
+    asm volatile("vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#endif
+    return sums;
 }
 
 template <int Bits, int Groups>
