@@ -50,7 +50,9 @@ def measure(method: Drafter, slot: Slot, prompt: Prompt, reply: list[int], size:
     method.forget()
     (drafter := method.for_slot(slot)).follow(prompt)
     text = [*prompt.tokens, reply[0]]
-    drafter.use_window(text, window := min(drafter.windows(text), key=lambda window: abs(window.seen - size)))
+    if not (windows := drafter.windows(text)):
+        raise SystemExit("The prompts are so short that the draft sees them whole. Raise --characters.")
+    drafter.use_window(text, window := min(windows, key=lambda window: abs(window.seen - size)))
     started = time.perf_counter()
     while drafter.read_ahead(text, 64):
         pass
