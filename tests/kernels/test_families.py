@@ -15,6 +15,7 @@ from tiny_models import FAMILIES, TOKENS, with_every_expert
 
 from edgespec.llama import runtime
 from edgespec.llama.files.header import Header
+from edgespec.llama.placement import Placement
 
 TEXT = np.random.default_rng(0).integers(5, len(TOKENS), 136).tolist()  # a pass of each width from 1 to 16
 MIXTURES = ["q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_0", "q5_1", "tq2_0"]
@@ -67,6 +68,20 @@ def test_families_agree_with_the_stock_kernels(tiny, load, kernels, family, cach
     assert error(logits_of(ours, 7), expected) < 0.1  # each rounds activations to int8 in its own way
     assert ours.model.batch_invariant
     assert not stock.model.batch_invariant
+
+
+def test_the_cache_keeps_its_halves_if_another_device_may_read_it(tiny, load, kernels, monkeypatch):
+    def saved_and_logits(choice):
+        logits = logits_of(slot := load(path, choice), 7)
+        return np.frombuffer(slot.save().state, np.int16), logits, slot.model.arithmetic
+
+    path = tiny(kind=Kind.F32, layers=1)
+    (stock, expected, _), (rounded, _, own) = map(saved_and_logits, (None, kernels))
+    monkeypatch.setattr(Placement, "is_all_on_cpu", False)
+    halves, logits, other = saved_and_logits(kernels)
+    assert np.mean(halves == stock) > 0.9 and error(logits, expected) < FLOAT_ERROR
+    assert np.mean(rounded == stock) < 0.1 or kernels.chosen_set().startswith("neon")
+    assert own != other  # or each would take the other's files from --cache-dir
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])

@@ -106,3 +106,35 @@ def test_an_unknown_use_of_a_packed_matrix_fails_the_pass(graphs, unknown):
     assert (product is None) == (graphs.attachment.refusals > 0) == bool(unknown)
     if not unknown:
         assert_allclose(product, INPUT @ MATRIX.T, atol=0.3)
+
+
+@pytest.mark.parametrize(("reader", "head_size"), [("attention", 64), ("attention", 32), ("product", 64)])
+def test_an_unknown_use_of_a_rounded_cache_fails_the_pass(graphs, reader, head_size):
+    cells, mask = graphs.tensor(MATRIX, Kind.F16), graphs.tensor(np.zeros((3, 16), np.float32), Kind.F16)
+    ctypes.c_int32.from_address(cells + PARAMETERS_AT).value = head_size  # as the first pass that writes to it would
+    cache = call("permute", graphs.context, call("reshape_3d", graphs.context, cells, 64, 1, 16), 0, 2, 1, 3)
+    attend = function("ggml_flash_attn_ext", c_void_p, *[c_void_p] * 5, *[c_float] * 3)
+    if reader == "attention":
+        node = attend(graphs.context, graphs.tensor(INPUT), cache, cache, mask, 0.125, 0, 0)
+    else:
+        node = call("mul_mat", graphs.context, cache, graphs.tensor(INPUT))
+    assert (graphs.compute(node, (3, 16)) is None) == ((reader, head_size) != ("attention", 64))
+
+
+@pytest.mark.parametrize("columns", [7, 64, 2100])
+@pytest.mark.parametrize("multiply", ["mul", "mul_inplace"])
+def test_a_norm_with_its_weights(graphs, columns, multiply):
+    """In place, the two are one job."""
+    rows, weights = np.float32(RNG.normal(size=(2, 3, columns))), np.float32(RNG.normal(size=columns))
+    norm = function("ggml_rms_norm", c_void_p, c_void_p, c_void_p, c_float)(graphs.context, graphs.tensor(rows), 0.01)
+    node = call(multiply, graphs.context, norm, graphs.tensor(weights))
+    expected = rows / np.sqrt(np.mean(rows**2, axis=2, keepdims=True) + 0.01) * weights
+    assert_allclose(graphs.compute(node, rows.shape), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(4, 6, 1), (6, 1), (4, 1, 1), (2, 3, 1), (1,)])
+def test_rows_times_factors_that_repeat(graphs, shape):
+    rows, factors = np.float32(RNG.normal(size=(4, 6, 5))), np.float32(RNG.normal(size=shape))
+    node = call("mul", graphs.context, graphs.tensor(rows), graphs.tensor(factors))
+    repeats = np.array([4, 6, 1]) // (1, 1, *shape)[-3:]
+    assert_allclose(graphs.compute(node, rows.shape), rows * np.tile(factors, repeats), rtol=1e-6)
