@@ -17,6 +17,10 @@ GUARDED = {Kind.IQ2_XXS: 86, Kind.IQ2_XS: 86, Kind.IQ2_S: 86, Kind.IQ3_XXS: 62}
 PAIRED = dict.fromkeys([Kind.Q4_0, Kind.Q4_1, Kind.Q4_K, Kind.Q1_0, Kind.Q2_0, Kind.TQ1_0, Kind.TQ2_0], 120)
 PAIRED |= dict.fromkeys([Kind.Q5_0, Kind.Q5_1, Kind.Q5_K, Kind.MXFP4, Kind.IQ1_S, Kind.IQ3_S], 112)
 
+# On AVX2, these have one scale for 256 activations, and those have scales of six significant bits.
+SUMMED_BY_UNITS = {Kind.Q3_K, Kind.Q4_K, Kind.Q5_K, Kind.Q6_K}
+SHORT_SCALES = {Kind.Q4_0, Kind.Q5_0, Kind.MXFP4, Kind.NVFP4, Kind.Q1_0, Kind.Q2_0}
+
 
 def dequantize(blocks, kind):
     if kind == Kind.I8:
@@ -46,13 +50,17 @@ def round_activations(kind, inputs, isa):
     """Each 32 activations become int8, with the largest at 127. For the types with 256-wide units, just under it."""
     if BLOCKS[kind][0] == 1:  # a matrix of floats takes them as they are
         return inputs.astype(np.float64)
-    blocks = inputs.reshape(-1, 32)
+    by_units = isa == "avx2" and kind in SUMMED_BY_UNITS
+    blocks = inputs.reshape(-1, 256 if by_units else 32)
     peak = PAIRED.get(kind, 127) if isa == "avx512-zen" else 127
     scales = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-25)) / np.float32(peak)
     if kind in GUARDED:  # and lower still, if eight that share an int16 would add up to too much
         eights = np.maximum([blocks, -blocks], 0).reshape(2, -1, 2, 4, 2, 2).sum(axis=(3, 5))
         scales = np.maximum(scales, eights.max(axis=(0, 2, 3))[:, None] / (32767 // GUARDED[kind] - 4))
-    if BLOCKS[kind][0] == 256:
+    if isa == "avx2" and kind in SHORT_SCALES:
+        fractions, exponents = np.frexp(scales)
+        scales = np.ldexp(np.ceil(fractions * 64) / 64, exponents)
+    if BLOCKS[kind][0] == 256 and not by_units:
         scales = np.float32(2 ** np.ceil(np.log2(scales, dtype=np.float64)))
     return (np.rint(blocks * (1 / scales)).astype(np.float64) * scales).reshape(inputs.shape)
 

@@ -41,7 +41,8 @@ def test_products_of_random_shapes_match_the_reference(driver, kind):
 def test_weights_and_activations_at_their_limits_do_not_overflow(driver, kind, fill):
     rng = np.random.default_rng(0)
     ones = np.ones(512)
-    inputs = np.float32([ones, -ones, ones * 0, ones * 1e25, ones * 1e-20, rng.choice([-1, 1], 512)])
+    sizes = 1, -1, 1.95, -1.95, 0, 1e25, 1e-20  # 1.95 gives a scale the largest mantissa
+    inputs = np.float32([*np.outer(sizes, ones), rng.choice([-1, 1], 512)])
     check_product(driver, kind, matrix(rng, kind, 35, 512, fill), inputs)
 
 

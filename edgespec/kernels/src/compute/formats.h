@@ -31,8 +31,9 @@
 
 namespace edgespec {
 
-constexpr int kBlock = 32;  // columns that share one activation scale
-constexpr int kGroups = 8;  // groups of four columns in a block
+constexpr int kBlock = 32;      // columns that share one activation scale
+constexpr int kGroups = 8;      // groups of four columns in a block
+constexpr int kUnitBlocks = 8;  // of the largest units, and a multiple of any other's
 
 // Numbered as in GGUF files.
 enum class Type : int {
@@ -136,7 +137,7 @@ struct Format {
     }
     // Activation scales are powers of two, which saves a multiplication in each block and costs half a bit.
     // llama.cpp rounds as coarsely for these types: it has one scale for 256 activations.
-    constexpr bool binary_scales() const { return blocks == 8; }
+    constexpr bool binary_scales() const { return blocks == kUnitBlocks; }
     // The scale is a power of two, and takes one byte: the exponent bits of a float.
     constexpr bool has_exponent() const { return type == Type::MXFP4; }
     constexpr bool has_codebook() const { return factors == Factors::OddPerBlock || factors == Factors::OddPerHalf; }

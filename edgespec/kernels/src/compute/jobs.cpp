@@ -39,9 +39,10 @@ QuantizeJob::QuantizeJob(const MatrixKernels& kernels, Arrange arrange, Rows<con
     items = out.tokens == 1 || out.tokens * out.blocks * kBlock <= kSoloFloats ? 1 : threads;
 }
 
-// Items are runs of blocks, not of tokens: the tokens of a block share cache lines.
+// Items are runs of units, not of tokens: the tokens of a block share cache lines.
 void QuantizeJob::run(int item, float*) const {
-    const int64_t begin = out_.blocks * item / items, end = out_.blocks * (item + 1) / items;
+    const int64_t units = divide_up(out_.blocks, kUnitBlocks), begin = units * item / items * kUnitBlocks;
+    const int64_t end = std::min(units * (item + 1) / items * kUnitBlocks, out_.blocks);
     for (int64_t token = 0; token < out_.tokens; token++) {
         const int width = out_.width(token);
         kernels_.quantize(input_.row(token) + begin * kBlock, end - begin, out_.at(token) + begin * width, width);

@@ -20,6 +20,14 @@ constexpr float kSmallestPeak = 1e-25f;  // that a block of activations is scale
 // What is taken from a value, as the dot product sees it, to give the weight.
 constexpr int zero_of(const Format& format) { return format.value_bits() == 8 && kUnsignedWeights ? 128 : format.zero; }
 
+// Bits after the point of an activation scale's mantissa, which the dot product is multiplied by. More would take it
+// out of the 23 bits of the bias. See Activation.
+template <int F>
+constexpr int kMantissaBits =
+    kDotHasFactor && !kFormats[F].binary_scales() && !kFormats[F].has_min && kFormats[F].value_bits() <= 5 ? 5 : 0;
+template <int F>
+constexpr bool kHasBias = kFormats[F].binary_scales() || kMantissaBits<F> != 0;
+
 // Many formats have the same one, and so share the code that is compiled for it. Fewer than 4 bits gain nothing.
 template <int F>
 using DotOf = Dot<kFormats[F].value_bits() < 4 ? 4 : kFormats[F].value_bits(),
@@ -89,11 +97,31 @@ inline Words unpack_group(const uint8_t* planes, Words nudges) {
 }
 
 template <int F>
+inline Words factor_plane(const uint8_t* unit, int vector, int plane) {
+    return load<Words>(unit + 4 * kLanes * vector + (kFormats[F].factors_at() + 4 * plane) * kTileRows);
+}
+
+// Of a unit's i-th part, in a format whose factors are PerBlock, PerHalf, ShortPerHalf or ScaleAndMin.
+template <int F>
+inline Ints integer_factor(const uint8_t* unit, int vector, int i) {
+    const auto factors = [&](int plane) { return factor_plane<F>(unit, vector, plane); };
+    if constexpr (kFormats[F].factors == Factors::ShortPerHalf)
+        return (Ints(factors(2) << (30 - 2 * i)) >> 26 & -16) | Ints(factors(i / 8) >> 4 * (i % 8) & 15);
+    if constexpr (kFormats[F].factors == Factors::ScaleAndMin) return Ints(factors(i / 4) >> 8 * (i % 4) & 63);
+    return Ints(factors(i / 4) << (24 - 8 * (i % 4))) >> 24;
+}
+
+// With ScaleAndMin, the factors of the min in one half of a unit: a byte for each block.
+template <int F>
+inline Words four_mins(const uint8_t* unit, int vector, int half) {
+    return (factor_plane<F>(unit, vector, half) >> 2 & 0x30303030) |
+           (factor_plane<F>(unit, vector, 2) >> 4 * half & 0x0f0f0f0f);
+}
+
+template <int F>
 inline void unpack_scales(const uint8_t* unit, int block, int vector, Scales& weights) {
     constexpr Format format = kFormats[F];
-    const uint8_t* lanes = unit + 4 * kLanes * vector;
-    const auto factors = [&](int plane) { return load<Words>(lanes + (format.factors_at() + 4 * plane) * kTileRows); };
-    const auto signed_factor = [&](int i) { return to_floats(Ints(factors(i / 4) << (24 - 8 * (i % 4))) >> 24); };
+    const auto factors = [&](int plane) { return factor_plane<F>(unit, vector, plane); };
 
     const Floats scale = !format.has_scale()     ? splat(1.0f)
                          : format.has_exponent() ? from_exponents(unit + kLanes * vector)
@@ -103,15 +131,12 @@ inline void unpack_scales(const uint8_t* unit, int block, int vector, Scales& we
         const int i = format.parts() * block + part;
         weights.scale[part] = scale;
         if constexpr (format.has_min) weights.min[part] = min;
-        if constexpr (format.factors == Factors::PerBlock || format.factors == Factors::PerHalf) {
-            weights.scale[part] *= signed_factor(i);
-        } else if constexpr (format.factors == Factors::ShortPerHalf) {
-            const Ints top = Ints(factors(2) << (30 - 2 * i)) >> 26 & -16;
-            weights.scale[part] *= to_floats(top | Ints(factors(i / 8) >> 4 * (i % 8) & 15));
+        if constexpr (format.factors == Factors::PerBlock || format.factors == Factors::PerHalf ||
+                      format.factors == Factors::ShortPerHalf) {
+            weights.scale[part] *= to_floats(integer_factor<F>(unit, vector, i));
         } else if constexpr (format.factors == Factors::ScaleAndMin) {
-            const Words mins = (factors(i / 4) >> 2 & 0x30303030) | (factors(2) >> (i & 4) & 0x0f0f0f0f);
-            weights.scale[part] *= to_floats(Ints(factors(i / 4) >> 8 * (i % 4) & 63));
-            weights.min[part] *= to_floats(Ints(mins >> 8 * (i % 4) & 63));
+            weights.scale[part] *= to_floats(integer_factor<F>(unit, vector, i));
+            weights.min[part] *= to_floats(Ints(four_mins<F>(unit, vector, i / 4) >> 8 * (i % 4) & 63));
         } else if constexpr (format.factors == Factors::BothPerHalf) {
             const Words byte = factors(i / 4) >> 8 * (i % 4);
             weights.scale[part] *= to_floats(Ints(byte & 15));
@@ -127,10 +152,15 @@ inline void unpack_scales(const uint8_t* unit, int block, int vector, Scales& we
 }
 
 template <int F>
-inline void unpack(const uint8_t* unit, int block, int vector, Unpacked& weights) {
+inline void unpack_groups(const uint8_t* unit, int block, int vector, Unpacked& weights) {
     const uint8_t* planes = unit + kFormats[F].block_at(block) * kTileRows + 4 * kLanes * vector;
     const Words nudges = nudges_of<F>(unit, block, vector);
     unroll<kGroups>([&](auto g) { weights.groups[g] = unpack_group<F, g>(planes, nudges); });
+}
+
+template <int F>
+inline void unpack(const uint8_t* unit, int block, int vector, Unpacked& weights) {
+    unpack_groups<F>(unit, block, vector, weights);
     unpack_scales<F>(unit, block, vector, weights);
 }
 
@@ -157,15 +187,14 @@ inline void add_groups(AnyDot (&dots)[N][kVectors], Block& block, const Activati
 // What the integer dot product of a token's part begins from.
 template <int F>
 inline Ints start_of(const Activation& input, int part) {
-    if constexpr (kFormats[F].has_min) return kFormats[F].binary_scales() ? Ints(splat(input.scale)) : Ints{};
-    return zero_of(kFormats[F]) != 0 || kFormats[F].binary_scales() ? splat(input.start[part]) : Ints{};
+    if constexpr (kFormats[F].has_min) return kHasBias<F> ? Ints(splat(input.scale)) : Ints{};
+    return zero_of(kFormats[F]) != 0 || kHasBias<F> ? splat(input.start[part]) : Ints{};
 }
 
 // Adds the share of one part of a block to a token's total. `dot` began from start_of.
 template <int F>
 inline Floats add_part(Floats total, Ints dot, const Scales& weights, const Activation& input, int part) {
-    const Floats scaled =
-        kFormats[F].binary_scales() ? Floats(dot) - splat(input.scale) : to_floats(dot) * splat(input.scale);
+    const Floats scaled = kHasBias<F> ? Floats(dot) - splat(input.scale) : to_floats(dot) * splat(input.scale);
     total = fma(scaled, weights.scale[part], total);
     return kFormats[F].has_min ? fma(weights.min[part], splat(input.sum[part]), total) : total;
 }
@@ -208,21 +237,24 @@ __attribute__((flatten)) void quantize(const float* input, int64_t blocks, Activ
             const float least = heaviest_sum(input + kBlock * block) / (32767 / format.guarded_value() - 4);
             scale = scale < least ? least : scale;
         }
-        uint32_t bias = 0;
-        if constexpr (format.binary_scales()) {
-            const uint32_t rounded_up = (load<uint32_t>(&scale) + 0x007fffff) & 0x7f800000;
+        uint32_t bias = 0, mantissa = 1;
+        if constexpr (kHasBias<F>) {
+            constexpr int kept = kMantissaBits<F>, dropped = 23 - kept;
+            const uint32_t rounded_up = (load<uint32_t>(&scale) + (1 << dropped) - 1) >> dropped << dropped;
             scale = load<float>(&rounded_up);
-            bias = rounded_up + (23 << 23 | 1 << 22);
+            bias = (rounded_up & 0x7f800000) + (dropped << 23 | 1 << 22);
+            mantissa = (rounded_up & 0x007fffff) >> dropped | 1 << kept;
+            if constexpr (kept != 0) activation.mantissa = int32_t(mantissa * 0x00010001);
         }
         int32_t sums[2];
         round_block(input + kBlock * block, 1 / scale, activation.values, sums);
         if constexpr (format.parts() == 1) sums[0] += sums[1];
-        activation.scale = format.binary_scales() ? load<float>(&bias) : scale;
+        activation.scale = kHasBias<F> ? load<float>(&bias) : scale;
         for (int part = 0; part < 2; part++) {
             if constexpr (format.has_min)
                 activation.sum[part] = float(sums[part]) * scale;
             else
-                activation.start[part] = int32_t(bias - zero_of(format) * sums[part]);
+                activation.start[part] = int32_t(bias - zero_of(format) * sums[part] * mantissa);
         }
     }
 }

@@ -46,12 +46,16 @@ struct CachedBlock {
 template <int F, int N, int Part, class Block, class AnyScales>
 inline void add_one_part(Block& block, const AnyScales* scales, const Activation* input, Floats (*totals)[kVectors]) {
     DotOf<F> dots[N][kVectors] = {};
+    if constexpr (kMantissaBits<F> != 0)
+        repeat<N * kVectors>([&](int i) { dots[i / kVectors][i % kVectors].factor = &input[i / kVectors].mantissa; });
     add_groups(dots, block, input, kGroupsOf<kFormats[F].parts(), Part>);
 #pragma GCC unroll 32
     for (int i = 0; i < N * kVectors; i++) {
         const int t = i / kVectors, v = i % kVectors;
         const Ints dot = dots[t][v].sum + start_of<F>(input[t], Part);
         totals[t][v] = add_part<F>(totals[t][v], dot, scales[v], input[t], Part);
+        // Or the compiler keeps a second copy on the stack.
+        if (std::is_same_v<Block, CachedBlock> && kLanes == 8) asm volatile("" : "+m"(totals[t][v]));
     }
 }
 

@@ -9,7 +9,7 @@ constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 1;
 constexpr int kFloatRows = 4;
 constexpr int kTermDepth = 1, kTermRows = 4, kTermVectors = 4;
-constexpr bool kUnsignedWeights = false;
+constexpr bool kUnsignedWeights = false, kDotHasFactor = false;
 
 using Table = int8x16_t;
 using TermSums = Floats;

@@ -11,7 +11,8 @@ namespace edgespec {
 //
 // With binary scales, `scale` holds a bias instead: 1.5 * 2^23 times the scale, so that its last bit is worth the
 // scale. The integer dot product starts from the bias's bits. Read as a float, less the bias, it is then already
-// scaled.
+// scaled. Where a set can multiply the dot product by an integer for free, that is `mantissa`, and the bias stands for
+// the scale's exponent alone.
 struct alignas(16) Activation {
     int8_t values[kBlock];
     float scale;
@@ -20,6 +21,7 @@ struct alignas(16) Activation {
         float sum[2];      // if it has a min: the sum of the activations as rounded, which the min multiplies
         int32_t start[2];  // if not: the start of the integer dot product, less zero * the sum of the values
     };
+    int32_t mantissa;  // as an int16, twice
 };
 
 constexpr int kMaxTokens = 64;  // that one call to multiply takes
@@ -35,7 +37,7 @@ struct Output {
 using Arrange = void (*)(Activation* input, int64_t blocks, int tokens);
 
 struct MatrixKernels {
-    // Quantises `blocks` blocks of one token into out[0], out[stride], ...
+    // Quantises `blocks` blocks of one token, which are whole units, into out[0], out[stride], ...
     void (*quantize)(const float* input, int64_t blocks, Activation* out, int stride);
     // One tile times `tokens` tokens. Meanwhile it prefetches as many units from `ahead` on, which need not exist.
     void (*multiply)(Tile tile, Tile ahead, int64_t blocks, const Activation* input, int tokens, const Output& out);

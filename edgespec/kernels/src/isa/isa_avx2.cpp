@@ -11,8 +11,9 @@ namespace edgespec {
 namespace {
 
 constexpr int kVectors = 2;
-constexpr int kTokensAtOnce = 5;
-constexpr bool kUnsignedWeights = false;
+constexpr int kTokensAtOnce = 6;
+constexpr bool kUnsignedWeights = false, kDotHasFactor = true;
+constexpr int32_t kOnes = 0x00010001;
 
 inline TermSums add_terms(TermSums sums, Words a, Words b) {
     Ints products;  // given the intrinsics, GCC multiplies all first, and spills the sums
@@ -25,6 +26,7 @@ struct Dot {
     static constexpr int kRun = groups_in_int16(Bits, Groups);
     Ints sum;
     __m256i pairs;
+    const int32_t* factor = &kOnes;
 
     template <int Group>
     void add(Words words, const int8_t* activations) {
@@ -34,7 +36,7 @@ struct Dot {
                                      : _mm256_maddubs_epi16(weights, four);
         pairs = Group % kRun == 0 ? products : _mm256_add_epi16(pairs, products);
         asm("" : "+x"(pairs));  // or the compiler puts off the additions, and runs out of registers
-        if ((Group + 1) % kRun == 0) sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+        if ((Group + 1) % kRun == 0) sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi32(*factor)));
     }
 };
 
@@ -42,6 +44,28 @@ struct Dot {
 }  // namespace edgespec
 
 #include "compute/matmul_in_registers.h"
+#include "isa/avx2_units.h"
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kAvx2 = make_isa<InRegisters>("avx2");
+namespace edgespec {
+namespace {
+
+template <int F>
+using Loops = std::conditional_t<sums_units(kFormats[F]), ByUnits<F>, InRegisters<F>>;
+
+template <int F>
+constexpr void choose_quantizer(MatrixKernels& kernels) {
+    if constexpr (sums_units(kFormats[F])) kernels.quantize = quantize_units<F>;
+}
+
+template <int... F>
+constexpr Isa make_avx2(std::integer_sequence<int, F...>) {
+    Isa isa = make_isa<Loops>("avx2");
+    (choose_quantizer<F>(isa.matrix[F]), ...);
+    return isa;
+}
+
+}  // namespace
+}  // namespace edgespec
+
+const edgespec::Isa edgespec::kAvx2 = make_avx2(std::make_integer_sequence<int, kFormatCount>());

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 8;
-constexpr bool kUnsignedWeights = false;
+constexpr bool kUnsignedWeights = false, kDotHasFactor = false;
 
 inline TermSums add_terms(TermSums sums, Words a, Words b) {
     Ints products;  // given the intrinsics, GCC multiplies all first, and spills the sums

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 2;
-constexpr bool kUnsignedWeights = true;
+constexpr bool kUnsignedWeights = true, kDotHasFactor = false;
 
 inline TermSums add_terms(TermSums sums, Words a, Words b) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // given the intrinsic, GCC copies and spills the sums

@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 3;
-constexpr bool kUnsignedWeights = true;
+constexpr bool kUnsignedWeights = true, kDotHasFactor = false;
 
 template <int Bits, int Groups>
 struct Dot;

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kVectors = 1;
 constexpr int kTokensAtOnce = 4;
-constexpr bool kUnsignedWeights = true;
+constexpr bool kUnsignedWeights = true, kDotHasFactor = false;
 
 inline TermSums add_terms(TermSums sums, Words a, Words b) {
     // Given the intrinsic, GCC copies and spills the sums.

@@ -7,6 +7,7 @@
 //   add_terms          adds the products of two vectors of terms to TermSums, lane by lane
 //   kTermRows          queries whose TermSums stay in registers, with kTermVectors vectors each
 //   kUnsignedWeights   whether Dot needs 8-bit weights shifted by 128
+//   kDotHasFactor      whether Dot multiplies its sum by *factor, an int16 given twice, at no cost
 //   Dot<Bits, Groups>  `sum`, and add<Group>(weights, activations), which adds four products to each lane.
 //                      Groups come in order, and `sum` is complete after each Groups of them.
 //   to_terms           kTermDepth vectors of numbers as one of terms, in their order

@@ -1,4 +1,4 @@
-// The 512-bit primitives that both AVX-512 sets share.
+// The 512-bit primitives that all AVX-512 sets share.
 #pragma once
 
 namespace edgespec {
