@@ -16,7 +16,7 @@ class Attached:
         self._attachment = self._kernels.attachment(placement.threads) if self._kernels else None
         self.shortlist = Shortlist(vocab_size, placement.common_tokens or vocab_size)
         if self._attachment:
-            self._attachment.may_round_cache = placement.is_all_on_cpu
+            self._attachment.may_round_cache = placement.may_round_cache
         if self._attachment and placement.common_tokens:
             self._attachment.common_groups = self.shortlist.common_groups
             self._attachment.wanted_groups = self.shortlist.flags.ctypes.data

@@ -57,6 +57,11 @@ class Placement:
         return not (self.offloaded_layers or self.devices)
 
     @property
+    def may_round_cache(self) -> bool:
+        """Into a form that only our attention can read."""
+        return bool(self.kernels) and self.is_all_on_cpu and self.cache_type == "f16"
+
+    @property
     def on_our_kernels(self) -> bool:
         return bool(self.kernels) and not self.offloaded_layers
 

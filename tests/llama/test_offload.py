@@ -151,6 +151,20 @@ def test_a_gpu_gets_the_layers_that_fit_unless_they_are_given(real, monkeypatch,
     assert (bool(plan.target.devices), bool(plan.draft.devices)) == tuple(map(bool, layers))
 
 
+def test_an_assistant_stays_with_a_kv_cache_that_only_our_kernels_can_read(kernels, monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "gpus", lambda: [Device(1)])
+    monkeypatch.setattr(Device, "free_memory", lambda _: 8 * 10**9)
+    target, draft = map(ModelFile, write_pair(tmp_path, "assistant"))
+
+    def placed(**loading):
+        return memory_plan.MemoryPlanner(target, Loading(gpu_layers=0, **loading)).plan(draft, print).draft
+
+    with closing(target), closing(draft):
+        assert placed().is_all_on_cpu and not placed(kernels="stock").is_all_on_cpu
+        with pytest.raises(EdgespecError, match="Leave out --draft-gpu-layers"):
+            placed(draft_gpu_layers=1)
+
+
 def test_the_context_grows_on_a_gpu_only_as_far_as_that_has_room(real, monkeypatch):
     monkeypatch.setattr(devices, "gpus", lambda: [Device(1)])
     monkeypatch.setattr(memory, "available", lambda: 8 * 10**9)

@@ -22,7 +22,7 @@ from edgespec.llama.cache.window import CACHE_STEP
 from edgespec.llama.devices import Device
 from edgespec.llama.files.header import Header
 from edgespec.llama.files.model_file import ModelFile
-from edgespec.llama.heads.head_formats import MEDUSA, is_head, is_mtp_file
+from edgespec.llama.heads.head_formats import ASSISTANT, MEDUSA, is_head, is_mtp_file
 from edgespec.llama.heads.trace import LAST_STATE
 from edgespec.llama.placement import Footprint, Placement, footprint, state_bytes
 from edgespec.machine import cpu, memory
@@ -204,6 +204,13 @@ class MemoryPlanner:
         on_gpus = self._gpus if draft.architecture != MEDUSA else []
         if self._loading.draft_gpu_layers and not on_gpus:
             raise EdgespecError("Medusa's heads run only on the CPU. Leave out --draft-gpu-layers.")
+        if draft.architecture == ASSISTANT and plan.target.may_round_cache:  # which it reads
+            on_gpus = []
+            if self._loading.draft_gpu_layers:
+                raise EdgespecError(
+                    "An assistant reads its target's KV cache, so it runs on the CPU when all of the target does. "
+                    "Leave out --draft-gpu-layers."
+                )
         left = max(0.0, 1 - away / max(1, sum(map(self._free, self._shared))))
         placement, beside, _ = self._offload(draft, placement, self._loading.draft_gpu_layers, on_gpus, left)
         return Plan(plan.target, placement, plan.needs + beside)

@@ -28,7 +28,7 @@ AttentionJob::AttentionJob(const Isa& isa, const AttentionLayer& layer, const Gr
       tallies_(tallies) {
     items = threads;
     const int segments = grouping.most_columns() / kSegmentPositions + 1, heads = int(layer.queries.counts[1]);
-    if (threads == 1 || segments < 2 * kSegmentsInRange) return;
+    if (threads == 1 || sharing_ > kFewRows || segments < 2 * kSegmentsInRange) return;
     const int queries = int(layer.queries.counts[0]);
     tally_room_ = 2 * segments * tally_floats(std::min(queries, kFewRows) * heads, layer.values.size);
     tallies.reserve(tally_room_);

@@ -24,9 +24,9 @@ void keep_cache_writes(const Graph& graph, std::vector<Tensor*>& nodes) {
     std::unordered_set<const Tensor*> needed;
     for (int index = graph.n_nodes - 1; index >= 0; index--) {
         const Tensor* node = graph.nodes[index];
-        const bool changes_memory = node->view_src && node->view_src->op == Op::None && computes(node);
-        if (changes_memory || node->op == Op::SetRows || node->op == Op::Cpy || States::is_involved(node))
-            needed.insert(node);
+        const bool changes_memory = node->view_src && node->view_src->op == Op::None;
+        const bool writes = (changes_memory || node->op == Op::SetRows || node->op == Op::Cpy) && computes(node);
+        if (writes || States::is_involved(node)) needed.insert(node);
         if (needed.count(node)) needed.insert(std::begin(node->src), std::end(node->src));
     }
     const auto is_idle = [&](const Tensor* node) { return !needed.count(node); };
