@@ -1,8 +1,9 @@
 """Replays a coding agent's conversation on edgespec, on llama-server, and on another version of edgespec.
 
-All do the same work. Each turn's prompt is the recorded conversation so far, sent as token ids, because servers spell
-tools in different ways. Each reply is greedy, and has exactly as many tokens as the recorded one, even if the model
-would end it sooner. It is then dropped, and the next turn follows at once, with the recorded reply in its prompt.
+All read the same prompts and write the same number of tokens. Each turn's prompt is the scripted conversation so far,
+sent as token ids, because servers spell tools in different ways. Each reply is greedy, and has exactly as many tokens
+as the script's, even if the model would end it sooner. It is then dropped, and the next turn follows at once, with the
+script's reply in its prompt.
 
 The servers take turns. Each run has a new one, with its prefix cache on and empty. The exit status is 1 if a server
 reports any other work than was asked of it.
@@ -130,7 +131,8 @@ def servers_for(args: argparse.Namespace, target: Path) -> dict[str, Server]:
     flags = [str(target), "--draft", str(draft or "none"), "--ctx-size", str(CONTEXT), "--threads", str(args.threads)]
     pythons = {OURS: sys.executable} | ({OTHER: args.other} if args.other else {})
     servers = {name: partial(edgespec_server, python_with_edgespec(name, one), flags) for name, one in pythons.items()}
-    for name in args.peers:
+    possible = [name for name in SERVER_SETTINGS if peer_flags(name, target, draft, temperature=0)]
+    for name in possible if args.peers is None else args.peers:
         if not (own := peer_flags(name, target, draft, temperature=0)):
             raise SystemExit(f"llama-server cannot run {name} with these files. Leave it out of --peers.")
         servers[f"llama-server, {name}"] = partial(serving, command_for(target, args.threads, CONTEXT) + own)
@@ -143,8 +145,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--draft", default="auto", help="or none")
     parser.add_argument("--other", metavar="PYTHON", help="the interpreter of another version of edgespec")
-    peers = [name for name in SERVER_SETTINGS if name.startswith(("plain", "lookup"))]
-    parser.add_argument("--peers", nargs="*", choices=SERVER_SETTINGS, default=peers, help="llama-server's settings")
+    parser.add_argument("--peers", nargs="*", choices=SERVER_SETTINGS, help="llama-server's settings; by default, all")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--threads", type=int, default=cpu.usable_cores())
     if (args := parser.parse_args()).rounds < 1:
