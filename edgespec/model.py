@@ -83,11 +83,10 @@ class Model(Protocol):
 
     @property
     def batch_invariant(self) -> bool:
-        """Whether the last pass ran wholly on kernels whose results do not depend on what else is in it."""
+        """Whether the last pass ran wholly on kernels whose results do not depend on what else is in it.
 
-    @property
-    def keeps_branches(self) -> bool:
-        """Whether `Slot.keep_branch` may be called. If not, an accepted branch is read again."""
+        Only then may `Slot.keep_branch` be called, which leaves cells out of order. Otherwise a branch is read again.
+        """
 
     def run(self, feeds: Sequence[Feed], cancelled: Callable[[], bool] | None = None) -> list[Logits]:
         """One pass. The logits of each feed are valid until the next."""

@@ -103,7 +103,7 @@ class Round:
 
     def keep_accepted(self) -> None:
         """After `tokens`. Where the model cannot keep an accepted branch, the next pass reads it again."""
-        if self.decided and (row := self.decided[-1][0].row) >= self._feed.outputs and self.slot.model.keeps_branches:
+        if self.decided and (row := self.decided[-1][0].row) >= self._feed.outputs and self.slot.model.batch_invariant:
             self.slot.keep_branch(self._feed, row)
 
     def tokens(self, logits: Logits) -> Iterator[Token]:

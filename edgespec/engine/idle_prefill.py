@@ -4,6 +4,7 @@ It runs only on a model whose keys and values do not depend on how a text is cut
 So it cannot change a text. caching/idle_slots.py keeps it from costing any request a prefix.
 """
 
+import logging
 from collections import deque
 from contextlib import suppress
 from functools import cached_property
@@ -19,6 +20,8 @@ from edgespec.errors import EdgespecError
 from edgespec.model import CacheScope, Feed, PassCancelledError, Slot, SlotPool, shared_length
 from edgespec.planner.planner import Planner
 from edgespec.planner.speculator import Speculator
+
+log = logging.getLogger("edgespec")
 
 LEAST_FOR_A_DRAFT = 32  # tokens. Fewer add little to its first step, and would be timed as if they were one
 
@@ -90,6 +93,9 @@ class IdlePrefill:
             return False
         except (EdgespecError, MemoryError):  # the request will meet that too, and has somebody to tell
             has_more = False
+        except Exception as error:  # nobody asked for this work, so a fault in it must not end a chat or be repeated
+            log.warning("The next turn could not be read ahead: %r", error)
+            has_more = False
         if not has_more:
             with suppress(ValueError):
                 self._queue.remove(expected)
@@ -97,16 +103,16 @@ class IdlePrefill:
 
     def _work_on(self, expected: Expected) -> bool:
         with self._driver.while_idle():
-            if not self._target.keeps_branches:
+            if not self._target.batch_invariant:
                 return False
             forecast = expected.forecast
         with self._driver.idle_turn():
-            if not self._is_expected(expected):
+            cached = max(in_common(slot, forecast.text, forecast.scope) for slot in self._target.slots)
+            if not (self._is_expected(expected) and forecast.text and cached >= forecast.least_cached):
                 return False
             if not forecast.is_only_client and forecast not in self._earlier:
                 self._give_up_superseded(forecast)
-            cached = max(in_common(slot, forecast.text, forecast.scope) for slot in self._target.slots)
-            return cached >= forecast.least_cached and (self._read_piece(forecast) or self._let_drafters_read(expected))
+            return self._read_piece(forecast) or self._let_drafters_read(expected)
 
     def _is_expected(self, expected: Expected) -> bool:
         return expected in self._queue.copy()
@@ -138,7 +144,7 @@ class IdlePrefill:
         finally:
             slot.truncate(len(slot.tokens))  # which settles it after a pass that was stopped
         self.tokens_read += count
-        if not self._target.keeps_branches:  # only its first pass shows that
+        if not self._target.batch_invariant:  # only its first pass shows that
             slot.drop_unsent()
             return False
         return True

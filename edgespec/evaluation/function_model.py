@@ -10,7 +10,7 @@ from edgespec.model import CacheTraits, Feed, Logits, Slot
 class FunctionModel:
     chunk = 128
     cache = CacheTraits()
-    batch_invariant = keeps_branches = True
+    batch_invariant = True
 
     def __init__(
         self, logits_after: Callable[[list[int]], Logits], vocab_size: int, context_size: int, slots: int = 1

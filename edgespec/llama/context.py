@@ -97,17 +97,12 @@ class LlamaModel:
         is_all_ours = self.attached.ran_everything and not self.placement.offloaded_layers
         return is_all_ours and self.attached.kept_order and self.cache.can_fork
 
-    @property
-    def keeps_branches(self) -> bool:
-        """A kept branch's cells lie out of order."""
-        return self.batch_invariant
-
     def keep_slots_only_if_exact(self) -> None:
         """Leaves one slot, unless a trial pass shows that texts cannot change each other's logits."""
         if len(self.slots) > 1:
             self.slots[0].feed([0, 0], 1)
             self._sequences.clear()
-            self._make_slots(len(self.slots) if self.keeps_branches else 1)
+            self._make_slots(len(self.slots) if self.batch_invariant else 1)
 
     def run(self, feeds: Sequence[Feed], cancelled: Callable[[], bool] | None = None) -> list[Logits]:
         rows, width = [feed.outputs + len(feed.branches) for feed in feeds], sum(feed.width for feed in feeds)
@@ -124,7 +119,7 @@ class LlamaModel:
 
         states, first = self._taps.of_last_pass(len(batch)) if self._taps else None, 0
         for slot, feed in zip(slots, feeds, strict=True):
-            drops_tree = feed.branches and not self.keeps_branches
+            drops_tree = feed.branches and not self.batch_invariant
             if drops_tree and not self._sequences.cut_branches(slot.number, len(slot.tokens)):
                 raise EdgespecError(f"llama.cpp could not take a tree back from {self.path}. Use --draft-length.")
             if slot.trace and states is not None:

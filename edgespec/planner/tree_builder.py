@@ -25,7 +25,7 @@ class TreeBuilder:
     def __init__(self, round: Round) -> None:
         cache = round.slot.model.cache
         self.round, self.takes_branches = round, cache.can_fork
-        self.keeps_branches = round.slot.model.keeps_branches
+        self.keeps_branches = round.slot.model.batch_invariant
         self.places = min(round.room, cache.max_rollback or MAX_TREE - len(round.unread))  # that it may still fill
         self.trunk_end = round.root
         self.forecasts: dict[Node, Forecast] = {}

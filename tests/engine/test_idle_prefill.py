@@ -19,6 +19,7 @@ from edgespec.cli.chat.state import Chat
 from edgespec.engine.caching import disk_cache, prefix_files, saved_prefixes
 from edgespec.engine.caching.prefix_cache import cells_in
 from edgespec.engine.engine_request import EngineRequest
+from edgespec.engine.next_turn import NextTurn
 from edgespec.engine.stream import announce, whole_reply
 from edgespec.server.next_turn import next_turn_after
 
@@ -249,6 +250,29 @@ def test_the_draft_reads_after_the_target_and_keeps_it_from_the_disk(paths, engi
     assert "secret" in opened.decode(opened.draft_slot.tokens)
     opened.close()
     assert len(texts := texts_in(tmp_path)) == 2 and not any("secret" in text for text in texts)
+
+
+def test_a_turn_that_was_copied_to_memory_still_reaches_the_disk_at_the_end(opened, tmp_path):
+    with opened(**COPIES, cache_dir=tmp_path) as engine:
+        (client := Client(engine, 0, 400)).ask()
+        client.ask(words(60, 1))  # too little more for a new file while the engine runs
+        assert client.wait() > 40
+    assert any(words(60, 1)[-5:] in text for text in texts_in(tmp_path))
+
+
+def test_a_next_turn_of_which_nothing_is_known_is_not_read(paths, engine, caplog):
+    opened = engine(paths["llama"], paths["llama"], parallel=1, threads=1)
+    turn = NextTurn(lambda rest: opened.prepare([5 + ord(rest[0]) % 7, 7]), tuple, EIGHT, is_only_client=True)
+    assert not turn.forecast().tokens
+    opened.models.speculator.drafters["draft"].unread = None  # it must not be asked
+    assert idle(opened, turn) == 0 and not caplog.records
+
+
+def test_a_fault_while_idle_is_told_once_and_the_next_turn_is_read(opened, caplog):
+    chat = chat_on(engine := opened(), words(100))
+    assert idle(engine, NextTurn(lambda _: 1 / 0, tuple, PLAIN, is_only_client=True)) == 0
+    assert ["ZeroDivisionError" in record.getMessage() for record in caplog.records] == [True]
+    assert type_into(engine, chat) > 100
 
 
 def test_a_head_reads_after_the_target(tiny, engine):

@@ -34,7 +34,7 @@ class Witness:
             for token, parent in feed.branches:
                 texts.append((*texts[parent], token))
             self.rows += zip(texts, logits.copy(), strict=True)
-        assert self.model.batch_invariant and self.model.keeps_branches
+        assert self.model.batch_invariant
 
     def feed(self, slot, tokens, outputs=None, branches=()):
         self.run(feed := Feed(slot, tokens, min(len(tokens), MAX_OUTPUTS) if outputs is None else outputs, branches))

@@ -49,6 +49,10 @@ def is_repeated(head: Head, saved: SavedSlot) -> bool:
     return saved.can_be_cut or bool(set(head.checkpoint_lengths[:1]) & set(saved.checkpoint_lengths))
 
 
+def size_on_disk(saved: SavedSlot) -> int:
+    return saved.size + prefix_files.overhead(len(saved.tokens), len(saved.checkpoints))
+
+
 def files_of(folder: Path, model: str = HEX) -> list[Path]:
     """`model` is the first half of their names."""
     try:
@@ -108,7 +112,7 @@ class DiskCache:
         if len(tokens := slot.tokens) < WORTH_A_FILE or slot.sent < len(tokens) or not self._writing.done():
             return
         heads = self._listed(slot.scope.salt, slot.model.context_size)
-        held = max((usable(heads[path], [*tokens, -1]) for path in heads.keys() - self._unreadable), default=0)
+        held = self._held_of(tokens, heads)
         if len(tokens) - held < (WORTH_A_COPY if is_last_chance else max(WORTH_A_FILE, GROWTH * held)):
             return
         room = self._capacity - prefix_files.overhead(len(tokens), len(slot.checkpoints) + slot.has_state)
@@ -117,9 +121,7 @@ class DiskCache:
         elif slot.saved_size() > room or not (saved := copy_of(slot, room)):
             self._notify(f"A prefix is too large for the cache in {self.folder} or for the memory, and is not kept.")
         else:
-            repeated = [path for path, head in heads.items() if is_repeated(head, saved)]
-            with suppress(RuntimeError):  # Python is ending, and starts no more work
-                self._writing = self._writer.submit(self._add, saved, repeated)
+            self._begin_writing(saved, heads)
 
     def write(self, saved: SavedSlot) -> Path:
         """At once, and whatever the capacity."""
@@ -153,11 +155,30 @@ class DiskCache:
         except OSError as error:
             raise SetupError(f"Cannot empty the cache in {self.folder}: {error.strerror}. Delete its files.") from error
 
-    def close(self, slots: Iterable[Slot]) -> None:
+    def close(self, slots: Iterable[Slot], copies: list[SavedSlot], longest: int) -> None:
+        """Writes what the folder lacks of them. It empties `copies` first, since copying a slot takes memory."""
+        while copies:
+            self._writing.result()
+            self._offer_copy(copies.pop(0), longest)
         for slot in sorted(slots, key=lambda slot: -len(slot.tokens)):
             self._writing.result()
             self.offer(slot, is_last_chance=True)
         self._writer.shutdown()
+
+    def _offer_copy(self, saved: SavedSlot, longest: int) -> None:
+        heads = self._listed(saved.salt, longest)
+        is_new = len(saved.tokens) - self._held_of(saved.tokens, heads) >= WORTH_A_COPY
+        fits = len(saved.tokens) >= WORTH_A_FILE and size_on_disk(saved) <= self._capacity
+        if is_new and fits and not self._is_outdated():
+            self._begin_writing(saved, heads)
+
+    def _held_of(self, tokens: list[int], heads: dict[Path, Head]) -> int:
+        return max((usable(heads[path], [*tokens, -1]) for path in heads.keys() - self._unreadable), default=0)
+
+    def _begin_writing(self, saved: SavedSlot, heads: dict[Path, Head]) -> None:
+        repeated = [path for path, head in heads.items() if is_repeated(head, saved)]
+        with suppress(RuntimeError):  # Python is ending, and starts no more work
+            self._writing = self._writer.submit(self._add, saved, repeated)
 
     def _identity_with(self, salt: str) -> bytes:
         return hash_of((self._identity, salt))
@@ -197,7 +218,7 @@ class DiskCache:
     def _add(self, saved: SavedSlot, repeated: list[Path]) -> None:
         """The files that it `repeated` go only once it is whole."""
         try:
-            self.make_room(saved.size + prefix_files.overhead(len(saved.tokens), len(saved.checkpoints)))
+            self.make_room(size_on_disk(saved))
             for old in set(repeated) - {self.write(saved)}:
                 old.unlink(missing_ok=True)
         except OSError as error:

@@ -228,11 +228,11 @@ class PrefixCache:
             self._disk.clear()
 
     def close(self) -> None:
-        self.saved.clear()
         if self._disk:
             for slot in self._idle:
                 slot.drop_unsent()
-            self._disk.close(self._idle)
+            self._disk.close(self._idle, self.saved.entries, self.model.context_size)
+        self.saved.clear()
 
     def _fill(self, text: list[int], scope: CacheScope, promised: int, resumption: Resumption | None) -> Slot:
         """Takes an idle slot, and gives it the longest prefix of the text from a slot, a saved copy or a file."""

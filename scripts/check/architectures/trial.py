@@ -58,7 +58,7 @@ def in_trees(model: LlamaModel) -> Rows:
         branches = [Branch(WRONG, 1), Branch(TEXT[end + 1], 0), Branch(WRONG, 3), Branch(TEXT[end + 2], 3)]
         feed = Feed(slot, [TEXT[end], WRONG], 2, branches)
         yield from enumerate(model.run([feed])[0][[0, 3, 5]], end)
-        if model.keeps_branches:
+        if model.batch_invariant:
             slot.keep_branch(feed, 5)
         else:
             slot.truncate(end + 1)
@@ -127,7 +127,7 @@ def why_not_exact(model: LlamaModel) -> str:
         return f"llama.cpp's own kernel runs its {operation}"
     if is_recurrent(model.model) and not model.cache.can_fork:
         return "llama.cpp keeps its recurrent states"
-    return "its KV cache does not tell the order of its cells" if not model.keeps_branches else ""
+    return "its KV cache does not tell the order of its cells" if not model.attached.kept_order else ""
 
 
 def judge_bits(model: LlamaModel, expected: Logits) -> Verdict:
