@@ -154,7 +154,8 @@ def test_a_gpu_gets_the_layers_that_fit_unless_they_are_given(real, monkeypatch,
 def test_an_assistant_stays_with_a_kv_cache_that_only_our_kernels_can_read(kernels, monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "gpus", lambda: [Device(1)])
     monkeypatch.setattr(Device, "free_memory", lambda _: 8 * 10**9)
-    target, draft = map(ModelFile, write_pair(tmp_path, "assistant"))
+    target_path, draft_path = write_pair(tmp_path, "assistant")
+    target, draft = ModelFile(target_path), ModelFile(draft_path, may_be_head=True)
 
     def placed(**loading):
         return memory_plan.MemoryPlanner(target, Loading(gpu_layers=0, **loading)).plan(draft, print).draft
