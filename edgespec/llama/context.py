@@ -86,11 +86,12 @@ class LlamaModel:
 
     @functools.cached_property
     def arithmetic(self) -> object:
-        """Tells apart the builds and machines that may round its keys and values differently."""
+        """Tells apart the builds and machines that may round its keys, values and states differently."""
         kernels = self.placement.kernels if self.kernels != "stock" else None
         if not kernels:
             return cpu.identity()
-        return hashlib.sha256(kernels.path.read_bytes()).hexdigest(), self.placement.is_all_on_cpu
+        are_states_ours = self.cache.can_fork  # those of llama.cpp have another layout too
+        return hashlib.sha256(kernels.path.read_bytes()).hexdigest(), self.placement.is_all_on_cpu, are_states_ours
 
     @property
     def batch_invariant(self) -> bool:
