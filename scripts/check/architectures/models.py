@@ -39,8 +39,9 @@ OWN_SETTINGS = {  # that test-llama-archs lacks, or that must stay as it has the
     "chameleon": {"vocab_size": "10240"},
     "deepseek2-ocr": EXPERTS
     | {"expert_used_count": "2", "expert_shared_count": "1", "expert_feed_forward_length": "128"},
+    # Its router rounds the mean of the adapters that a text names. With both in the text, that is often a tie.
     "graniteswitch": {"adapters.count": "2", "adapters.lora_rank": "32"}
-    | {"adapters.token_ids_activate": "5,6", "adapters.token_ids_substitute": "7,8"},
+    | {"adapters.token_ids_activate": "100,6", "adapters.token_ids_substitute": "7,8"},
     "plm": {"attention.key_length": "192", "attention.value_length": "128", "rope.dimension_count": "64"},
     "rwkv6": {"token_shift_count": "2"},
     "rwkv6qwen2": {"token_shift_count": "1"},
