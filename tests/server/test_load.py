@@ -20,7 +20,9 @@ SHORT = {"prompt": "hello", "max_tokens": 20, "temperature": 0} | NO_END
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = write_model(tmp_path_factory.mktemp("load") / "tiny.gguf", layers=2)
-    with serving(model, "-c", 100_000, "--parallel", 3, "--max-queue", 1, "--client-timeout", 1, cold=True) as process:
+    limits = "-c", 100_000, "--parallel", 3, "--max-queue", 1, "--client-timeout", 1
+    # Left to itself, the planner may measure that guessing does not pay on so small a model.
+    with serving(model, *limits, "--draft-length", 3, cold=True) as process:
         yield process
 
 
