@@ -98,12 +98,13 @@ def test_a_client_that_has_sent_reasoning_back_is_expected_to_do_so_again(server
     ],
 )
 def test_no_turn_is_expected_after_these(server, monkeypatch, route, body):
-    expected = []
-    monkeypatch.setattr(server.engine.core.idle_prefill, "expect", expected.append)
-    assert post(server, route, **body).status_code == 200
+    salts = []
+    monkeypatch.setattr(server.engine.core.idle_prefill, "expect", lambda turn: salts.append(turn.cache_salt))
+    assert post(server, route, cache_salt="one of these", **body).status_code == 200
     post(server, cache_salt="a usual request")
-    wait_until(lambda: expected)
-    assert [turn.cache_salt for turn in expected] == ["a usual request"]
+    wait_until(lambda: "a usual request" in salts)
+    # A turn is expected after its response is sent, so that of an earlier test, which has no salt, may come this late.
+    assert [salt for salt in salts if salt] == ["a usual request"]
 
 
 def test_the_flag_turns_it_off(tiny, monkeypatch):
