@@ -2,6 +2,8 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from edgespec.image import Image
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -21,3 +23,15 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()  # likewise
     tool_call_id: str | None = None  # of the call that a tool's message answers
     name: str | None = None  # of the speaker, or of the tool
+    images: tuple[Image, ...] = ()
+    image_offsets: tuple[int, ...] = ()  # how many characters of the content precede each. If empty, none do
+
+    @property
+    def parts(self) -> list[str | Image]:
+        """The texts and the images, in their order."""
+        parts: list[str | Image] = []
+        start = 0
+        for image, end in zip(self.images, self.image_offsets or [0] * len(self.images), strict=True):
+            parts += [self.content[start:end], image]
+            start = end
+        return [part for part in (*parts, self.content[start:]) if part]

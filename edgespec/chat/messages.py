@@ -46,7 +46,8 @@ def parse_message(item: object, place: str) -> Message:
     """`place` names it in an error, as in the functions below."""
     check_cancelled()
     if isinstance(item, Message):
-        item = vars(item)
+        plain = parse_message(vars(item) | {"images": (), "image_offsets": ()}, place)
+        return replace(plain, images=tuple(item.images), image_offsets=item.image_offsets)
     if not isinstance(item, Mapping) or "role" not in item:
         raise EdgespecError(f"`{place}` must be an object with a role and a content.")
     role, content, calls = item["role"], item.get("content"), item.get("tool_calls") or ()

@@ -15,6 +15,7 @@ from edgespec.chat import history, reasoning
 from edgespec.chat.abilities import Abilities
 from edgespec.chat.calls.discovery import ToolSupport, discover
 from edgespec.chat.escaping import Escaper, any_of
+from edgespec.chat.image_places import ImagePlaces
 from edgespec.chat.jinja import Jinja, Json
 from edgespec.chat.mark_discovery import find_marks
 from edgespec.chat.options import EFFORTS, NO_OPTIONS, ChatOptions
@@ -25,6 +26,7 @@ from edgespec.chat.tool_listing import ToolListing
 from edgespec.chat.tools import Tool
 from edgespec.chat.unfinished import is_finished
 from edgespec.errors import EdgespecError
+from edgespec.image import Image
 from edgespec.message import Message
 
 # Laguna and Ling sometimes end a turn with these in ordinary tokens. Others that spell an end token mean the text.
@@ -35,10 +37,16 @@ SPELLED_ENDS = ("</assistant>", "<|role_end|>")
 class Rendered:
     """A prompt as text. If a message held a special token's text, `parts` tells the template's own apart."""
 
-    text: str
+    text: str  # without the images
     parts: list[str] | None  # plain text at even indices, the template's special tokens at odd ones
     hidden: frozenset[str] = frozenset()  # the spellings that must stay text
     form: ReplyForm | None = None
+    images: tuple[Image, ...] = ()  # in the order in which the template shows them
+    stretches: tuple["Rendered", ...] = ()  # before, between and after the images, if there are any
+
+    def around_images(self) -> list["Rendered"]:
+        """One more than there are images. Any may be empty."""
+        return list(self.stretches) or [self]
 
 
 class ChatTemplate:
@@ -77,7 +85,18 @@ class ChatTemplate:
         return self._abilities.generation_prompt
 
     def render(self, messages: Sequence[Message], options: ChatOptions = NO_OPTIONS) -> Rendered:
-        escaper, is_open = Escaper(self._reserved, self._structural), self._opens_reasoning
+        if messages and messages[-1].images and is_continued(messages, options):
+            raise EdgespecError("A reply cannot go on from a message with an image. Put the image in a user's message.")
+        escaper, places = Escaper(self._reserved, self._structural), ImagePlaces(messages)
+        text, form = self._spell(places.in_place(), options, escaper)
+        if left_out := places.left_out_of(text):
+            text, form = self._spell(places.moved(left_out), options, escaper)
+        texts, images = places.split(text)
+        stretches = tuple(self._unescaped(text, escaper) for text in texts) if images else ()
+        return replace(self._unescaped("".join(texts), escaper), form=form, images=images, stretches=stretches)
+
+    def _spell(self, messages: Sequence[Message], options: ChatOptions, escaper: Escaper) -> tuple[str, ReplyForm]:
+        is_open = self._opens_reasoning
         given = [reasoning.apart(m, self.marks, is_open) if m.role == "assistant" else m for m in messages]
         last = given.pop() if is_continued(given, options) else None
         earlier, variables = list(map(escaper.message, given)), escaper.value(self._variables(options))
@@ -100,9 +119,11 @@ class ChatTemplate:
 
         formats = self.tool_support.formats if options.tools else ()
         form = replace(form, budget=self._budget(options), formats=formats, notices=tuple(self._notices(options)))
-        form = replace(form, spelled_end=next((end for end in SPELLED_ENDS if end in self._ends), ""))
+        return text, replace(form, spelled_end=next((end for end in SPELLED_ENDS if end in self._ends), ""))
+
+    def _unescaped(self, text: str, escaper: Escaper) -> Rendered:
         parts = list(map(escaper.unescape, self._structural.split(text))) if escaper.hidden else None
-        return Rendered(escaper.unescape(text), parts, frozenset(escaper.hidden), form)
+        return Rendered(escaper.unescape(text), parts, frozenset(escaper.hidden))
 
     @functools.cached_property
     def _opens_reasoning(self) -> bool:
