@@ -33,6 +33,8 @@ class Attachment(ctypes.Structure):
         ("wanted_groups", ctypes.c_void_p),
         ("only_fills_cache", ctypes.c_int),
         ("may_round_cache", ctypes.c_int),
+        ("is_encoder", ctypes.c_int),
+        ("has_grids", ctypes.c_int),
     )
 
 
@@ -74,8 +76,9 @@ class Kernels:
         """The bytes by which a matrix of `size` bytes in its file is larger in memory."""
         return int(self.library.edgespec_packing_growth(type_number, ctypes.c_size_t(size)))
 
-    def attachment(self, threads: int) -> Attachment:
-        return Attachment(isa=self.instruction_sets[self.chosen_set()], threads=threads)
+    def attachment(self, threads: int, is_encoder: bool = False) -> Attachment:
+        """An encoder reads images, or texts that are to be embedded."""
+        return Attachment(isa=self.instruction_sets[self.chosen_set()], threads=threads, is_encoder=is_encoder)
 
     @contextmanager
     def loading(self, attachment: Attachment) -> Iterator[None]:

@@ -11,9 +11,9 @@ from edgespec.llama.placement import Placement
 class Attached:
     """It must outlive the context."""
 
-    def __init__(self, placement: Placement, vocab_size: int) -> None:
+    def __init__(self, placement: Placement, vocab_size: int, is_encoder: bool = False) -> None:
         self._kernels = placement.kernels
-        self._attachment = self._kernels.attachment(placement.threads) if self._kernels else None
+        self._attachment = self._kernels.attachment(placement.threads, is_encoder) if self._kernels else None
         self.shortlist = Shortlist(vocab_size, placement.common_tokens or vocab_size)
         if self._attachment:
             self._attachment.may_round_cache = placement.may_round_cache
@@ -29,6 +29,11 @@ class Attached:
         """Lets attention add each text's cells in the order of their positions, wherever they lie in this KV cache."""
         if self._attachment:
             self._attachment.memory, self._attachment.states = memory, None
+
+    def expect_grids(self) -> None:
+        """Before the first pass: the cells of an image will share a position, and differ in row and column."""
+        if self._attachment:
+            self._attachment.has_grids = True
 
     def take_over_states(self, context: int, slots: int) -> RecurrentLayers | None:
         """In place of `follow`, for a context with recurrent layers and one sequence. None if that cannot be done."""

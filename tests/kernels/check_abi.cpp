@@ -89,6 +89,11 @@ FIELD(BufferType, ggml_backend_buffer_type, device); FIELD(BufferType, ggml_back
 
 #define RETURNS(Result, call) static_assert(std::is_same_v<Result, decltype(call)>)
 FIELD(Cells, llama_kv_cells, pos);
+FIELD(Cells, llama_kv_cells, ext);
+RETURNS(std::vector<llama_kv_cell_ext>, llama_kv_cells::ext);
+static_assert(offsetof(edgespec::GridPlace, x) == offsetof(llama_kv_cell_ext, x) &&
+              offsetof(edgespec::GridPlace, y) == offsetof(llama_kv_cell_ext, y) &&
+              sizeof(edgespec::GridPlace) == sizeof(llama_kv_cell_ext));
 RETURNS(std::vector<int32_t>, llama_kv_cells::pos);
 RETURNS(std::vector<uint32_t>, std::declval<llama_kv_cache>().get_layer_ids());
 RETURNS(ggml_tensor*, std::declval<llama_kv_cache>().get_k_storage(0));

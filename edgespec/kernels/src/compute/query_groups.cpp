@@ -15,7 +15,7 @@ constexpr int kFewCells = 32, kFewShare = 8;
 GroupQueriesJob::GroupQueriesJob(const Visibility& visibility)
     : visibility_(visibility),
       seen_(new uint8_t[visibility.columns]),
-      order_(new uint64_t[visibility.columns]),
+      order_(new Ranked[visibility.columns]),
       cells_(new int32_t[visibility.mask.counts[0] * most_columns()]),
       span_starts_(new int32_t[visibility.mask.counts[0] * most_columns()]),
       segment_starts_(new int32_t[visibility.mask.counts[0] * most_columns()]),
@@ -23,6 +23,13 @@ GroupQueriesJob::GroupQueriesJob(const Visibility& visibility)
       masks_(new uint16_t[visibility.mask.counts[0] * most_columns()]),
       summary_(new uint16_t[visibility.columns]) {
     groups_.reserve(visibility.mask.counts[0]);
+}
+
+uint64_t GroupQueriesJob::position_of(uint32_t cell) const {
+    const uint32_t position = visibility_.positions[cell];
+    if (!visibility_.places) return position;
+    const uint16_t x = visibility_.places[cell].x - position, y = visibility_.places[cell].y - position;
+    return x || y ? (position + uint64_t(1)) << 32 | uint32_t(y / 8) << 19 | x << 3 | y % 8 : position;
 }
 
 const uint16_t* GroupQueriesJob::mask_of(int query) const {
@@ -70,28 +77,29 @@ void GroupQueriesJob::run(int, float*) const {
 
 void GroupQueriesJob::add_group(int first_query, int end_query) const {
     const auto cell_of = [&](uint32_t column) { return visibility_.cells ? visibility_.cells[column] : column; };
-    uint64_t* const order = order_.get();
+    Ranked* const order = order_.get();
     int size = 0;
     for (int column = 0; column < visibility_.columns; column++) {
         if (!seen_[column]) continue;
-        const uint64_t position = visibility_.positions ? visibility_.positions[cell_of(column)] : column;
-        order[size++] = position << 32 | column;
+        order[size++] = {visibility_.positions ? position_of(cell_of(column)) : column, uint32_t(column)};
     }
-    if (!std::is_sorted(order, order + size)) std::sort(order, order + size);
+    const auto is_earlier = [](Ranked one, Ranked other) { return one.position < other.position; };
+    if (!std::is_sorted(order, order + size, is_earlier)) std::sort(order, order + size, is_earlier);
 
     const size_t own = size_t(first_query) * most_columns();
     int32_t *const cells = cells_.get() + own, *const starts = span_starts_.get() + own;
     const int columns = size + kColumnPadding;
     // Padding is hidden, but still read, so it repeats a cell of the group's own.
-    for (int i = 0; i < columns && size > 0; i++) cells[i] = cell_of(uint32_t(order[i < size ? i : 0]));
+    for (int i = 0; i < columns && size > 0; i++) cells[i] = cell_of(order[i < size ? i : 0].column);
     int32_t* const segment_starts = segment_starts_.get() + own;
-    const auto position = [&](int column) { return order[column] >> 32; };
+    const auto position = [&](int column) { return order[column].position; };
     int spans = 0, segments = 0, widest = 0;
     for (int first = 0, end; first < size; first = end) {
         if (first == 0 || position(first) / kSegmentPositions != position(first - 1) / kSegmentPositions)
             segment_starts[segments++] = spans;
-        const uint64_t next = (position(first) / kSpanPositions + 1) * kSpanPositions << 32;
-        end = int(std::lower_bound(order + first, order + std::min(size, first + widest_span()), next) - order);
+        const Ranked next = {(position(first) / kSpanPositions + 1) * kSpanPositions, 0};
+        Ranked* const limit = order + std::min(size, first + widest_span());
+        end = int(std::lower_bound(order + first, limit, next, is_earlier) - order);
         starts[spans++] = first, widest = std::max(widest, end - first);
     }
     starts[spans] = size, segment_starts[segments] = spans;
@@ -101,7 +109,7 @@ void GroupQueriesJob::add_group(int first_query, int end_query) const {
     for (int query = 0; query < end_query - first_query; query++) {
         const uint16_t* from = mask_of(first_query + query);
         uint16_t* to = masks + size_t(query) * columns;
-        for (int i = 0; i < size; i++) to[i] = from[uint32_t(order[i])];
+        for (int i = 0; i < size; i++) to[i] = from[order[i].column];
         std::fill(to + size, to + columns, kHiddenHalf);
         for (int span = 0; span < spans; span++)
             sights[size_t(query) * spans + span] = sight_of(to + starts[span], starts[span + 1] - starts[span]);

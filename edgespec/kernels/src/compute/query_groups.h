@@ -7,6 +7,9 @@
 // The list is cut into spans wherever the positions pass a multiple of kSpanPositions. A query must see at most one
 // cell of each position. Attention adds span after span, so its result does not depend on where the cells lie.
 // And it reads only this list, so a request does not pay for the context of another.
+//
+// With M-RoPE, an image's cells share one position, and differ in row and column. They count as positions of their own,
+// past those of any text, in an order that makes a span of each square of 8 by 8.
 #pragma once
 
 #include <memory>
@@ -15,14 +18,20 @@
 
 namespace edgespec {
 
+// Where a cell lies in an image, as llama.cpp keeps it. A text's token has its position for both.
+struct GridPlace {
+    int32_t x, y, token;
+};
+
 // What llama.cpp gives for the queries of a pass.
 struct Visibility {
     // [query][head][column], half-precision; -infinity hides the column. Mostly one head stands for all.
     Rows<const uint16_t> mask;
     int columns;
-    const int32_t* cells;      // the cell of each column; null if they are the same
-    const int32_t* positions;  // of each cell in its text; null to take its column for that
-    bool is_wide = false;      // whether the mask is of 32-bit floats. It then has one head
+    const int32_t* cells;               // the cell of each column; null if they are the same
+    const int32_t* positions;           // of each cell in its text; null to take its column for that
+    bool is_wide = false;               // whether the mask is of 32-bit floats. It then has one head
+    const GridPlace* places = nullptr;  // of each cell, if images share positions
 };
 
 // Neighbouring queries that see nearly the same cells.
@@ -51,6 +60,12 @@ class GroupQueriesJob : public Job {
     Bytes result() const { return {&groups_, sizeof groups_}; }
 
   private:
+    struct Ranked {
+        uint64_t position;
+        uint32_t column;
+    };
+
+    uint64_t position_of(uint32_t cell) const;
     const uint16_t* mask_of(int query) const;  // valid until the next call
     void add_group(int first_query, int end_query) const;
     Sight sight_of(const uint16_t* mask, int columns) const;
@@ -58,8 +73,8 @@ class GroupQueriesJob : public Job {
     Visibility visibility_;
     // All memory is taken beforehand, because a job must not throw. Only the part in use is ever touched.
     mutable std::vector<QueryGroup> groups_;
-    std::unique_ptr<uint8_t[]> seen_;    // for each column, whether a query of the open group sees it
-    std::unique_ptr<uint64_t[]> order_;  // the open group's columns: | position: 32 bits | column: 32 |
+    std::unique_ptr<uint8_t[]> seen_;  // for each column, whether a query of the open group sees it
+    std::unique_ptr<Ranked[]> order_;  // the open group's columns
     // These have most_columns() for each query.
     std::unique_ptr<int32_t[]> cells_, span_starts_, segment_starts_;
     std::unique_ptr<Sight[]> sights_;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "compute/formats.h"
+#include "compute/query_groups.h"
 
 namespace edgespec::abi {
 
@@ -275,6 +276,7 @@ struct Cells {
     bool has_shift;
     std::set<uint32_t> used;
     std::vector<int32_t> pos;
+    std::vector<GridPlace> ext;
 };
 
 struct TypeTraits {

@@ -9,25 +9,25 @@ namespace {
 
 using namespace abi;
 
-const int32_t* positions_in(const Memory* cache, const Tensor* storage) {
+const Cells* cells_in(const Memory* cache, const Tensor* storage) {
     for (const uint32_t layer : ggml.layer_ids(cache)) {
         if (ggml.key_storage(cache, int(layer)) != storage) continue;
-        const std::vector<int32_t>& positions = ggml.cells(cache, 0).pos;
-        const bool is_unified = storage->ne[2] == 1 && int64_t(positions.size()) == storage->ne[1];
-        return is_unified ? positions.data() : nullptr;
+        const Cells& cells = ggml.cells(cache, 0);
+        const bool is_unified = storage->ne[2] == 1 && int64_t(cells.pos.size()) == storage->ne[1];
+        return is_unified ? &cells : nullptr;
     }
     return nullptr;
 }
 
 }  // namespace
 
-const int32_t* cell_positions(const Memory* memory, const Tensor* keys) {
+const Cells* cells_of(const Memory* memory, const Tensor* keys) {
     if (!memory || !keys->view_src || keys->data != keys->view_src->data) return nullptr;
     const char* kind = typeid(*memory).name();
-    if (std::strcmp(kind, kPlainCache) == 0) return positions_in(memory, keys->view_src);
+    if (std::strcmp(kind, kPlainCache) == 0) return cells_in(memory, keys->view_src);
     for (int i = 0; i < kCachePartCount; i++) {
         if (std::strcmp(kind, kCacheParts[i].owner) != 0) continue;
-        if (const int32_t* positions = cell_positions(ggml.cache_part[i](memory), keys)) return positions;
+        if (const Cells* cells = cells_of(ggml.cache_part[i](memory), keys)) return cells;
     }
     return nullptr;
 }

@@ -26,6 +26,7 @@ struct Attachment {
     const uint8_t* wanted_groups;  // null to score everything
     int only_fills_cache;          // set for a pass without outputs, whose hidden states nobody reads either
     int may_round_cache;           // set if no other device can read the KV cache; see rounded_cache.h
+    int has_grids;                 // set if the cells of an image share a position; see compute/query_groups.h
 };
 
 // The model that this thread is loading or making a context for; null for one on the stock kernels.
@@ -37,8 +38,8 @@ void install_backend();
 // For a llama_context with one sequence. False if it has no recurrent memory of a kind that we know.
 bool take_over_states(Attachment& attachment, void* context, int slots);
 
-// For each cell of the cache that `keys` views, its position in its text. Null for a kind of cache that we do not know.
-const int32_t* cell_positions(const abi::Memory* memory, const abi::Tensor* keys);
+// The cells of the cache that `keys` views, with their positions. Null for a kind of cache that we do not know.
+const abi::Cells* cells_of(const abi::Memory* memory, const abi::Tensor* keys);
 
 // Whether a tensor, which may be null, is in our buffer.
 bool is_packed(const abi::Tensor* tensor);

@@ -53,10 +53,10 @@ void Program::add_value_product(const Tensor* node) {
 // ggml's own choice between cells that tie depends on where they lie.
 bool Program::add_cell_choice(const Tensor* node) {
     const Tensor* scores = node->src[0];
-    const int32_t* positions = cell_positions(attachment_.memory, scores->src[1]);
-    attachment_.unordered_masks += !positions;
-    if (!positions) return false;
-    add(std::make_unique<TopCellsJob>(rows_of<const float>(scores), int(scores->ne[0]), positions,
+    const Cells* held = attachment_.has_grids ? nullptr : cells_of(attachment_.memory, scores->src[1]);
+    attachment_.unordered_masks += !held;
+    if (!held) return false;
+    add(std::make_unique<TopCellsJob>(rows_of<const float>(scores), int(scores->ne[0]), held->pos.data(),
                                       rows_of<int32_t>(node), int(node->ne[0]), team_.capacity()),
         access_of(node));
     return true;
@@ -66,9 +66,11 @@ const GroupQueriesJob& Program::grouping_of(const Tensor* mask, const Tensor* ce
                                             const Tensor* keys) {
     const GroupQueriesJob*& grouping = groupings_[{mask, cells, slice}];
     if (!grouping) {
-        const int32_t* positions = keys ? cell_positions(attachment_.memory, keys) : nullptr;
-        attachment_.unordered_masks += !positions;
-        auto job = std::make_unique<GroupQueriesJob>(visibility_of(mask, cells, slice, queries, positions));
+        const Cells* held = keys ? cells_of(attachment_.memory, keys) : nullptr;
+        attachment_.unordered_masks += !held;
+        Visibility visibility = visibility_of(mask, cells, slice, queries, held ? held->pos.data() : nullptr);
+        if (held && attachment_.has_grids) visibility.places = held->ext.data();
+        auto job = std::make_unique<GroupQueriesJob>(visibility);
         grouping = job.get();
         add(std::move(job), {{bytes_of(mask), bytes_of(cells ? cells : mask)}, {grouping->result()}});
     }

@@ -59,7 +59,7 @@ int choose_rounded_tensors(const Attachment& attachment, const std::vector<Tenso
         // A kind of cache whose positions we do not know may be read in other ways by other graphs.
         const int size = may_round ? head_size_for(node, source) : kNotRounded;
         const bool agrees = size != kNotRounded && (found->second == 0 || found->second == size);
-        found->second = agrees && cell_positions(attachment.memory, node->src[1]) ? size : kNotRounded;
+        found->second = agrees && cells_of(attachment.memory, node->src[1]) ? size : kNotRounded;
     });
     for (const auto& [storage, size] : sizes) const_cast<Tensor*>(storage)->op_params[0] = size ? size : kNotRounded;
     return refusals;
