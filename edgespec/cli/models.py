@@ -21,25 +21,53 @@ from edgespec.llama.files.parts import paths_of
     default=None,
     help="Also fetch the head that its repository has for it.  [default: if the model itself is fetched]",
 )
-def pull(name: str, head: bool | None) -> None:
+@click.option(
+    "--mmproj/--no-mmproj",
+    default=None,
+    help="Also fetch its vision projector, with which it sees images.  [default: if it has one]",
+)
+def pull(name: str, head: bool | None, mmproj: bool | None) -> None:
     """Fetch a model, and print its file's path.
 
     NAME is hf.co/OWNER/REPO[:QUANT], FOLDER[:QUANT], or a name from `edgespec list --catalog`, which a type may
     follow. Safetensors are converted to GGUF; for all but SmolLM2, that needs the convert extra. The download of a
     GGUF file goes on where it was stopped.
     """
+    from edgespec.llama.files.header import Header
+    from edgespec.llama.files.purpose import purpose_of
     from edgespec.store import folders, local, names
 
     present = {model.path for model in local.models()}
     with terminal.progress_bars() as progress:
         path = names.pull(name, progress)
-    # Of a model that the machine has, a pull asks the hub nothing, unless it has a head's download to finish.
+    if mmproj is not False:
+        pull_projector(name, path, is_asked=bool(mmproj))
+    # For a model that the machine has, a pull looks for no head, unless it has one's download to finish.
     if head or (head is None and (path not in present or names.unfinished_heads(path))):
         pull_head(name, path, is_asked=bool(head))
     for model in local.in_store():
         if model.path == path and model.name.startswith(folders.PREFIX):
-            terminal.tell(f"Run it with: edgespec run {model.name}", "")
+            command = {"generation": "run", "embedding": "embed", "reranking": "serve"}[purpose_of(Header(path))]
+            terminal.tell(f"Run it with: edgespec {command} {model.name}", "")
     terminal.write(f"{path}\n")
+
+
+def pull_projector(name: str, model: Path, is_asked: bool) -> None:
+    """The model runs on text without a projector, so a failure is an error only if that `is_asked` for."""
+    from edgespec.store import names
+
+    try:
+        with terminal.progress_bars() as progress:
+            projector = names.pull_projector(name, model, progress, asks_again=is_asked)
+    except EdgespecError as error:
+        if is_asked:
+            raise
+        terminal.notify(str(error))
+        return
+    if projector:
+        terminal.tell(f"Its vision projector, with which it sees images, is {projector.name}.", "")
+    elif is_asked:
+        raise EdgespecError(f"{name} has no vision projector. Leave out --mmproj, or choose a model that sees images.")
 
 
 def pull_head(name: str, model: Path, is_asked: bool) -> None:
@@ -83,19 +111,24 @@ def list_models(of_catalog: bool, as_json: bool) -> None:
 
 
 def local_rows() -> list[dict[str, object]]:
-    from edgespec.store import drafts, local
+    from edgespec.store import drafts, local, projectors
     from edgespec.store.outlines import Outlines
 
     rows: list[dict[str, object]] = []
     pairs = drafts.pairs(models := local.models())
     with closing(Outlines()) as outlines:
+        search = projectors.Search(outlines.cache)
         for model in models:
-            size, purpose = sum(map(os.path.getsize, paths_of(model.path))), None
-            with suppress(EdgespecError):  # a damaged file is listed all the same, so that it can be removed
+            size, trained, use = sum(map(os.path.getsize, paths_of(model.path))), None, None
+            with suppress(EdgespecError, OSError):  # a damaged file is listed all the same, so that it can be removed
                 is_loose = model.owner == local.OWN and model.name.endswith(".gguf")
-                if is_loose and (outline := outlines.of(model.path)) and outline.record:
-                    purpose = f"{outline.record.kind} for {outline.record.target_name}"
-            row = {"name": model.name, "size": size, "owner": model.owner, "trained": purpose}
+                if (outline := outlines.of(model.path)) and is_loose and outline.record:
+                    trained = f"{outline.record.kind} for {outline.record.target_name}"
+                if outline and outline.purpose != "generation":
+                    use = outline.purpose
+                elif search.find(model.path, model.name):
+                    use = "vision"
+            row = {"name": model.name, "size": size, "owner": model.owner, "use": use, "trained": trained}
             rows.append(row | {"draft": pairs.get(os.path.realpath(model.path)), "path": str(model.path)})
     return rows
 
@@ -104,11 +137,12 @@ def catalog_rows() -> list[dict[str, object]]:
     from edgespec.store import catalog
 
     entries, families = catalog.read_catalog()
-    drafts = {name: families[entry.family].draft for name, entry in entries.items()}
+    drafts = {name: entry.family and families[entry.family].draft for name, entry in entries.items()}
     return [
         {
             "name": name,
             "type": entry.kind,
+            "use": entry.use,
             "draft": None if drafts[name] == name else drafts[name],
             "tried": entry.tried,
             "repository": entry.repository,
@@ -122,11 +156,11 @@ def catalog_rows() -> list[dict[str, object]]:
 def remove(models: tuple[str, ...]) -> None:
     """Remove models that edgespec pulled. Other programs' files are never touched.
 
-    A head goes with the last model that it was published for.
+    A head or a vision projector goes with the last model that it was published for.
     """
     from edgespec.store import names
 
     for name, parts in [(name, names.removable_files(name)) for name in models]:  # none goes if any name is wrong
-        heads = names.heads_left_by(parts)
-        names.remove([*parts, *heads])
-        terminal.tell(f"Removed {name}" + "".join(f", and {head.name}" for head in heads), "")
+        additions = [*names.heads_left_by(parts), *names.projectors_left_by(parts)]
+        names.remove([*parts, *additions])
+        terminal.tell(f"Removed {name}" + "".join(f", and {path.name}" for path in additions), "")

@@ -1,7 +1,7 @@
 """The models that edgespec knows by name, and where their files are kept.
 
 A repository that has not been `tried` is named as in llama.cpp's scripts and docs, or in those of its model's makers.
-That of gemma3:270m is known only from other users' download scripts.
+Those of gemma3:270m, and of the vision, embedding and reranking models, are known from other users' download scripts.
 """
 
 import json
@@ -23,8 +23,9 @@ class Entry:
     name: str
     repository: str  # on the Hugging Face hub
     kind: str  # one of WEIGHT_TYPES
-    family: str  # models of one family share a vocabulary
     billions: float  # of parameters
+    family: str | None = None  # models of one family share a vocabulary
+    use: str | None = None  # vision, embedding or reranking; None for text alone
     # With this, convert_smollm2.py makes the GGUF file. It is llama.cpp's name for the way that the tokenizer splits
     # text. Without it, the name stands for hf.co/REPOSITORY:KIND, which may be GGUF or safetensors.
     pre_tokenizer: str | None = None

@@ -1,6 +1,7 @@
 """A model as Transformers saves it: which of its files a conversion reads, and whether they are whole."""
 
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,9 @@ from edgespec.errors import EdgespecError
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 # Of the files that hold settings, a tokenizer or a chat template. Code and pickles are not among them.
 SETTINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken", "tokenizer.jsonl")
+MODULES = "modules.json"  # sentence-transformers' list of the steps from a text to its vector
+OF_A_MODULE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # such as 1_Pooling/config.json
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")  # the settings for images or sound
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # JSON may have any shape
 
@@ -41,7 +45,17 @@ def why_not(files: Collection[str]) -> str:
 
 def settings_files(files: Collection[str]) -> list[str]:
     """The index is left out: without the weights that it lists, the converter fails on it."""
-    return sorted(file for file in files if file.endswith(SETTINGS) and "/" not in file and file != INDEX)
+    own = (file for file in files if file.endswith(SETTINGS) and "/" not in file and file != INDEX)
+    return sorted((*own, *(file for file in files if MODULES in files and OF_A_MODULE.fullmatch(file))))
+
+
+def may_see(files: Collection[str]) -> bool:
+    return any(file in files for file in PROCESSORS) and MODULES not in files
+
+
+def has_vision_encoder(config: Path) -> bool:
+    """Each architecture has a key of its own for it, such as vision_config or visual."""
+    return bool(re.search(rb'"\w*(vision|visual)\w*"\s*:\s*\{', config.read_bytes()))
 
 
 def weight_files(origin: str, files: Collection[str], index: Path | None) -> list[str]:

@@ -14,22 +14,32 @@ from huggingface_hub import constants
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.files.header import Header
+from edgespec.llama.files.purpose import purpose_of
 from edgespec.llama.files.quantize import quantize
 from edgespec.machine import disk
 from edgespec.progress import Progress, no_progress
 from edgespec.settings import WEIGHT_TYPES
-from edgespec.store import checkpoints, convert_smollm2, folders, hub, hub_checkpoints, hub_names, pins
+from edgespec.store import (
+    checkpoints,
+    convert_smollm2,
+    embedding_checkpoints,
+    folders,
+    hub,
+    hub_checkpoints,
+    hub_names,
+    pins,
+)
 from edgespec.store.catalog import ANOTHER_STORE, Entry, models_folder
 from edgespec.store.checkpoints import CONFIG, INDEX, Checkpoint
 from edgespec.store.converter import process, source
-from edgespec.store.folders import FolderName
+from edgespec.store.folders import ADDRESS_KEY, FolderName
 from edgespec.store.hub import Revision
 from edgespec.store.hub_names import HubName
 
 DEFAULT, DEFAULT_FOR_MXFP4 = "q4_k_m", "mxfp4_moe"  # the second copies MXFP4 experts, where others round them again
+DEFAULT_FOR_VECTORS = "q8_0"  # such models are small, and fewer bits would move their vectors
 UNQUANTISED = ("f16", "bf16")
 SCRATCH = ".pull-"
-ADDRESS_KEY = "general.source.repo_url"
 QUANTISED_SHARE = 0.55  # of the 16-bit file's size, at most
 
 
@@ -40,16 +50,45 @@ def pull_repository(name: HubName, latest: Revision, progress: Progress) -> Path
     with workspace(progress) as scratch:
         if found := made_already(name.folder, kind):
             return file_in(name.folder, found)
-        checkpoint = fetch_begun(name, latest, kind, progress) or fetch(name, latest, kind, progress)
-        checkpoints.check_is_whole(checkpoint)
-        state = folders.as_uuid([(file, hub_checkpoints.version_of(path)) for file, path in checkpoint.files.items()])
-        record = {ADDRESS_KEY: f"https://huggingface.co/{repository}", folders.STATE_KEY: state}
-        stale = outdated(name.folder, record, ADDRESS_KEY)
-        downloaded = {path for path in stale.values() if path.name in latest.files or pins.read(path)}
-        for each in (*(other for other, path in stale.items() if path not in downloaded), kind):
-            made, made_kind = make(checkpoint, each, record, scratch, progress)
-            path = publish(made, file_in(name.folder, made_kind))
-        return path
+        checkpoint, record = refresh(name, latest, kind, scratch, progress)
+        made, made_kind = make(checkpoint, kind, record, scratch, progress)
+        return publish(made, file_in(name.folder, made_kind))
+
+
+def refresh(
+    name: HubName, latest: Revision, kind: str | None, scratch: Path, progress: Progress
+) -> tuple[Checkpoint, dict[str, str]]:
+    """Fetches the checkpoint, and makes again what came from other weights. Returns it and its files' metadata."""
+    checkpoint = fetch_begun(name, latest, kind, progress) or fetch(name, latest, kind, progress)
+    checkpoints.check_is_whole(checkpoint)
+    state = folders.as_uuid([(file, hub_checkpoints.version_of(path)) for file, path in checkpoint.files.items()])
+    record = {ADDRESS_KEY: f"https://huggingface.co/{name.repository}", folders.STATE_KEY: state}
+    for other, path in outdated(name.folder, record, ADDRESS_KEY).items():
+        if path.name not in latest.files and not pins.read(path):  # else it was downloaded
+            publish(make(checkpoint, other, record, scratch, progress)[0], path)
+    return checkpoint, record
+
+
+def pull_projector(name: HubName, latest: Revision, progress: Progress) -> Path | None:
+    """Of a model that was converted to the type in `name`. If the weights have changed, it too is made again."""
+    config = hub_checkpoints.download(name.repository, [CONFIG], no_progress, latest.commit)[CONFIG]
+    if not checkpoints.has_vision_encoder(config):
+        return None
+    source.check_extra(name.repository)
+    kind = kind_of(name.tag, name.repository)
+    with workspace(progress) as scratch:
+        checkpoint, record = refresh(name, latest, kind, scratch, progress)
+        return make_projector(checkpoint, kind, name.folder, record, scratch, progress)
+
+
+def pull_projector_of_folder(name: FolderName, model: Path, progress: Progress) -> Path | None:
+    checkpoint = folders.read(name)
+    if not checkpoints.may_see(checkpoint.files) or not checkpoints.has_vision_encoder(checkpoint.files[CONFIG]):
+        return None
+    source.check_extra(checkpoint.origin)
+    kind, record = hub_names.quantisation_of(model.name).lower(), folders.record_of(name, checkpoint)
+    with workspace(progress) as scratch:
+        return make_projector(checkpoint, kind, model.parent, record, scratch, progress)
 
 
 def fetch_begun(name: HubName, latest: Revision, kind: str | None, progress: Progress) -> Checkpoint | None:
@@ -148,6 +187,8 @@ def file_in(place: Path, kind: str) -> Path:
 def made_already(place: Path, kind: str | None) -> str | None:
     """The type of the file that would serve, if there is one."""
     kinds = [kind] if kind else [DEFAULT, DEFAULT_FOR_MXFP4]
+    with suppress(EdgespecError):  # there is no such file
+        kinds += [] if kind else [default_for(Header(file_in(place, DEFAULT_FOR_VECTORS)))]
     return next((each for each in kinds if file_in(place, each).exists()), None)
 
 
@@ -181,12 +222,29 @@ def make(
     converter = source.fetch(progress)
     scratch.mkdir()
     converted = scratch / "converted"
-    if kind in UNQUANTISED:
-        process.convert(converter, checkpoint, converted, kind, metadata, progress)
-        return converted, kind
-    process.convert(converter, checkpoint, converted, "auto", metadata, progress)
-    kind = kind or (DEFAULT_FOR_MXFP4 if "mxfp4" in Header(converted).weight_types else DEFAULT)
-    return quantised(converted, kind, progress), kind
+    process.convert(converter, checkpoint, converted, kind if kind in UNQUANTISED else "auto", metadata, progress)
+    if purpose_of(header := Header(converted)) == "embedding":
+        embedding_checkpoints.check_has_dense_layers(checkpoint, header)
+    kind = kind or default_for(header)
+    return converted if kind in UNQUANTISED else quantised(converted, kind, progress), kind
+
+
+def default_for(model: Header) -> str:
+    if purpose_of(model) != "generation":
+        return DEFAULT_FOR_VECTORS
+    return DEFAULT_FOR_MXFP4 if "mxfp4" in model.weight_types else DEFAULT
+
+
+def make_projector(
+    checkpoint: Checkpoint, kind: str | None, place: Path, metadata: dict[str, str], scratch: Path, progress: Progress
+) -> Path:
+    """For a model of the type `kind`. The converter leaves a matrix in F16 where its rows do not divide into blocks."""
+    kind = kind if kind in UNQUANTISED else "q8_0"
+    disk.remove(scratch)
+    scratch.mkdir()
+    converted = scratch / "mmproj"
+    process.convert(source.fetch(progress), checkpoint, converted, kind, metadata, progress, of_projector=True)
+    return publish(converted, place / f"mmproj-{file_in(place, kind).name}")
 
 
 def quantised(converted: Path, kind: str, progress: Progress, imatrix: Path | None = None) -> Path:

@@ -33,7 +33,8 @@ class DraftSearch:
                 self._beside.setdefault(real, beside)
             with suppress(EdgespecError, OSError):
                 is_wanted = real not in self.files and os.path.getsize(real) <= largest
-                if is_wanted and (outline := outlines.of(model.path)) and outline.main_type:
+                outline = outlines.of(model.path) if is_wanted else None
+                if outline and outline.main_type and outline.purpose == "generation":
                     self.files[real] = model.name, outline
         self._named = list(self.files.values())
         drafts = [outline for _, outline in self._named]

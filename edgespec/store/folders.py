@@ -19,6 +19,7 @@ from edgespec.store.checkpoints import INDEX, Checkpoint
 PREFIX = "local/"
 # A converted file records its folder and the state of that folder's files. Both are hashes, so it can be shared.
 FOLDER_KEY, STATE_KEY = "general.source.uuid", "general.uuid"
+ADDRESS_KEY = "general.source.repo_url"  # in place of the folder, for a repository on the hub
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class FolderName:
 
     @property
     def files(self) -> list[str]:
-        return [path.name for path in self.path.iterdir() if path.is_file()]
+        """With those of sentence-transformers' modules, such as 1_Pooling/config.json."""
+        paths = (*self.path.iterdir(), *self.path.glob("[0-9]*_*/*"))
+        return [path.relative_to(self.path).as_posix() for path in paths if path.is_file()]
 
 
 def parse(name: str) -> FolderName | None:

@@ -18,7 +18,7 @@ from edgespec.machine import disk
 from edgespec.store import catalog
 from edgespec.store.digests import Stamp
 
-VERSION = 1  # of the questions and their answers
+VERSION = 2  # of the questions and their answers
 MOST_UNUSED = 5000  # answers that are kept beside those of the latest run
 # Nanoseconds in which a file could change again and keep its times, where those have fractions of a second or not.
 FINE_TICK, COARSE_TICK = 20_000_000, 2_000_000_000

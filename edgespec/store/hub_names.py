@@ -15,7 +15,7 @@ PREFERRED = ("Q4_K_M", "Q4_0", "Q8_0")  # where no quantisation is named; the fi
 QUANT = re.compile(r"(?<![^-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F16|F32|MXFP4(?:_MOE)?))(?=[-./])", re.I)
 # In a file's name, as in llama.cpp. The heads are in the order in which it prefers them; mtp- marks assistants too.
 HEAD_MARKS = ("mtp-", "dspark-", "dflash-", "eagle3-")
-NOT_MODELS = ("mmproj", "imatrix", *HEAD_MARKS)
+NOT_MODELS = ("imatrix", *HEAD_MARKS)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,11 @@ def parse(name: str) -> HubName | None:
 
 
 def is_model(file: str) -> bool:
-    return not any(word in PurePosixPath(file).name for word in NOT_MODELS)
+    return not is_projector(file) and not any(word in PurePosixPath(file).name for word in NOT_MODELS)
+
+
+def is_projector(file: str) -> bool:
+    return "mmproj" in PurePosixPath(file).name.lower()
 
 
 def name_for(repository: str, file: str, files: Iterable[str]) -> HubName:

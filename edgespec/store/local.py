@@ -59,13 +59,13 @@ def remember(path: Path) -> bool:
     return True
 
 
-def gguf_files(folder: Path) -> list[str]:
+def gguf_files(folder: Path, with_projectors: bool = False) -> list[str]:
     """Whole models, by their first parts, relative to `folder`."""
     files = {
         os.path.relpath(path, folder).replace(os.sep, "/")
         for parent, _, names in os.walk(folder)
         for name in names
-        if name.lower().endswith(".gguf") and "mmproj" not in name
+        if name.lower().endswith(".gguf") and (with_projectors or not hub_names.is_projector(name))
         if os.path.isfile(path := os.path.join(parent, name))
     }
     return sorted(file for file in files if parts_of(file)[0] == file and files.issuperset(parts_of(file)))
@@ -146,6 +146,11 @@ def blob_of(layer: Mapping[str, object], blobs: Path) -> Path:
 
 
 def in_lm_studio() -> Iterator[LocalModel]:
+    for folder in lm_studio_folders():
+        yield from from_repositories(folder, "LM Studio")
+
+
+def lm_studio_folders() -> list[Path]:
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
     with suppress(*UNREADABLE):
         homes.insert(
@@ -155,5 +160,4 @@ def in_lm_studio() -> Iterator[LocalModel]:
     for settings in (*homes, platformdirs.user_config_path("LM Studio", appauthor=False, roaming=True)):
         with suppress(*UNREADABLE):
             places.append(Path(json.loads((settings / "settings.json").read_bytes())["downloadsFolder"]))
-    for folder in filter(Path.is_absolute, places):
-        yield from from_repositories(folder, "LM Studio")
+    return list(filter(Path.is_absolute, places))

@@ -83,10 +83,14 @@ def pull(name: str, progress: Progress) -> Path:
     if isinstance(source, HubName):
         files = (revision := hub.latest(source.repository)).files
         if is_converted(source, files):
-            return conversions.pull_repository(source, revision, progress)
-        if not HubName(source.repository).choose(files) and (head := published.lone_head(source.tag, files)):
-            source = HubName(source.repository, head)
-        return downloads.download(source, revision, progress)
+            path, may_see = conversions.pull_repository(source, revision, progress), checkpoints.may_see(files)
+        else:
+            if not HubName(source.repository).choose(files) and (head := published.lone_head(source.tag, files)):
+                source = HubName(source.repository, head)
+            path, may_see = downloads.download(source, revision, progress), any(map(hub_names.is_projector, files))
+        if not may_see:
+            pins.note_no_projector(path, revision.commit)
+        return path
     if source:
         return conversions.pull(source, progress)
     if folder := folders.parse(name):
@@ -97,6 +101,18 @@ def pull(name: str, progress: Progress) -> Path:
     )
 
 
+def pull_projector(name: str, model: Path, progress: Progress, asks_again: bool = False) -> Path | None:
+    from edgespec.store import projector_pulls  # slow to import
+
+    try:
+        return projector_pulls.pull(name, model, progress, asks_again)
+    except EdgespecError as error:
+        raise EdgespecError(
+            f"{name} is here and runs on text, but its vision projector could not be fetched, if it has one. {error} "
+            f"`edgespec pull {shlex.quote(name)}` tries again."
+        ) from error
+
+
 def pull_head(model: Path, progress: Progress) -> Path | None:
     """The best head that the model's repository has for it, if any. Downloads none that this machine has."""
     if not (known := published.on_the_hub(model, local.models())) or not known.repository:
@@ -104,8 +120,7 @@ def pull_head(model: Path, progress: Progress) -> Path | None:
 
     from edgespec.store import downloads, hub  # slow to import
 
-    # A head is trained on a model's weights. In the Hugging Face cache, a snapshot's folder has its commit's name.
-    commit = known.folder.name if pins.COMMIT.fullmatch(known.folder.name) else pins.read(known.path)
+    commit = published.commit_of(known)  # a head is trained on a model's weights
     files = (revision := hub.latest_with(known.repository, known.file, commit)).files
     if known.file not in files or not (heads := published.heads_for(known.file, files)):  # a conversion is not there
         return None
@@ -130,8 +145,13 @@ def is_converted(name: HubName, files: Collection[str]) -> bool:
 
 
 def fetch(names: Sequence[str], progress: Progress) -> list[Path]:
-    """Their files, pulled if need be. No pull starts if any name is wrong."""
-    return [path or pull(name, progress) for name, path in [(name, find(name)) for name in names]]
+    """Their files, pulled with their projectors if need be. No pull starts if any name is wrong."""
+    paths = []
+    for name, path in [(name, find(name)) for name in names]:
+        paths.append(path or pull(name, progress))
+        if not path:
+            pull_projector(name, paths[-1], progress)
+    return paths
 
 
 def removable_files(name: str) -> list[Path]:
@@ -167,6 +187,15 @@ def heads_left_by(files: Collection[Path]) -> list[Path]:
         if published.kind_of(model.file) is None and all(published.kind_of(o.file) is not None for o in beside):
             heads += unfinished_heads(model.path)
     return list(dict.fromkeys(heads))
+
+
+def projectors_left_by(files: Collection[Path]) -> list[Path]:
+    """The same for vision projectors."""
+    from edgespec.store import projector_pulls  # slow to import
+
+    models = local.models()
+    staying = [model for model in models if model.path not in files]
+    return [path for model in models if model.path in files for path in projector_pulls.left_by(model, staying)]
 
 
 def remove(files: list[Path]) -> None:

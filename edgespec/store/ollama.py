@@ -1,6 +1,7 @@
 """What Ollama keeps beside a model's weights: the parts of its Modelfile."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ class Modelfile:
     parameters: dict[str, Any] = field(default_factory=dict)
     messages: list[Any] = field(default_factory=list)
     adapters: list[Path] = field(default_factory=list)
+    projector: Path | None = None
 
 
 def modelfile_of(name: str, path: Path) -> Modelfile:
@@ -44,9 +46,23 @@ def modelfile_of(name: str, path: Path) -> Modelfile:
                     found.messages = list(json.loads(blob.read_bytes()))
                 case "adapter":
                     found.adapters.append(blob)
+                case "projector":
+                    found.projector = blob
     except (*UNREADABLE, AttributeError) as error:
         raise SetupError(f"Cannot read a part of Ollama's {name}: {error}. Pull or create it again there.") from error
     return found
+
+
+def projector_of(path: Path, name: str) -> Path | None:
+    """That of the tag `name`. For any other name, the one that the tags with these weights agree on."""
+    tags = [model.name for model in local.in_ollama() if model.path == path]
+    named = [tag for tag in tags if tag.lower() in (name.lower(), f"{name.lower()}:latest")]
+    found = set()
+    for tag in named or tags:
+        with suppress(SetupError):
+            found.add(modelfile_of(tag, path).projector)
+    found.discard(None)
+    return found.pop() if len(found) == 1 else None
 
 
 def why_no_template(path: Path) -> str | None:

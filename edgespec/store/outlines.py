@@ -9,6 +9,7 @@ from typing import Any
 
 from edgespec.errors import EdgespecError
 from edgespec.llama.files.header import FlawedFileError, Header
+from edgespec.llama.files.purpose import Purpose, purpose_of
 from edgespec.llama.heads.head_formats import is_head
 from edgespec.llama.tokens import vocabulary_match
 from edgespec.store import draft_kinds, trained, trial
@@ -33,6 +34,7 @@ class Outline:
     is_head: bool
     has_mtp: bool
     record: Record | None
+    purpose: Purpose | None  # None for a projector
 
 
 def outline_of(file: Header) -> Outline:
@@ -51,6 +53,7 @@ def outline_of(file: Header) -> Outline:
         is_head=is_head(file),
         has_mtp=draft_kinds.has_mtp(file),
         record=record,
+        purpose=None if file.architecture == "clip" else purpose_of(file),
     )
 
 
@@ -62,13 +65,13 @@ class Outlines:
     """Its methods raise EdgespecError or OSError for a file that cannot be read. Close it to save the cache."""
 
     def __init__(self) -> None:
-        self._cache = HeaderCache()
+        self.cache = HeaderCache()
         self._headers = functools.lru_cache(KEPT_HEADERS)(lambda path, _stamps: Header(path))
         self._vocabularies: dict[Path, str] = {}
         self._shared: dict[tuple[str, str], bool] = {}
 
     def close(self) -> None:
-        self._cache.close()
+        self.cache.close()
 
     def of(self, path: Path) -> Outline | None:
         """None for a file that is truncated or too new."""
@@ -80,7 +83,7 @@ class Outlines:
             except FlawedFileError:
                 return None
 
-        if not (fields := self._cache.recall("outline", [path], read)):
+        if not (fields := self.cache.recall("outline", [path], read)):
             return None
         return replace(Outline(**fields), path=path, record=fields["record"] and Record(**fields["record"]))
 
@@ -89,7 +92,7 @@ class Outlines:
             with self._header(model.path) as file:
                 return trained.fingerprint(file)
 
-        return self._cache.recall("fingerprint", [model.path], read)
+        return self.cache.recall("fingerprint", [model.path], read)
 
     def share_vocabulary(self, target: Outline, draft: Outline) -> bool:
         """It is remembered for the two vocabularies, which many files have in common."""
@@ -104,7 +107,7 @@ class Outlines:
                 return vocabulary_match.is_shared(ours, theirs)
 
         if digests not in self._shared:
-            self._shared[digests] = self._cache.recall(f"shared {digests}", [], compare)
+            self._shared[digests] = self.cache.recall(f"shared {digests}", [], compare)
         return self._shared[digests]
 
     def match(self, target: Outline, draft: Outline) -> bool:
@@ -114,11 +117,11 @@ class Outlines:
             with self._header(target.path) as ours, self._header(draft.path) as theirs:
                 return not draft_kinds.why_not(ours, theirs)
 
-        return self._cache.recall("match", [target.path, draft.path], compare)
+        return self.cache.recall("match", [target.path, draft.path], compare)
 
     def survives_trial(self, path: Path, tries_again: bool) -> bool:
         """A trial may have failed only for lack of memory, so who is about to use the file `tries_again`."""
-        return self._cache.recall("trial", [path], lambda: trial.survives(path), doubts_no=tries_again)
+        return self.cache.recall("trial", [path], lambda: trial.survives(path), doubts_no=tries_again)
 
     def _vocabulary(self, path: Path) -> str:
         def read() -> str:
@@ -126,7 +129,7 @@ class Outlines:
                 return vocabulary_digest(file)
 
         if path not in self._vocabularies:
-            self._vocabularies[path] = self._cache.recall("vocabulary", [path], read)
+            self._vocabularies[path] = self.cache.recall("vocabulary", [path], read)
         return self._vocabularies[path]
 
     def _header(self, path: Path) -> closing[Header]:

@@ -10,6 +10,7 @@ from edgespec.machine import disk
 from edgespec.store import catalog
 
 COMMIT = re.compile("[0-9a-f]{40}")
+NO_PROJECTOR = "no projector"
 
 
 def record_of(model: Path) -> Path:
@@ -31,5 +32,15 @@ def write(model: Path, commit: str) -> None:
         file.write(commit.encode())
 
 
+def note_no_projector(model: Path, commit: str) -> None:
+    """Its repository had none at that commit, so a further pull need not ask the hub."""
+    write(model / NO_PROJECTOR, commit)
+
+
+def has_no_projector(model: Path) -> bool:
+    return bool(read(model / NO_PROJECTOR))
+
+
 def forget(model: Path) -> None:
-    record_of(model).unlink(missing_ok=True)
+    for path in (model, model / NO_PROJECTOR):
+        record_of(path).unlink(missing_ok=True)

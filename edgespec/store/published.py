@@ -8,14 +8,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from edgespec.llama.files.parts import parts_of
-from edgespec.store.hub_names import HEAD_MARKS, QUANT, bits_of, quantisation_of
+from edgespec.store import pins
+from edgespec.store.hub_names import HEAD_MARKS, QUANT, bits_of, is_projector, quantisation_of
 from edgespec.store.local import LocalModel
 
 
 def kind_of(file: str) -> int | None:
     """Its place in HEAD_MARKS; None if it is no head."""
     name = PurePosixPath(file).name
-    marked = (index for index, mark in enumerate(HEAD_MARKS) if mark in name and "mmproj" not in name)
+    marked = (index for index, mark in enumerate(HEAD_MARKS) if mark in name and not is_projector(name))
     return next(marked, None) if name.lower().endswith(".gguf") else None
 
 
@@ -48,6 +49,11 @@ def on_the_hub(target: Path, models: Iterable[LocalModel]) -> LocalModel | None:
     """The model with this path, if its repository is known."""
     real = os.path.realpath(target.with_name(parts_of(target.name)[0])) if target.name else ""
     return next((model for model in models if model.repository and os.path.realpath(model.path) == real), None)
+
+
+def commit_of(model: LocalModel) -> str | None:
+    """In the Hugging Face cache, a snapshot's folder has its commit's name."""
+    return model.folder.name if pins.COMMIT.fullmatch(model.folder.name) else pins.read(model.path)
 
 
 def heads_beside(target: Path, models: Sequence[LocalModel]) -> list[Path]:

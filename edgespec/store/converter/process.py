@@ -12,6 +12,7 @@ from edgespec.kernels.loader import LLAMA_CPP_VERSION
 from edgespec.machine import disk
 from edgespec.machine.child import run_python
 from edgespec.progress import Progress
+from edgespec.store import embedding_checkpoints
 from edgespec.store.checkpoints import Checkpoint
 from edgespec.store.converter.source import INSTALL
 
@@ -38,16 +39,23 @@ def check(converter: Path, checkpoint: Checkpoint, progress: Progress) -> None:
 
 
 def convert(
-    converter: Path, checkpoint: Checkpoint, target: Path, kind: str, metadata: Mapping[str, str], progress: Progress
+    converter: Path,
+    checkpoint: Checkpoint,
+    target: Path,
+    kind: str,
+    metadata: Mapping[str, str],
+    progress: Progress,
+    of_projector: bool = False,
 ) -> None:
-    """`kind` is f16, bf16, or auto for whichever of them the weights have. MXFP4 weights stay as they are."""
+    """`kind` is f16, bf16, q8_0, or auto for the 16-bit type that the weights have. MXFP4 weights stay as they are."""
+    stage = "Converting" + " its vision projector" * of_projector
 
     def report(line: str) -> None:
         if share := re.match(r"Writing: *(\d+)%", line):
-            progress("Converting", int(share[1]), 100)
+            progress(stage, int(share[1]), 100)
 
-    progress("Converting", 0, 100)
-    flags = [f"--outfile={target}", f"--outtype={kind}", "--fp8-as-q8"]
+    progress(stage, 0, 100)
+    flags = [f"--outfile={target}", f"--outtype={kind}", "--fp8-as-q8", *["--mmproj"] * of_projector]
     if failure := run(converter, checkpoint, flags, metadata, report):
         reason = (
             refusal(failure) or f"{textwrap.shorten(failure, 400).rstrip('.')}. {remedy(failure, target.parent.parent)}"
@@ -67,9 +75,13 @@ def run(
         scratch.mkdir(0o700)
         (links := scratch / "links" / checkpoint.name).mkdir(parents=True)
         for file, path in checkpoint.files.items():
+            (links / file).parent.mkdir(exist_ok=True)
             (links / file).symlink_to(path.absolute())
         (scratch / "metadata.json").write_text(json.dumps({"general.name": checkpoint.name, **metadata}))
         command: list[str | Path] = [CHILD, converter, links, "--metadata=metadata.json", *flags]
+        if settings := embedding_checkpoints.settings_of(checkpoint):
+            (scratch / "embedding.json").write_text(json.dumps(settings))  # for child.py
+            command.append("--sentence-transformers-dense-modules")
         failure = run_python(command, scratch, on_line, {"HF_HUB_OFFLINE": "1"})
     return failure and failure.replace(str(links), checkpoint.origin)
 

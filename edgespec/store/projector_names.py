@@ -1,0 +1,43 @@
+"""Which projectors go with a model, as far as the files' names tell. As in llama.cpp, theirs have `mmproj` in them."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from edgespec.llama.files.parts import parts_of, without_part
+from edgespec.store.hub_names import QUANT, is_model, is_projector, quantisation_of
+
+# Words that converters and publishers add to any model's name.
+FILLERS = frozenset(("mmproj", "model", "text", "ggml", "gguf", "hf", "i1", "imat", "fp16", "fp32"))
+# Of a projector, best first. Many CPUs and GPUs compute BF16 slowly.
+TYPES_FOR_QUANTISED, TYPES_FOR_FLOATS = ("Q8_0", "F16", "BF16", "F32"), ("F16", "BF16", "F32", "Q8_0")
+
+
+def bare(name: str) -> str:
+    """The letters and digits that tell one model from another, in a file's name or a header's. There may be none."""
+    name = re.sub(r"( ?\(\d+\))?\.gguf\Z", "", without_part(PurePosixPath(name).name).lower())  # (1) is a browser's
+    words = re.findall(r"[^\W_]+", QUANT.sub("", f"{name.replace(' ', '-')}."))
+    return "".join(word for word in words if word not in FILLERS)
+
+
+def rank_of_type(model: str, projector: str) -> int:
+    order = TYPES_FOR_FLOATS if quantisation_of(model) in ("F16", "BF16", "F32") else TYPES_FOR_QUANTISED
+    return (*order, kind := quantisation_of(projector)).index(kind)
+
+
+def projectors_for(model: str, files: Collection[str]) -> list[str]:
+    """Those of `files` in the model's folder or above it, best first. One that bears another model's name is left out.
+
+    The model's own name counts most, then the nearest folder, and then the type.
+    """
+    folders, own = PurePosixPath(model).parents, bare(model)
+    whole = [file for file in files if file.lower().endswith(".gguf") and parts_of(file)[0] == file]
+    found = [file for file in whole if is_projector(file) and PurePosixPath(file).parent in folders]
+    if not found:
+        return []
+    others = {bare(file) for file in whole if is_model(file)} - {own, ""}
+
+    def rank(file: str) -> tuple[object, ...]:
+        return bare(file) != own, folders.index(PurePosixPath(file).parent), rank_of_type(model, file), file
+
+    return sorted((file for file in found if bare(file) not in others), key=rank)
