@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec.tiles import PlacedImage, last_cut
+
 Logits = NDArray[np.float32]
 States = NDArray[np.float32]  # hidden ones
 MAX_OUTPUTS = 48  # rows of logits in one pass; memory for them is reserved once
@@ -151,6 +153,7 @@ class Slot:
         self.places: Sequence[int] = ()  # lengths that later prompts are likely to share, the most valuable first
         self.forks: set[int] = set()  # lengths that other texts were seen to share
         self.unsent_from: int | None = None  # where the tokens begin that were read while idle, for no request
+        self.media: Sequence[PlacedImage] = ()  # of the prompt that it is reading
 
     @property
     def sent(self) -> int:
@@ -167,6 +170,14 @@ class Slot:
         if not tokens:
             return np.empty((0, self.model.vocab_size), np.float32)
         return self.model.run([Feed(self, tokens[last:], outputs, branches)])[0]
+
+    def show(self, media: Sequence[PlacedImage]) -> None:
+        """The images of the text that it is going to read; none once it has."""
+        self.media = media
+
+    def encode_image(self, token: int, seconds: float) -> bool:
+        """Works on the image whose cell comes next, for about that long. Says whether a pass can read the cell now."""
+        return True
 
     def record(self, tokens: Sequence[int]) -> None:
         """The model calls this once it has read them."""
@@ -199,6 +210,7 @@ class Slot:
 
     def reach(self, length: int) -> int:
         """How many tokens it would keep if it were cut to `length`."""
+        length = last_cut(self.tokens, length)
         return length if self.can_cut_to(length) else 0
 
     def would_lose(self, length: int, cells: int) -> bool:

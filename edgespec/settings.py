@@ -16,6 +16,7 @@ from edgespec.drafters.registry import METHODS, OF_A_DRAFT
 from edgespec.errors import SettingsError
 
 MAX_DRAFT_LENGTH = 32
+MAX_IMAGE_TOKENS = 1 << 16
 MAX_THREADS = 512  # ggml's limit
 MAX_WORKERS = 16  # ggml's limit
 MAX_LOGPROBS = 20
@@ -78,10 +79,10 @@ def freeze_texts(settings: object, name: str) -> None:
         object.__setattr__(settings, name, texts)
 
 
-def refuse_none(settings: "Sampling | Speculation | Loading") -> None:
-    """Only a field whose default is None takes it."""
+def refuse_none(settings: "Sampling | Speculation | Loading", but: str = "") -> None:
+    """Only a field whose default is None takes it, and the one that is named."""
     for entry in fields(settings):
-        if getattr(settings, entry.name) is None and entry.default is not None:
+        if getattr(settings, entry.name) is None and entry.default is not None and entry.name != but:
             raise SettingsError(f"`{entry.name}` cannot be None. Leave it out to get its default.")
 
 
@@ -243,9 +244,13 @@ class Loading:
     cache_dir: str | os.PathLike[str] | None = None  # a folder in which prefixes outlast the process
     cache_dir_bytes: int = 8 << 30  # at most
     lora: Mapping[str | os.PathLike[str], float] | None = None  # the GGUF file of each adapter, with its scale
+    mmproj: str | os.PathLike[str] | None = "auto"  # the projector with which it sees; None loads none
+    image_max_tokens: int | None = None  # for a model whose images take more tokens the larger they are
 
     def __post_init__(self) -> None:
-        refuse_none(self)
+        refuse_none(self, but="mmproj")
+        check_type("mmproj", self.mmproj, str | os.PathLike | None, 'a path, "auto" or None')
+        check_count("`image_max_tokens`", self.image_max_tokens, 1, MAX_IMAGE_TOKENS)
         check_type("cache_dir", self.cache_dir, str | os.PathLike | None, "a path")
         check_type("lora", self.lora, Mapping | None, "a dictionary from paths to scales")
         for path, scale in (self.lora or {}).items():

@@ -15,6 +15,7 @@ from edgespec.drafters.translation import Translation, Vocabularies
 from edgespec.errors import EdgespecError
 from edgespec.model import SlotPool
 from edgespec.sampling.sampler import RANKED, NoChoiceError, Sampler
+from edgespec.tiles import text_only
 
 SAMPLED = 24  # of the draft's tokens that are translated when the target samples, since noise may favour any of them
 # A guess that may go on inside one token of the target is worth one more step if it is this likely to be reached, as a
@@ -56,7 +57,7 @@ class Bridge(DraftModel):
         whole, target = [*text, *path], self._vocabularies.target
         end = target.vocabulary.end_of_turn if self._prompt.messages else target.vocabulary.eos
         count = SAMPLED if sampler.settings.temperature else RANKED
-        last = whole[-1] if len(whole) > self._start else None
+        last = whole[-1] if len(whole) > self._start and whole[-1] >= 0 else None
         try:
             translation = Translation(self._vocabularies, count, last, end, sampler.allowed(whole))
             translation.read(rows, history[-1])
@@ -84,7 +85,7 @@ class Bridge(DraftModel):
         own = self._own = self._own or self._begin()
         if self._read < len(text):
             unread, self._own = text[self._read :], None  # after an interrupt, it begins again
-            own.extend(b"".join([pieces[token] for token in unread]))
+            own.extend(b"".join([pieces[token] for token in text_only(unread)]))
             self._own, self._read = own, len(text)
         return own
 

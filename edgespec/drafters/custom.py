@@ -8,6 +8,7 @@ from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.errors import EdgespecError
 from edgespec.sampling.sampler import Sampler
 from edgespec.settings import MAX_DRAFT_LENGTH
+from edgespec.tiles import text_only
 
 OPINION = 0.8  # of each token, until the planner has learned better
 
@@ -30,7 +31,7 @@ class Custom(Drafter):
         return Guesses((self._chain[len(path)],), (OPINION,)) if goes_on else Guesses()
 
     def _ask(self, text: list[int]) -> Path:
-        guessed = self._function(tuple(text))
+        guessed = self._function(tuple(text_only(text)))
         chain = tuple(islice(() if guessed is None else guessed, MAX_DRAFT_LENGTH))
         for token in chain:
             if not isinstance(token, numbers.Integral) or not 0 <= token < self._vocab_size:

@@ -34,7 +34,8 @@ class DraftModel(Drafter):
         self._reset()
 
     def follow(self, prompt: Prompt) -> None:
-        self._runner.begin(prompt.checkpoints)
+        self._prompt = prompt
+        self._runner.begin(list(map(prompt.in_text, prompt.checkpoints)))
 
     def release(self, text: list[int]) -> None:
         self._runner.release()
@@ -80,6 +81,7 @@ class DraftModel(Drafter):
     def _reset(self) -> None:
         """All that belongs to one request."""
         self._runner = DraftRunner(self._pool, self._ngrams, self.rows, self._scope)
+        self._prompt = Prompt(())
 
     def _wanted(self, question: Question) -> list[int] | None:
         """The history that the draft model must score next, before it can answer."""
@@ -88,11 +90,15 @@ class DraftModel(Drafter):
 
     def _own_text(self, text: list[int]) -> list[int]:
         """The committed text in the draft's tokens, as far as those are settled."""
-        return text
+        return self._without_images(text)
+
+    def _without_images(self, text: list[int]) -> list[int]:
+        prompt = self._prompt
+        return [*prompt.text_tokens, *text[len(prompt.tokens) :]] if prompt.media else text
 
     def _history(self, text: list[int], path: Path) -> list[int]:
         """In the draft's tokens."""
-        history, size = [*self._runner.follow(text), *path], self._pool.model.vocab_size
+        history, size = [*self._runner.follow(self._own_text(text)), *path], self._pool.model.vocab_size
         # Vocabularies may be padded differently, and neither model may get an id that only the other has.
         if self._target_vocab_size > size and max(history) >= size:
             return [token if token < size else 0 for token in history]

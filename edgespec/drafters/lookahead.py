@@ -16,6 +16,7 @@ from edgespec.drafters.base import Drafter, Guesses, Path
 from edgespec.drafters.recent import Recent
 from edgespec.model import Logits, Slot
 from edgespec.sampling.sampler import Sampler
+from edgespec.tiles import text_only
 
 LANES, LEVELS = 3, 2
 MAX_ENTRIES = 32_768
@@ -43,7 +44,7 @@ class Lookahead(Drafter):
 
     def riders(self, text: list[int]) -> Sequence[Path]:
         if not self._lanes:  # any start will do, and real text converges soonest
-            seed = (text[-LANES * LEVELS :] * LANES * LEVELS)[: LANES * LEVELS]
+            seed = (text_only(text[-LANES * LEVELS :]) * LANES * LEVELS)[: LANES * LEVELS]
             self._lanes = [tuple(seed[lane * LEVELS : (lane + 1) * LEVELS]) for lane in range(LANES)]
         return [tip[:end] for lane, tip in enumerate(self._tips()) for end in range(lane + 1, len(tip) + 1)]
 

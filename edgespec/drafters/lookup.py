@@ -8,7 +8,9 @@ from edgespec.model import Slot, shared_length
 from edgespec.sampling.sampler import Sampler
 
 MAX_TOKENS = 32_768  # in one index, at about 500 bytes each
-BREAK = -1  # stands between texts, so that no match runs from one into the next
+BREAK = (
+    -1
+)  # stands between texts, so that no match runs from one into the next. Like an image's cell, it is never guessed
 OVERLAP = 16  # tokens indexed again where a text leaves the last one, so that matches can span the place
 CANDIDATES = 2
 # The odds that a match goes on as before grow with its length, and are shared among its different followers.
@@ -74,7 +76,7 @@ class Lookup(Drafter):
         if not match.length:
             return Guesses()
         followers = automaton.followers(match.state)
-        tokens = tuple(itertools.islice((token for token in reversed(followers) if token != BREAK), CANDIDATES))
+        tokens = tuple(itertools.islice((token for token in reversed(followers) if token >= 0), CANDIDATES))
         odds = ODDS_PER_TOKEN * min(match.length, LONGEST_THAT_COUNTS)
         return Guesses(tokens, (odds / (1 + odds) / len(followers),) * len(tokens))
 

@@ -38,6 +38,7 @@ from edgespec.settings import Sampling, Speculation, check_count
 # The probability of an end token from which a message counts as finished. SmolLM2 360M gives one 12% or more after a
 # title, a haiku or a signature, and 0.2% or less inside a sentence.
 LIKELY_END = 0.05
+IMAGE_MARK = "<__media__>"  # in a prompt's text, as llama-server shows it
 
 
 class SpecialTokens(NamedTuple):
@@ -70,6 +71,7 @@ class EngineCore:
         self.draft: Path | None = models.draft_path
         self.context_size: int = models.target.context_size
         self.parallel: int = len(models.target.slots)
+        self.sees: bool = bool(models.target.images)
         self._driver = Driver(Scheduler(models.prefix_cache, models.planner))
         self.idle_prefill = IdlePrefill(self._driver, models.prefix_cache, models.speculator, models.planner)
         self._mask_threads, resources = MaskThreads(), ExitStack()
@@ -80,7 +82,7 @@ class EngineCore:
 
     @staticmethod
     def load(spec: ModelSpec, notify: Callable[[str], None], progress: Progress = no_progress) -> "EngineCore":
-        return EngineCore(Models(spec.target, spec.draft, spec.loading, notify, progress, spec.with_mtp))
+        return EngineCore(Models(spec.target, spec.draft, spec.loading, notify, progress, spec.with_mtp, spec.name))
 
     def __enter__(self) -> "EngineCore":
         return self
@@ -143,12 +145,12 @@ class EngineCore:
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
         """The text of a conversation's prompt."""
         with self._driver.reading():
-            return self._models.prompts.render(messages, options).text
+            return IMAGE_MARK.join(one.text for one in self._models.prompts.render(messages, options).around_images())
 
     def count_tokens(self, messages: Sequence[Message], options: ChatOptions) -> int:
         """Also of a conversation that would not fit."""
         with self._driver.reading():
-            return len(self._models.vocabulary.encode(self._models.prompts.render(messages, options)))
+            return self._models.prompts.count(messages, options)
 
     def tokenize(self, given: object, place: str, parse_controls: bool = False) -> list[int]:
         """A text, or a list of texts and token ids, without a start token. `place` names it in an error."""

@@ -20,6 +20,7 @@ from edgespec.errors import EdgespecError
 from edgespec.model import CacheScope, Feed, PassCancelledError, Slot, SlotPool, shared_length
 from edgespec.planner.planner import Planner
 from edgespec.planner.speculator import Speculator
+from edgespec.tiles import piece_length
 
 log = logging.getLogger("edgespec")
 
@@ -132,9 +133,10 @@ class IdlePrefill:
         forecast.least_cached = min(forecast.least_cached, start)
         count = min(self._target.chunk, len(forecast.text) - start)
         count = self._cache.before_reading(slot, count, forecast.prompt.message_ends)
+        count = count and piece_length(forecast.text, start, count)
         while count and not forecast.slots.make_room(count):
             count //= 2
-        if not count:
+        if not count or forecast.text[start] < 0:  # an image is encoded only for a request
             return False
         piece = forecast.text[start : start + count]
         try:

@@ -26,4 +26,6 @@ class NextTurn:
     def forecast(self) -> Prompt:
         """As far as its tokens are certain. This needs no knowledge of any template or tokenizer."""
         first, second = map(self.prompt_with, PROBES)
-        return replace(first, tokens=first.tokens[: shared_length(list(first.tokens), list(second.tokens))])
+        length = shared_length(list(first.tokens), list(second.tokens))
+        media = tuple(placed for placed in first.media if placed.start < length)
+        return replace(first, tokens=first.tokens[:length], media=media)

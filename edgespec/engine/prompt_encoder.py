@@ -1,6 +1,7 @@
 """Turns whatever a caller gives as a prompt into a Prompt that fits the context."""
 
 import functools
+import math
 import numbers
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
@@ -11,11 +12,15 @@ from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.chat.prompt import Prompt
 from edgespec.chat.template import ChatTemplate, Rendered
 from edgespec.engine.caching import places
+from edgespec.engine.loading.sight import Sight
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError, SetupError
+from edgespec.image import Image
 from edgespec.llama.files.model_file import ModelFile
+from edgespec.llama.vision.layout import ImageLayout, Laid, TooManyCellsError
 from edgespec.message import Message
 from edgespec.settings import check_range, check_type
 from edgespec.store import ollama
+from edgespec.tiles import FIELD, PlacedImage
 
 Messages = Sequence[Message | Mapping[str, object]]
 Promptable = str | Sequence[int] | Messages | Prompt
@@ -41,11 +46,17 @@ class PromptEncoder:
     """Any thread may use it."""
 
     def __init__(
-        self, file: ModelFile, own_template: str | None, context_size: int, has_state: bool, has_window: bool
+        self,
+        file: ModelFile,
+        own_template: str | None,
+        context_size: int,
+        has_state: bool,
+        has_window: bool,
+        sight: Sight = lambda: "It has no projector.",
     ) -> None:
         """A recurrent state and a sliding window cannot be cut back, so prompts say where they need checkpoints."""
         self._file, self.vocabulary = file, file.vocabulary
-        self._has_state, self._has_window = has_state, has_window
+        self._has_state, self._has_window, self._sight = has_state, has_window, sight
         self._own_template, self._context_size = own_template, context_size
 
     @functools.cached_property
@@ -62,7 +73,7 @@ class PromptEncoder:
         if isinstance(given, Prompt):
             if options not in (NO_OPTIONS, given.options):
                 raise SettingsError("`options` differ from those that the prompt was made with. Give the messages.")
-            return self._with_places(replace(given, tokens=self._fitting(given.tokens)))
+            return self._with_places(self._with_own_images(given))
         if isinstance(given, bytes) or not isinstance(given, Sequence):
             raise SettingsError(f"A prompt is a text, or a list of messages or token ids, not {type(given).__name__}.")
         if given and not isinstance(given, str) and not isinstance(given[0], numbers.Integral):
@@ -73,7 +84,7 @@ class PromptEncoder:
             return self._with_places(Prompt(self._fitting(given)))
         if not is_text(given):
             raise EdgespecError("The prompt holds a lone surrogate, which is not text. Remove it.")
-        return self._with_places(Prompt(self._tokens_of(Rendered(given, None))))
+        return self._with_places(Prompt(tuple(self._tokens_of(Rendered(given, None)).tokens)))
 
     def as_new_turn(self, prompt: Prompt) -> Prompt:
         """For a conversation whose last message has turned out to be finished."""
@@ -86,6 +97,10 @@ class PromptEncoder:
                 f"The conversation has {length:,} characters, and the limit is {MAX_CHARACTERS:,}. Send less."
             )
         return self._template_for(options).render(messages, options)
+
+    def count(self, messages: Sequence[Message], options: ChatOptions) -> int:
+        """Its tokens, likewise."""
+        return len(self._laid_out(self.render(messages, options)).tokens)
 
     def encode_mixed(self, given: object, place: str, parse_controls: bool) -> list[int]:
         """A text, or a list of texts and token ids. It gets no start token, and need not fit the context."""
@@ -106,6 +121,8 @@ class PromptEncoder:
         ids = [int(token) for token in tokens if isinstance(token, numbers.Integral)]
         if len(ids) < len(tokens):
             raise SettingsError("A list of token ids must hold whole numbers, and nothing else.")
+        if min(ids, default=0) < -FIELD:
+            raise SettingsError("These token ids stand for an image, which a list cannot hold. Use `prepare` instead.")
         for token in (min(ids, default=0), max(ids, default=0)):
             check_range("A token id", token, 0, self.vocabulary.size - 1)
         return ids
@@ -115,14 +132,15 @@ class PromptEncoder:
             raise self._too_long(f"The conversation has {len(items):,} messages", len(items))
         self._check_characters(characters_in(messages := parse_messages(list(items)), options), "conversation")
         rendered = self._template_for(options).render(messages, options)
-        tokens = self._tokens_of(rendered)
+        tokens, media = self._tokens_of(rendered)
         samples = self.vocabulary.encode_following(rendered.form.sample_calls) if rendered.form else []
         prompt = Prompt(
-            tokens,
+            tuple(tokens),
+            media=media,
             messages=tuple(messages),
             options=options,
             form=rendered.form,
-            checkpoints=self._places_in(messages, options, tokens),
+            checkpoints=self._places_in(messages, options, Laid(tokens, media)),
             sample_calls=tuple(samples),
         )
         return self._with_places(prompt)
@@ -130,16 +148,17 @@ class PromptEncoder:
     def _template_for(self, options: ChatOptions) -> ChatTemplate:
         return self._tool_template if options.tools else self.template
 
-    def _places_in(self, messages: list[Message], options: ChatOptions, tokens: tuple[int, ...]) -> tuple[int, ...]:
+    def _places_in(self, messages: list[Message], options: ChatOptions, laid: Laid) -> tuple[int, ...]:
         if not (self._has_state or self._has_window):
             return ()
-        template = self._template_for(options)
+        template, tokens = self._template_for(options), laid.tokens
         end = len(tokens) - len(self.vocabulary.encode_following(template.generation_prompt))
         if not self._has_state:
             return (end,)
-        return places.in_conversation(
-            messages, list(tokens), end, lambda other: self.vocabulary.encode(template.render(other, options))
+        found = places.in_conversation(
+            messages, tokens, end, lambda other: self._laid_out(template.render(other, options)).tokens
         )
+        return (*found, *(placed.end for placed in laid.media[-1:]))  # for another question about it
 
     def _with_places(self, prompt: Prompt) -> Prompt:
         """Those that its tokens show, unless it has better ones."""
@@ -149,22 +168,48 @@ class PromptEncoder:
         checkpoints = prompt.checkpoints or places.in_tokens(len(prompt.tokens), ends)
         return replace(prompt, checkpoints=checkpoints, message_ends=ends)
 
-    def _tokens_of(self, rendered: Rendered) -> tuple[int, ...]:
+    def _tokens_of(self, rendered: Rendered) -> Laid:
         self._check_characters(len(rendered.text), "prompt")
-        tokens = self.vocabulary.encode(rendered)
-        self._check_length(len(tokens))
-        return tuple(tokens)
+        laid = self._laid_out(rendered, self._context_size)
+        self._check_length(len(laid.tokens), laid.media)
+        return laid
+
+    def _laid_out(self, rendered: Rendered, most_cells: float = math.inf) -> Laid:
+        first, *others = rendered.around_images()
+        texts = [self.vocabulary.encode(first), *map(self.vocabulary.encode_stretch, others)]
+        return self._with_images(texts, rendered.images, most_cells) if others else Laid(texts[0])
+
+    def _with_images(self, texts: Sequence[Sequence[int]], images: Sequence[Image], most_cells: float) -> Laid:
+        if not isinstance(self._sight, ImageLayout):
+            raise EdgespecError(f"{self._file.path.name} cannot see images. {self._sight()}")
+        try:
+            laid = self._sight.lay_out(texts, images, most_cells)
+        except TooManyCellsError as error:
+            raise self._too_long(f"The prompt's first images take {error.cells:,} tokens", error.cells) from None
+        if laid.tokens[-1] < 0:
+            raise EdgespecError("The prompt ends with an image, and a reply can only follow text. Add some.")
+        return laid
+
+    def _with_own_images(self, prompt: Prompt) -> Prompt:
+        """It may come from another engine, whose projector gave them other tokens."""
+        if not prompt.media:
+            return replace(prompt, tokens=self._fitting(prompt.tokens))
+        texts, images = list(map(self.token_ids, prompt.stretches)), [placed.image for placed in prompt.media]
+        tokens, media = self._with_images(texts, images, self._context_size)
+        self._check_length(len(tokens), media)
+        return replace(prompt, tokens=tuple(tokens), media=media)
 
     def _fitting(self, tokens: Sequence[object]) -> tuple[int, ...]:
         check_type("tokens", tokens, Sized, "a list of token ids")
         self._check_length(len(tokens))
         return tuple(self.token_ids(tokens))
 
-    def _check_length(self, tokens: int) -> None:
+    def _check_length(self, tokens: int, media: Sequence[PlacedImage] = ()) -> None:
         if not tokens:
             raise EdgespecError("The prompt is empty. Give some text.")
         if tokens >= self._context_size:
-            raise self._too_long(f"The prompt has {tokens:,} tokens", tokens)
+            of_images = f" ({sum(placed.end - placed.start for placed in media):,} of them for images)" * bool(media)
+            raise self._too_long(f"The prompt has {tokens:,} tokens{of_images}", tokens)
 
     def _check_characters(self, length: int, what: str) -> None:
         """Spares the template and the tokenizer a text that is too long whatever its tokens."""

@@ -85,6 +85,7 @@ class Request:
 
     def begin(self, slot: Slot, now: float) -> None:
         self.slot, self._to_read = slot, len(rewind(slot, self.text))
+        slot.show(self.prompt.media)
         self.drafting.begin(slot)
         self.drafting.follow(self.prompt)
         if self._started is None:
@@ -101,6 +102,7 @@ class Request:
     def leave(self) -> None:
         if self.slot:
             rewind(self.slot, self.text)
+            self.slot.show(())
         self.drafting.release(self.text)
         self.slot = None
         if self.stats.rounds:  # its prompt has been read, and it may find that again when it goes on
@@ -110,6 +112,14 @@ class Request:
         if self.on_reading and self.slot and self._to_read > self.slot.model.chunk:
             with self.failing_alone(Exception):
                 self.on_reading(self._to_read - self.unread, self._to_read)
+
+    def has_rows(self, seconds: float) -> bool:
+        """Whether its next tokens can be read now. If they are an image's, that is encoded for about so long."""
+        assert self.slot
+        with self.failing_alone(EdgespecError):
+            token = self.text[len(self.slot.tokens)]
+            return token >= 0 or self.slot.encode_image(token, seconds)
+        return False
 
     def has_mask(self, is_alone: bool) -> bool:
         """Whether its next token can be chosen now. If not, it sits out this pass."""
@@ -189,4 +199,5 @@ class Request:
         self.prompt, self.text, self.sampler.prompt_length = prompt, [*prompt.tokens, *reply], len(prompt.tokens)
         if self.slot:
             self.slot.places, self.slot.forks = prompt.checkpoints, set()
+            self.slot.show(prompt.media)
         self.drafting.follow(prompt)

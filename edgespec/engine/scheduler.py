@@ -7,7 +7,7 @@ from edgespec.decoding.round import Round
 from edgespec.engine.admission import Admission
 from edgespec.engine.caching.checkpoints import NEAR
 from edgespec.engine.caching.prefix_cache import PrefixCache
-from edgespec.engine.prefill import Prefill
+from edgespec.engine.prefill import PAUSE, Prefill
 from edgespec.engine.request import Request
 from edgespec.errors import EdgespecError
 from edgespec.model import MAX_OUTPUTS, Feed, PassCancelledError, Slot
@@ -15,6 +15,7 @@ from edgespec.planner.allocator import Allocator
 from edgespec.planner.planner import Planner
 from edgespec.planner.rebuilds import Shape, shape_of
 from edgespec.planner.tree_builder import MAX_TREE
+from edgespec.tiles import piece_length
 
 
 class Activity(NamedTuple):
@@ -40,6 +41,7 @@ class Pass:
     context: int = 0  # cells that its attention reads
     allocator: Allocator | None = None
     checkpoint: LateCheckpoint | None = None
+    has_image = False  # whose cells take a pass of their own
 
     def feeds(self) -> list[Feed]:
         feeds = [*(round.feed() for round in self.rounds.values()), *self.pieces]
@@ -86,7 +88,8 @@ class Scheduler:
         for (request, round), rows in zip(plan.rounds.items(), logits, strict=False):
             request.commit(round, rows, finished)
         self._prefill.time_pass(plan.prompt_tokens, finished - started)
-        self._planner.time_pass(shape, plan.context, finished - started, bool(plan.decoding))
+        if not plan.has_image:
+            self._planner.time_pass(shape, plan.context, finished - started, bool(plan.decoding))
         if plan.allocator:
             self._planner.review(plan.allocator, plan.decoding)
         if len(running) == len(plan.decoding) == 1:
@@ -131,23 +134,36 @@ class Scheduler:
                 readers.append(request)
         plan.decoding = list(plan.rounds.values())
         others_wait = len(running) > 1 and any(request.stats.rounds for request in running)
-        for request, count in self._prefill.cut(readers, self._target.chunk - width, others_wait).items():
+        for request, count in self._prefill.cut(
+            self._with_rows(readers), self._target.chunk - width, others_wait
+        ).items():
             self._add_piece(plan, request, count)
         width += plan.prompt_tokens
         if plan.decoding:
             places = min(MAX_OUTPUTS - len(plan.rounds), self._target.chunk - width, self.admission.spare_cells)
+            places = max(0, places) if plan.has_image else places
             plain = Shape(width, len(plan.rounds), len(plan.rounds) + len(plan.pieces))
             plan.allocator = self._planner.plan(plan.decoding, plain, plan.context, places, len(running) > 1)
         return plan
 
+    def _with_rows(self, readers: list[Request]) -> list[Request]:
+        """Those that need not wait for an image. All images together get as long as a piece of a prompt would."""
+        for request in readers:
+            request.report_reading()
+        seconds = PAUSE / max(1, sum(bool(request.prompt.media) for request in readers))
+        return [request for request in readers if request.has_rows(seconds)]
+
     def _add_piece(self, plan: Pass, request: Request, count: int) -> None:
         """The pass that ends a prompt gives the first token, which never waits for a drafter."""
         assert request.slot
-        request.report_reading()
         start = len(request.slot.tokens)
+        if request.prompt.media:
+            count = piece_length(request.text, start, count)
         before = self._cache.before_reading(request.slot, count, request.prompt.message_ends)
         can_go_back = request.slot.has_state and self._target.cache.can_fork and not request.slot.has_window
-        if can_go_back and 0 < count - before <= NEAR and not plan.checkpoint:  # the states' log has room for one
+        if request.text[start] < 0:  # no checkpoint may cut a tile
+            plan.has_image = True
+        elif can_go_back and 0 < count - before <= NEAR and not plan.checkpoint:  # the states' log has room for one
             plan.checkpoint = LateCheckpoint(request.slot, start + before, request.prompt.message_ends)
         else:
             count = before

@@ -23,7 +23,7 @@ class TokenLists:
         self._bound: dict[int, set[bytes]] = {}  # by length, a digest of each list whose prompt binds the reply
 
     def of(self, prompt: Prompt) -> list[int]:
-        if prompt.binds_reply:
+        if prompt.binds_reply and not prompt.media:  # a copy with an image's cells is refused anyway
             digest = hashlib.blake2s(array("i", prompt.tokens)).digest()
             self._bound.setdefault(len(prompt.tokens), set()).add(digest)
         return Encoded(prompt.tokens, prompt)

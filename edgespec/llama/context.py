@@ -1,10 +1,12 @@
 """A model's weights and its llama.cpp context, behind the Model protocol."""
 
+import ctypes
 import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 
 import llama_cpp
 import numpy as np
@@ -26,8 +28,11 @@ from edgespec.llama.heads.trace import Taps, Trace, view
 from edgespec.llama.placement import Placement, make_model_context, model_params
 from edgespec.llama.threads import ThreadPool
 from edgespec.llama.tokens.vocabulary import Vocabulary
+from edgespec.llama.vision.encoder import Cells, ImageEncoder
+from edgespec.llama.vision.projector import Projector
 from edgespec.machine import cpu
 from edgespec.model import MAX_OUTPUTS, Feed, Logits, PassCancelledError
+from edgespec.tiles import piece_length
 
 WATCHED_WIDTH = 17  # a pass of this many tokens or more can be stopped halfway, as kernels/src/ggml/program.cpp knows
 ABORTED = 2  # llama_decode's status
@@ -38,6 +43,12 @@ def by_output(batch: list[BatchToken]) -> list[list[BatchToken]]:
     """The tokens without logits, and then those with. A text's outputs are its last tokens, so its order stays."""
     parts = ([token for token in batch if token.is_output == wanted] for wanted in (False, True))
     return [part for part in parts if part]
+
+
+def is_piece_of_a_tile(feeds: Sequence[Feed]) -> bool:
+    """Whether they are just that, and so fit for one pass."""
+    tokens = feeds[0].tokens
+    return len(feeds) == 1 and tokens[0] < 0 and piece_length(tokens, 0, len(tokens)) == len(tokens)
 
 
 class LlamaModel:
@@ -66,7 +77,12 @@ class LlamaModel:
                 self.model = load_model(self.path, model_params(file, placement), progress)
                 resources.callback(llama_cpp.llama_model_free, self.model)
                 loaded = adapters.load(placement.adapters, self.model)
-            self._batch = llama_cpp.llama_batch_init(placement.chunk, 0, SEQUENCES_OF_A_TOKEN)
+            self.vocabulary = Vocabulary(llama_cpp.llama_model_get_vocab(self.model), file.tokens)
+            self.images: ImageEncoder | None = None
+            self.projector_error: SetupError | None = None  # text needs none, so its owner decides what follows
+            if placement.projector:
+                self._load_projector(resources)
+            self._batch = llama_cpp.llama_batch_init(self.placement.widest_pass, 0, SEQUENCES_OF_A_TOKEN)
             resources.callback(llama_cpp.llama_batch_free, self._batch)
             self._recurrent: RecurrentLayers | None = None
             context = resources.enter_context(ExitStack())
@@ -74,7 +90,6 @@ class LlamaModel:
                 context.close()
                 self._open_context(file, loaded, context, on_our_kernels=False)
             self._resources = resources.pop_all()
-        self.vocabulary = Vocabulary(llama_cpp.llama_model_get_vocab(self.model), file.tokens)
         self.window: int = llama_cpp.llama_model_n_swa(self.model)
         self.kernels = self.attached.name
         if placement.on_our_kernels and not self.cache.can_fork:
@@ -106,28 +121,13 @@ class LlamaModel:
             self._make_slots(len(self.slots) if self.batch_invariant else 1)
 
     def run(self, feeds: Sequence[Feed], cancelled: Callable[[], bool] | None = None) -> list[Logits]:
-        rows, width = [feed.outputs + len(feed.branches) for feed in feeds], sum(feed.width for feed in feeds)
-        assert sum(rows) <= MAX_OUTPUTS and 0 < width <= self.chunk
-        slots = [self.slots[feed.slot.number] for feed in feeds]
-        self._settle(slots)
-        slots[0].free_window_cells(width)
-        for slot in slots:
-            slot.is_unsettled = True
-        batch, logged = self._sequences.lay_out(feeds), self.states if isinstance(self.states, LoggedStates) else None
-        with logged.changing(feeds) if logged else nullcontext():
-            for part in [batch] if self._chooses_outputs else by_output(batch):
-                self._decode(part, cancelled)
-
-        states, first = self._taps.of_last_pass(len(batch)) if self._taps else None, 0
-        for slot, feed in zip(slots, feeds, strict=True):
-            drops_tree = feed.branches and not self.batch_invariant
-            if drops_tree and not self._sequences.cut_branches(slot.number, len(slot.tokens)):
-                raise EdgespecError(f"llama.cpp could not take a tree back from {self.path}. Use --draft-length.")
-            if slot.trace and states is not None:
-                slot.trace.record(len(slot.tokens), feed, states[first : first + feed.width])
-            slot.record(feed.tokens)
-            slot.is_unsettled = False
-            first += feed.width
+        """An image's cells get passes of their own, before the others."""
+        self._settle([self.slots[feed.slot.number] for feed in feeds])
+        rows = [feed.outputs + len(feed.branches) for feed in feeds]
+        if self.images and not is_piece_of_a_tile(feeds):
+            feeds = [f._replace(tokens=self.slots[f.slot.number].read_images(f.tokens, cancelled)) for f in feeds]
+        if feeds := [feed for feed in feeds if feed.tokens]:
+            self._run_pass(feeds, cancelled)
         logits = self._logits(sum(rows))
         return [logits[end - count : end] for count, end in zip(rows, itertools.accumulate(rows), strict=True)]
 
@@ -139,6 +139,44 @@ class LlamaModel:
     def close(self) -> None:
         with runtime.native_call():
             self._resources.close()
+
+    def _run_pass(self, feeds: Sequence[Feed], cancelled: Callable[[], bool] | None) -> None:
+        rows, width = sum(feed.outputs + len(feed.branches) for feed in feeds), sum(feed.width for feed in feeds)
+        assert rows <= MAX_OUTPUTS and 0 < width <= self.placement.widest_pass
+        slots = [self.slots[feed.slot.number] for feed in feeds]
+        cells = self.images.cells(slots[0], feeds[0].tokens, slots[0].positions) if self.images else None
+        slots[0].free_window_cells(width)
+        for slot in slots:
+            slot.is_unsettled = True
+        batch = self._sequences.lay_out(feeds, starts := [slot.positions.after(len(slot.tokens)) for slot in slots])
+        with self.states.changing(feeds) if isinstance(self.states, LoggedStates) else nullcontext():
+            for part in [batch] if self._chooses_outputs else by_output(batch):
+                self._decode(part, cancelled, cells)
+
+        states, first = self._taps.of_last_pass(len(batch)) if self._taps else None, 0
+        for slot, feed, start in zip(slots, feeds, starts, strict=True):
+            drops_tree = feed.branches and not self.batch_invariant
+            if drops_tree and not self._sequences.cut_branches(slot.number, start):
+                raise EdgespecError(f"llama.cpp could not take a tree back from {self.path}. Use --draft-length.")
+            if slot.trace and states is not None:
+                slot.trace.record(len(slot.tokens), feed, states[first : first + feed.width])
+            slot.record(feed.tokens)
+            slot.is_unsettled = False
+            first += feed.width
+
+    def _load_projector(self, resources: ExitStack) -> None:
+        words = self.vocabulary
+        try:
+            projector = Projector(self.placement, self.model, (words.eos, words.spelling(words.eos)))
+        except SetupError as error:
+            self.projector_error = error
+            return
+        resources.callback(projector.close)
+        self.images = ImageEncoder(projector)
+        resources.callback(self.images.forget)
+        self.placement = replace(self.placement, widest_tile=projector.widest, has_grids=projector.has_grids)
+        if projector.has_grids:
+            self.attached.expect_grids()
 
     def _open_context(self, file: Header, loaded: list[object], resources: ExitStack, on_our_kernels: bool) -> bool:
         """False if its recurrent states were to be ours, and cannot be."""
@@ -175,7 +213,7 @@ class LlamaModel:
         self._sequences = Sequences(llama_cpp.llama_get_memory(self.context), count, bool(window), self.window_cache)
         traces = (Trace(self._taps.width) if self._taps else None for _ in range(count))
         self.slots: list[LlamaSlot] = [
-            LlamaSlot(self, number, self.context, self._sequences, window, trace, self.states)
+            LlamaSlot(self, number, self.context, self._sequences, window, trace, self.states, self.images)
             for number, trace in enumerate(traces)
         ]
 
@@ -188,16 +226,25 @@ class LlamaModel:
         for slot, tokens in held:
             slot.feed(tokens[len(slot.tokens) :], 0)
 
-    def _decode(self, batch: list[BatchToken], cancelled: Callable[[], bool] | None) -> None:
-        self._fill_batch(batch)
+    def _decode(
+        self, batch: list[BatchToken], cancelled: Callable[[], bool] | None, cells: Cells | None = None
+    ) -> None:
+        """`cells` take the place of the batch's tokens and positions."""
+        native = self._fill_batch(batch, cells)
         watched = len(batch) >= WATCHED_WIDTH
         # Without outputs, the last layer needs no more than its keys and values.
         is_unread = not (self._taps or self.placement.watcher or any(token.is_output for token in batch))
         with runtime.native_call(chatty=watched) as call, self.attached.only_filling_cache(is_unread):
-            if watched:
-                status = self._watched_pass(lambda: bool(call.raised or (cancelled and cancelled())))
-            else:
-                status = llama_cpp.llama_decode(self.context, self._batch)
+            if is_whole := bool(cells and cells.is_whole):
+                llama_cpp.llama_set_causal_attn(self.context, False)
+            try:
+                if watched:
+                    status = self._watched_pass(native, lambda: bool(call.raised or (cancelled and cancelled())))
+                else:
+                    status = llama_cpp.llama_decode(self.context, native)
+            finally:
+                if is_whole:
+                    llama_cpp.llama_set_causal_attn(self.context, True)
         if status == ABORTED:
             raise PassCancelledError
         if self.attached.refused:
@@ -211,11 +258,11 @@ class LlamaModel:
                 "If memory is short, lower --ctx-size."
             )
 
-    def _watched_pass(self, should_stop: Callable[[], bool]) -> int:
+    def _watched_pass(self, batch: object, should_stop: Callable[[], bool]) -> int:
         """A wide pass takes seconds on a small machine, so ggml asks between its nodes whether to stop."""
         callback = llama_cpp.ggml_abort_callback(lambda _: should_stop())
         llama_cpp.llama_set_abort_callback(self.context, callback, None)
-        status: int = llama_cpp.llama_decode(self.context, self._batch)
+        status: int = llama_cpp.llama_decode(self.context, batch)
         llama_cpp.llama_set_abort_callback(self.context, llama_cpp.ggml_abort_callback(), None)
         if status == ABORTED and self.cache.max_rollback is not None:
             self.slots[0].lose_state()  # only some of its layers have moved on
@@ -226,7 +273,8 @@ class LlamaModel:
             return np.empty((0, self.vocab_size), np.float32)
         return view(llama_cpp.llama_get_logits(self.context), rows, self.vocab_size)
 
-    def _fill_batch(self, entries: list[BatchToken]) -> None:
+    def _fill_batch(self, entries: list[BatchToken], cells: Cells | None) -> object:
+        """Returns a llama_batch."""
         batch = self._batch
         batch.n_tokens = len(entries)
         tokens, positions, wanted = batch.token, batch.pos, batch.logits
@@ -236,3 +284,8 @@ class LlamaModel:
             counts[index] = len(entry.sequences)
             for place, sequence in enumerate(entry.sequences):
                 sequences[index][place] = sequence
+        if not cells:
+            return batch
+        rows = cells.rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        places = cells.positions.ctypes.data_as(ctypes.POINTER(llama_cpp.llama_pos))
+        return llama_cpp.llama_batch(len(entries), None, rows, places, counts, sequences, wanted)

@@ -3,6 +3,7 @@
 import ctypes
 import re
 from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import llama_cpp
@@ -47,6 +48,14 @@ class Placement:
     with_mtp: bool = False  # load the layers for multi-token prediction too
     watcher: "ctypes._FuncPointer | None" = None  # is shown the nodes of each pass; see skipping.py
     adapters: Adapters = ()
+    projector: Path | None = None  # with which it sees
+    image_max_tokens: int | None = None
+    widest_tile: int = 0  # that must be read in one pass, even if it exceeds `chunk`
+    has_grids: bool = False  # whether an image's cells share positions
+
+    @property
+    def widest_pass(self) -> int:
+        return max(self.chunk, min(self.widest_tile, self.context_size))
 
     @property
     def cache_size(self) -> int:
@@ -82,7 +91,7 @@ def model_params(file: Header, placement: Placement) -> Any:  # noqa: ANN401 - a
 def context_params(placement: Placement, traits: CacheTraits) -> Any:  # noqa: ANN401 - a ctypes structure
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = max(placement.cache_size, placement.chunk)
-    params.n_batch = params.n_ubatch = placement.chunk
+    params.n_batch = params.n_ubatch = placement.widest_pass
     params.n_seq_max = sequences_for(placement.slots) if traits.can_fork else 1
     params.n_outputs_max = params.n_outputs_max_per_seq = max(MAX_OUTPUTS, params.n_seq_max)  # as llama.cpp demands
     params.n_rs_seq = traits.max_rollback or 0
@@ -122,8 +131,8 @@ def make_model_context(file: Header, model: int, placement: Placement, traits: C
         params = context_params(placement, traits)
         params.n_seq_max = 1  # or llama.cpp would make a state for each branch of a tree
         return ModelContext(*make_context(file, model, params), None)
-    size = WindowSize(llama_cpp.llama_model_n_swa(model), placement.slots, placement.chunk)
-    if size.pays(placement.cache_size):
+    size = WindowSize(llama_cpp.llama_model_n_swa(model), placement.slots, placement.widest_pass)
+    if size.pays(placement.cache_size) and not placement.has_grids:  # a window of positions has any number of those
         params = context_params(placement, traits)
         params.swa_full, params.n_seq_max = False, size.windows
         params.n_outputs_max = max(params.n_outputs_max, size.windows)

@@ -19,6 +19,7 @@ from edgespec.model import Logits
 from edgespec.sampling.dry import Breakers, penalize_repetitions
 from edgespec.sampling.places import Ids, locate
 from edgespec.settings import Sampling
+from edgespec.tiles import text_only
 
 BANNED = -1e9  # as a bias. It is finite, so that a grammar can still force such a token
 Probs = NDArray[np.float64]
@@ -90,8 +91,11 @@ def has_penalties(settings: Sampling) -> bool:
 
 
 def recent(history: Sequence[int], count: int) -> Sequence[int]:
-    """The tokens that a penalty sees. A count of -1 is all."""
-    return history if count < 0 else history[max(0, len(history) - count) :]
+    """The tokens that a penalty sees. A count of -1 is all. An image's cells are passed over."""
+    window = history if count < 0 else history[max(0, len(history) - count) :]
+    if min(window, default=0) >= 0:
+        return window
+    return recent(text_only(history), count)
 
 
 def penalize(logits: Logits, history: Sequence[int], settings: Sampling, ids: Ids | None = None) -> Logits:

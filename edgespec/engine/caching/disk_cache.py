@@ -38,7 +38,7 @@ def prepare(folder: Path) -> None:
 
 
 def hash_of(identity: object) -> bytes:
-    """It is the same for both versions of a file, so that either serves."""
+    """It is the same for all versions of a file, so that any serves."""
     return hashlib.sha256(repr((prefix_files.PLAIN, identity)).encode()).digest()
 
 
@@ -50,7 +50,7 @@ def is_repeated(head: Head, saved: SavedSlot) -> bool:
 
 
 def size_on_disk(saved: SavedSlot) -> int:
-    return saved.size + prefix_files.overhead(len(saved.tokens), len(saved.checkpoints))
+    return saved.size + prefix_files.overhead(saved.tokens, len(saved.checkpoints))
 
 
 def files_of(folder: Path, model: str = HEX) -> list[Path]:
@@ -115,7 +115,7 @@ class DiskCache:
         held = self._held_of(tokens, heads)
         if len(tokens) - held < (WORTH_A_COPY if is_last_chance else max(WORTH_A_FILE, GROWTH * held)):
             return
-        room = self._capacity - prefix_files.overhead(len(tokens), len(slot.checkpoints) + slot.has_state)
+        room = self._capacity - prefix_files.overhead(tokens, len(slot.checkpoints) + slot.has_state)
         if self._is_outdated():
             self._notify(f"A model's file has changed since it was loaded, so it adds nothing to {self.folder}.")
         elif slot.saved_size() > room or not (saved := copy_of(slot, room)):

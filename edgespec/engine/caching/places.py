@@ -32,7 +32,8 @@ def in_conversation(
     answer = [] if roles[-1] == "assistant" else [Message("assistant", OTHER, reasoning_content=OTHER)]
     system = shared_with([*messages[:leading], question])
     next_turn = shared_with([*messages, *answer, question])
-    edited = shared_with([*messages[:last], replace(messages[last], content=OTHER)]) if last > leading else []
+    other = replace(messages[last], content=OTHER, images=(), image_offsets=())
+    edited = shared_with([*messages[:last], other]) if last > leading else []
     retry = [len(tokens) - 1] if len(tokens) - end > NEAR else []  # a few templates end with long instructions
     return (*system, *next_turn, end, *edited, *retry)
 

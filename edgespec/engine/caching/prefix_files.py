@@ -1,17 +1,19 @@
 """The file that holds one saved prefix. All numbers are little-endian.
 
 header       see HEADER
-tokens       32 bits each
-table        only in version 2: a COUNT, and an ENTRY for each checkpoint, the shortest first
+tokens       32 bits each, with -1 for an image's cell
+tiles        only in version 3: a COUNT, and a RUN for each tile, in order
+table        from version 2 on: a COUNT, and an ENTRY for each checkpoint, the shortest first
 hidden       for a head: a row of 32-bit floats for each token
 state        as llama.cpp writes a sequence
-checkpoints  only in version 2: their recurrent states, in the layout that is part of the identity
+checkpoints  from version 2 on: their recurrent states, in the layout that is part of the identity
 checksum     CRC-32 of all the above
 
-A prefix with no checkpoints is written in version 1.
+A prefix is written in the earliest version that can hold it.
 """
 
 import hashlib
+import itertools
 import mmap
 import os
 import stat
@@ -25,11 +27,12 @@ import numpy as np
 
 from edgespec.model import Checkpoint, SavedSlot
 
-MAGIC, PLAIN, WITH_CHECKPOINTS = b"EDGESPFX", 1, 2  # the versions
+MAGIC, PLAIN, WITH_CHECKPOINTS, WITH_IMAGES = b"EDGESPFX", 1, 2, 3  # the versions
 # Magic, version, identity, tokens, floats in a hidden row, bytes of state, and whether the prefix can be cut.
 HEADER = struct.Struct("<8sI32sIIQ?")
 CHECKSUM = COUNT = struct.Struct("<I")
 ENTRY = struct.Struct("<IQ?")
+RUN = struct.Struct("<II32s")  # where a tile begins, how many of its cells follow, and the first one's token, negated
 
 
 class UnusableFileError(Exception):
@@ -44,7 +47,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Head:
-    """The header, the tokens and the table."""
+    """All that comes before the hidden rows."""
 
     identity: bytes
     tokens: list[int]
@@ -71,16 +74,29 @@ def label_for(identity: bytes, saved: SavedSlot) -> str:
 
 def packed_head(identity: bytes, saved: SavedSlot) -> bytes:
     sizes = len(saved.tokens), 0 if saved.hidden is None else saved.hidden.shape[1], len(saved.state)
-    header = HEADER.pack(MAGIC, WITH_CHECKPOINTS if saved.checkpoints else PLAIN, identity, *sizes, saved.can_be_cut)
+    runs = packed_runs(saved.tokens)
     table = [ENTRY.pack(one.length, len(one.state), one.is_fork) for one in saved.checkpoints]
-    count = COUNT.pack(len(table)) if table else b""
-    return b"".join([header, np.array(saved.tokens, "<i4").tobytes(), count, *table])
+    version = WITH_IMAGES if runs else WITH_CHECKPOINTS if table else PLAIN
+    parts = [HEADER.pack(MAGIC, version, identity, *sizes, saved.can_be_cut)]
+    parts.append(np.array([max(token, -1) for token in saved.tokens], "<i4").tobytes())
+    parts += [COUNT.pack(len(runs)), *runs] if version >= WITH_IMAGES else []
+    parts += [COUNT.pack(len(table)), *table] if version >= WITH_CHECKPOINTS else []
+    return b"".join(parts)
 
 
-def overhead(tokens: int, checkpoints: int) -> int:
+def packed_runs(tokens: list[int]) -> list[bytes]:
+    """A tile's tokens count down, so each has the same sum with its index."""
+    cells = ((start, token) for start, token in enumerate(tokens) if token < 0)
+    runs = (list(run) for _, run in itertools.groupby(cells, key=sum))
+    return [RUN.pack(run[0][0], len(run), (-run[0][1]).to_bytes(32, "little")) for run in runs]
+
+
+def overhead(tokens: list[int], checkpoints: int) -> int:
     """The bytes of a file beside its hidden rows and states."""
-    table = COUNT.size + checkpoints * ENTRY.size if checkpoints else 0
-    return HEADER.size + 4 * tokens + table + CHECKSUM.size
+    runs = len(packed_runs(tokens))
+    tiles = COUNT.size + runs * RUN.size if runs else 0
+    table = COUNT.size + checkpoints * ENTRY.size if checkpoints or runs else 0
+    return HEADER.size + 4 * len(tokens) + tiles + table + CHECKSUM.size
 
 
 def write(file: BinaryIO, identity: bytes, saved: SavedSlot) -> None:
@@ -132,11 +148,19 @@ def head_from(file: BinaryIO) -> Head:
         return data
 
     magic, version, identity, count, row, state_size, can_be_cut = HEADER.unpack(head := take(HEADER.size))
-    if magic != MAGIC or version not in (PLAIN, WITH_CHECKPOINTS):
+    if magic != MAGIC or version not in (PLAIN, WITH_CHECKPOINTS, WITH_IMAGES):
         raise UnusableFileError
     head += take(4 * count)
     tokens, table = np.frombuffer(head, "<i4", offset=HEADER.size).tolist(), []
-    if version == WITH_CHECKPOINTS:
+    if version >= WITH_IMAGES:
+        runs = take(RUN.size * COUNT.unpack(counted := take(COUNT.size))[0])
+        head += counted + runs
+        for start, cells, negated in RUN.iter_unpack(runs):
+            if start + cells > count:
+                raise UnusableFileError
+            first = -int.from_bytes(negated, "little")
+            tokens[start : start + cells] = range(first, first - cells, -1)
+    if version >= WITH_CHECKPOINTS:
         entries = take(ENTRY.size * COUNT.unpack(counted := take(COUNT.size))[0])
         head, table = head + counted + entries, list(map(Entry._make, ENTRY.iter_unpack(entries)))
     if len(head) + 4 * count * row + state_size + sum(entry.size for entry in table) + CHECKSUM.size != file_size:

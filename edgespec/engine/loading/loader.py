@@ -11,6 +11,7 @@ from edgespec.drafters.source import Loaded, Runner, Source
 from edgespec.engine.caching import disk_cache, migration
 from edgespec.engine.caching.disk_cache import DiskCache
 from edgespec.engine.caching.prefix_cache import PrefixCache
+from edgespec.engine.loading import sight
 from edgespec.engine.loading.memory_plan import MemoryPlanner, Plan, for_drafting
 from edgespec.engine.prompt_encoder import PromptEncoder, chat_template_of
 from edgespec.errors import SettingsError
@@ -68,8 +69,12 @@ class Models:
         notify: Callable[[str], None],
         progress: Progress = no_progress,
         with_mtp: bool = True,
+        name: str = "",
     ) -> None:
-        """`notify` is told what was chosen for the user, and whatever runs differently from what was asked for."""
+        """`notify` is told what was chosen for the user, and whatever runs differently from what was asked for.
+
+        `name` is what the user called the target.
+        """
         self._notify, self._progress, self._loading = notify, progress, loading
         self.notify_once = functools.lru_cache(1024)(notify)
         if loading.cache_dir is not None:
@@ -83,9 +88,11 @@ class Models:
                 while_loading.callback(draft_file.close)
             elif loading.draft_gpu_layers:
                 raise SettingsError("`draft_gpu_layers` needs a draft model. Give one with `draft`.")
+            projector = sight.open_projector(self.file, loading, name)
+            projector_files = WeightFiles(projector.path) if projector and loading.cache_dir is not None else None
             workers = rpc.connect(loading.rpc)
             remote = [device for worker in workers for device in worker.devices]
-            plan = MemoryPlanner(self.file, loading, remote, with_mtp).plan(draft_file, notify)
+            plan = MemoryPlanner(self.file, loading, remote, with_mtp).plan(draft_file, notify, projector)
             self._warn(plan.target)
             self._load_target(plan.target, resources)
             self._load_drafters(plan, draft_file if plan.draft else None, resources)
@@ -93,7 +100,8 @@ class Models:
                 worker.notice_silence()
             slot, size = self.target.slots[0], self.target.context_size
             has_state = slot.has_state or bool(self.draft and self.draft.slots[0].has_state)
-            self.prompts = PromptEncoder(self.file, loading.chat_template, size, has_state, slot.has_window)
+            self.sight = sight.of(self.target, loading, bool(projector), projector_files, notify, progress)
+            self.prompts = PromptEncoder(self.file, loading.chat_template, size, has_state, slot.has_window, self.sight)
             self._resources = resources.pop_all()
 
     def close(self) -> None:
@@ -102,6 +110,8 @@ class Models:
     def forget(self) -> None:
         """Empties the KV caches and the drafters' memories, as if no text had been seen. Costs stay."""
         self.prefix_cache.clear()
+        if self.target.images:
+            self.target.images.forget()
         self.speculator.forget()
         self.planner.experience.forget_acceptance()
 

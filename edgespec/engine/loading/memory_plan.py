@@ -40,6 +40,7 @@ DEFAULT_PARALLEL = (8, 4)  # the first if all its extra cells fit, and else the 
 CELLS_PER_REQUEST = 1024  # that the KV cache gains for each request but the first, which has a whole context
 CHECKPOINT_SHARE = PARALLEL_SHARE = 0.5  # of the memory that the models leave, and of what remains then
 RESERVE = 100_000_000  # bytes: for loading, the drafters, the terminal, and packed weights that outgrow their file
+ENCODER_SHARE = 0.5  # of a projector's size: an estimate of what encoding a large image takes
 DEVICE_RESERVE = 500_000_000  # bytes on each device, for its driver and whatever else it runs
 ROLLBACK_STATES, MOST_ROLLBACK_STATES = 4, 10  # of a recurrent target, and so its longest draft
 ROLLBACK_SHARE = 0.1  # of the memory that the models leave: for further states, unless a block head needs them
@@ -73,6 +74,7 @@ class MemoryPlanner:
     ) -> None:
         """`remote` are the workers' devices, which only the target uses. `with_mtp` allows its layer for MTP."""
         self._with_mtp = with_mtp
+        self._projector: Header | None = None
         own_context = min(target.trained_context or DEFAULT_CONTEXT, MAX_CONTEXT)
         if loading.context_size == 0:
             loading = replace(loading, context_size=own_context)
@@ -89,12 +91,16 @@ class MemoryPlanner:
         self._threads = loading.threads or cpu.usable_cores()
         self._free = functools.cache(lambda device: max(0, device.free_memory() - DEVICE_RESERVE))
 
-    def plan(self, draft: Header | None, notify: Callable[[str], None]) -> Plan:
-        """`notify` hears how it differs from the defaults."""
+    def plan(self, draft: Header | None, notify: Callable[[str], None], projector: Header | None = None) -> Plan:
+        """`notify` hears how it differs from the defaults. A projector that the user did not name may be left out."""
         if self._lacks_gpu:
             notify(f"This build of llama.cpp finds no GPU, so the CPU runs those layers. To use one, {GPU_BUILDS}.")
-        available = memory.available()
+        available, self._projector = memory.available(), projector
         first, alone = self._first_and_fitting(available)
+        if projector and alone.needs.total > available and self._loading.mmproj == "auto":
+            notify(f"Memory is short, so {projector.path.name} is not loaded, and the model cannot see images.")
+            self._projector = None
+            first, alone = self._first_and_fitting(available)
         if alone.needs.total > available and self._fits_unpacked(alone, available):
             notify(
                 f"Memory is short: edgespec's kernels need {in_words(alone.needs.weights)} for the weights of "
@@ -125,6 +131,12 @@ class MemoryPlanner:
             plan = self._with_rollback(plan, draft, available - plan.needs.total, notify)
         plan = self._with_checkpoints(plan, draft, int(CHECKPOINT_SHARE * (available - plan.needs.total)), notify)
         return self._with_slots(plan, draft, available - plan.needs.total, notify)
+
+    @property
+    def _reserve(self) -> Footprint:
+        """What stays in this machine's memory, wherever the target's layers go."""
+        weights = self._projector.size if self._projector else 0
+        return Footprint(weights, scratch=RESERVE + int(ENCODER_SHARE * weights))
 
     def _traits(self, placement: Placement) -> CacheTraits:
         return traits_of(self._target.skeleton, placement.rollback_states, placement.on_our_kernels)
@@ -163,6 +175,9 @@ class MemoryPlanner:
 
     def _plan_alone(self, context_size: int) -> Plan:
         placement = Placement(context_size, self._threads, self._kernels, self._cache_type, adapters=self._adapters)
+        if self._projector:
+            limit = self._loading.image_max_tokens
+            placement = replace(placement, projector=self._projector.path, image_max_tokens=limit)
         if self._loading.mmap:
             placement = replace(placement, kernels=None, mapped=True)
         placement, here, _ = self._offload(self._target, placement, self._loading.gpu_layers, self._shared, 1.0)
@@ -171,7 +186,7 @@ class MemoryPlanner:
                 f"The workers of --rpc have {in_words(sum(map(self._free, self._remote)))} to spare, which holds no "
                 f"layer of {self._target.path.name}. Free some memory there, or say how many with --gpu-layers."
             )
-        return Plan(placement, None, here + Footprint(scratch=RESERVE))
+        return Plan(placement, None, here + self._reserve)
 
     def _plans_with_speculation(self, alone: Plan, draft: Header | None) -> Iterator[Plan]:
         """The draft's own context gives way first, then the draft, and then the target's layer for MTP."""
@@ -195,7 +210,7 @@ class MemoryPlanner:
         if not (taps or placement.offloaded_layers or self._traits(placement).max_rollback is not None):
             return replace(alone, target=placement), 0
         placement, here, away = self._offload(self._target, placement, placement.offloaded_layers, self._shared, 1.0)
-        return Plan(placement, None, here + Footprint(scratch=RESERVE)), away
+        return Plan(placement, None, here + self._reserve), away
 
     def _with_draft(self, plan: Plan, away: int, draft: Header, context_size: int) -> Plan:
         placement = Placement(context_size, self._threads, self._kernels, self._cache_type)
@@ -349,7 +364,7 @@ def for_drafting(placement: Placement, model: Header) -> Placement:
     common = max(COMMON_AT_LEAST, int(COMMON_SHARE * model.vocab_size))
     if draft_kinds.has_mtp(model) or is_mtp_file(model):
         common = min(common, COMMON_FOR_MTP)
-    return replace(placement, common_tokens=common, taps=(), adapters=())
+    return replace(placement, common_tokens=common, taps=(), adapters=(), projector=None)
 
 
 def differences(wanted: Plan, fullest: Plan, plan: Plan) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 Slot n is sequence n. Each leaf of a branch borrows another sequence for one pass. A borrowed sequence keeps its slot's
 committed text between passes, so that each pass has to share only the few tokens that are new.
+
+Lengths are in positions, of which an image may have fewer than cells; see positions.py.
 """
 
 from collections.abc import Sequence
@@ -40,12 +42,12 @@ class Sequences:
         self._borrowed: list[dict[int, int]] = [{} for _ in range(slots)]  # each with how much of its slot it holds
         self._open: dict[int, list[int]] = {}  # for each slot whose branches are not cut yet: a sequence of each branch
 
-    def lay_out(self, feeds: Sequence[Feed]) -> list[BatchToken]:
-        """A token belongs to every sequence whose leaf it leads to."""
+    def lay_out(self, feeds: Sequence[Feed], starts: Sequence[int]) -> list[BatchToken]:
+        """`starts` are the feeds' first positions. A token belongs to every sequence whose leaf it leads to."""
         self.cut_open_branches()
         if self._lent + sum(len(feed.branches) for feed in feeds) > len(self._spare):
             self._take_back()
-        return [token for feed in feeds for token in self._lay_out(feed)]
+        return [token for feed, start in zip(feeds, starts, strict=True) for token in self._lay_out(feed, start)]
 
     def cut_branches(self, slot: int, length: int) -> bool:
         """Leaves the slot's borrowed sequences only what they share of its first `length` tokens."""
@@ -88,8 +90,8 @@ class Sequences:
         self._take_back()
         llama_cpp.llama_memory_clear(self._memory, False)
 
-    def _lay_out(self, feed: Feed) -> list[BatchToken]:
-        slot, start, first_output = feed.slot.number, len(feed.slot.tokens), len(feed.tokens) - feed.outputs
+    def _lay_out(self, feed: Feed, start: int) -> list[BatchToken]:
+        slot, first_output = feed.slot.number, len(feed.tokens) - feed.outputs
         own = self._own[slot]
         batch = [BatchToken(token, start + i, own.copy(), i >= first_output) for i, token in enumerate(feed.tokens)]
         if not feed.branches:

@@ -2,15 +2,18 @@
 
 import bisect
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import llama_cpp
 
+from edgespec.llama.cache.positions import Positions
 from edgespec.llama.cache.sequences import Sequences
 from edgespec.llama.cache.states import States as RecurrentStates
 from edgespec.llama.cache.states import as_bytes, new_buffer
 from edgespec.llama.heads.trace import Trace
+from edgespec.llama.vision.encoder import ImageEncoder
 from edgespec.model import Branch, Checkpoint, Feed, Logits, Model, SavedSlot, Slot, States, shared_length
+from edgespec.tiles import PlacedImage, last_cut, piece_length, tile_of
 
 
 class LlamaSlot(Slot):
@@ -23,10 +26,12 @@ class LlamaSlot(Slot):
         window: int,
         trace: Trace | None,
         states: RecurrentStates | None,
+        images: ImageEncoder | None,
     ) -> None:
         super().__init__(model, number)
         self._context, self._sequences, self._window, self.trace = context, sequences, window, trace
         self._states, self.has_state, self.has_window = states, bool(states), bool(window)
+        self._images, self.positions = images, Positions()
         self.is_unsettled = False  # whether the KV cache may hold more than `tokens`, after an error or Ctrl-C
         self._first = 0  # of its tokens whose cells the layers with a sliding window still have
         self._least = 0  # that it can be cut to, short of emptying it: the next token needs a whole window
@@ -38,7 +43,32 @@ class LlamaSlot(Slot):
             held = self.tokens.copy()
             self.settle()
             tokens = [*held[len(self.tokens) :], *tokens]
-        return super().feed(tokens, outputs, branches)
+        return super().feed(self.read_images(tokens), outputs, branches)
+
+    def read_images(self, tokens: Sequence[int], cancelled: Callable[[], bool] | None = None) -> Sequence[int]:
+        """Reads the tokens as far as the last cell of an image, in passes of their own. Returns the rest."""
+        start, end = 0, 0
+        if self._images and min(tokens, default=0) < 0:
+            end = 1 + max(index for index, token in enumerate(tokens) if token < 0)
+        while start < end:
+            count = piece_length(tokens, start, min(end - start, self.model.chunk))
+            self.model.run([Feed(self, tokens[start : start + count], 0)], cancelled)
+            start += count
+        return tokens[end:]
+
+    def show(self, media: Sequence[PlacedImage]) -> None:
+        if self._images:
+            self._images.release(self)
+        super().show(media)
+
+    def encode_image(self, token: int, seconds: float) -> bool:
+        assert self._images
+        return self._images.rows(self, tile_of(token)[0], seconds) is not None
+
+    def record(self, tokens: Sequence[int]) -> None:
+        if self._images:
+            self.positions.record(len(self.tokens), tokens)
+        super().record(tokens)
 
     def settle(self) -> None:
         self.truncate(len(self.tokens))
@@ -51,7 +81,7 @@ class LlamaSlot(Slot):
     def truncate(self, length: int) -> None:
         if length >= len(self.tokens) and not self.is_unsettled:
             return
-        self.is_unsettled = True
+        self.is_unsettled, length = True, last_cut(self.tokens, min(length, len(self.tokens)))
         super().truncate(length if length >= self._least else 0)
         # Only a recurrent state refuses a cut.
         if not (self.tokens and (self._cut(len(self.tokens)) or self._return_to_checkpoint())):
@@ -69,7 +99,8 @@ class LlamaSlot(Slot):
         super().truncate(start)
         if self._states:
             self._states.keep_branch(feed, row)
-        self._sequences.keep_branch(self.number, row - feed.outputs, start, start + len(branch))
+        first = self.positions.after(start)
+        self._sequences.keep_branch(self.number, row - feed.outputs, first, first + len(branch))
         if self.trace:
             self.trace.take_branch(self.tokens + branch, start)
         self.record(branch)
@@ -78,10 +109,10 @@ class LlamaSlot(Slot):
     def can_cut_to(self, length: int) -> bool:
         if self._states and (self.is_unsettled or length < self._states.least(self.number, len(self.tokens))):
             return False
-        return length >= self._least
+        return length >= self._least and length == last_cut(self.tokens, length)
 
     def reach(self, length: int) -> int:
-        if self.can_cut_to(length):
+        if self.can_cut_to(length := last_cut(self.tokens, length)):
             return length
         checkpoint = self.last_checkpoint(length)
         return checkpoint.length if checkpoint and checkpoint.length >= self._least else 0
@@ -98,7 +129,9 @@ class LlamaSlot(Slot):
         if self._states and not self._load(source._keep_state(length, is_fork=False)):
             self.settle()
             return
-        self._sequences.share(source.number, self.number, length)
+        self._sequences.share(source.number, self.number, source.positions.after(length))
+        if self._images:
+            self.positions.record(0, source.tokens[:length])
         if self.trace and source.trace:
             self.trace.share(source.trace, length)
         self._first, self._least = source._first, source._least
@@ -162,7 +195,7 @@ class LlamaSlot(Slot):
             self._sequences.clear()  # the stock kernels add cells in the order in which they lie
         last = next((checkpoint for checkpoint in saved.checkpoints if checkpoint.length == length), None)
         if self._read_sequence(saved.state) and (not self._has_state_apart or self._load(last)):
-            self._sequences.share(self.number, self.number, length)
+            self._sequences.share(self.number, self.number, length)  # no position is past that
             if self.trace and saved.hidden is not None:
                 self.trace.restore(saved.hidden)
             if not saved.can_be_cut and (not self._states or 0 < self._window <= length):
@@ -196,7 +229,7 @@ class LlamaSlot(Slot):
 
     def _cut(self, length: int) -> bool:
         is_cut = not self._states or (not self._is_state_lost and self._states.cut(self.number, length))
-        return is_cut and self._sequences.cut(self.number, length)
+        return is_cut and self._sequences.cut(self.number, self.positions.after(length))
 
     def _return_to_checkpoint(self) -> bool:
         if not (checkpoint := self.last_checkpoint(len(self.tokens))) or checkpoint.length < self._least:
@@ -205,7 +238,7 @@ class LlamaSlot(Slot):
         if not self._load(checkpoint):
             return False
         self._is_state_lost = False
-        return self._sequences.cut(self.number, checkpoint.length)
+        return self._sequences.cut(self.number, self.positions.after(checkpoint.length))
 
     def _load(self, checkpoint: Checkpoint | None) -> bool:
         return bool(checkpoint and self._states and self._states.load(self.number, checkpoint.length, checkpoint.state))

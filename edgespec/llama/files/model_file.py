@@ -11,6 +11,7 @@ from edgespec.errors import EdgespecError
 from edgespec.llama import devices, runtime
 from edgespec.llama.files import blanks
 from edgespec.llama.files.header import DAMAGED, TOO_NEW, Header
+from edgespec.llama.files.purpose import check_generates
 from edgespec.llama.files.verdicts import verdict_on
 from edgespec.llama.heads import head_formats
 from edgespec.llama.tokens.vocabulary import Vocabulary
@@ -52,9 +53,7 @@ class ModelFile(Header):
             raise EdgespecError(f"{path} is a head that drafts for another model. Run that one, with this as --draft.")
         if is_head and (flaw := head_formats.flaw(self)):
             raise EdgespecError(f"{path} is a head that cannot run: {flaw}. Download or convert it again.")
-        is_bidirectional = self.setting("attention.causal") == "false" and not is_head  # as a block is
-        if is_bidirectional or self.setting("pooling_type") not in (None, "0"):
-            raise self._wrong_kind("an embedding model")
+        check_generates(self)
         if self.architecture == "clip" or self.metadata("general.type") in ("adapter", "imatrix"):
             raise self._wrong_kind("an addition to a model, and not one itself")
         if not is_head:  # some of a head's weights begin as zeros

@@ -76,9 +76,9 @@ class HeadContext:
         return model
 
     def _add_token(self, sequence: int, token: int, position: int, wanted: bool) -> int:
-        """To the batch. Returns its index there. A token of the target's padding has no embedding here."""
+        """To the batch. Returns its index there. The target's padding and images have no embedding here."""
         index: int = llama_cpp.llama_batch_ext_add_token(
-            self._batch, sequence, token if token < self._vocab_size else 0
+            self._batch, sequence, token if 0 <= token < self._vocab_size else 0
         )
         self._place(index, position, wanted)
         return index

@@ -131,11 +131,14 @@ class Vocabulary:
 
     def encode(self, prompt: Rendered) -> list[int]:
         """A whole prompt's tokens, with exactly one start token if the model or the prompt asks for one."""
-        if prompt.parts is None:
-            tokens = self._tokenize(prompt.text, parse_controls=True)
-        else:
-            tokens = self._encode_parts(prompt.parts, prompt.hidden)
+        tokens = self.encode_stretch(prompt)
         return tokens if tokens[:1] == [self.bos] else self.start + tokens
+
+    def encode_stretch(self, prompt: Rendered) -> list[int]:
+        """As `encode`, but it adds no start token."""
+        if prompt.parts is None:
+            return self._tokenize(prompt.text, parse_controls=True)
+        return self._encode_parts(prompt.parts, prompt.hidden)
 
     def encode_text(self, text: str, parse_controls: bool = False) -> list[int]:
         """Without a start token."""
