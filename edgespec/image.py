@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAX_BYTES = 64 << 20
+SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".avif", ".bmp", ".tif", ".tiff", ".heic", ".heif"
 
 
 class Image:
@@ -59,6 +60,14 @@ class Image:
         from edgespec import pixels
 
         return pixels.decode(self._data, self._name)
+
+    def within(self, side: int) -> "Image":
+        """Scaled down, if it does not fit a square of that many pixels."""
+        from edgespec import pixels
+
+        if max(self._size) <= side:
+            return self
+        return Image(pixels.thumbnail(self._data, self._name, side), self._name)
 
     def data_url(self) -> str:
         return f"data:{self._media_type};base64,{base64.b64encode(self._data).decode()}"

@@ -1,8 +1,12 @@
 """One message of a conversation."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 
 from edgespec.image import Image
+
+Part = str | Image
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,24 @@ class Message:
     images: tuple[Image, ...] = ()
     image_offsets: tuple[int, ...] = ()  # how many characters of the content precede each. If empty, none do
 
+    @staticmethod
+    def from_parts(role: str, parts: Iterable[Part]) -> "Message":
+        """Joined as llama.cpp joins them: with a line break between two texts, and with nothing beside an image."""
+        texts, images = list[list[str]]([[]]), list[Image]()
+        for part in parts:
+            if isinstance(part, str):
+                texts[-1].append(part)
+            else:
+                texts.append([])
+                images.append(part)
+        stretches = list(map("\n".join, texts))
+        offsets = tuple(itertools.accumulate(map(len, stretches[:-1])))
+        return Message(role, "".join(stretches), images=tuple(images), image_offsets=offsets if any(offsets) else ())
+
     @property
-    def parts(self) -> list[str | Image]:
+    def parts(self) -> list[Part]:
         """The texts and the images, in their order."""
-        parts: list[str | Image] = []
+        parts: list[Part] = []
         start = 0
         for image, end in zip(self.images, self.image_offsets or [0] * len(self.images), strict=True):
             parts += [self.content[start:end], image]

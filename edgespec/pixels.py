@@ -51,6 +51,15 @@ def decode(data: bytes, name: str) -> NDArray[np.uint8]:
         return as_array(as_seen(picture, name))
 
 
+def thumbnail(data: bytes, name: str, side: int) -> Picture:
+    with opened(data, name) as picture:
+        picture.draft(None, (side, side))
+        small = as_seen(picture, name)
+        small.thumbnail((side, side))
+        small.info = {}  # it has been turned, and has its colours
+        return small.copy()
+
+
 def as_png(picture: object, name: str) -> bytes:
     if not isinstance(picture, Picture):
         raise EdgespecError(f"{name} must be a path, a file's bytes or a PIL image, not {type(picture).__name__}.")

@@ -18,7 +18,7 @@ class Conversation:
 
     def __init__(self, messages: Sequence[Message] = ()) -> None:
         has_system = bool(messages) and messages[0].role == "system"
-        self.system = messages[0].content if has_system else None
+        self.system = messages[0] if has_system else None
         self.turns = list(messages[has_system:])
         self.start = 0
         self._start_before: dict[int, int] = {}  # each turn that moved it
@@ -37,7 +37,7 @@ class Conversation:
         return other
 
     def window(self, start: int) -> list[Message]:
-        return ([] if self.system is None else [Message("system", self.system)]) + self.turns[start:]
+        return ([self.system] if self.system else []) + self.turns[start:]
 
     def questions(self, start: int = 0) -> list[int]:
         """Where each turn begins."""

@@ -8,15 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 from edgespec.cancellation import check_cancelled
+from edgespec.chat.image_parts import IMAGE_READERS, JSON_TYPES, ImageReaders, parse_image
 from edgespec.errors import EdgespecError
-from edgespec.message import Message, ToolCall
+from edgespec.image import Image
+from edgespec.message import Message, Part, ToolCall
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "refusal", *REASONING_KEYS)
+KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "refusal", "images", "image_offsets", *REASONING_KEYS)
 # With which other runners change the answer, and what to do instead.
 UNSUPPORTED_KEYS = {
-    **dict.fromkeys(("audio", "images", "videos", "files", "attachments", "documents"), "Only text is. Leave it out."),
+    **dict.fromkeys(("audio", "videos", "files", "attachments", "documents"), "Only text and images are."),
     **dict.fromkeys(("prefix", "partial"), "Set continue_final_message instead."),
     "function_call": "Give it in tool_calls.",
     "tools": "Give them in the options.",
@@ -35,7 +37,7 @@ def well_formed(text: str) -> str:
 
 
 def parse_messages(items: object) -> list[Message]:
-    """From a list of objects with a role and a content, which is text or a list of text parts."""
+    """From a list of objects with a role and a content, which is a text or a list of parts."""
     if not isinstance(items, list | tuple):
         raise EdgespecError("The messages must be a list.")
     places = [f"messages[{index}]" for index in range(len(items))]
@@ -46,8 +48,7 @@ def parse_message(item: object, place: str) -> Message:
     """`place` names it in an error, as in the functions below."""
     check_cancelled()
     if isinstance(item, Message):
-        plain = parse_message(vars(item) | {"images": (), "image_offsets": ()}, place)
-        return replace(plain, images=tuple(item.images), image_offsets=item.image_offsets)
+        item = vars(item)
     if not isinstance(item, Mapping) or "role" not in item:
         raise EdgespecError(f"`{place}` must be an object with a role and a content.")
     role, content, calls = item["role"], item.get("content"), item.get("tool_calls") or ()
@@ -60,15 +61,29 @@ def parse_message(item: object, place: str) -> Message:
     def text(key: str) -> str:
         return "" if item.get(key) is None else parse_text(item[key], f"{place}.{key}")
 
-    may_be_null = role in ("assistant", "tool")
-    return Message(
-        ROLES[role],
-        text("refusal") if content is None and may_be_null else parse_content(content, f"{place}.content"),
+    may_be_null = role in ("assistant", "tool") or item.get("images")
+    parts = [text("refusal")] if content is None and may_be_null else parse_parts(content, f"{place}.content")
+    return replace(
+        with_listed_images(Message.from_parts(ROLES[role], parts), item, place),
         reasoning_content=next(filter(None, map(text, REASONING_KEYS)), "") if role == "assistant" else "",
         tool_calls=tuple(parse_call(call, f"{place}.tool_calls[{index}]") for index, call in enumerate(calls)),
         tool_call_id=(text("tool_call_id") or None) if role == "tool" else None,
         name=text("name") or None,
     )
+
+
+def with_listed_images(message: Message, item: Mapping[str, Any], place: str) -> Message:
+    """Those in `images` stand before the content, as with Ollama, unless `image_offsets` says where."""
+    listed, offsets = item.get("images"), item.get("image_offsets") or ()
+    if not isinstance(listed, list | tuple | None):
+        raise EdgespecError(f"`{place}.images` must be a list of images.")
+    images = tuple(parse_image(image, f"{place}.images[{index}]") for index, image in enumerate(listed or ()))
+    if not offsets:
+        return Message.from_parts(message.role, [*images, *message.parts]) if images else message
+    are_numbers = isinstance(offsets, list | tuple) and [type(offset) for offset in offsets] == [int] * len(images)
+    if message.images or not are_numbers or sorted(ends := [0, *offsets, len(message.content)]) != ends:
+        raise EdgespecError(f"`{place}.image_offsets` must give a place in the content for each image, in order.")
+    return replace(message, images=images, image_offsets=tuple(offsets) if any(offsets) else ())
 
 
 def check_other_keys(item: Mapping[Any, object], place: str) -> None:
@@ -87,14 +102,34 @@ def parse_text(value: object, place: str) -> str:
 
 
 def parse_content(content: object, place: str, kinds: Sequence[str] = ("text",)) -> str:
-    """`kinds` are the types of part that hold text."""
-    parts: list[Any] = content if isinstance(content, list) else [{"type": kinds[0], "text": content}]
-    for index, part in enumerate(parts):
-        if isinstance(part, dict) and part.get("type") not in kinds:
-            raise EdgespecError(f"`{place}[{index}]` has the type {part.get('type')!r}. Only text is supported.")
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            raise EdgespecError(f"`{place}` must be a text, or a list of text parts.")
-    return parse_text("\n".join(part["text"] for part in parts), place)  # joined as llama.cpp joins them
+    """Where only text may stand."""
+    return Message.from_parts("", parse_parts(content, place, kinds, {})).content
+
+
+def parse_parts(
+    content: object, place: str, kinds: Sequence[str] = ("text",), readers: ImageReaders = IMAGE_READERS
+) -> list[Part]:
+    """`kinds` are the types of part that hold text. A text, or a Python program's image, may also stand for itself."""
+    malformed = f"`{place}` must be a text, or a list of text parts{' and images' * bool(readers)}."
+
+    def parsed(part: object, at: str) -> Part:
+        if readers and not isinstance(part, JSON_TYPES):
+            return parse_image(part, at)
+        if isinstance(part, Mapping):
+            if isinstance(kind := part.get("type"), str) and kind in readers:
+                return readers[kind](part, at)
+            if kind not in kinds:
+                raise EdgespecError(f"`{at}` has the type {kind!r}. Use {' or '.join([kinds[0], *readers][:2])}.")
+            part = part.get("text")
+        if not isinstance(part, str):
+            raise EdgespecError(malformed)
+        return well_formed(part)
+
+    if isinstance(content, str):
+        return [well_formed(content)]
+    if not isinstance(content, list | tuple):
+        raise EdgespecError(malformed)
+    return [parsed(part, f"{place}[{index}]") for index, part in enumerate(content)]
 
 
 def parse_call(item: object, place: str) -> ToolCall:
@@ -168,8 +203,16 @@ def call_as_json(call: ToolCall) -> dict[str, Any]:
 
 def as_json(message: Message) -> dict[str, Any]:
     """Without the fields that say nothing."""
+    content = list(map(part_as_json, message.parts)) if message.images else message.content
     more = vars(message) | {"tool_calls": list(map(call_as_json, message.tool_calls))}
-    return {"role": message.role, "content": message.content} | {key: value for key, value in more.items() if value}
+    more |= dict.fromkeys(("content", "images", "image_offsets"))
+    return {"role": message.role, "content": content} | {key: value for key, value in more.items() if value}
+
+
+def part_as_json(part: Part) -> dict[str, Any]:
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": part.data_url()}}
+    return {"type": "text", "text": part}
 
 
 def length_of(message: Message) -> int:

@@ -1,6 +1,7 @@
-"""Reads what people hand to a command: text files, piped input, and the names of models."""
+"""Reads what people hand to a command: text files, images, piped input, and the names of models."""
 
 import io
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -9,16 +10,20 @@ from typing import BinaryIO
 
 from edgespec.cli import terminal
 from edgespec.errors import EdgespecError
+from edgespec.image import SUFFIXES, Image
 
 MAX_TEXT_BYTES = 16 << 20
 PIPE = Path("-")
+SNIFFED_BYTES = 1024
 
 
-def read_text(source: BinaryIO, name: str) -> str:
+def read_text(source: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
     """UTF-8, with or without a byte-order mark, and with any line endings."""
-    data = source.read(MAX_TEXT_BYTES + 1)
-    if len(data) > MAX_TEXT_BYTES:
-        raise EdgespecError(f"{name} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB. Give a part of it.")
+    data = source.read(limit + 1)
+    if is_image(data):
+        raise EdgespecError(f"{name} is an image, not text. To ask about it, give it to `edgespec run` with --image.")
+    if len(data) > limit:
+        raise EdgespecError(f"{name} is larger than the limit of {limit >> 20} MiB. Give a part of it.")
     if b"\0" in data:
         raise EdgespecError(f"{name} is not UTF-8 text: it holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
     try:
@@ -28,12 +33,36 @@ def read_text(source: BinaryIO, name: str) -> str:
         raise EdgespecError(f"{name} is not UTF-8 text (line {line}). Save it as UTF-8.") from error
 
 
-def read_text_file(path: Path) -> str:
+def read_text_file(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            return read_text(file, str(path))
+            return read_text(file, str(path), limit)
     except OSError as error:
         raise EdgespecError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from error
+
+
+def is_image(start: bytes) -> bool:
+    """From a file's first bytes. A text may begin as a bitmap does, with BM, but it holds no NUL."""
+    if b"\0" not in start[:SNIFFED_BYTES]:
+        return False
+
+    from edgespec import pixels
+
+    return pixels.is_heic(start) or pixels.format_of(start) is not None
+
+
+def is_image_file(path: Path) -> bool:
+    """By its name, or else by its first bytes."""
+    if (is_named_so := path.suffix.lower() in SUFFIXES) or not os.path.isfile(path):
+        return is_named_so
+    with path.open("rb") as file:
+        return is_image(file.read(SNIFFED_BYTES))
+
+
+def read_image(path: str) -> Image:
+    if re.match("https?://", path):
+        raise EdgespecError(f"{path} is an address, and edgespec fetches no image. Download it, and give the file.")
+    return Image(path)
 
 
 def as_prompt(text: str) -> str:

@@ -22,6 +22,8 @@ RENAMED = each(
         "-no-cnv --no-conversation": "--raw",
         "-md --model-draft --spec-draft-model": "--draft",
         "--gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl": "--draft-gpu-layers",
+        "-mm": "--mmproj",
+        "--no-mmproj-auto": "--no-mmproj",
         "-cram": "--cache-ram",
         "-to --timeout": "--client-timeout",
         "--kv-unified-per-slot": "--ctx-size",
@@ -36,7 +38,7 @@ ESCAPE = "-e", "--escape"
 # They ask for what edgespec does anyway, and take no value.
 DONE_ANYWAY = flags_in("""
     --jinja --no-mmap --no-escape --no-display-prompt -st --single-turn --no-context-shift --show-timings
-    --no-mmproj --no-mmproj-auto --no-mmproj-offload --no-skip-chat-parsing --spec-default
+    --mmproj-auto --no-mmproj-offload --no-skip-chat-parsing --spec-default
     -cb --cont-batching --cache-prompt --metrics --no-slots --no-ui --no-webui -no-ag --no-agent
 """)
 # They are about speed, memory or the log, and cannot change a reply beyond rounding. A notice names them.
@@ -44,7 +46,7 @@ WITHOUT_EFFECT = flags_in("""
     --mlock --swa-full -kvu --kv-unified -no-kvu --no-kv-unified -kvo --kv-offload -nkvo --no-kv-offload
     --repack -nr --no-repack --no-host --op-offload --no-op-offload -cmoe --cpu-moe -cmoed --cpu-moe-draft
     --warmup --no-warmup --check-tensors -bs --backend-sampling -nocb --no-cont-batching --spec-draft-cpu-moe
-    --cache-idle-slots --no-cache-idle-slots --slots --props --ui --webui
+    --cache-idle-slots --no-cache-idle-slots --slots --props --ui --webui --mmproj-offload
     -cnv --conversation -i --interactive -if --interactive-first -mli --multiline-input --simple-io
     --perf --no-perf --no-show-timings --verbose-prompt --display-prompt
     --log-disable --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
@@ -54,6 +56,7 @@ WITHOUT_EFFECT_OF_A_VALUE = flags_in("""
     -C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict --cpu-strict-batch
     --prio --prio-batch --poll --poll-batch --numa -lm --load-mode -lzm --lazy-mode
     -dev --device -sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor
+    -mmdev --mmproj-device --mtmd-batch-max-tokens
     -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn -fit --fit -fitt --fit-target -fitc --fit-ctx
     --keep -dt --defrag-thold -cram --cache-ram --cache-reuse -sps --slot-prompt-similarity
     -ctxcp --ctx-checkpoints --swa-checkpoints -cms --checkpoint-min-step --sleep-idle-seconds --sse-ping-interval
@@ -112,8 +115,12 @@ REMEDIES = each(
         "-cl --cache-list": "`edgespec list` shows the models.",
         "--list-devices": "`edgespec doctor` shows them.",
         "--control-vector --control-vector-scaled --control-vector-layer-range": "Leave it out, or use --lora.",
-        "-mm --mmproj -mmu --mmproj-url --image --audio --video": "edgespec reads only text. Leave it out.",
-        "--embedding --embeddings --rerank --reranking --pooling": "edgespec only generates text. Leave it out.",
+        "--audio --video": "edgespec reads only text and images. Leave it out.",
+        "--image": "Send the image in a request, or give it to `edgespec run`.",
+        "-mmu --mmproj-url": "Give a file with --mmproj, or a repository with -hf, which brings its projector.",
+        "--image-min-tokens": "The projector's own least size is used. Scale a small image up yourself.",
+        "--media-path --media-allow-private-urls": "A request must hold its images, as data URLs. Leave it out.",
+        "--embedding --embeddings --rerank --reranking --pooling": "Use `edgespec embed` or `edgespec serve`.",
         "--api-key-file": "Put one key in the environment, as EDGESPEC_API_KEY.",
         "--ssl-key-file --ssl-cert-file --api-prefix --path": "Put a reverse proxy in front of the server.",
         "--cors-origins --cors-methods --cors-headers --cors-credentials": "Give each origin with --allow-origin.",

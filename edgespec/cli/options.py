@@ -36,6 +36,10 @@ def settings_from(kind: type[Settings], flags: Mapping[str, Any]) -> Settings:
     given = {field.name: text_or_file(flags, field.name) for field in dataclasses.fields(kind) if field.name in flags}
     if "lora" in given:
         given["lora"] = flags["lora"] | flags["lora_scaled"] or None
+    if "mmproj" in given and flags["no_mmproj"]:
+        if given["mmproj"] != "auto":
+            raise SettingsError("--mmproj and --no-mmproj are both given. Leave one of them out.")
+        given["mmproj"] = None
     return kind(**given)
 
 
@@ -62,6 +66,7 @@ def with_flags(error: EdgespecError) -> str:
     flags |= {"temperature": "--temp", "context_size": "--ctx-size", "methods": "--spec", "methods=()": "--spec off"}
     flags |= {name: f"--{name.replace('_', '-')}" for name in ("draft", "reasoning_budget", "chat_template_kwargs")}
     flags |= {"cache_dir_bytes": "--cache-dir-size", "dry_sequence_breakers": "--dry-sequence-breaker"}
+    flags |= {"mmproj=None": "--no-mmproj"}
     return re.sub("`([^` ]+)`", lambda match: flags.get(match[1], match[0]), str(error))
 
 
@@ -182,6 +187,11 @@ loading = group(
                  help="A LoRA adapter in GGUF. Repeatable."),
     click.option("--lora-scaled", multiple=True, metavar="FILE:SCALE", callback=values.parse_scaled,
                  help="One with a scale."),
+    click.option("--mmproj", default="auto", type=click.Path(readable=False), metavar="FILE|auto",
+                 help="The projector, with which a model sees images; auto takes the model's own."),
+    click.option("--no-mmproj", is_flag=True, help="Load no projector, and refuse images."),
+    click.option("--image-max-tokens", type=int, metavar="N", callback=values.none_for(-1),
+                 help="Tokens that an image may take, where that depends on its size.  [default: the model's]"),
     click.option("--chat-template", metavar="JINJA", callback=values.parse_template,
                  help="A template, in place of the model's own."),
     click.option("--chat-template-file", type=TEXT_FILE, callback=values.read_template, help="The same, from a file."),

@@ -17,6 +17,7 @@ EXAMPLES = options.examples(
     "run smollm2:1.7b --draft smollm2:135m",
     'run model.gguf "Why is the sky blue?"',
     "run hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M",
+    'run smolvlm:256m --image photo.jpg "What is this?"',
     'git diff | edgespec run model.gguf "Review this change."',
 )
 NEED_THE_TEMPLATE = {
@@ -34,6 +35,14 @@ NEED_THE_TEMPLATE = {
 @click.option("-p", "--prompt", metavar="TEXT", help="Answer this, and exit.")
 @click.option(
     "-f", "--file", multiple=True, type=options.TEXT_FILE, help="A UTF-8 file, or - for the pipe. Repeatable."
+)
+@click.option(
+    "--image",
+    "images",
+    multiple=True,
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="Show the model this image, before the prompt or the chat's first message. Repeatable.",
 )
 @click.option("-sys", "--system", "--system-prompt", "system_prompt", metavar="TEXT", help="The system prompt.")
 @click.option(
@@ -68,6 +77,9 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     prompt = files.gather_prompt(flags["words"], flags["prompt"], flags["file"], flags["raw"])
     if prompt is None and flags["as_json"]:
         raise SettingsError("--json prints one answer. Give a prompt with -p, -f or a pipe.")
+    images = tuple(map(files.read_image, flag_values.listed(flags["images"])))
+    if prompt is not None and not images and flags["mmproj"] == "auto":  # no image can come, so none need be seen
+        loading = options.settings_from(Loading, flags | {"parallel": 1, "no_mmproj": True, "image_max_tokens": None})
 
     from edgespec.cli import display
     from edgespec.engine.engine_request import EngineRequest
@@ -88,9 +100,12 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
             from edgespec.cli.chat.state import Chat
 
             chat = Chat(engine, Conversation(system), sampling, speculation, flags["raw"], chat_options, wants_inline)
+            for image in images:
+                chat.attach(image, image.name)
             converse(chat, loading.rpc, prefills=not flags["no_idle_prefill"])
             return
-        prepared = engine.prepare(prompt if flags["raw"] else [*system, Message("user", prompt)], chat_options)
+        question = Message("user", prompt, images=images)
+        prepared = engine.prepare(prompt if flags["raw"] else [*system, question], chat_options)
         request = EngineRequest(prepared, sampling, speculation)
         is_inline = wants_inline and display.can_be_inline(prepared, sampling)
         if flags["as_json"]:
@@ -113,6 +128,8 @@ def check_usage(flags: dict[str, Any], sampling: Sampling, speculation: Speculat
     for option, name in NEED_THE_TEMPLATE.items():
         if flags["raw"] and flags[name] is not None:
             raise SettingsError(f"{option} needs the chat template, which --raw turns off. Leave one of them out.")
+    if flags["raw"] and flags["images"]:
+        raise SettingsError("--image needs the chat template, which --raw turns off. Leave one of them out.")
     timed = speculation.draft_length is None and speculation.methods != ()
     if timed and speculation.verify == "rejection" and sampling.seed is not None and sampling.temperature:
         terminal.notify("With --verify rejection, --seed repeats a text only with a fixed --draft-length.")

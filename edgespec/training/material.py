@@ -69,6 +69,8 @@ def write_corpus(
         found = vocabulary.encode(template.render(messages) if template else Rendered(messages[-1].content, None))
         return found if len(found) < limit - 1 else None
 
+    if any(message.images for messages in material.prompts for message in messages):
+        raise EdgespecError("A prompt has an image, and a draft learns only from text. Leave that prompt out.")
     own = [encode(messages, LONGEST_EXAMPLE - REPLY_TOKENS) for messages in dict.fromkeys(map(tuple, material.prompts))]
     if None in own:
         raise EdgespecError(

@@ -72,9 +72,9 @@ def test_version_1_opens(tmp_path):
         (["hi"], r"messages\[0\]` must be an object"),
         ([{"role": ["user"], "content": "a"}], "has the role"),
         ([{"role": "user", "content": None}], "content` must be a text"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url'"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "'input_audio'"),
         ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "tool_calls"),
-        ([{"role": "user", "content": "a", "images": ["aGk="]}], "images` is not supported"),
+        ([{"role": "user", "content": "a", "videos": ["aGk="]}], "videos` is not supported"),
         ([{"role": "assistant", "content": "a", "toolCalls": [{}]}], "Did you mean tool_calls"),
     ],
 )

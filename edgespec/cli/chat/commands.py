@@ -1,13 +1,10 @@
 """The chat's commands."""
 
 import dataclasses
-import os
 import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgespec import settings
@@ -15,11 +12,14 @@ from edgespec.chat.conversation import Conversation
 from edgespec.chat.options import EFFORTS, NO_OPTIONS, ChatOptions
 from edgespec.cli import display, files, flag_values, terminal
 from edgespec.cli.chat import saved
+from edgespec.cli.chat.dropped import path_from
 from edgespec.cli.chat.editor import without_block_quotes
 from edgespec.cli.chat.state import Chat
 from edgespec.cli.flag_values import SWITCHES
 from edgespec.drafters.registry import METHODS
-from edgespec.errors import EdgespecError, PromptTooLongError
+from edgespec.errors import EdgespecError
+from edgespec.image import Image
+from edgespec.message import Message
 
 KEYS = """\
 Enter sends. Alt-Enter, or \\ and Enter, begins a new line; \"\"\" encloses several.
@@ -53,16 +53,6 @@ class Command(NamedTuple):
     usage: str  # of its argument; empty if it takes none
     purpose: str
     words: Sequence[str] | None = ()  # that complete its argument; None for a path
-
-
-def path_from(text: str) -> Path:
-    """As it is typed, or quoted, as a terminal does with a file that is dropped on it."""
-    with suppress(ValueError):
-        if not os.path.exists(text) and re.match(r"""['"]|.*\\ """, text) and len(words := shlex.split(text)) == 1:
-            text = words[0]
-    if "\0" in text:
-        raise EdgespecError("A path cannot hold a NUL character. Type it again.")
-    return Path(os.path.expanduser(text))
 
 
 def show_help(chat: Chat, _: str) -> None:
@@ -105,8 +95,8 @@ def system(chat: Chat, text: str) -> None:
     if chat.raw:
         raise EdgespecError("A system prompt needs the chat template, which --raw turns off.")
     if text:
-        chat.conversation.system = None if text == "none" else text
-    shown = chat.conversation.system
+        chat.conversation.system = None if text == "none" else Message("system", text)
+    shown = None if chat.conversation.system is None else saved.text_of(chat.conversation.system)
     terminal.tell("There is no system prompt but the template's own." if shown is None else f"System prompt: {shown}")
 
 
@@ -157,17 +147,12 @@ def think(chat: Chat, text: str) -> None:
 def attach(chat: Chat, argument: str) -> None:
     if not argument:
         raise EdgespecError("Give the file's path, as in /file notes.txt")
-    path = path_from(argument)
+    if files.is_image_file(path := path_from(argument)):
+        return chat.attach(Image(path), str(path))
     if not (text := files.as_prompt(files.read_text_file(path))):
         raise EdgespecError(f"{path} is empty. Give another file.")
     quoted = text if chat.raw else files.quoted(path.name, text)
-    try:
-        opening = chat.conversation.window(len(chat.conversation.turns))
-        chat.encode([*opening, chat.question(quoted)])
-    except PromptTooLongError as error:
-        raise EdgespecError(f"{path} does not fit. {error}") from error
-    chat.attached.append(quoted)
-    terminal.tell(f"{path.name} ({display.counted(text.count(chr(10)) + 1, 'line')}) goes with your next message.")
+    chat.attach(quoted, str(path), display.counted(text.count("\n") + 1, "line"))
 
 
 def save(chat: Chat, argument: str) -> None:
@@ -183,12 +168,15 @@ def save(chat: Chat, argument: str) -> None:
 def load(chat: Chat, argument: str) -> None:
     path = saved.find(path_from(argument)) if argument else saved.latest()
     messages = saved.messages_in(stored := saved.read(path), path)
+    if any(message.images for message in messages) and not chat.sees:
+        raise EdgespecError(f"{path} has images. Load it with a model that sees them, and without --raw.")
     chat.sampling, chat_options = saved.settings_in(stored, path, chat.sampling, chat.options)
     chat.conversation, chat.options = Conversation(messages), NO_OPTIONS if chat.raw else chat_options
     chat.replaceable = {path.absolute()}
     terminal.tell(f"Loaded {display.counted(len(messages), 'message')} from {path}")
     for message in chat.conversation.turns[-2:]:
-        terminal.tell(f"{message.role}: {message.content[:300]}{'…' * (len(message.content) > 300)}")
+        text = saved.text_of(message)
+        terminal.tell(f"{message.role}: {text[:300]}{'…' * (len(text) > 300)}")
     if messages and messages[-1].role == "user":
         terminal.tell("/retry answers the last message.")
 
@@ -254,7 +242,7 @@ COMMANDS = {
     "/system": Command(system, "[TEXT|none]", "Show or set the system prompt.", ["none"]),
     "/set": Command(change_setting, "[NAME [VALUE]]", "Show or set sampling, as in /set temp 0.2", list(SETTINGS)),
     "/think": Command(think, "[on|off|EFFORT|N]", "Switch reasoning, or limit it.", [*SWITCHES, *EFFORTS]),
-    "/file": Command(attach, "PATH", "Send a text file with the next message.", None),
+    "/file": Command(attach, "PATH", "Send a text file or an image with the next message.", None),
     "/save": Command(save, "[NAME|PATH]", "Save the chat as JSON.", None),
     "/load": Command(load, "[NAME|PATH]", "Load a saved chat.", None),
     "/stats": Command(stats, "", "Show the context and the last reply's figures."),
@@ -266,4 +254,5 @@ COMMANDS = {
     ),
     "/exit": Command(leave, "", "Leave."),
 }
-ALIASES = {"/?": "/help", "/bye": "/exit", "/quit": "/exit", "/regen": "/retry", "/read": "/file"}  # other programs'
+# As other programs name them.
+ALIASES = {"/?": "/help", "/bye": "/exit", "/quit": "/exit", "/regen": "/retry", "/read": "/file", "/image": "/file"}

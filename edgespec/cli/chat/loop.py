@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from edgespec import EdgespecError, Message, PromptTooLongError
+from edgespec import EdgespecError, Image, Message, PromptTooLongError
 from edgespec.cli import aborts, options, terminal
-from edgespec.cli.chat import saved
+from edgespec.cli.chat import dropped, saved
 from edgespec.cli.chat.commands import ALIASES, COMMANDS
 from edgespec.cli.chat.editor import editor, without_block_quotes
 from edgespec.cli.chat.prefill import Prefiller
@@ -42,7 +42,7 @@ def rescue(chat: Chat, problem: str) -> None:
         saved.save(path := saved.new_path(), messages, saved.settings_of(chat.sampling, chat.options))
     except (EdgespecError, OSError) as error:
         terminal.complain(f"The chat could not be saved, so here it is. {error}")
-        terminal.tell("\n".join(f"{message.role}: {message.content}" for message in messages), "")
+        terminal.tell("\n".join(f"{message.role}: {saved.text_of(message)}" for message in messages), "")
     else:
         terminal.tell(f"The chat is saved in {path}", "")
         terminal.tell("To go on, start it again and type /load. Then /retry answers the last message again.", "")
@@ -66,9 +66,7 @@ def take_line(chat: Chat, read: Callable[[], str]) -> None:
 def obey(chat: Chat, line: str) -> None:
     # A message may begin with a path, such as /etc/hosts, or with a comment.
     if not (match := re.fullmatch(r"\s*(/[a-zA-Z?]+)(?:\s+(.*?))?", line.rstrip(), re.DOTALL)):
-        if (text := without_block_quotes(line)).strip():
-            chat.ask(text)
-        return
+        return send(chat, line)
     name, argument = ALIASES.get(match[1].lower(), match[1].lower()), without_block_quotes(match[2] or "")
     if name not in COMMANDS:
         guess = "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(name, COMMANDS, 1))
@@ -76,3 +74,17 @@ def obey(chat: Chat, line: str) -> None:
     if argument and not COMMANDS[name].usage:
         raise EdgespecError(f"{name} takes nothing after it.")
     COMMANDS[name].run(chat, argument)
+
+
+def send(chat: Chat, line: str) -> None:
+    """Images that come without any text wait for it. In block quotes, a path is only text."""
+    if not (text := without_block_quotes(line)).strip():
+        return
+    parts = chat.parts_of(line) if text == line else [text]
+    if text == line and (missing := dropped.missing_image(parts)) and chat.sees:
+        terminal.notify(f"There is no image at {missing}, so the model gets only those words.")
+    images = [part for part in parts if isinstance(part, Image)]
+    if len(images) < len(parts):
+        return chat.ask(*parts)
+    for image in images:
+        chat.attach(image, image.name)

@@ -39,7 +39,7 @@ def next_turn(chat: Chat, typed: str) -> NextTurn:
     def prompt_with(rest: str) -> Prompt:
         if (conversation := chat.conversation.copy()).lacks_reply:
             conversation.take_back()
-        return prompt_of(conversation, chat.question(typed + rest))
+        return prompt_of(conversation, chat.question(chat.parts_of(typed + rest)))
 
     def retry() -> Sequence[int]:
         turn = (conversation := chat.conversation.copy()).take_back()

@@ -1,4 +1,7 @@
-"""Saved chats: {"version": 1, "messages": [...], "settings": {...}}, with the messages in OpenAI's form."""
+"""Saved chats: {"version": 1, "messages": [...], "settings": {...}}, with the messages in OpenAI's form.
+
+A chat that has images has version 2, and holds them as data URLs.
+"""
 
 import json
 import os
@@ -18,7 +21,8 @@ from edgespec.message import Message
 from edgespec.settings import Sampling
 from edgespec.store.catalog import home
 
-VERSION = 1
+TEXT_VERSION, IMAGES_VERSION = 1, 2
+MAX_BYTES = 256 << 20
 # A chat cannot change these.
 NOT_SAVED = ("logit_bias", "logprobs", "json_schema", "grammar", "ignore_eos", "min_tokens")
 REASONING = ("reasoning", "reasoning_effort", "reasoning_budget")
@@ -65,13 +69,17 @@ def settings_of(sampling: Sampling, options: ChatOptions) -> dict[str, Any]:
     return sampled | {name: getattr(options, name) for name in REASONING}
 
 
+def text_of(message: Message) -> str:
+    """For showing it again."""
+    return " ".join(part if isinstance(part, str) else "[image]" for part in message.parts)
+
+
 def save(path: Path, messages: Sequence[Message], settings: dict[str, Any] | None = None) -> None:
-    chat = {"version": VERSION, "messages": list(map(as_json, messages))} | ({"settings": settings} if settings else {})
+    version = IMAGES_VERSION if any(message.images for message in messages) else TEXT_VERSION
+    chat = {"version": version, "messages": list(map(as_json, messages))} | ({"settings": settings} if settings else {})
     data = (json.dumps(chat, ensure_ascii=False, indent=2) + "\n").encode()
-    if len(data) > files.MAX_TEXT_BYTES:
-        raise EdgespecError(
-            f"The chat is larger than the {files.MAX_TEXT_BYTES >> 20} MiB that /load reads. /undo some."
-        )
+    if len(data) > MAX_BYTES:
+        raise EdgespecError(f"The chat is larger than the {MAX_BYTES >> 20} MiB that /load reads. /undo some.")
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise EdgespecError(f"{path} is not a file. Give a path such as chat.json.")
@@ -86,14 +94,15 @@ def save(path: Path, messages: Sequence[Message], settings: dict[str, Any] | Non
 
 def read(path: Path) -> object:
     try:
-        chat = json.loads(files.read_text_file(path))
+        chat = json.loads(files.read_text_file(path, MAX_BYTES))
     except (ValueError, RecursionError) as error:
         raise EdgespecError(
             f"{path} is not JSON: {error}. Give a chat that /save wrote, or a list of messages."
         ) from error
-    if isinstance(chat, dict) and chat.get("version", VERSION) != VERSION:
+    if isinstance(chat, dict) and chat.get("version", TEXT_VERSION) not in (TEXT_VERSION, IMAGES_VERSION):
         raise EdgespecError(
-            f"{path} has version {chat['version']!r}, not the number {VERSION}. If a newer edgespec wrote it, upgrade."
+            f"{path} has version {chat['version']!r}, not the number {TEXT_VERSION} or {IMAGES_VERSION}. "
+            "If a newer edgespec wrote it, upgrade."
         )
     return chat
 

@@ -1,5 +1,6 @@
 """A chat's state, and the taking of one turn."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,10 +10,13 @@ from edgespec import ChatOptions, Message, Reply, Sampling, Speculation
 from edgespec.chat.conversation import Conversation
 from edgespec.chat.prompt import Prompt
 from edgespec.cli import display, terminal
+from edgespec.cli.chat import dropped
 from edgespec.cli.display import Display
 from edgespec.engine.core import EngineCore
 from edgespec.engine.engine_request import EngineRequest
-from edgespec.errors import PromptTooLongError
+from edgespec.errors import EdgespecError, PromptTooLongError
+from edgespec.image import Image
+from edgespec.message import Part
 
 REPLY_SHARE = 0.125  # of the context, that is free when a reply starts. A longer one makes more room as it goes
 
@@ -38,7 +42,7 @@ class Chat:
     options: ChatOptions
     wants_inline: bool  # reasoning is shown with its marks, as the model wrote it
     by_source: bool = False  # colour each token by where it came from
-    attached: list[str] = field(default_factory=list)  # files, which go with the next message
+    attached: list[Part] = field(default_factory=list)  # files, which go with the next message
     asked_with_files: Message | None = None
     replaced: list[Message] = field(default_factory=list)  # the reply that /retry is making again
     replaceable: set[Path] = field(default_factory=set)  # files that /save may write over
@@ -46,27 +50,57 @@ class Chat:
     last_reply: Reply | None = None
 
     @property
+    def sees(self) -> bool:
+        return self.engine.sees and not self.raw
+
+    @property
     def reply_room(self) -> int:
         """Tokens of the context that are free when a reply starts."""
         return min(int(REPLY_SHARE * self.engine.context_size), self.sampling.max_tokens or 1 << 30)
 
-    def question(self, text: str) -> Message:
-        return Message("user", "\n\n".join([*self.attached, text]))
+    def question(self, parts: Sequence[Part]) -> Message:
+        """After the attached files, with an empty line between two texts."""
+        joined: list[Part] = []
+        for is_text, row in itertools.groupby([*self.attached, *parts], lambda part: isinstance(part, str)):
+            joined += ["\n\n".join(map(str, row))] if is_text else row
+        return Message.from_parts("user", joined)
+
+    def parts_of(self, typed: str) -> list[Part]:
+        """With an image in place of each one's path."""
+        parts = dropped.split_at_images(typed)
+        if (path := next((part for part in parts if isinstance(part, Path)), None)) and not self.sees:
+            raise EdgespecError(
+                f"{path.name} is an image, and {'--raw takes' if self.raw else 'this model sees'} none. "
+                'To send its path as text, enclose the message in """.'
+            )
+        return [Image(part) if isinstance(part, Path) else part for part in parts]
+
+    def attach(self, part: Part, name: str, size: str = "") -> None:
+        """Refuses what could not be sent."""
+        try:
+            self.encode([*self.conversation.window(len(self.conversation.turns)), self.question([part])])
+        except PromptTooLongError as error:
+            raise EdgespecError(f"{name} does not fit. {error}") from error
+        self.attached.append(part)
+        size = "{} x {} pixels".format(*part.size) if isinstance(part, Image) else size
+        terminal.tell(f"{Path(name).name} ({size}) goes with your next message.")
 
     def encode(self, messages: Sequence[Message]) -> Prompt:
+        if self.raw and any(message.images for message in messages):
+            raise EdgespecError("An image needs the chat template, which --raw turns off.")
         prompt = "".join(message.content for message in messages) if self.raw else messages
         return self.engine.prepare(prompt, self.options)
 
     def check(self, speculation: Speculation) -> None:
         self.engine.check(self.sampling, speculation)
 
-    def ask(self, text: str) -> None:
+    def ask(self, *parts: Part) -> None:
         if self.conversation.lacks_reply:
             had_files = self.conversation.take_back()[0] is self.asked_with_files
             also = ", with its files; /file attaches them again" * had_files
             terminal.tell(f"The last message had no reply, and is left out{also}.")
-        question = self.question(text)
-        self.asked_with_files = question if self.attached else None
+        question = self.question(parts)
+        self.asked_with_files = question if self.attached or question.images else None
         self.attached.clear()
         self.reply_to(question)
 
@@ -97,12 +131,12 @@ class Chat:
     def _prompt(self, reply_tokens: int) -> Prompt:
         conversation, before = self.conversation, len(self.conversation.questions(self.conversation.start))
         prompt = conversation.prompt(self.encode, self.engine.context_size, reply_tokens)
-        if dropped := before - len(conversation.questions(conversation.start)):
+        if unseen := before - len(conversation.questions(conversation.start)):
             if self.answer:
                 self.answer.display.make_way()
             kept = "The system prompt stays, and " if conversation.system is not None else ""
             terminal.notify(
-                f"The context is full, so the model no longer sees the oldest {display.counted(dropped, 'turn')}. "
+                f"The context is full, so the model no longer sees the oldest {display.counted(unseen, 'turn')}. "
                 f"{kept}/save still writes every turn."
             )
         return prompt

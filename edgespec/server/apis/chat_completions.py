@@ -26,7 +26,8 @@ REASONING_KEYS = (
     "reasoning_details",
     "thinking_blocks",
 )
-MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "refusal", *REASONING_KEYS, *PREFILL_KEYS)
+PASSED_KEYS = ("role", "content", "images", "name", "tool_calls", "tool_call_id")
+MESSAGE_KEYS = (*PASSED_KEYS, "refusal", *REASONING_KEYS, *PREFILL_KEYS)
 # What clients keep of a reply beside its text, or say again of a result.
 RECORD_KEYS = (
     *("parsed", "model", "usage", "timings", "finish_reason", "logprobs", "done", "tool_name", "type", "weight"),
@@ -55,6 +56,8 @@ class Thinking(Fields):
 
 
 class ChatBody(ConversationBody):
+    may_hold_images = ("messages",)
+
     messages: Annotated[list[Any], Field(min_length=1)]
     n: Choices | None = None
     logprobs: bool | None = None
@@ -138,7 +141,7 @@ def in_openais_form(item: object, place: str) -> object:
     for index, call in enumerate(item["tool_calls"] if isinstance(item.get("tool_calls"), list) else ()):
         check_keys(call, at := f"{place}.tool_calls[{index}]", CALL_KEYS)
         check_keys(call.get("function") if isinstance(call, dict) else None, f"{at}.function", CALL_KEYS)
-    message = {key: item[key] for key in ("role", "content", "name", "tool_calls", "tool_call_id") if key in item}
+    message = {key: item[key] for key in PASSED_KEYS if key in item}
     if item.get("role") == "assistant" and isinstance(parts := item.get("content"), list):
         message["content"] = [refusal_as_text(part) for part in parts if not is_thinking(part)]
         message["reasoning_content"] = text_of_thoughts(list(filter(is_thinking, parts)))

@@ -77,7 +77,8 @@ class ClearToolUses(Edit):
 
         def cleared(message: Message) -> Message:
             if message.role == "tool":
-                return replace(message, content=CLEARED) if message.tool_call_id in old else message
+                is_old = message.tool_call_id in old
+                return replace(message, content=CLEARED, images=(), image_offsets=()) if is_old else message
             calls = (
                 replace(c, arguments="{}") if c.id in old and (self.clear_tool_inputs is True or c.name in named) else c
                 for c in message.tool_calls

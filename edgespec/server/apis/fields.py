@@ -8,6 +8,8 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from pydantic_core import from_json
 
+from edgespec.chat.image_parts import MARKINGS
+from edgespec.server.apis.body_limits import check_beside_base64, check_fields
 from edgespec.server.apis.other_fields import IDLE, SPELLINGS, is_idle
 from edgespec.server.errors import ApiError
 
@@ -15,11 +17,6 @@ LONGEST_NAME = 64  # characters of an unknown key that an error repeats
 EMPTY: tuple[object, ...] = (None, "", [], {})
 # An escaped backslash or a whole pair, which stay; or else half of a pair.
 SURROGATES = re.compile(rb"(\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
-# Keys that clients add to any message, part or tool, and that no model would be shown.
-MARKINGS = frozenset({
-    "id", "index", "status", "metadata", "timestamp", "created_at", "cache_control", "prompt_cache_breakpoint",
-    "provider_specific_fields", "providerOptions", "extra_content", "annotations",
-})  # fmt: skip
 
 
 def whole(value: object) -> object:
@@ -37,6 +34,7 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
     harmless: ClassVar[Collection[str]] = ()  # further keys, which cannot change the answer
+    may_hold_images: ClassVar[Collection[str]] = ()  # the fields that may be larger than a body of text
 
     _whole = field_validator("*", mode="before")(whole)
 
@@ -85,6 +83,7 @@ def check_text_parts(content: object, place: str) -> None:
 
 def read_json(data: bytes) -> dict[str, Any]:
     """A client that cuts a text in UTF-16 may leave half an emoji, which becomes U+FFFD."""
+    check_beside_base64(data)
     data = data.removeprefix(b"\xef\xbb\xbf")
     if b"\\ud" in data or b"\\uD" in data:
         data = SURROGATES.sub(lambda match: match[1] or rb"\ufffd", data)
@@ -129,4 +128,5 @@ def validated(kind: type[SomeFields], given: object, place: str = "") -> SomeFie
 
 
 def parse(kind: type[SomeFields], data: bytes) -> SomeFields:
-    return validated(kind, respelled(read_json(data), kind.names()))
+    check_fields(given := read_json(data), len(data), kind.may_hold_images)
+    return validated(kind, respelled(given, kind.names()))

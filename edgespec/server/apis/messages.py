@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
@@ -8,11 +9,13 @@ from pydantic import Field
 
 from edgespec import ChatOptions, EdgespecError, Message, Sampling, ToolCall
 from edgespec.cancellation import check_cancelled
-from edgespec.chat.messages import parse_arguments, parse_content, parse_text, with_results_matched
+from edgespec.chat.messages import parse_arguments, parse_content, parse_parts, parse_text, with_results_matched
 from edgespec.chat.prompt import Prompt
+from edgespec.message import Part
 from edgespec.server.apis.chat_body import ConversationBody
 from edgespec.server.apis.context_edits import ContextManagement
 from edgespec.server.apis.fields import Fields, check_keys, check_text_parts, validated
+from edgespec.server.apis.image_parts import read_image_block
 from edgespec.server.apis.messages_shape import MessagesShape, thoughts_in
 from edgespec.server.apis.offered_tools import OfferedTools
 from edgespec.server.apis.sampling_fields import stops_of
@@ -21,12 +24,13 @@ from edgespec.server.service import Service
 
 BILLING = "x-anthropic-billing-header:"  # begins a block of the system prompt that changes with every request
 BLOCKS = {
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
     "system": ("text",),
 }
 BLOCK_KEYS = {
     "text": ("text", "citations", "parsed_output"),
+    "image": ("source", "transformations"),
     "thinking": ("thinking", "signature"),
     "redacted_thinking": ("data",),
     "tool_use": ("name", "input", "caller", "partial_json"),
@@ -65,6 +69,7 @@ class OutputConfig(TurnConfig):
 
 class MessagesBody(ConversationBody):
     shape_type = MessagesShape
+    may_hold_images = ("messages",)
 
     messages: Annotated[list[Any], Field(min_length=1)]
     system: Any = None
@@ -165,14 +170,16 @@ def messages_of(item: object, place: str, is_past: bool) -> Iterator[tuple[Messa
     blocks = item.get("content")
     if not isinstance(blocks, list):
         blocks = [{"type": "text", "text": parse_text(blocks, f"{place}.content")}]
-    texts, thoughts, calls, has_results = [], [], [], False
+    parts, thoughts, calls, has_results = list[Part](), [], [], False
     for index, block in enumerate(blocks):
         at, kind = f"{place}.content[{index}]", block.get("type") if isinstance(block, dict) else None
         if kind not in BLOCKS[role]:
             raise EdgespecError(f"`{at}` has the type {kind!r}. For the {role}, use {' or '.join(BLOCKS[role])}.")
         check_keys(block, at, ("type", *BLOCK_KEYS[kind]))
         if kind == "text":
-            texts.append(parse_text(block.get("text"), f"{at}.text"))
+            parts.append(parse_text(block.get("text"), f"{at}.text"))
+        elif kind == "image":
+            parts.append(read_image_block(block, at))
         elif kind == "thinking":
             thoughts.append(parse_text(block.get("thinking"), f"{at}.thinking") or thoughts_in(block.get("signature")))
         elif kind == "tool_use":
@@ -182,8 +189,9 @@ def messages_of(item: object, place: str, is_past: bool) -> Iterator[tuple[Messa
         elif kind == "tool_result":
             has_results = True
             yield result_of(block, at), f"{at}.tool_use_id"
-    if texts or not has_results:
-        yield Message(role, "\n".join(texts), reasoning_content="\n".join(thoughts), tool_calls=tuple(calls)), place
+    if parts or not has_results:
+        message = Message.from_parts(role, parts)
+        yield replace(message, reasoning_content="\n".join(thoughts), tool_calls=tuple(calls)), place
 
 
 def as_text(part: object) -> object:
@@ -201,6 +209,9 @@ def result_of(block: Json, place: str) -> Message:
         raise EdgespecError(f"`{place}.status` must be completed or failed. Send a result when its call has ended.")
     content = block.get("content") or ""
     check_text_parts(content, f"{place}.content")
-    text = parse_content(list(map(as_text, content)) if isinstance(content, list) else content, f"{place}.content")
-    text = f"Error: {text}" if block.get("is_error") or block.get("status") == "failed" else text
-    return Message("tool", text, tool_call_id=parse_text(block.get("tool_use_id") or None, f"{place}.tool_use_id"))
+    content = list(map(as_text, content)) if isinstance(content, list) else content
+    parts = parse_parts(content, f"{place}.content", readers={"image": read_image_block})
+    if block.get("is_error") or block.get("status") == "failed":
+        parts[:1] = [f"Error: {parts[0]}"] if isinstance(parts[0], str) else ["Error: ", parts[0]]
+    id = parse_text(block.get("tool_use_id") or None, f"{place}.tool_use_id")
+    return replace(Message.from_parts("tool", parts), tool_call_id=id)

@@ -51,6 +51,7 @@ class CacheOptions(Fields):
 
 class ResponsesBody(ConversationBody):
     shape_type = ResponsesShape
+    may_hold_images = ("input",)
 
     input: Any = None
     instructions: str | None = None
@@ -153,11 +154,7 @@ def delete(service: Service, id: str, query: Mapping[str, str]) -> Json:
 
 
 def input_items(service: Service, id: str, query: Mapping[str, str]) -> Json:
-    items, limit, order = (
-        json.loads(stored(service, id).input),
-        query.get("limit", str(PAGE)),
-        query.get("order", "desc"),
-    )
+    items, limit, order = stored(service, id).input_items(), query.get("limit", str(PAGE)), query.get("order", "desc")
     if limit not in map(str, range(1, LONGEST_PAGE + 1)) or order not in ("asc", "desc"):
         raise ApiError(400, f"limit must be from 1 to {LONGEST_PAGE}, and order must be asc or desc.")
     items = items if order == "asc" else items[::-1]

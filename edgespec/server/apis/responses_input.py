@@ -3,13 +3,15 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from edgespec import EdgespecError, Message, ToolCall
 from edgespec.cancellation import check_cancelled
 from edgespec.chat.history import joined
-from edgespec.chat.messages import ROLES, parse_arguments, parse_content, parse_text, with_results_matched
+from edgespec.chat.messages import ROLES, parse_arguments, parse_parts, parse_text, with_results_matched
 from edgespec.server.apis.fields import check_keys, check_text_parts
+from edgespec.server.apis.image_parts import read_input_image
 from edgespec.server.apis.offered_tools import flat_name
 from edgespec.server.apis.shape import Json, new_id
 from edgespec.server.errors import ApiError
@@ -43,7 +45,7 @@ def items_of(given: object, previous_id: str | None, store: StoredResponses) -> 
     written = [json.loads(item) for item in stored.written.values()]
     # A stream has shown the call that it cut off, and its client may answer that.
     written = [item for item in written if not is_cut_call(item) or item["call_id"] in answered]
-    return [(item, "previous_response_id") for item in json.loads(stored.input) + written] + own
+    return [(item, "previous_response_id") for item in stored.input_items() + written] + own
 
 
 def is_cut_call(item: Json) -> bool:
@@ -86,9 +88,10 @@ def message_of(item: Json, place: str) -> Message | None:
     def text(key: str) -> str:
         return parse_text(item.get(key) or None, f"{place}.{key}")
 
-    def content(key: str, kinds: Sequence[str], default: str | None = None) -> str:
+    def said(role: str, key: str, kinds: Sequence[str] = TEXT_PARTS, default: str | None = None) -> Message:
         check_text_parts(given := default if item.get(key) is None else item[key], f"{place}.{key}")
-        return parse_content(given, f"{place}.{key}", kinds)
+        readers = {} if role == "assistant" else {"input_image": read_input_image}
+        return Message.from_parts(role, parse_parts(given, f"{place}.{key}", kinds, readers))
 
     def call(arguments: object) -> Message:
         name = flat_name(text("name"), text("namespace") if item.get("namespace") else None)
@@ -103,14 +106,14 @@ def message_of(item: Json, place: str) -> Message | None:
         case "message":
             if (role := text("role")) not in ROLES or role == "tool":
                 raise EdgespecError(f"`{place}.role` is {role!r}. Use user, assistant, system or developer.")
-            return Message(ROLES[role], content("content", TEXT_PARTS))
+            return said(ROLES[role], "content")
         case "reasoning":
             key, kinds = "content" if item.get("content") else "summary", ("reasoning_text", "summary_text", "text")
-            return Message("assistant", "", reasoning_content=content(key, kinds, ""))
+            return Message("assistant", "", reasoning_content=said("assistant", key, kinds, "").content)
         case "function_call":
             return call(item.get("arguments"))
         case "custom_tool_call":
             return call({"input": parse_text(item.get("input"), f"{place}.input")})
         case "function_call_output" | "custom_tool_call_output":
-            return Message("tool", content("output", TEXT_PARTS, ""), tool_call_id=text("call_id"))
+            return replace(said("tool", "output", default=""), tool_call_id=text("call_id"))
     return None

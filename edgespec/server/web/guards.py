@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from edgespec.server.apis.body import MAX_BODY_BYTES
+from edgespec.server.apis.body_limits import limit_for, too_large
 from edgespec.server.errors import ApiError
 
 
@@ -68,13 +68,13 @@ class Guard:
 
 async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
     """`hold` is told the size of each part, and may refuse it."""
-    too_large = ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+    limit = limit_for(request.scope["path"])
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large(limit)
     body = bytearray()
     async for part in request.stream():
-        if len(body) + len(part) > MAX_BODY_BYTES:
-            raise too_large
+        if len(body) + len(part) > limit:
+            raise too_large(limit)
         hold(len(part))
         body += part
     return bytes(body)
