@@ -66,7 +66,7 @@ def with_flags(error: EdgespecError) -> str:
     flags |= {"temperature": "--temp", "context_size": "--ctx-size", "methods": "--spec", "methods=()": "--spec off"}
     flags |= {name: f"--{name.replace('_', '-')}" for name in ("draft", "reasoning_budget", "chat_template_kwargs")}
     flags |= {"cache_dir_bytes": "--cache-dir-size", "dry_sequence_breakers": "--dry-sequence-breaker"}
-    flags |= {"mmproj=None": "--no-mmproj"}
+    flags |= {name: f"--{name}" for name in ("pooling", "truncate", "dimensions")} | {"mmproj=None": "--no-mmproj"}
     return re.sub("`([^` ]+)`", lambda match: flags.get(match[1], match[0]), str(error))
 
 

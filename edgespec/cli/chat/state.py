@@ -1,6 +1,5 @@
 """A chat's state, and the taking of one turn."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,8 +60,11 @@ class Chat:
     def question(self, parts: Sequence[Part]) -> Message:
         """After the attached files, with an empty line between two texts."""
         joined: list[Part] = []
-        for is_text, row in itertools.groupby([*self.attached, *parts], lambda part: isinstance(part, str)):
-            joined += ["\n\n".join(map(str, row))] if is_text else row
+        for part in (*self.attached, *parts):
+            if joined and isinstance(last := joined[-1], str) and isinstance(part, str):
+                joined[-1] = f"{last}\n\n{part}"
+            else:
+                joined.append(part)
         return Message.from_parts("user", joined)
 
     def parts_of(self, typed: str) -> list[Part]:
