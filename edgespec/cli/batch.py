@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from edgespec import EdgespecError, Loading
-from edgespec.cli import opening, options, terminal
+from edgespec.cli import embedding_models, opening, options, terminal
 
 
 @click.command(epilog=options.examples("batch smollm2:1.7b -i requests.jsonl -o replies.jsonl"))
@@ -30,6 +30,8 @@ from edgespec.cli import opening, options, terminal
 @options.reasoning
 @options.reasoning_format
 @options.generation
+@embedding_models.pooling
+@embedding_models.truncate
 @options.verbose
 def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     """Answer a file of requests in the format of OpenAI's Batch API.
@@ -43,8 +45,10 @@ def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
     loading, settings = options.settings_from(Loading, flags), opening.request_settings(flags)
 
     from edgespec.server.batch import authors
+    from edgespec.server.batch.encoder import EncodingBatch
     from edgespec.server.batch.files import BatchFiles
     from edgespec.server.batch.runner import Batch
+    from edgespec.server.service import Service
     from edgespec.store.digests import WeightFiles
 
     with closing(BatchFiles(flags["requests"], flags["replies"])) as files:
@@ -60,13 +64,19 @@ def batch(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             terminal.tell(f"{lines} tried again.")
         try:
             if files.answered < files.total:
-                with (
-                    opening.open_service(spec, flags, settings) as service,
-                    terminal.progress_bars(logged=True) as progress,
-                ):
+                encodes = embedding_models.is_asked_for(spec, flags)
+                opened = (
+                    embedding_models.open_service(spec, flags)
+                    if encodes
+                    else opening.open_service(spec, flags, settings)
+                )
+                with opened as service, terminal.progress_bars(logged=True) as progress:
                     if weights.have_changed():  # the replies would get another model's digest
                         raise EdgespecError(f"A file of {spec.label} changed while it loaded. Run the command again.")
-                    Batch(service, files, author.digest, progress).run()
+                    if isinstance(service, Service):
+                        Batch(service, files, author.digest, progress).run()
+                    else:
+                        EncodingBatch(service, files, author.digest, progress).run()
         finally:
             files.remove_replaced_errors()
         errors = f", {files.failed:,} of them with an error" * bool(files.failed)

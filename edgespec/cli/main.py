@@ -13,6 +13,7 @@ from edgespec.cli.batch import batch
 from edgespec.cli.bench import bench
 from edgespec.cli.check import check
 from edgespec.cli.doctor import doctor
+from edgespec.cli.embed import embed
 from edgespec.cli.inspection import inspect
 from edgespec.cli.make_draft import make_draft
 from edgespec.cli.models import list_models, pull, remove
@@ -29,6 +30,7 @@ from edgespec.errors import EdgespecError, SettingsError
     commands=[
         run,
         serve,
+        embed,
         batch,
         pull,
         list_models,

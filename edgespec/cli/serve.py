@@ -3,12 +3,13 @@
 import dataclasses
 import ipaddress
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 import click
 
 from edgespec import EdgespecError, Loading, SettingsError
-from edgespec.cli import flag_values, opening, options, terminal
+from edgespec.cli import embedding_models, flag_values, opening, options, terminal
 from edgespec.settings import check_range
 
 CACHE_RAM = 1024  # MiB, and at most half the memory that the models leave
@@ -57,10 +58,15 @@ MAX_QUEUE = 512
 @options.reasoning
 @options.reasoning_format
 @options.generation
+@embedding_models.pooling
+@embedding_models.truncate
+@click.option("--embeddings", "--embedding", "embeds", is_flag=True, hidden=True)  # llama-server needs these two
+@click.option("--reranking", "--rerank", "reranks", is_flag=True, hidden=True)
 @options.verbose
 def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     """Serve MODEL with the APIs of OpenAI, Anthropic and llama-server.
 
+    An embedding model answers /v1/embeddings, and a reranker /v1/rerank.
     The flags for sampling and reasoning say what a request gets where it does not say otherwise.
     llama-server's flags, such as -m, -hf and -ctk, are taken too.
     """
@@ -74,14 +80,14 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
         if value is not None and not (value and value.isascii() and value.isprintable() and value == value.strip()):
             raise SettingsError(f"{option} must be ASCII text, not empty and with no space around it.")
     try:
-        from edgespec.server.web import app, guards, jobs, listening, metrics
+        from edgespec.server.web import app, encoding, guards, jobs, listening, metrics, open_requests
     except ModuleNotFoundError as error:
         raise EdgespecError(
             "The server needs its extra. Install it: pip install fastapi uvicorn llguidance prometheus-client"
         ) from error
 
     listening.allow_connections(flags["max_queue"])
-    with listening.listen(flags["host"], flags["port"]) as socket:
+    with listening.listen(flags["host"], flags["port"]) as socket, ExitStack() as model:
         address, port = socket.getsockname()[:2]
         exposed = not ipaddress.ip_address(address).is_loopback
         if exposed and not flags["api_key"]:
@@ -89,10 +95,18 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
         origins = tuple(origin.rstrip("/") for origin in flags["origins"])
         access = guards.Access(flags["api_key"], (flags["host"], *flags["hosts"]), origins, exposed)
         spec = opening.find_spec(flags["model"], flags["draft"], loading, settings.speculation)
-        with opening.open_service(spec, flags, settings) as service:
+        if embedding_models.is_asked_for(spec, flags):
+            encoder = model.enter_context(embedding_models.open_service(spec, flags))
+            queue = open_requests.OpenRequests(encoding.PARALLEL, flags["max_queue"])
+            routes, served = (
+                app.make_embedding_app(encoder, queue, access),
+                f"{encoder.name} for {encoder.core.purpose}",
+            )
+        else:
+            service = model.enter_context(opening.open_service(spec, flags, settings))
             prefill = None if flags["no_idle_prefill"] else service.engine.idle_prefill
             queue = jobs.Jobs(service.engine.parallel, flags["max_queue"], metrics.Metrics(service.engine), prefill)
-            server = listening.Server(app.make_app(service, queue, access), queue, flags["client_timeout"])
-            url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-            terminal.tell(f"Serving {service.name} with --parallel {service.engine.parallel} at {url}", "")
-            server.run([socket])
+            routes, served = app.make_app(service, queue, access), f"{service.name} with --parallel {queue.parallel}"
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        terminal.tell(f"Serving {served} at {url}", "")
+        listening.Server(routes, queue, flags["client_timeout"]).run([socket])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from edgespec import ChatOptions, Message, Sampling, Speculation
 from edgespec.chat.options import NO_OPTIONS
 from edgespec.engine.core import EngineCore
+from edgespec.engine.embedding.core import EmbeddingCore
 from edgespec.server.stored_responses import StoredResponses
 
 
@@ -26,3 +27,12 @@ class Service:
         """A request's own system prompt replaces the Modelfile's."""
         own = [message for message in messages[:1] if message.role == "system"]
         return [*own, *(m for m in self.opening if not own or m.role != "system"), *messages[len(own) :]]
+
+
+@dataclass(frozen=True)
+class EmbeddingService:
+    """A loaded embedding model or reranker."""
+
+    core: EmbeddingCore
+    name: str
+    truncates: bool = False  # a text that is too long, unless its request says otherwise

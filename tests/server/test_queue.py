@@ -12,7 +12,7 @@ from servers import DIRECT, check_error, metrics_of, raw_request, serving, wait_
 
 from edgespec.cancellation import Cancelled, check_cancelled
 from edgespec.chat import jinja
-from edgespec.server.web import answering, jobs
+from edgespec.server.web import answering, open_requests
 
 SHORT = {"prompt": "<|im_start|>assistant\n", "max_tokens": 1}
 STREAMS = {
@@ -67,7 +67,7 @@ def test_sixty_chats_at_once_all_get_their_replies(tiny):
 
 
 def test_requests_far_back_keep_their_order_and_a_bad_one_is_refused_at_once(server, monkeypatch):
-    monkeypatch.setattr(jobs, "READY_AHEAD", 0)
+    monkeypatch.setattr(open_requests, "READY_AHEAD", 0)
     with stalled(server), ExitStack() as stack:
         connections = []
         for number in range(4):
@@ -83,7 +83,7 @@ def test_requests_far_back_keep_their_order_and_a_bad_one_is_refused_at_once(ser
 
 
 def test_waiting_requests_have_a_limit_of_memory(server, monkeypatch):
-    monkeypatch.setattr(jobs, "MAX_HELD_BYTES", 1000)
+    monkeypatch.setattr(open_requests, "MAX_HELD_BYTES", 1000)
     large = SHORT | {"user": "a" * 900}
     with stalled(server):
         wait_until(lambda: metrics_of(server)["requests_running"])
@@ -97,7 +97,7 @@ def test_waiting_requests_have_a_limit_of_memory(server, monkeypatch):
 @pytest.mark.parametrize("route", STREAMS)
 def test_a_stream_that_waits_is_pinged(server, monkeypatch, route, ahead):
     monkeypatch.setattr(answering, "PING_SECONDS", 0.01)
-    monkeypatch.setattr(jobs, "READY_AHEAD", 1)
+    monkeypatch.setattr(open_requests, "READY_AHEAD", 1)
     body, last = STREAMS[route]
     with stalled(server, ahead), server.http.stream("POST", route, json=body | {"stream": True}) as response:
         lines = response.iter_lines()
@@ -153,9 +153,9 @@ def test_preparations_whose_clients_have_left_hold_nobody_up(server, monkeypatch
         stack.callback(over.set)
         with monkeypatch.context() as patch, ExitStack() as clients:
             patch.setattr(server.engine.core, "tokenize" if route == "/tokenize" else "prepare", endless)
-            for _ in range(jobs.PREPARING_AT_ONCE):
+            for _ in range(open_requests.PREPARING_AT_ONCE):
                 clients.enter_context(raw_request(server, {"prompt": "a"}, route))
-            wait_until(lambda: len(busy) == jobs.PREPARING_AT_ONCE)
+            wait_until(lambda: len(busy) == open_requests.PREPARING_AT_ONCE)
         assert server.http.post("/v1/completions", json=SHORT, timeout=30).is_success
         wait_until(lambda: is_native or not busy)
 

@@ -228,7 +228,9 @@ def test_other_bad_requests(server):
         check_error(post("/v1/completions", content=body), 400)
     check_error(post("/v1/completions", content=b" " * (5 << 20)), 413, "4 MiB")
     check_error(post("/v1/completions", content=iter([b" " * (1 << 20)] * 5)), 413, "4 MiB")
-    check_error(post("/v1/embeddings", json={}), 404, "/v1/chat/completions")
+    check_error(post("/v1/images/generations", json={}), 404, "/v1/chat/completions")
+    check_error(post("/v1/embeddings", json={"input": "hi"}), 400, "generates text", "needs an embedding model")
+    check_error(post("/v2/rerank", json={}), 400, "generates text", "needs a reranker")
     check_error(server.http.get("/v1/completions"), 405)
     harmless = {"prompt": "hi", "max_tokens": 1, "n": 1, "tools": [], "user": "u", "suffix": None, "seed": -1}
     assert post("/v1/completions", json=harmless).status_code == 200

@@ -1,4 +1,4 @@
-"""A loaded embedding model or reranker. The library, the command line and the server use this, and nothing behind it."""
+"""A loaded embedding model or reranker. The library, the command line and the server all use this."""
 
 import itertools
 import threading
@@ -38,7 +38,7 @@ class EmbeddingCore:
         wanted: Purpose | None = None,
         pooling: str | None = None,
     ) -> None:
-        """`model` is a path or a name, and is pulled if need be. A file for another purpose than `wanted` is refused."""
+        """`model` is a path or a name, and is pulled if need be. A file without the `wanted` purpose is refused."""
         rules.check_options(loading, pooling)
         (path,) = names.fetch([model], progress)
         with closing(read_header(path)) as file, ExitStack() as resources:

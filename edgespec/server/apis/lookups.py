@@ -13,7 +13,8 @@ from edgespec.server.apis.llama_completions import settings_of
 from edgespec.server.apis.messages import MessagesBody
 from edgespec.server.apis.responses import ResponsesBody
 from edgespec.server.apis.shape import Json
-from edgespec.server.service import Service
+from edgespec.server.errors import ApiError
+from edgespec.server.service import EmbeddingService, Service
 
 AT_ONCE = 8192  # tokens in each part of a response
 Answer = Json | Iterator[bytes]  # or its JSON in parts, if it may be far larger than the request
@@ -92,6 +93,30 @@ def properties(service: Service, _: bytes) -> Json:
     }
 
 
+def tokenize_for_embedding(service: EmbeddingService, data: bytes) -> Answer:
+    """As the model would read it, so no text yields a control token."""
+    body, core = parse(Text, data), service.core
+    if not isinstance(body.content, str) or body.with_pieces:
+        raise ApiError(400, "For this model, content must be a text, and with_pieces is not supported.", "content")
+    start, _, end = core.marks
+    tokens = array("i", start * body.add_special + core.tokenize(body.content) + end * body.add_special)
+    return listed(tokens, {token: str(token) for token in set(tokens)})
+
+
+def embedding_properties(service: EmbeddingService, _: bytes) -> Json:
+    return {
+        "default_generation_settings": {"n_ctx": service.core.context_size},
+        "model_alias": service.name,
+        "model_path": service.name,
+        "modalities": {"vision": False, "audio": False},
+        "build_info": f"edgespec {version('edgespec')}",
+    }
+
+
+EMBEDDING_LOOKUPS: dict[str, Callable[[EmbeddingService, bytes], Answer]] = {
+    "/tokenize": tokenize_for_embedding,
+    "/props": embedding_properties,
+}
 LOOKUPS: dict[str, Callable[[Service, bytes], Answer]] = {
     "/tokenize": tokenize,
     "/detokenize": detokenize,

@@ -22,7 +22,7 @@ from typing import IO, NamedTuple
 from edgespec.chat.messages import is_text
 from edgespec.errors import EdgespecError
 from edgespec.machine import disk
-from edgespec.server.apis.body import MAX_BODY_BYTES
+from edgespec.server.apis.body_limits import MAX_BYTES_WITH_IMAGES
 from edgespec.server.apis.shape import Json
 from edgespec.server.batch.authors import Author
 from edgespec.server.errors import ApiError
@@ -30,7 +30,7 @@ from edgespec.server.errors import ApiError
 ID_PREFIX = "batch_req_v1_"
 LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
 ANOTHER_OUTPUT = "Give another path with -o."
-TRIED_AGAIN = ("context_length_exceeded", "server_error")  # the same line may succeed on another run
+TRIED_AGAIN = ("context_length_exceeded", "server_error", "wrong_model")  # the same line may succeed on another run
 
 
 class Line(NamedTuple):
@@ -44,11 +44,11 @@ class Line(NamedTuple):
 
 def lines_of(file: IO[str]) -> Iterator[tuple[int, bytes | None]]:
     """Each line that is not blank, with its number. One that is too long is None, and is never held whole."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES + 1), ""), 1):
+    for number, line in enumerate(iter(lambda: file.readline(MAX_BYTES_WITH_IMAGES + 1), ""), 1):
         text = line.strip().encode(errors="surrogateescape")
-        is_too_long = len(text) > MAX_BODY_BYTES
+        is_too_long = len(text) > MAX_BYTES_WITH_IMAGES
         while line and not line.endswith("\n"):
-            line = file.readline(MAX_BODY_BYTES)
+            line = file.readline(MAX_BYTES_WITH_IMAGES)
             is_too_long |= bool(line)
         if text or is_too_long:
             yield number, None if is_too_long else text

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 from edgespec import Stream
 from edgespec.engine.stream import Multiplexer, Update
 from edgespec.errors import SetupError
+from edgespec.llama.files.purpose import Purpose
 from edgespec.progress import Progress
-from edgespec.server.apis.body import MAX_BODY_BYTES
+from edgespec.server.apis.body_limits import MAX_BYTES_WITH_IMAGES
 from edgespec.server.batch.files import BatchFiles, Line
 from edgespec.server.completion import Completion
+from edgespec.server.encodings import wrong_model
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
 
 STAGE = "Requests"
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+ROUTES = dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/v1/responses"), "generation")
+ROUTES |= {"/v1/embeddings": "embedding", "/v1/rerank": "reranking"}
 
 
 @dataclass(eq=False)
@@ -26,9 +29,10 @@ class Job:
     has_failed: bool = False
 
 
-def completion_of(service: Service, line: Line) -> Completion:
+def request_of(line: Line, model: str, purpose: Purpose) -> tuple[str, bytes]:
+    """Its route and its body, if it is for a model of that purpose."""
     if not line.text:
-        raise ApiError(400, f"It is longer than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
+        raise ApiError(400, f"It is longer than the limit of {MAX_BYTES_WITH_IMAGES >> 20} MiB. Send less.")
     try:
         fields = json.loads(line.text.decode())
     except (ValueError, RecursionError) as error:
@@ -44,8 +48,15 @@ def completion_of(service: Service, line: Line) -> Completion:
     if fields.get("method") != "POST":
         raise ApiError(400, 'Its method must be "POST".', "method")
     if not isinstance(route := fields.get("url"), str) or route not in ROUTES:
-        raise ApiError(400, f"Its url must be {' or '.join(ROUTES)}.", "url", "invalid_url")
-    completion = Completion(service, route, json.dumps(fields.get("body")).encode())
+        own = (route for route, needed in ROUTES.items() if needed == purpose)
+        raise ApiError(400, f"Its url must be {' or '.join(own)}.", "url", "invalid_url")
+    if ROUTES[route] != purpose:
+        raise ApiError(400, wrong_model(model, purpose, route).message, "url", "wrong_model")
+    return route, json.dumps(fields.get("body")).encode()
+
+
+def completion_of(service: Service, line: Line) -> Completion:
+    completion = Completion(service, *request_of(line, service.name, "generation"))
     if completion.is_streamed:
         raise ApiError(400, "A reply in a file cannot be streamed. Leave out stream.", "stream")
     return completion

@@ -1,22 +1,23 @@
 """One request, from its body to the last byte of its response. A client that hangs up gives up its place at once."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from edgespec.server.apis.fields import read_json
-from edgespec.server.apis.lookups import LOOKUPS
+from edgespec.server.apis.lookups import Answer
 from edgespec.server.apis.shape import Shape
 from edgespec.server.completion import ROUTES, Completion
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
 from edgespec.server.web.guards import read_body, response_to
 from edgespec.server.web.jobs import Job, Jobs
+from edgespec.server.web.open_requests import Opened, OpenRequest, OpenRequests
 
 PING_SECONDS = 10.0  # of silence in a stream. Proxies and clients give up on one that stays silent for long
 PING = b": ping\n\n"
@@ -32,14 +33,14 @@ def meanwhile(work: Coroutine[Any, Any, None]) -> Iterator[None]:
         task.cancel()
 
 
-class Answering(Response):
-    def __init__(self, service: Service, jobs: Jobs, route: str) -> None:
+class Answering(Response, Generic[Opened]):
+    def __init__(self, requests: OpenRequests, job: Opened, route: str) -> None:
         super().__init__()
-        self._service, self._jobs, self._route = service, jobs, route
+        self._requests, self._job, self._route = requests, job, route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._jobs.join() as job:
+            with self._requests.join(self._job) as job:
                 data = await read_body(Request(scope, receive), job.hold)
                 with meanwhile(self._watch(job, receive)):
                     rest = await self._answer(job, data, send)
@@ -49,20 +50,24 @@ class Answering(Response):
             rest = response_to(ApiError.of(error), self._route)
         await rest(scope, receive, send)  # the job has left before the client hears of it, and sends its next
 
-    async def _watch(self, job: Job, receive: Receive) -> None:
+    async def _watch(self, job: Opened, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._jobs.leave(job)
+        self._requests.leave(job)
 
-    async def _answer(self, job: Job, data: bytes, send: Send) -> ASGIApp:
+    async def _answer(self, job: Opened, data: bytes, send: Send) -> ASGIApp:
         """Returns what is still to be sent."""
         raise NotImplementedError
 
 
-class LookingUp(Answering):
-    async def _answer(self, job: Job, data: bytes, send: Send) -> ASGIApp:
+class LookingUp(Answering[OpenRequest]):
+    def __init__(self, look_up: Callable[[bytes], Answer], requests: OpenRequests, route: str) -> None:
+        super().__init__(requests, OpenRequest(requests), route)
+        self._look_up = look_up
+
+    async def _answer(self, job: OpenRequest, data: bytes, send: Send) -> ASGIApp:
         def look_up() -> Response:
-            answer = LOOKUPS[self._route](self._service, data)
+            answer = self._look_up(data)
             if isinstance(answer, dict):
                 return JSONResponse(answer)
             return StreamingResponse(answer, media_type="application/json")
@@ -117,8 +122,11 @@ async def whole(job: Job, completion: Completion) -> ASGIApp:
     return await asyncio.to_thread(lambda: JSONResponse(completion.shape.whole(completion.replies)))
 
 
-class Generating(Answering):
-    _answered: Completion | None = None
+class Generating(Answering[Job]):
+    def __init__(self, service: Service, jobs: Jobs, route: str) -> None:
+        super().__init__(jobs, Job(jobs), route)
+        self._service, self._jobs = service, jobs
+        self._answered: Completion | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await super().__call__(scope, receive, send)

@@ -15,7 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from edgespec.machine import ports
 from edgespec.server.errors import ApiError
-from edgespec.server.web.jobs import Jobs
+from edgespec.server.web.open_requests import OpenRequests
 
 OTHER_FILES = 1024  # for the requests that run or are refused, idle connections, and the models
 
@@ -88,7 +88,7 @@ class Connection(H11Protocol):
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, jobs: Jobs, client_timeout: float) -> None:
+    def __init__(self, app: ASGIApp, jobs: OpenRequests, client_timeout: float) -> None:
         class TimedConnection(Connection):
             timeout = client_timeout
 

@@ -58,6 +58,15 @@ class Metrics:
         yield CounterMetricFamily("edgespec_idle_prefill_tokens", meaning, self._engine.idle_prefill.tokens_read)
 
 
+class EncodingMetrics:
+    """Of an embedding model or a reranker."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.texts = Counter("edgespec_texts", "Texts that were embedded or scored.", registry=self.registry)
+        self.prompt_tokens = Counter("edgespec_prompt_tokens", "Tokens of those texts.", registry=self.registry)
+
+
 class Meter:
     """Adds one request's progress to the metrics."""
 
