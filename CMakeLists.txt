@@ -19,8 +19,8 @@ endif()
 
 add_subdirectory(edgespec/kernels)
 
-set(plugin api backend codebooks drafting ggml_abi kv_positions memory operations program program_attention
-           rounded_cache states weights)
+set(plugin api backend codebooks drafting encoder_operations ggml_abi kv_positions memory operations program
+           program_attention program_encoder rounded_cache states weights)
 list(TRANSFORM plugin REPLACE ".+" "edgespec/kernels/src/ggml/\\0.cpp")
 add_library(edgespec_kernels MODULE ${plugin})
 target_link_libraries(edgespec_kernels PRIVATE edgespec_compute ${CMAKE_DL_LIBS})

@@ -33,8 +33,8 @@ class Attachment(ctypes.Structure):
         ("wanted_groups", ctypes.c_void_p),
         ("only_fills_cache", ctypes.c_int),
         ("may_round_cache", ctypes.c_int),
-        ("is_encoder", ctypes.c_int),
         ("has_grids", ctypes.c_int),
+        ("is_encoder", ctypes.c_int),
     )
 
 

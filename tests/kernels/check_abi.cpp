@@ -43,6 +43,9 @@ OP(Log, LOG); OP(Pool1D, POOL_1D); OP(Pool2D, POOL_2D); OP(Arange, ARANGE); OP(T
 OP(Indexer, LIGHTNING_INDEXER); OP(MixStreams, DSV4_HC_COMB); OP(JoinStreams, DSV4_HC_PRE);
 OP(SplitStreams, DSV4_HC_POST); OP(Argmax, ARGMAX); OP(RopeBack, ROPE_BACK);
 
+SAME_VALUE(ours::Unary::Gelu, GGML_UNARY_OP_GELU); SAME_VALUE(ours::Glu::Gelu, GGML_GLU_OP_GEGLU);
+SAME_VALUE(ours::Unary::GeluErf, GGML_UNARY_OP_GELU_ERF); SAME_VALUE(ours::Glu::GeluErf, GGML_GLU_OP_GEGLU_ERF);
+SAME_VALUE(ours::Unary::GeluQuick, GGML_UNARY_OP_GELU_QUICK); SAME_VALUE(ours::Glu::GeluQuick, GGML_GLU_OP_GEGLU_QUICK);
 SAME_VALUE(ours::kComputeFlag, GGML_TENSOR_FLAG_COMPUTE);
 SAME_VALUE(ours::kHadamardHint, GGML_HINT_SRC0_IS_HADAMARD);
 SAME_VALUE(ours::kAllThreads, GGML_N_TASKS_MAX);

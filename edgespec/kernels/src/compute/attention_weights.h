@@ -11,12 +11,6 @@ namespace {
 constexpr float kWeightUnits = 1 << 24;  // that a weight of 1 adds to a span's total
 constexpr float kSmallestWeight = 1e-30f;
 
-inline Floats soft_cap(Floats x, float cap) {
-    const Words sign = Words(x) & 0x80000000;
-    const Floats e = exp_negative(Floats(Words(x) ^ sign) * (-2.0f / cap));
-    return Floats(Words((1.0f - e) / (1.0f + e) * cap) ^ sign);
-}
-
 // Its columns are padded with those that follow, and the padding is hidden.
 struct Span {
     int index, first, own_columns, columns;

@@ -1,4 +1,4 @@
-// The exponential that attention and the recurrent layers share.
+// The exponential that attention, the recurrent layers and the encoders share.
 #pragma once
 
 namespace edgespec {
@@ -25,6 +25,12 @@ inline Floats rough_exp_negative(Floats x) {
     constexpr float terms[] = {0.055906428f, 0.24024099f, 0.69312419f, 1.0f};
     repeat<4>([&](int i) { series = fma(series, rest, splat(terms[i])); });
     return x < splat(-40.0f) ? Floats{} : Floats(Words(series) + (Words(shifted) << 23));
+}
+
+inline Floats soft_cap(Floats x, float cap) {
+    const Words sign = Words(x) & 0x80000000;
+    const Floats e = exp_negative(Floats(Words(x) ^ sign) * (-2.0f / cap));
+    return Floats(Words((1.0f - e) / (1.0f + e) * cap) ^ sign);
 }
 
 }  // namespace

@@ -37,18 +37,22 @@ QuantizeJob::QuantizeJob(const MatrixKernels& kernels, Arrange arrange, Rows<con
                          int threads)
     : kernels_(kernels), arrange_(arrange), input_(input), out_(out) {
     items = out.tokens == 1 || out.tokens * out.blocks * kBlock <= kSoloFloats ? 1 : threads;
+    parts_ = int(divide_up(items, divide_up(out.tokens, kMaxTokens)));
+    if (items > 1) items = int(parts_ * divide_up(out.tokens, kMaxTokens));
 }
 
-// Items are runs of units, not of tokens: the tokens of a block share cache lines.
+// Within a group, items are runs of units, not of tokens: the tokens of a block share cache lines.
 void QuantizeJob::run(int item, float*) const {
-    const int64_t units = divide_up(out_.blocks, kUnitBlocks), begin = units * item / items * kUnitBlocks;
-    const int64_t end = std::min(units * (item + 1) / items * kUnitBlocks, out_.blocks);
-    for (int64_t token = 0; token < out_.tokens; token++) {
-        const int width = out_.width(token);
-        kernels_.quantize(input_.row(token) + begin * kBlock, end - begin, out_.at(token) + begin * width, width);
-    }
-    for (int64_t first = 0; arrange_ && first < out_.tokens; first += kMaxTokens) {
-        arrange_(out_.at(first) + begin * out_.width(first), end - begin, out_.width(first));
+    const int64_t units = divide_up(out_.blocks, kUnitBlocks), part = item % parts_;
+    const int64_t begin = units * part / parts_ * kUnitBlocks;
+    const int64_t end = std::min(units * (part + 1) / parts_ * kUnitBlocks, out_.blocks);
+    const int64_t stop = items == 1 ? out_.tokens : std::min<int64_t>((item / parts_ + 1) * kMaxTokens, out_.tokens);
+    for (int64_t first = item / parts_ * kMaxTokens; first < stop; first += kMaxTokens) {
+        const int width = out_.width(first);
+        Activation* const out = out_.at(first) + begin * width;
+        for (int t = 0; t < width; t++)
+            kernels_.quantize(input_.row(first + t) + begin * kBlock, end - begin, out + t, width);
+        if (arrange_) arrange_(out, end - begin, width);
     }
 }
 

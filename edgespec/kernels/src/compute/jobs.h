@@ -91,6 +91,7 @@ class QuantizeJob : public Job {
     Arrange arrange_;
     Rows<const float> input_;
     Quantized out_;
+    int parts_;  // of each group of tokens
 };
 
 struct Product {

@@ -37,7 +37,7 @@ void release(Backend* backend) {
 
 Backend* init(Device* device, const char* params) {
     Backend* stock = stock_init(device, params);
-    if (!stock || !loading || loading->matrices == 0) return stock;
+    if (!stock || !loading || (loading->matrices == 0 && !loading->is_encoder)) return stock;
     Wrapper* wrapper = new Wrapper(stock, *loading);
     wrapper->graph_compute = compute;
     wrapper->graph_optimize = [](Backend* self, Graph* graph, void*) {

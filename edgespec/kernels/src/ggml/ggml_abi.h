@@ -74,6 +74,9 @@ enum class Op : int {
     Custom = 93,
     Glu = 98,
 };
+// op_params[0] of a Unary and of a Glu.
+enum class Unary : int { Gelu = 8, GeluQuick = 9, GeluErf = 16 };
+enum class Glu : int { Gelu = 1, GeluErf = 4, GeluQuick = 5 };
 constexpr int kComputeFlag = 16;
 constexpr int kHadamardHint = 1;  // op_params[1] of a MulMat that only rotates each row
 constexpr int kAllThreads = -1;

@@ -6,7 +6,6 @@
 #include "ggml/rounded_cache.h"
 
 namespace edgespec {
-namespace {
 
 using namespace abi;
 
@@ -18,15 +17,15 @@ float float_param(const Tensor* node, int index) {
     return value;
 }
 
-// Whether a node has nothing but its first few sources and parameters.
 bool has_only(const Tensor* node, int sources, int parameters) {
     const auto is_set = [](auto value) { return bool(value); };
     return std::none_of(node->src + sources, std::end(node->src), is_set) &&
            std::none_of(node->op_params + parameters, std::end(node->op_params), is_set);
 }
 
-// Whether its rows are contiguous, and of this type of four bytes.
 bool has_rows_of(const Tensor* tensor, Type type) { return tensor->type == type && tensor->nb[0] == 4; }
+
+namespace {
 
 // The parameters of a product are a hint and the precisions of its sums and sources. ggml's CPU code heeds only the
 // hint.

@@ -19,6 +19,13 @@ Rows<T> rows_of(const abi::Tensor* tensor) {
     return {static_cast<uint8_t*>(tensor->data), {ne[1], ne[2], ne[3]}, {tensor->nb[1], tensor->nb[2], tensor->nb[3]}};
 }
 
+int64_t elements(const abi::Tensor* tensor);
+float float_param(const abi::Tensor* node, int index);
+// Whether a node has nothing but its first few sources and parameters.
+bool has_only(const abi::Tensor* node, int sources, int parameters);
+// Whether its rows are contiguous, and of this type of four bytes.
+bool has_rows_of(const abi::Tensor* tensor, Type type);
+
 Bytes bytes_of(const abi::Tensor* tensor);
 Access access_of(const abi::Tensor* node);
 

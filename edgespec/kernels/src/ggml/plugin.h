@@ -27,6 +27,7 @@ struct Attachment {
     int only_fills_cache;          // set for a pass without outputs, whose hidden states nobody reads either
     int may_round_cache;           // set if no other device can read the KV cache; see rounded_cache.h
     int has_grids;                 // set if the cells of an image share a position; see compute/query_groups.h
+    int is_encoder;                // set before loading, for a model of images or embeddings; see encoder/
 };
 
 // The model that this thread is loading or making a context for; null for one on the stock kernels.

@@ -87,6 +87,8 @@ void Program::rebuild(const Graph& graph) {
     nodes_.clear();
     groupings_.clear();
     routings_.clear();
+    texts_.clear();
+    prepared_ = {};
     attachment_.stock_operations = attachment_.unordered_masks = 0;
 
     std::vector<Tensor*> nodes;
@@ -96,6 +98,7 @@ void Program::rebuild(const Graph& graph) {
     for (const Tensor* node : nodes) {
         if (is_packed_product(node)) activations_.reserve(kMaxProducts * activations_of(node->src[1]));
     }
+    if (attachment_.is_encoder) reserve_for_encoder(nodes);
     for (size_t index = 0; index < nodes.size(); index++) {
         Tensor* node = nodes[index];
         const bool is_product = node->op == Op::MulMat || node->op == Op::MulMatId;
@@ -118,6 +121,8 @@ void Program::rebuild(const Graph& graph) {
                 access_of(node));
         } else if (std::any_of(std::begin(node->src), std::end(node->src), is_packed)) {
             attachment_.refusals++;
+        } else if (const size_t count = add_encoder_nodes(nodes, index)) {
+            index += count - 1;
         } else if (add_attention_node(nodes, index)) {
             continue;
         } else if (is_float_product(node)) {
@@ -138,6 +143,7 @@ void Program::rebuild(const Graph& graph) {
             add(std::move(job), access_of(node));
         } else {
             nodes_.push_back(node);
+            prepared_ = {};
             if (depends_on_width(node) && attachment_.stock_operations++ == 0)
                 attachment_.stock_operation = ggml.op_name(node->op);
         }
@@ -159,6 +165,7 @@ void Program::begin_segment() {
 
 void Program::add(std::unique_ptr<Job> job, const Access& access) {
     if (segments_.empty() || nodes_.back() != &segments_.back().node) begin_segment();
+    if (access.writes.overlaps(prepared_.memory)) prepared_ = {};
     segments_.back().schedule.add(std::move(job), access);
 }
 

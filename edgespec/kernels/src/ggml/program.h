@@ -10,6 +10,7 @@
 #include "compute/arena.h"
 #include "compute/experts.h"
 #include "compute/query_groups.h"
+#include "encoder/attention_jobs.h"
 #include "ggml/plugin.h"
 #include "compute/schedule.h"
 
@@ -32,6 +33,13 @@ class Program {
         abi::Tensor node;
     };
 
+    // The input that an encoder's last product rounded or quantised, for as long as both forms are unchanged.
+    struct Prepared {
+        const abi::Tensor* input = nullptr;
+        int format = -1;
+        Regions memory;
+    };
+
     void rebuild(const abi::Graph& graph);
     void begin_segment();
     void add(std::unique_ptr<Job> job, const Access& access);
@@ -42,6 +50,15 @@ class Program {
     bool add_cell_choice(const abi::Tensor* node);
     const GroupQueriesJob& grouping_of(const abi::Tensor* mask, const abi::Tensor* cells, int64_t slice,
                                        int64_t queries, const abi::Tensor* keys);
+    // These are in program_encoder.cpp. The second returns how many of the nodes from `index` on it has added.
+    void reserve_for_encoder(const std::vector<abi::Tensor*>& nodes);
+    size_t add_encoder_nodes(const std::vector<abi::Tensor*>& nodes, size_t index);
+    size_t add_row_steps(const std::vector<abi::Tensor*>& nodes, size_t index);
+    void add_rounded_product(const abi::Tensor* node);
+    void add_packing_product(const abi::Tensor* node);
+    void prepare(const abi::Tensor* input, int format, Bytes out, std::unique_ptr<Job> job);
+    void add_text_attention(const abi::Tensor* node);
+    const FindTextsJob& texts_of(const abi::Tensor* node, int64_t slice);
     void add_products(const std::vector<abi::Tensor*>& nodes);
     void add_float_product(const abi::Tensor* node);
     const RouteJob& routing_of(const abi::Tensor* node);
@@ -52,6 +69,7 @@ class Program {
     std::vector<Arena<float>> scratch_;  // one for each thread
     Arena<Activation> activations_;
     Arena<float> tallies_;  // of attention
+    Arena<uint32_t> rounded_tokens_;
 
     uint64_t uid_ = 0;
     std::deque<Segment> segments_;
@@ -59,6 +77,8 @@ class Program {
     // By mask, list of cells and slice.
     std::map<std::tuple<const abi::Tensor*, const abi::Tensor*, int64_t>, const GroupQueriesJob*> groupings_;
     std::map<std::pair<const abi::Tensor*, int64_t>, const RouteJob*> routings_;  // by ids and number of experts
+    std::map<std::pair<const abi::Tensor*, int64_t>, const FindTextsJob*> texts_;  // by mask and slice
+    Prepared prepared_;
 };
 
 }  // namespace edgespec

@@ -16,6 +16,8 @@ using TermSums = Floats;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }
+inline Floats square_root(Floats x) { return vsqrtq_f32(x); }
+inline float16x4_t to_halves(Floats x) { return vcvt_f16_f32(x); }
 inline float from_half(uint16_t half) { return load<__fp16>(&half); }
 inline Floats from_halves(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 inline Words look_up(Table table, Words indices) { return Words(vqtbl1q_s8(table, uint8x16_t(indices))); }

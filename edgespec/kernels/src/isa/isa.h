@@ -117,6 +117,9 @@ constexpr size_t attention_scratch(int widest_span, int sizes) {
     return 6 * kMaxAttentionRows * padded + columns * (2 * padded + 3 + 3 * kMaxAttentionRows);
 }
 
+struct EncoderKernels;  // see encoder/kernels.h
+extern const EncoderKernels kAvx2Encoder, kAvxVnniEncoder, kAvx512Encoder, kAvx512VnniEncoder, kNeonEncoder;
+
 struct Isa {
     const char* name;
     int tile_rows;
@@ -131,6 +134,7 @@ struct Isa {
     // Writes one head into the KV cache, in the form that attend reads fastest. Null if that is F16.
     void (*round_cell)(const float* floats, int size, int16_t* out, float* scratch);
     Recur recur[kRecurrenceCount];
+    const EncoderKernels* encoder;
     // For measuring the machine: reads in one of 5 ways; returns the multiply-adds that it did.
     void (*read_memory)(const uint8_t* data, size_t size, int way);
     int64_t (*multiply_add)(int64_t rounds);

@@ -15,12 +15,6 @@ constexpr int kTokensAtOnce = 6;
 constexpr bool kUnsignedWeights = false, kDotHasFactor = true;
 constexpr int32_t kOnes = 0x00010001;
 
-inline TermSums add_terms(TermSums sums, Words a, Words b) {
-    Ints products;  // given the intrinsics, GCC multiplies all first, and spills the sums
-    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
-    return sums;
-}
-
 template <int Bits, int Groups>
 struct Dot {
     static constexpr int kRun = groups_in_int16(Bits, Groups);
@@ -60,7 +54,7 @@ constexpr void choose_quantizer(MatrixKernels& kernels) {
 
 template <int... F>
 constexpr Isa make_avx2(std::integer_sequence<int, F...>) {
-    Isa isa = make_isa<Loops>("avx2");
+    Isa isa = make_isa<Loops>("avx2", kAvx2Encoder);
     (choose_quantizer<F>(isa.matrix[F]), ...);
     return isa;
 }

@@ -15,12 +15,6 @@ constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 8;
 constexpr bool kUnsignedWeights = false, kDotHasFactor = false;
 
-inline TermSums add_terms(TermSums sums, Words a, Words b) {
-    Ints products;  // given the intrinsics, GCC multiplies all first, and spills the sums
-    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
-    return sums;
-}
-
 template <int Bits, int Groups>
 struct Dot {
     static constexpr int kRun = groups_in_int16(Bits, Groups);
@@ -47,4 +41,4 @@ struct Dot {
 #include "compute/matmul_in_registers.h"
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kAvx512 = make_isa<InRegisters>("avx512");
+const edgespec::Isa edgespec::kAvx512 = make_isa<InRegisters>("avx512", kAvx512Encoder);

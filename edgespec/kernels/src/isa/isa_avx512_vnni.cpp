@@ -15,11 +15,6 @@ constexpr int kVectors = 2;
 constexpr int kTokensAtOnce = 2;
 constexpr bool kUnsignedWeights = true, kDotHasFactor = false;
 
-inline TermSums add_terms(TermSums sums, Words a, Words b) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // given the intrinsic, GCC copies and spills the sums
-    return sums;
-}
-
 template <int Bits, int Groups>
 struct Dot {
     Ints sum;
@@ -36,4 +31,4 @@ struct Dot {
 
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kAvx512Vnni = make_isa<ByBlocks>("avx512-vnni");
+const edgespec::Isa edgespec::kAvx512Vnni = make_isa<ByBlocks>("avx512-vnni", kAvx512VnniEncoder);

@@ -13,16 +13,6 @@ constexpr int kVectors = 1;
 constexpr int kTokensAtOnce = 4;
 constexpr bool kUnsignedWeights = true, kDotHasFactor = false;
 
-inline TermSums add_terms(TermSums sums, Words a, Words b) {
-    // Given the intrinsic, GCC copies and spills the sums.
-#ifdef __AVXVNNI__
-    asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
-#else
-    asm volatile("vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
-#endif
-    return sums;
-}
-
 template <int Bits, int Groups>
 struct Dot {
     Ints sum;
@@ -39,4 +29,4 @@ struct Dot {
 
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kAvxVnni = make_isa<ByBlocks>("avx-vnni");
+const edgespec::Isa edgespec::kAvxVnni = make_isa<ByBlocks>("avx-vnni", kAvxVnniEncoder);

@@ -38,4 +38,4 @@ struct Dot {
 
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kNeon = make_isa<ByBlocks>("neon");
+const edgespec::Isa edgespec::kNeon = make_isa<ByBlocks>("neon", kNeonEncoder);

@@ -7,4 +7,4 @@
 #include "isa/arm.h"
 #include "isa/isa_table.h"
 
-const edgespec::Isa edgespec::kNeonDot = make_isa<ByBlocks>("neon-dot");
+const edgespec::Isa edgespec::kNeonDot = make_isa<ByBlocks>("neon-dot", kNeonEncoder);

@@ -113,4 +113,4 @@ struct InPairs {
 }  // namespace
 }  // namespace edgespec
 
-const edgespec::Isa edgespec::kNeonI8mm = make_isa<InPairs>("neon-i8mm", pair_tokens);
+const edgespec::Isa edgespec::kNeonI8mm = make_isa<InPairs>("neon-i8mm", kNeonEncoder, pair_tokens);

@@ -19,7 +19,8 @@
 //   transpose_quads    quad j of vector k changes places with quad k of vector j
 //   sum_quads          lane i of each quad is the sum of that quad in vectors[i], in one order for all lanes
 //   widen_bytes        kLanes signed bytes, as 16 bits each
-//   fma, max, largest_lane, from_half, from_halves, from_bfloats, from_bytes, from_exponents, Table, look_up
+//   fma, max, square_root, largest_lane, Table, look_up
+//   to_halves, from_half, from_halves, from_bfloats, from_bytes, from_exponents
 #pragma once
 
 #include "compute/attention.h"
@@ -32,7 +33,8 @@ namespace edgespec {
 namespace {
 
 template <template <int> class Loops, int... F>
-constexpr Isa make_isa(const char* name, Arrange arrange, std::integer_sequence<int, F...>) {
+constexpr Isa make_isa(const char* name, const EncoderKernels& encoder, Arrange arrange,
+                       std::integer_sequence<int, F...>) {
     return {name,
             kTileRows,
             {{quantize<F>, Loops<F>::multiply, read_row<F>}...},
@@ -43,6 +45,7 @@ constexpr Isa make_isa(const char* name, Arrange arrange, std::integer_sequence<
             kRoundsTerms ? round_cell : nullptr,
             {recur<Convolution>, recur<DeltaNet>, recur<Mamba2>, recur<Mamba>, recur<Delay>, recur<GatedLinear>,
              recur<Rwkv6>, recur<Rwkv7>},
+            &encoder,
             read_memory,
             multiply_add};
 }
@@ -54,8 +57,8 @@ constexpr auto loops_of_each(std::integer_sequence<int, F...>) {
 
 // Loops<format>::multiply is the packed product, from one of the matmul_*.h files or the set's own.
 template <template <int> class Loops>
-constexpr Isa make_isa(const char* name, Arrange arrange = nullptr) {
-    return make_isa<Loops>(name, arrange, loops_of_each(std::make_integer_sequence<int, kFormatCount>()));
+constexpr Isa make_isa(const char* name, const EncoderKernels& encoder, Arrange arrange = nullptr) {
+    return make_isa<Loops>(name, encoder, arrange, loops_of_each(std::make_integer_sequence<int, kFormatCount>()));
 }
 
 }  // namespace

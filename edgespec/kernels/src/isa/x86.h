@@ -11,6 +11,19 @@ constexpr int kTermDepth = 2;
 // How many groups of vpmaddubsw's products fit in int16, before they must be widened: 2 * 127 * largest weight each.
 constexpr int groups_in_int16(int bits, int groups) { return bits <= 4 ? groups : bits == 5 ? 4 : bits == 6 ? 2 : 1; }
 
+// Given the intrinsics, GCC multiplies all first, or copies the sums, and then spills them.
+inline TermSums add_terms(TermSums sums, Words a, Words b) {
+#if defined(__AVXVNNI__)
+    asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#elif defined(__AVX512VNNI__)
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#else
+    Ints products;
+    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+#endif
+    return sums;
+}
+
 inline float from_half(uint16_t half) { return _cvtsh_ss(half); }
 
 inline uint32_t low_bits(const void* integers) {
@@ -43,6 +56,8 @@ constexpr int kFloatRows = 3, kTermRows = 6, kTermVectors = 2;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+inline __m128i to_halves(Floats x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 inline Floats from_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 inline Floats from_bytes(const void* from) {
     return to_floats(Ints(_mm256_cvtepi8_epi32(__m128i{load<long long>(from), 0})));

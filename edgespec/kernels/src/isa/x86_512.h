@@ -8,6 +8,8 @@ constexpr int kFloatRows = 4, kTermRows = 6, kTermVectors = 4;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+inline __m256i to_halves(Floats x) { return _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 inline Floats from_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 inline Floats from_bytes(const void* from) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)))); }
 inline Floats from_bfloats(const void* from) { return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16); }
