@@ -1,5 +1,6 @@
 """A reply, its statistics, and the pieces in which it arrives."""
 
+import math
 from collections import Counter
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -33,9 +34,28 @@ class Logprob:
     piece: bytes  # its text, which may be part of a character
     logprob: float
     top: tuple["Logprob", ...] = ()  # the likeliest tokens at its position, best first
+    rank: int | None = None  # of a prompt's token, among all at its position. The likeliest has 1
 
     def __deepcopy__(self, _memo: object) -> "Logprob":
         return self  # it cannot change, and its piece stays bytes
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely the model finds a text."""
+
+    logprobs: tuple[Logprob, ...]  # of its tokens. The very first of a prompt has none, since nothing precedes it
+    tokens_read: int = 0  # the rest were in the cache
+
+    @property
+    def logprob(self) -> float:
+        """Of the whole text."""
+        return math.fsum(entry.logprob for entry in self.logprobs)
+
+    @property
+    def perplexity(self) -> float:
+        """NaN if no token has a probability."""
+        return math.exp(-self.logprob / len(self.logprobs)) if self.logprobs else math.nan
 
 
 @dataclass(frozen=True)
@@ -97,6 +117,8 @@ class Reply:
     stop_string: str | None = None  # that ended it
     content_logprobs: list[Logprob] = field(default_factory=list)  # those of `logprobs` whose tokens wrote `content`
     has_cut_call: bool = False  # whether a limit ended it inside a call, which `tool_calls` then lacks
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # if the prompt was to be scored
+    end_logprob: Logprob | None = None  # of the end token, if one came and Sampling.logprobs is set
 
     @property
     def message(self) -> Message:

@@ -68,6 +68,8 @@ class Admission:
                 return
             if request.is_paused or self._follows_another(request):
                 continue
+            if request.scores:
+                request.scores.recall()
             if self.running and not self._fits(request):
                 return  # later ones wait too, or a long prompt might never get its turn
             self._start(request)
@@ -78,7 +80,7 @@ class Admission:
             self._cache.release(slot)
         promised = sum(other.unread for other in self.running)
         resumption, places = self.saved.get(request), request.prompt.checkpoints
-        acquired = self._cache.acquire(request.text, request.scope, promised, resumption, places)
+        acquired = self._cache.acquire(request.reusable_text, request.scope, promised, resumption, places)
         assert acquired
         request.begin(acquired, self._clock())
         self.running.append(request)
@@ -105,5 +107,6 @@ class Admission:
     def _fits(self, request: Request) -> bool:
         if request.runs_alone or self.running[0].runs_alone:
             return False
-        needed = self._cache.cells_needed(request.text, request.scope, self.saved.get(request))
+        text = request.reusable_text
+        needed = self._cache.cells_needed(text, request.scope, self.saved.get(request)) + len(request.text) - len(text)
         return needed + HEADROOM * (len(self.running) + 1) <= self.spare_cells

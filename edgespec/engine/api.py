@@ -12,17 +12,20 @@ from edgespec.engine.core import EngineCore
 from edgespec.engine.engine_request import EngineRequest
 from edgespec.engine.loading.spec import ModelSpec
 from edgespec.engine.prompt_encoder import Messages, Promptable
+from edgespec.engine.scoring import Scoring
 from edgespec.engine.stream import Multiplexer, Stream
 from edgespec.engine.token_lists import TokenLists, restored
 from edgespec.errors import PromptTooLongError, SettingsError
 from edgespec.message import Message
 from edgespec.progress import Progress, no_progress
-from edgespec.replies import Reply
+from edgespec.replies import Reply, Score
 from edgespec.settings import Loading, Sampling, Speculation, check_function, check_type
 
 log = logging.getLogger("edgespec")
 LOADING, SAMPLING, SPECULATION = Loading(), Sampling(), Speculation()
 Samplings = Sampling | Sequence[Sampling]  # for all prompts, or one for each
+Scorable = str | Sequence[int]
+NO_GUESSES = Speculation(methods=())
 
 
 def load(
@@ -153,6 +156,43 @@ class Engine:
         prepared, room = self.prepare(prompt, options=options), shorter if make_room else None
         return self._core.submit(EngineRequest(prepared, sampling, speculation, on_reading=on_reading, make_room=room))
 
+    @overload
+    def score(  # type: ignore[overload-overlap]
+        self, text: Scorable, *, after: Promptable | None = ..., top: int = ..., options: ChatOptions = ...
+    ) -> Score: ...
+    @overload
+    def score(
+        self, text: Sequence[Scorable], *, after: Promptable | None = ..., top: int = ..., options: ChatOptions = ...
+    ) -> list[Score]: ...
+    def score(
+        self,
+        text: Sequence[Any],
+        *,
+        after: Promptable | None = None,
+        top: int = 0,
+        options: ChatOptions = NO_OPTIONS,
+    ) -> Score | list[Score]:
+        """The log-probability of each token of a text, or of a list of token ids. A list of those gets a list.
+
+        `after` is a text or a conversation that each follows, and is not scored. `top` of the likeliest tokens are
+        given at each position.
+        """
+        check_type("options", options, ChatOptions, "an edgespec.ChatOptions")
+
+        def request_for(one: Any) -> EngineRequest:  # noqa: ANN401 - it is checked
+            if after is not None:
+                prompt, start = self._core.prepare_continued(restored(after), one, options)
+            elif (prompt := self.prepare(one, options=options)).messages is None:
+                start = 1
+            else:
+                raise SettingsError("A conversation cannot be scored. Give it as `after`, and its reply as the text.")
+            return EngineRequest(prompt, speculation=NO_GUESSES, scoring=Scoring(top, start), only_reads=True)
+
+        requests = list(map(request_for, text if (is_list := is_list_of_prompts(text)) else [text]))
+        replies = self._read_all(len(requests), lambda index: self._core.submit(requests[index]))
+        scores = [Score(tuple(reply.prompt_logprobs), reply.stats.prompt_tokens_read) for reply in replies]
+        return scores if is_list else scores[0]
+
     def prepare(self, prompt: Promptable, *, options: ChatOptions = NO_OPTIONS) -> Prompt:
         """What the model would read, for `generate` or `stream`. Raises PromptTooLongError if no reply would fit."""
         check_type("options", options, ChatOptions, "an edgespec.ChatOptions")
@@ -194,16 +234,20 @@ class Engine:
             raise SettingsError(
                 f"`sampling` has {len(samplings)} entries for {len(prompts)} prompts. Give one for each."
             )
+        replies = self._read_all(len(prompts), lambda index: self.stream(prompts[index], samplings[index], speculation))
+        return replies if is_list else replies[0]
+
+    def _read_all(self, count: int, open_stream: Callable[[int], Stream]) -> list[Reply]:
         replies: list[Reply] = []
         with Multiplexer[None]() as reader:
-            while len(replies) < len(prompts) or reader.streams:
-                while len(replies) < len(prompts) and len(reader.streams) < self.parallel:
-                    reader.add(stream := self.stream(prompts[len(replies)], samplings[len(replies)], speculation), None)
+            while len(replies) < count or reader.streams:
+                while len(replies) < count and len(reader.streams) < self.parallel:
+                    reader.add(stream := open_stream(len(replies)), None)
                     replies.append(stream.reply)
                 for _, update in reader.step():
                     if update.error:
                         raise update.error
-        return replies if is_list else replies[0]
+        return replies
 
 
 def is_list_of_prompts(given: object) -> bool:

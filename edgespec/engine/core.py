@@ -25,6 +25,7 @@ from edgespec.engine.prompt_encoder import Promptable
 from edgespec.engine.request import Request, depends_on_guesses
 from edgespec.engine.samplers import sampler_for
 from edgespec.engine.scheduler import Activity, Scheduler
+from edgespec.engine.scoring import PromptScores, ScoreCache, Table
 from edgespec.engine.stream import Stream
 from edgespec.errors import SetupError
 from edgespec.message import Message
@@ -74,6 +75,7 @@ class EngineCore:
         self.sees: bool = bool(models.target.images)
         self._driver = Driver(Scheduler(models.prefix_cache, models.planner))
         self.idle_prefill = IdlePrefill(self._driver, models.prefix_cache, models.speculator, models.planner)
+        self._scores = ScoreCache()
         self._mask_threads, resources = MaskThreads(), ExitStack()
         resources.callback(models.close)
         resources.callback(self._mask_threads.close)
@@ -98,6 +100,11 @@ class EngineCore:
         """Raises PromptTooLongError if it leaves no room for a reply."""
         with self._driver.reading():
             return self._models.prompts.encode(given, options)
+
+    def prepare_continued(self, context: Promptable, text: object, options: ChatOptions) -> tuple[Prompt, int]:
+        """A prompt that goes on with a text or token ids, and where those begin in it."""
+        with self._driver.reading():
+            return self._models.prompts.encode_continued(context, text, options)
 
     def submit(self, request: EngineRequest) -> Stream:
         """Its prompt comes from `prepare`. Bad settings are refused here, and work begins when the stream is read."""
@@ -125,6 +132,10 @@ class EngineCore:
             reply = Reply(len(prompt.tokens), stats=Stats(kernels=models.target.kernels))
             output = TextOutput(reply, models.vocabulary, request, prediction)
         scope = CacheScope(request.cache_salt, request.reuses_cache)
+        scores = None
+        if scoring := request.scoring:
+            table = Table(list(prompt.tokens), min(scoring.top, models.vocabulary.size), scope)
+            scores = PromptScores(scoring, table, self._scores, models.vocabulary.written, reply.prompt_logprobs)
         running = Request(
             prompt,
             sampler,
@@ -135,6 +146,8 @@ class EngineCore:
             make_room=request.make_room,
             scope=scope,
             start_over=start_over if may_be_finished else None,
+            scores=scores,
+            only_reads=request.only_reads,
         )
         return Stream(self, self._driver, running, output)
 
@@ -192,6 +205,7 @@ class EngineCore:
         """Empties the caches and the drafters' memories, as if no text had been seen."""
         with self._driver.alone():
             self.idle_prefill.withdraw()
+            self._scores.tables.clear()
             self._models.forget()
 
     def time_passes(self, widest: int) -> dict[str, list[float]]:

@@ -2,14 +2,14 @@
 
 import time
 from collections import deque
+from dataclasses import replace
 from typing import NamedTuple
-
-import numpy as np
 
 from edgespec.chat.reply_text import Added, ReplyText
 from edgespec.decoding.round import Token
 from edgespec.drafters.prediction import count_kept
 from edgespec.engine.engine_request import EngineRequest
+from edgespec.engine.scoring import log_total
 from edgespec.llama.tokens.vocabulary import Vocabulary
 from edgespec.replies import PLAIN, Chunk, Logprob, Piece, Reply
 from edgespec.sampling.sampler import top_ids
@@ -43,11 +43,12 @@ class TextOutput:
         self.reply.prompt_tokens, self._text = len(request.prompt.tokens), ReplyText(sampling, form, request.code)
 
     def push(self, token: Token) -> bool:
+        logprob = None if self._likeliest is None else logprob_of(token, self._vocabulary, self._likeliest)
         if self._vocabulary.is_end(token.id):
+            self.reply.end_logprob = logprob and replace(logprob, piece=Piece(self._vocabulary.written(token.id)))
             return True
         now, text = time.perf_counter(), self._text
         self._first = self._first or now
-        logprob = None if self._likeliest is None else logprob_of(token, self._vocabulary, self._likeliest)
         self._logprobs += [logprob] if logprob else []
         was_thinking, piece = text.is_thinking, self._spelled.get(token.id) or self._vocabulary.piece(token.id)
         chunk = self._chunk_of(text.push(piece, now - self._first), token.source, logprob)
@@ -98,8 +99,7 @@ class TokenList(list[int]):
 
 
 def logprob_of(token: Token, vocabulary: Vocabulary, likeliest: int) -> Logprob:
-    peak = token.logits.max()
-    total = float(peak) + float(np.log(np.exp(token.logits - peak).sum(dtype=np.float64)))
+    total = log_total(token.logits)
 
     def entry(id: int, top: tuple[Logprob, ...] = ()) -> Logprob:
         return Logprob(id, Piece(vocabulary.piece(id)), float(token.logits[id]) - total, top)

@@ -18,6 +18,7 @@ from edgespec.image import Image
 from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.vision.layout import ImageLayout, Laid, TooManyCellsError
 from edgespec.message import Message
+from edgespec.model import shared_length
 from edgespec.settings import check_range, check_type
 from edgespec.store import ollama
 from edgespec.tiles import FIELD, PlacedImage
@@ -85,6 +86,19 @@ class PromptEncoder:
         if not is_text(given):
             raise EdgespecError("The prompt holds a lone surrogate, which is not text. Remove it.")
         return self._with_places(Prompt(tuple(self._tokens_of(Rendered(given, None)).tokens)))
+
+    def encode_continued(self, context: Promptable, text: object, options: ChatOptions) -> tuple[Prompt, int]:
+        """Two texts are tokenised as one, and a token that spans both counts as the second's."""
+        before = self.encode(context, options)
+        if isinstance(context, str) and isinstance(text, str):
+            whole = self.encode(context + text)
+            return whole, max(1, shared_length(list(before.tokens), list(whole.tokens)))
+        check_type("text", text, str | list | tuple, "a text or a list of token ids")
+        if isinstance(text, str):
+            self._check_characters(len(text), "text")
+            text = self.vocabulary.encode_following(parse_text(text, "text"))
+        assert isinstance(text, Sequence)
+        return self.encode(Prompt((*before.tokens, *text), media=before.media)), len(before.tokens)
 
     def as_new_turn(self, prompt: Prompt) -> Prompt:
         """For a conversation whose last message has turned out to be finished."""

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from edgespec.chat.prompt import Prompt
 from edgespec.decoding.round import Drafting, Round, Token
+from edgespec.engine.scoring import PromptScores
 from edgespec.errors import EdgespecError
 from edgespec.model import UNSALTED, CacheScope, Logits, Slot, rewind, shared_length
 from edgespec.replies import BONUS, PLAIN, RECOVERED, Stats
@@ -16,6 +17,7 @@ from edgespec.sampling.sampler import Sampler
 PAUSED_AFTER = 8  # rounds whose tokens no reader has come for
 # Seconds that one pass waits for a request's masks: beside other requests, and when only a newcomer could be held up.
 PATIENCE, PATIENCE_ALONE = 0.02, 0.25
+NO_TOKEN = -1  # that any text has
 
 
 class Output(Protocol):
@@ -45,6 +47,8 @@ class Request:
     scope: CacheScope = UNSALTED
     # Is told the reply's first token, and may return another prompt to begin again with, and its sampler.
     start_over: Callable[[Token], tuple[Prompt, Sampler] | None] | None = None
+    scores: PromptScores | None = None  # until its prompt is read
+    only_reads: bool = False
 
     text: list[int] = field(init=False)  # the prompt, and then the committed tokens
     slot: Slot | None = None  # while it runs
@@ -75,6 +79,11 @@ class Request:
         """Tokens of its text that its slot lacks."""
         return len(self.text) - len(self.slot.tokens if self.slot else ())
 
+    @property
+    def reusable_text(self) -> list[int]:
+        """Its text, as far as the prefix cache may give it. The token before one that lacks a score must be read."""
+        return [*self.text[: self.scores.next - 1], NO_TOKEN] if self.scores else self.text
+
     @contextmanager
     def failing_alone(self, failures: type[Exception]) -> Iterator[None]:
         """Such an error ends this request, and reaches its reader. Others, as from a signal handler, pass through."""
@@ -84,7 +93,8 @@ class Request:
             self.error = self.error or error
 
     def begin(self, slot: Slot, now: float) -> None:
-        self.slot, self._to_read = slot, len(rewind(slot, self.text))
+        rewind(slot, self.reusable_text)
+        self.slot, self._to_read = slot, len(self.text) - len(slot.tokens)
         slot.show(self.prompt.media)
         self.drafting.begin(slot)
         self.drafting.follow(self.prompt)
@@ -97,7 +107,8 @@ class Request:
         if len(self.text) >= self.slot.model.context_size and not self.is_over:
             with self.failing_alone(Exception):
                 self._shorten_prompt(self.slot.model.context_size)
-        self._to_read = max(self._to_read, len(rewind(self.slot, self.text)))
+        rewind(self.slot, self.reusable_text)
+        self._to_read = max(self._to_read, self.unread)
 
     def leave(self) -> None:
         if self.slot:
@@ -153,6 +164,12 @@ class Request:
         if self.unseen_rounds is not None:
             self.unseen_rounds += 1
         self.error = self.error or round.error
+        if scores := self.scores:
+            self.scores = None
+            scores.finish()
+        if self.only_reads:
+            self.finish_reason = "length"
+            return
         with self.failing_alone(EdgespecError), suppress(MaskPendingError):  # the rest waits for a later round
             for token in () if self.error else round.tokens(logits):
                 if self.start_over and self._starts_over(token):

@@ -41,10 +41,13 @@ class Pass:
     context: int = 0  # cells that its attention reads
     allocator: Allocator | None = None
     checkpoint: LateCheckpoint | None = None
+    scored: dict[Request, int] = field(default_factory=dict)  # rows of logits that score tokens of a prompt
     has_image = False  # whose cells take a pass of their own
 
     def feeds(self) -> list[Feed]:
         feeds = [*(round.feed() for round in self.rounds.values()), *self.pieces]
+        for request, rows in self.scored.items():
+            feeds = [f._replace(outputs=f.outputs + rows) if f.slot is request.slot else f for f in feeds]
         slot, length, _ = self.checkpoint or (None, None, None)
         return [feed._replace(committed=length) if feed.slot is slot else feed for feed in feeds]
 
@@ -85,8 +88,12 @@ class Scheduler:
             self._cache.checkpoint_if_due(*plan.checkpoint)
         finished = self._clock()
 
-        for (request, round), rows in zip(plan.rounds.items(), logits, strict=False):
-            request.commit(round, rows, finished)
+        by_slot = {feed.slot: rows for feed, rows in zip(feeds, logits, strict=True)}
+        for request, count in plan.scored.items():
+            assert request.scores and request.slot
+            request.scores.add(by_slot[request.slot][:count])
+        for request, round in plan.rounds.items():
+            request.commit(round, by_slot[round.slot][plan.scored.get(request, 0) :], finished)
         self._prefill.time_pass(plan.prompt_tokens, finished - started)
         if not plan.has_image:
             self._planner.time_pass(shape, plan.context, finished - started, bool(plan.decoding))
@@ -137,12 +144,16 @@ class Scheduler:
         for request, count in self._prefill.cut(
             self._with_rows(readers), self._target.chunk - width, others_wait
         ).items():
-            self._add_piece(plan, request, count)
+            if request.scores:  # each of its tokens from some point on needs a row of logits
+                unscored = request.scores.next - 1 - (len(request.text) - request.unread)
+                count = min(count, unscored + MAX_OUTPUTS - len(running) - sum(plan.scored.values()))
+            if count:
+                self._add_piece(plan, request, count)
         width += plan.prompt_tokens
         if plan.decoding:
-            places = min(MAX_OUTPUTS - len(plan.rounds), self._target.chunk - width, self.admission.spare_cells)
-            places = max(0, places) if plan.has_image else places
-            plain = Shape(width, len(plan.rounds), len(plan.rounds) + len(plan.pieces))
+            rows = len(plan.rounds) + sum(plan.scored.values())
+            places = min(MAX_OUTPUTS - rows, max(0, self._target.chunk - width), self.admission.spare_cells)
+            plain = Shape(width, rows, len(plan.rounds) + len(plan.pieces))
             plan.allocator = self._planner.plan(plan.decoding, plain, plan.context, places, len(running) > 1)
         return plan
 
@@ -171,5 +182,7 @@ class Scheduler:
             plan.rounds[request] = request.next_round()
         else:
             plan.pieces.append(Feed(request.slot, request.text[start : start + count], 0))
+        if request.scores and (rows := min(start + count + 1, len(request.text)) - request.scores.next) > 0:
+            plan.scored[request] = rows
         plan.prompt_tokens += count
         plan.context += start + count

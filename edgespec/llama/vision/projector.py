@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec.errors import EdgespecError, SettingsError, SetupError
-from edgespec.llama import runtime
+from edgespec.llama import libmtmd, runtime
 from edgespec.llama.files.header import DAMAGED, TOO_NEW
 from edgespec.llama.placement import Placement
 
@@ -57,10 +57,9 @@ class Projector:
         """`model` is a llama_model. `end_token` is a control token that marks no image, with its spelling."""
         assert placement.projector
         self.path, self._end_token = placement.projector, end_token
-        try:
-            self._mtmd: Any = importlib.import_module("llama_cpp.mtmd_cpp")
-        except FileNotFoundError as error:
-            raise SetupError(f"Cannot load {self.path}: {NO_MTMD}") from error
+        if not libmtmd.is_built():
+            raise SetupError(f"Cannot load {self.path}: {NO_MTMD}")
+        self._mtmd: Any = importlib.import_module("llama_cpp.mtmd_cpp")
         self._should_stop: Callable[[], bool] = lambda: False
         self._nodes = 0  # since the last pause
         self._watcher = llama_cpp.ggml_backend_sched_eval_callback(self._watch)

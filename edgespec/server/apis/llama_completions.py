@@ -39,14 +39,13 @@ class LlamaBody(CompletionBody):
     def choices(self) -> int:
         return self.n_cmpl or self.n or 1
 
-    @property
-    def only_reads(self) -> bool:
-        return 0 in self.limits().values()
-
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
         return {"logprobs": self.n_probs or self.logprobs or None}
 
     def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
+        if self.echo or self.prompt_logprobs is not None:
+            name = "echo" if self.echo else "prompt_logprobs"
+            raise ApiError(400, f"{name} is not supported here. Use /v1/completions.", name, "unsupported_parameter")
         return LlamaShape(self, service, sampling, prompts)
 
     @property

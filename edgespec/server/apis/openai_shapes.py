@@ -37,6 +37,11 @@ def text_of(entry: Logprob) -> str:
     return entry.piece.decode(errors="backslashreplace")
 
 
+def characters_in(entry: Logprob) -> int:
+    """Those that begin in its piece."""
+    return sum(byte & 0xC0 != 0x80 for byte in entry.piece)
+
+
 class ChoicesShape(Shape):
     last_line = b"data: [DONE]\n\n"
     prefix: str
@@ -153,7 +158,7 @@ class CompletionShape(ChoicesShape):
         offsets = []
         for entry in entries:
             offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.piece)  # the characters that begin in it
+            self._offsets[index] += characters_in(entry)
         return {
             "tokens": list(map(text_of, entries)),
             "token_logprobs": [max(entry.logprob, LEAST_LOGPROB) for entry in entries],
