@@ -57,7 +57,7 @@ def llama_cpp() -> Iterator[Finding]:
 
     rebuild = f"{REINSTALL} llama-cpp-python=={LLAMA_CPP_VERSION}"
     try:
-        from edgespec.llama import devices, rpc, runtime
+        from edgespec.llama import devices, libmtmd, rpc, runtime
     except (ImportError, OSError, RuntimeError) as error:
         yield Finding("llama.cpp", f"does not load: {error}", rebuild)
         return
@@ -73,6 +73,12 @@ def llama_cpp() -> Iterator[Finding]:
         remedy = f"This machine seems to have one: CMAKE_ARGS=-DGGML_{flag}=ON {rebuild}" if flag else ""
         yield Finding("GPU", "none in this build of llama.cpp", remedy)
     yield Finding("RPC", "built in") if rpc.is_built() else Finding("RPC", "not built in", f"For --rpc: {rpc.REBUILD}")
+    if libmtmd.is_built():
+        yield Finding("images", "libmtmd is built in")
+    else:
+        flags = "-DMTMD_VIDEO=OFF" + " -DGGML_RPC=ON" * rpc.is_built()
+        remedy = f"CMAKE_ARGS='{flags}' {rebuild}" + "  # add your GPU's flag to CMAKE_ARGS" * bool(devices.gpus())
+        yield Finding("images", "cannot be read: llama-cpp-python was built without libmtmd", remedy)
 
 
 def kernels() -> Iterator[Finding]:

@@ -26,14 +26,19 @@ def inspect(model: str, draft: str | None) -> None:
 
     With --draft, the exit status is 1 if that file cannot draft for it.
     """
+    from edgespec.llama.files.purpose import purpose_of
     from edgespec.store import drafts
     from edgespec.store.model_files import read_header
 
     aborts.report()
     target = read_header(local_file(model))
-    fits, verdict = judge(target, draft) if draft not in (None, "auto") else (True, drafts.advice(target))
-    table = terminal.columns([*describe(target), *outlook(model, target.path), ("draft", verdict)])
-    terminal.write(terminal.wrapped(table, sys.stdout) + "\n")
+    rows, fits, is_draft_named = [*describe(target), *uses(model, target)], True, draft not in (None, "auto")
+    if target.architecture != "clip" and purpose_of(target) == "generation":
+        fits, verdict = judge(target, draft) if draft and is_draft_named else (True, drafts.advice(target))
+        rows += [*outlook(model, target.path), ("draft", verdict)]
+    elif is_draft_named:
+        rows, fits = [*rows, ("draft", f"{draft} does not fit. Only a model that generates text has a draft.")], False
+    terminal.write(terminal.wrapped(terminal.columns(rows), sys.stdout) + "\n")
     if not fits:
         raise click.exceptions.Exit(1)
 
@@ -57,18 +62,42 @@ def describe(model: "Header") -> Rows:
         yield "trained", f"{record.kind}, for {record.target_name}; {record.acceptance:.0%} accepted on held-out text"
     if draft_kinds.has_mtp(model):
         yield "own head", "multi-token prediction, which is used without any flag"
-    shape = f"{model.count('block_count')} layers, {model.parameters / 1e6:,.0f} million parameters"
+    layers = model.count("block_count") or model.count("vision.block_count")
+    shape = f"{layers} layers, {model.parameters / 1e6:,.0f} million parameters"
     yield "architecture", f"{model.architecture}, {shape}"
     total = sum(model.weight_types.values())
     shares = (f"{kind} {size / total:.0%}" for kind, size in model.weight_types.items() if size > total / 200)
     yield "weights", ", ".join(shares) or "none"
+    if model.architecture == "clip":
+        return
     yield "context", f"trained for {model.trained_context:,} tokens"
     tokenizer = ", ".join(filter(None, (model.metadata(f"tokenizer.ggml.{key}") for key in ("model", "pre"))))
     yield "vocabulary", f"{model.vocab_size:,} tokens ({tokenizer})"
-    yield (
-        "chat template",
-        "yes" if model.metadata("tokenizer.chat_template") else "none: use --raw or --chat-template-file",
-    )
+
+
+def uses(name: str, model: "Header") -> Rows:
+    from edgespec.llama.files.purpose import POOLINGS, purpose_of
+    from edgespec.machine.memory import in_words
+    from edgespec.store import projector_fit, projectors
+
+    purpose, limits = purpose_of(model), (model.count("embedding.max_length"), model.trained_context)
+    longest = f"of up to {min(filter(None, limits), default=0):,} tokens"
+    if model.architecture == "clip":
+        sense = "images" if projector_fit.can_see(model) else "sound, which edgespec does not read"
+        yield "use", f"a projector for {sense}. It is an addition to a model: inspect or run that."
+    elif purpose == "embedding":
+        pooling = POOLINGS.get(model.count("pooling_type"))
+        way = f"{pooling} pooling" if pooling else "no pooling in the file: give --pooling"
+        yield "use", f"embedding texts {longest} ({way}), with `edgespec embed` or `edgespec serve`"
+    elif purpose == "reranking":
+        yield "use", f"reranking pairs of texts {longest}, with `edgespec serve` or the library"
+    else:
+        has_template = model.metadata("tokenizer.chat_template")
+        yield "chat template", "yes" if has_template else "none: use --raw or --chat-template-file"
+        if path := projectors.find(model.path, name):
+            yield "sees images", f"yes, with {path.name} ({in_words(path.stat().st_size)})"
+        else:
+            yield "sees images", f"no. {projectors.why_none(model.path)}"
 
 
 def outlook(name: str, path: Path) -> Rows:

@@ -119,7 +119,8 @@ def local_rows() -> list[dict[str, object]]:
     with closing(Outlines()) as outlines:
         search = projectors.Search(outlines.cache)
         for model in models:
-            size, trained, use = sum(map(os.path.getsize, paths_of(model.path))), None, None
+            size, trained = sum(map(os.path.getsize, paths_of(model.path))), None
+            use: str | None = None
             with suppress(EdgespecError, OSError):  # a damaged file is listed all the same, so that it can be removed
                 is_loose = model.owner == local.OWN and model.name.endswith(".gguf")
                 if (outline := outlines.of(model.path)) and is_loose and outline.record:

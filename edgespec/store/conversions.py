@@ -240,11 +240,13 @@ def make_projector(
 ) -> Path:
     """For a model of the type `kind`. The converter leaves a matrix in F16 where its rows do not divide into blocks."""
     kind = kind if kind in UNQUANTISED else "q8_0"
+    path, converted = place / f"mmproj-{file_in(place, kind).name}", scratch / "mmproj"
+    if folders.recorded(path, folders.STATE_KEY) == metadata[folders.STATE_KEY]:
+        return path
     disk.remove(scratch)
     scratch.mkdir()
-    converted = scratch / "mmproj"
     process.convert(source.fetch(progress), checkpoint, converted, kind, metadata, progress, of_projector=True)
-    return publish(converted, place / f"mmproj-{file_in(place, kind).name}")
+    return publish(converted, path)
 
 
 def quantised(converted: Path, kind: str, progress: Progress, imatrix: Path | None = None) -> Path:

@@ -11,6 +11,7 @@ from edgespec.llama.files.header import Header
 from edgespec.llama.files.purpose import RANK
 from edgespec.store.checkpoints import CONFIG, MALFORMED, MODULES, Checkpoint
 
+TRANSFORMER = "sentence_bert_config.json"  # that module's settings
 KNOWN_MODULES = ("Transformer", "Pooling", "Dense", "Normalize")
 KNOWN_POOLINGS = ("mean_tokens", "cls_token", "lasttoken", "mean", "cls")  # as older and newer versions name them
 ANOTHER = "Choose another embedding model."
@@ -29,13 +30,13 @@ def settings_of(checkpoint: Checkpoint) -> dict[str, int | bool]:
             settings = {"pooling_type": RANK}
         else:
             return {}
-        longest = read(checkpoint, "sentence_bert_config.json").get("max_seq_length")
+        longest = read(checkpoint, TRANSFORMER).get("max_seq_length")
         longest = longest or read(checkpoint, "tokenizer_config.json").get("model_max_length")
         is_stated = longest and 0 < longest < 2**31  # Transformers writes 1e30 for no limit
         return settings | ({"embedding.max_length": int(longest)} if is_stated else {})
     except MALFORMED as error:
         raise EdgespecError(
-            f"Cannot convert {checkpoint.origin}: its JSON files are damaged ({type(error).__name__}: {error}). "
+            f"Cannot convert {checkpoint.origin}: one of its JSON files is damaged ({error}). "
             "Download or save the model again."
         ) from error
 
@@ -54,6 +55,9 @@ def flaw_of(checkpoint: Checkpoint, kind: str, folder: str) -> str | None:
         return f"a GGUF file cannot hold its {kind} module"
     if kind in ("Pooling", "Dense") and f"{folder}/{CONFIG}" not in checkpoint.files:
         return f"it lacks {folder}/{CONFIG}, which {MODULES} lists"
+    if kind == "Transformer" and read(checkpoint, TRANSFORMER).get("do_lower_case"):
+        is_uncased = read(checkpoint, "tokenizer_config.json").get("do_lower_case")
+        return None if is_uncased else "it puts texts in lower case before its tokenizer, which llama.cpp would not"
     config = read(checkpoint, f"{folder}/{CONFIG}")
     if kind == "Pooling":
         flags = [key.removeprefix("pooling_mode_") for key, on in config.items() if on and "pooling_mode_" in key]

@@ -34,9 +34,21 @@ def explaining(path: Path) -> Iterator[None]:
         with suppress(EdgespecError):
             source = next((name for name in names if catalog.look_up(name)), source)
         cause = str(error).removesuffix(DAMAGED).removesuffix(TOO_NEW).partition(f"{path}: ")[2].rstrip(". ")
+        if has_own_encoder(path):
+            raise SetupError(
+                f"Ollama keeps {names[0]} in a form that only it loads, with the vision encoder inside the model's "
+                f"file. `edgespec pull {source}` fetches the model and its projector from the hub."
+            ) from error
         raise SetupError(
             f"Ollama keeps {names[0]} in a form that only it loads ({cause}). "
             f"`edgespec pull {source}` fetches a GGUF file of the model from the hub."
             + " If that fails too, the model is too new: upgrade edgespec."
             * str(error).endswith(TOO_NEW)
         ) from error
+
+
+def has_own_encoder(path: Path) -> bool:
+    """llama.cpp wants a vision encoder in a file of its own, and refuses a model with tensors that it does not use."""
+    with suppress(EdgespecError):
+        return any(name.startswith("v.") for name in Header(path).tensors)
+    return False

@@ -89,7 +89,7 @@ def pull(name: str, progress: Progress) -> Path:
                 source = HubName(source.repository, head)
             path, may_see = downloads.download(source, revision, progress), any(map(hub_names.is_projector, files))
         if not may_see:
-            pins.note_no_projector(path, revision.commit)
+            pins.note_projector(path, None)
         return path
     if source:
         return conversions.pull(source, progress)

@@ -10,7 +10,7 @@ from edgespec.machine import disk
 from edgespec.store import catalog
 
 COMMIT = re.compile("[0-9a-f]{40}")
-NO_PROJECTOR = "no projector"
+PROJECTOR = "projector"  # after a model's path, the key of the record of its projector
 
 
 def record_of(model: Path) -> Path:
@@ -32,15 +32,17 @@ def write(model: Path, commit: str) -> None:
         file.write(commit.encode())
 
 
-def note_no_projector(model: Path, commit: str) -> None:
-    """Its repository had none at that commit, so a further pull need not ask the hub."""
-    write(model / NO_PROJECTOR, commit)
+def note_projector(model: Path, projector: Path | None) -> None:
+    """The best that its repository has for it, so that a further pull need not ask the hub."""
+    write(model / PROJECTOR, projector.name if projector else "")
 
 
-def has_no_projector(model: Path) -> bool:
-    return bool(read(model / NO_PROJECTOR))
+def is_noted_projector(model: Path, projector: Path | None) -> bool:
+    with suppress(OSError):
+        return record_of(model / PROJECTOR).read_bytes() == (projector.name.encode() if projector else b"")
+    return False
 
 
 def forget(model: Path) -> None:
-    for path in (model, model / NO_PROJECTOR):
+    for path in (model, model / PROJECTOR):
         record_of(path).unlink(missing_ok=True)

@@ -13,16 +13,25 @@ FILLERS = frozenset(("mmproj", "model", "text", "ggml", "gguf", "hf", "i1", "ima
 TYPES_FOR_QUANTISED, TYPES_FOR_FLOATS = ("Q8_0", "F16", "BF16", "F32"), ("F16", "BF16", "F32", "Q8_0")
 
 
+def as_published(file: str) -> str:
+    """Without the number that a browser gives a second download of one name."""
+    return re.sub(r" ?\(\d+\)(?=\.gguf\Z)", "", file)
+
+
+def type_of(file: str) -> str:
+    return quantisation_of(as_published(file))
+
+
 def bare(name: str) -> str:
     """The letters and digits that tell one model from another, in a file's name or a header's. There may be none."""
-    name = re.sub(r"( ?\(\d+\))?\.gguf\Z", "", without_part(PurePosixPath(name).name).lower())  # (1) is a browser's
+    name = without_part(as_published(PurePosixPath(name).name)).lower().removesuffix(".gguf")
     words = re.findall(r"[^\W_]+", QUANT.sub("", f"{name.replace(' ', '-')}."))
     return "".join(word for word in words if word not in FILLERS)
 
 
 def rank_of_type(model: str, projector: str) -> int:
-    order = TYPES_FOR_FLOATS if quantisation_of(model) in ("F16", "BF16", "F32") else TYPES_FOR_QUANTISED
-    return (*order, kind := quantisation_of(projector)).index(kind)
+    order = TYPES_FOR_FLOATS if type_of(model) in ("F16", "BF16", "F32") else TYPES_FOR_QUANTISED
+    return (*order, kind := type_of(projector)).index(kind)
 
 
 def projectors_for(model: str, files: Collection[str]) -> list[str]:

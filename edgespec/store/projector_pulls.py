@@ -6,31 +6,30 @@ from edgespec.errors import EdgespecError
 from edgespec.llama.files.header import Header
 from edgespec.progress import Progress
 from edgespec.store import checkpoints, folders, local, pins, projector_fit, projectors, published
+from edgespec.store.catalog import models_folder
 from edgespec.store.hub_names import HubName, is_model, quantisation_of
 from edgespec.store.projector_names import projectors_for
 
 
 def pull(name: str, model: Path, progress: Progress, asks_again: bool = False) -> Path | None:
     """None if it has none. The hub is asked that only once for a model, unless the caller `asks_again`."""
-    if found := projectors.find(model, name):
+    found = projectors.find(model, name)
+    is_of_another_program = found and not found.is_relative_to(models_folder())
+    if is_of_another_program or (pins.is_noted_projector(model, found) and not asks_again):
         return found
-    if pins.has_no_projector(model) and not asks_again:
-        return None
 
     from edgespec.store import conversions, downloads, hub  # slow to import
 
     if not (known := published.on_the_hub(model, local.models())) or not known.repository:
         folder = folders.parse(name)
-        return conversions.pull_projector_of_folder(folder, model, progress) if folder else None
+        return conversions.pull_projector_of_folder(folder, model, progress) if folder else found
     revision = hub.latest_with(known.repository, known.file, published.commit_of(known))
-    source, found = HubName(known.repository, quantisation_of(known.file)), None
     if known.file in revision.files:
         if is_model(known.file) and (files := projectors_for(known.file, revision.files)):
             found = checked(model, downloads.download(HubName(known.repository, files[0]), revision, progress))
     elif known.owner == local.OWN and checkpoints.may_see(revision.files) and not pins.read(model):  # it was converted
-        found = conversions.pull_projector(source, revision, progress)
-    if not found:
-        pins.note_no_projector(model, revision.commit)
+        found = conversions.pull_projector(HubName(known.repository, quantisation_of(known.file)), revision, progress)
+    pins.note_projector(model, found)
     return found
 
 
@@ -47,16 +46,11 @@ def checked(model: Path, projector: Path) -> Path | None:
 
 def left_by(model: local.LocalModel, staying: list[local.LocalModel]) -> list[Path]:
     """The projectors in our own store that serve none of `staying`, with any unfinished download of one."""
-    folder = HubName(model.repository).folder if model.repository else model.path.parent
     if not model.repository and not model.name.startswith(folders.PREFIX):
         return []
+    folder = HubName(model.repository).folder if model.repository else model.path.parent
     files = local.downloaded_files(folder)
-    others = [
-        other.file or other.path.name
-        for other in staying
-        if (other.repository or "").lower() == (model.repository or "").lower()
-        if is_model(other.path.name) and (other.repository or other.path.parent == folder)
-    ]
-    needed = {file for other in others for file in projectors_for(other, [*files.values(), *others])[:1]}
-    own = projectors_for(model.file or model.path.name, [*files.values(), *others])
-    return [path for path, file in files.items() if file in own and file not in needed]
+    relatives = [other for other in staying if folder in projectors.copies_of_repository(other.path)]
+    needed = {projectors.find(other.path) for other in relatives}
+    own = projectors_for(model.file or model.path.name, list(files.values()))
+    return [path for path, file in files.items() if file in own and path not in needed]

@@ -12,11 +12,11 @@ from pathlib import Path
 from edgespec.errors import EdgespecError
 from edgespec.llama.files.header import Header
 from edgespec.llama.files.parts import paths_of
-from edgespec.store import folders, local, ollama, projector_fit
+from edgespec.store import folders, local, model_files, ollama, projector_fit
 from edgespec.store.catalog import models_folder
 from edgespec.store.header_cache import HeaderCache
-from edgespec.store.hub_names import HubName, is_model, quantisation_of
-from edgespec.store.projector_names import bare, projectors_for
+from edgespec.store.hub_names import HubName, is_model
+from edgespec.store.projector_names import bare, projectors_for, type_of
 
 OLLAMA_BLOB = "sha256-"  # the start of its name
 
@@ -30,13 +30,19 @@ def find(model: Path, name: str = "") -> Path | None:
 def why_none(model: Path) -> str:
     """For a model without a projector: sentences with the cause and the remedy."""
     model = paths_of(model.absolute())[0]
+    if model_files.has_own_encoder(model):
+        return (
+            "Its vision encoder is inside its own file, as Ollama writes it, and llama.cpp cannot read that. "
+            "`edgespec pull hf.co/OWNER/REPO` fetches the model with a projector."
+        )
     for place in copies_of_repository(model) or [model.parent]:
         for file in projectors_for(model.name, names_in(place)):
             try:
-                if not projector_fit.why_not(Header(model), Header(place / file)):
+                ours, theirs = Header(model), Header(place / file)
+                if not projector_fit.why_not(ours, theirs) and not is_of_other_weights(ours, theirs):
                     return f"Nothing shows that {file} beside it is its own. If it is, name it with --mmproj."
             except EdgespecError as error:
-                return str(error)
+                return f"A projector beside it cannot be read. {error}"
     pull = "`edgespec pull` of its name fetches that, or " * bool(copies_of_repository(model))
     return f"No vision projector was found for it. If it has one, {pull}--mmproj names its file."
 
@@ -97,7 +103,7 @@ class Search:
         if named := [path for path in paths if self._names(path) & self._names(model)]:
             return named[0]
         nameless = [path for path in paths if not self._names(path)]
-        if not nameless or len({quantisation_of(path.name) for path in nameless}) < len(nameless):
+        if not nameless or len({type_of(path.name) for path in nameless}) < len(nameless):
             return None
         models = [file for file in files if file.lower().endswith(".gguf") and is_model(file)]
         rivals = {paths_of(model.with_name(file))[0] for file in models if bare(file) != bare(model.name)}

@@ -8,21 +8,26 @@ import runpy
 import shutil
 import sys
 import tarfile
+from pathlib import Path
 
 import gguf
 import huggingface_hub
 import numpy as np
+import pictures
 import psutil
 import pytest
 import warm_python
 from conftest import COLD_EDGESPEC, STORE
 from helpers import check_refusal
 
+import edgespec
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION
+from edgespec.llama.files.header import Header
+from edgespec.llama.files.purpose import purpose_of
 from edgespec.machine.child import run_python
 from edgespec.progress import no_progress
-from edgespec.store import conversions, names
+from edgespec.store import conversions, names, projectors
 from edgespec.store.converter import process, source
 from edgespec.store.hub_names import HubName
 
@@ -32,6 +37,8 @@ if not all(map(source.is_installed, source.EXTRA)) and not os.environ.get("CI"):
 SHAPE = dict(vocab_size=49152, hidden_size=64, intermediate_size=64, num_attention_heads=2, num_key_value_heads=1)
 SHAPE |= dict(num_hidden_layers=2, max_position_embeddings=256, bos_token_id=1, eos_token_id=2, pad_token_id=2)
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLVLM, MINILM = "HuggingFaceTB/SmolVLM-256M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+MEAN, LINEAR = {"pooling_mode_mean_tokens": True}, {"bias": False, "activation_function": "torch.nn.Identity"}
 
 
 @pytest.fixture(scope="module")
@@ -184,6 +191,161 @@ def test_mxfp4_experts_are_not_rounded_again(save, tmp_path):
     assert experts.tensor_type == gguf.GGMLQuantizationType.MXFP4
     assert (experts.data.reshape(-1, 17) == [120, *[0x11] * 16]).all()
     assert names.find("local/oss:mxfp4_moe") == path
+
+
+def copy_from_hub(repository, folder, *files):
+    for file in files:
+        shutil.copyfile(huggingface_hub.hf_hub_download(repository, file), folder / file)
+
+
+def save_vision_model(folder, seed=0):
+    """Its encoder's hidden size is no multiple of 32, as in SigLIP."""
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    eyes = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2)
+    text = SHAPE | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 49280}
+    config = transformers.Idefics3Config(
+        text_config=text, vision_config=eyes | {"image_size": 64, "patch_size": 16}, pad_token_id=2
+    )
+    transformers.Idefics3ForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+    settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"longest_edge": 64}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+
+
+@pytest.fixture
+def vision_folder(tmp_path):
+    """Ask for it before the fixtures that take the real hub away."""
+    save_vision_model(folder := tmp_path / "eye")
+    copy_from_hub(SMOLVLM, folder, "tokenizer.json", "tokenizer_config.json", "chat_template.json")
+    return folder
+
+
+def test_a_converted_model_gets_its_projector_at_the_next_pull(vision_folder, cli, hub, save, tmp_path, home):
+    hub.repositories["maker/eye"] = contents(vision_folder)
+    model = Path(cli("pull", "hf.co/maker/eye:Q4_0", "--no-mmproj").stdout.strip())
+    assert projectors.find(model) is None
+    assert "is mmproj-eye-Q8_0.gguf" in cli("pull", "hf.co/maker/eye:Q4_0").stderr
+    kinds = {name: tensor.kind for name, tensor in Header(projectors.find(model)).tensors.items()}
+    assert (kinds["v.blk.0.ffn_up.weight"], kinds["v.blk.0.ffn_down.weight"]) == ("q8_0", "f16")
+
+    (image := tmp_path / "red.png").write_bytes(pictures.plain(pictures.RED))
+    assert json.loads(cli("run", "hf.co/maker/eye", "--image", image, "-p", "hi", "-n", 2, "--json").stdout)["tokens"]
+    assert listed(cli) == ["hf.co/maker/eye:Q4_0"]
+    assert "mmproj-eye-Q8_0.gguf" in cli("rm", "hf.co/maker/eye").stderr and stored(home) == []
+
+
+def test_a_folders_projector_never_outlives_the_weights_that_it_came_with(vision_folder, cli, save, home):
+    model = Path(cli("pull", f"{vision_folder}:F16").stdout.strip())
+    projector = projectors.find(model)
+    assert projector.name == "mmproj-eye-F16.gguf"
+    before = np.array(Header(projector).values("mm.model.fc.weight"))
+    save_vision_model(vision_folder, seed=1)
+    cli("pull", f"{vision_folder}:F16", "--no-mmproj")
+    assert projectors.find(model) is None
+    cli("pull", f"{vision_folder}:F16")
+    assert not np.allclose(Header(projectors.find(model)).values("mm.model.fc.weight"), before)
+    assert cli("rm", "local/eye").returncode == 0 and stored(home) == []
+
+
+def save_bert(folder, kind="BertModel", **settings):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = dict(hidden_size=64, intermediate_size=64, num_attention_heads=2, num_hidden_layers=1)
+    model = getattr(transformers, kind)(transformers.BertConfig(**sizes, initializer_range=0.2, **settings)).eval()
+    model.save_pretrained(folder)
+    copy_from_hub(MINILM, folder, "tokenizer.json", "tokenizer_config.json")
+    return model, transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def add_modules(folder, **configs):
+    """As sentence-transformers saves them, after the Transformer."""
+    modules = [{"type": "sentence_transformers.models.Transformer", "path": ""}]
+    for index, (kind, config) in enumerate(configs.items(), 1):
+        modules.append({"type": f"sentence_transformers.models.{kind}", "path": f"{index}_{kind}"})
+        if config:
+            (folder / f"{index}_{kind}").mkdir()
+            (folder / f"{index}_{kind}/config.json").write_text(json.dumps(config))
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 100}')
+
+
+@pytest.fixture
+def bert(tmp_path):
+    """Its folder, and then Transformers' model and tokenizer. Ask for it as for vision_folder."""
+    return tmp_path / "bert", *save_bert(tmp_path / "bert")
+
+
+@pytest.fixture
+def reranker(tmp_path):
+    return tmp_path / "judge", *save_bert(tmp_path / "judge", "BertForSequenceClassification", num_labels=1)
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_an_embedding_model_is_converted_with_its_modules(bert, cli, hub, save, normalizes):
+    folder, model, words = bert
+    pooling = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
+    add_modules(folder, Pooling=pooling, **{"Normalize": None} if normalizes else {})
+    hub.repositories["maker/bert"] = contents(folder) | {"onnx/config.json": b"unwanted"}
+    path = Path(cli("pull", "hf.co/maker/bert").stdout.strip())
+    assert path.name == "bert-Q8_0.gguf" and Header(path).count("embedding.max_length") == 100
+
+    expected = model(**words("The sky is blue.", return_tensors="pt")).last_hidden_state[0, 0].detach().numpy()
+    expected /= np.linalg.norm(expected) if normalizes else 1
+    with edgespec.Embedder(path) as embedder:
+        (vector,) = embedder.embed(["The sky is blue."])
+    assert np.linalg.norm(vector - expected) < 0.05 * np.linalg.norm(expected)
+    assert "up to 100 tokens (cls pooling)" in cli("inspect", path).stdout
+    assert [row["use"] for row in json.loads(cli("list", "--json").stdout)] == ["embedding"]
+
+
+def test_embeddinggemmas_dense_layers_are_converted(cli, save, tokenizer, tmp_path):
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    config = transformers.Gemma3TextConfig(**SHAPE, head_dim=32, sliding_window=16, use_bidirectional_attention=True)
+    transformers.Gemma3TextModel(config).save_pretrained(folder := tmp_path / "gemma")
+    for file, path in tokenizer.items():
+        shutil.copyfile(path, folder / file)
+    add_modules(folder, Pooling=MEAN, Dense=LINEAR | {"in_features": 64, "out_features": 96})
+    save_file({"linear.weight": (weight := torch.randn(96, 64))}, folder / "2_Dense/model.safetensors")
+    done = cli("pull", f"{folder}:F16")
+    assert np.allclose(Header(Path(done.stdout.strip())).values("dense_2.weight"), weight, atol=0.01), done.stderr
+
+
+def test_a_reranker_keeps_the_pooler_that_its_classifier_reads(reranker, cli, save):
+    folder, model, _ = reranker
+    done = cli("pull", folder)
+    assert "edgespec serve local/judge:Q8_0" in done.stderr
+    file = Header(Path(done.stdout.strip()))
+    for name, layer in {"cls": model.bert.pooler.dense, "cls.output": model.classifier}.items():
+        assert np.allclose(file.values(f"{name}.weight"), layer.weight.detach().numpy(), atol=0.01)
+    assert purpose_of(file) == "reranking"
+    before = file.path.stat()
+    assert cli("pull", folder).stdout == done.stdout and file.path.stat().st_mtime_ns == before.st_mtime_ns
+
+
+@pytest.mark.parametrize(
+    ("modules", "words"),
+    [
+        ({"Pooling": {"pooling_mode_max_tokens": True}}, "pools by max_tokens"),
+        ({"Pooling": MEAN | {"pooling_mode_cls_token": True}}, "pools by mean_tokens and cls_token"),
+        ({"Pooling": None}, "lacks 1_Pooling/config.json"),
+        ({"Pooling": [1]}, "JSON files is damaged"),
+        ({"Pooling": MEAN, "LayerNorm": None}, "cannot hold its LayerNorm module"),
+        ({"Pooling": MEAN, "Dense": LINEAR | {"activation_function": "torch.nn.Tanh"}}, "a bias or an activation"),
+        ({"Pooling": MEAN, "Dense": LINEAR}, "would leave out its 2_Dense"),
+    ],
+)
+def test_an_embedding_model_whose_vectors_would_change_is_refused(bert, cli, save, home, modules, words):
+    add_modules(bert[0], **modules)
+    check_refusal(cli("pull", bert[0]), 1, words)
+    assert stored(home) == []
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(cli, hub, save, tmp_path, home):

@@ -124,7 +124,7 @@ def test_a_failure_that_may_pass_is_not_held_against_a_draft(store, listed, monk
         lambda path, _: path.write_bytes(path.read_bytes()[:-9]),
         lambda path, _: path.write_bytes(path.read_bytes().replace(b"true", b"null")),
         lambda path, _: path.write_bytes(b"\xff"),
-        lambda _, patch: patch.setattr(header_cache, "VERSION", 2),
+        lambda _, patch: patch.setattr(header_cache, "VERSION", header_cache.VERSION + 1),
     ],
     ids=["deleted", "cut short", "still JSON", "not text", "another version"],
 )

@@ -8,6 +8,7 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 from helpers import check_refusal
 from tiny_models import TOKENS
+from tiny_vision import write_projector
 
 from edgespec.llama.files.header import Header, Parsed
 from edgespec.llama.files.model_file import ModelFile
@@ -173,6 +174,16 @@ def test_a_family_without_a_small_model_is_given_a_draft_of_another(cli, user_ho
     target = Header(llama_source.source_folder() / "models" / "ggml-vocab-llama-bpe.gguf")
     target.architecture, target.size = "smollm3", 5e9
     assert drafts.to_pull(target).name == "smollm2:135m"
+
+
+def test_an_embedding_model_or_a_projector_is_never_a_draft(cli, tiny, user_home, home):
+    target = put(tiny(layers=12), home / "models/target.gguf")
+    put(tiny(layers=1, metadata={"pooling_type": 3}), home / "models/vectors.gguf")
+    write_projector(home / "models/eyes.gguf", "idefics3")
+    assert list(drafts.candidates(Header(target))) == []
+    check_refusal(cli("run", target, "--draft", "vectors.gguf", "-p", "hi"), 1, "an embedding model")
+    put(tiny(layers=1), home / "models/small.gguf")
+    assert [name for name, _ in drafts.candidates(Header(target))] == ["small.gguf"]
 
 
 def test_list_passes_over_a_draft_that_run_would_skip(cli, tiny, user_home, home):
