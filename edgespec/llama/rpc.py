@@ -18,7 +18,7 @@ from edgespec.machine import ports
 PATIENCE = 10  # seconds for a worker to answer
 KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPALIVE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}  # those that the system has
 REBUILD = (
-    "CMAKE_ARGS='-DLLAVA_BUILD=OFF -DGGML_RPC=ON' pip install --force-reinstall --no-deps --no-cache-dir "
+    "CMAKE_ARGS='-DMTMD_VIDEO=OFF -DGGML_RPC=ON' pip install --force-reinstall --no-deps --no-cache-dir "
     f"llama-cpp-python=={runtime.VERSION}"
 )
 

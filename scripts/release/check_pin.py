@@ -21,6 +21,7 @@ LISTS = {
     "operations": ("ggml/include/ggml.h", r"(?m)^\s+(GGML_(?:UNARY_|GLU_)?OP_\w+)(?: = \d+)?,"),
     "weight types": ("ggml/include/ggml.h", r"(?m)^\s+(GGML_TYPE_\w+) += \d+,"),
     "architectures": ("src/llama-arch.cpp", r'{ LLM_ARCH_\w+,\s+"([^"]+)"\s*}'),
+    "types of projector": ("tools/mtmd/mtmd-impl.h", r'{ PROJECTOR_TYPE_\w+,\s+"([^"]+)"\s*}'),
 }
 # Code whose behaviour edgespec relies on, by its file and the text that begins it, with what relies on it.
 RELIED_ON = {
@@ -34,6 +35,12 @@ RELIED_ON = {
     ("src/llama-cparams.h", "struct llama_cparams {"): "llama/cache/window.py",
     ("src/llama-context.cpp", "void llama_context::sched_reserve("): "llama/context.py",
     ("src/llama-model.cpp", "llama_model_base::nextn_flags_t llama_model_base::"): "llama/heads/head_formats.py",
+    **{
+        ("tools/mtmd/mtmd.h", f"struct mtmd_{name} {{"): "llama/vision/projector.py"
+        for name in ("context_params", "input_text", "input_part", "decoder_pos")
+    },
+    ("tools/mtmd/mtmd-helper.cpp", "int32_t mtmd_helper_decode_image_chunk("): "llama/vision/",
+    ("tools/mtmd/mtmd.cpp", "bool mtmd_decode_use_non_causal("): "llama/vision/projector.py",
 }
 # For recurrent layers: the memory that we stand in for, the nodes that we recognise, and the arithmetic that we redo.
 RECURRENT = {
@@ -127,7 +134,9 @@ def missing_names(new: Path) -> set[str]:
     }
     headers = [*new.glob("include/*.h"), *new.glob("ggml/include/*.h")]
     declared = set(re.findall(r"\w+", "".join(path.read_text("utf-8") for path in headers)))
-    missing = set(re.findall(r"\bllama_cpp\.(\w+)", ours)) - bindings
+    missing = set(re.findall(r"\bllama_cpp\.(?!mtmd_cpp)(\w+)", ours)) - bindings
+    of_mtmd = set(re.findall(r"\w+", text_of(new.parent.parent, "llama_cpp/mtmd_cpp.py")))
+    missing |= set(re.findall(r"mtmd\.(mtmd_\w+)", ours)) - of_mtmd
     return missing | set(re.findall(r'"((?:ggml|gguf|llama)_\w+)"', ours)) - declared
 
 

@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import PIL.Image
+
 from edgespec.cli import files
 from scripts.llama_source import ROOT
 
@@ -62,17 +64,40 @@ def answer(python: list[str | Path], name: str, kernels: str) -> None:
         raise SystemExit(f"{name} should have run on {kernels}, with accepted guesses and the same tokens.")
 
 
+def describe(python: list[str | Path], name: str) -> None:
+    """With a tiny model, since a real encoder would take minutes under emulation."""
+    sys.path.append(str(ROOT / "tests"))
+    from tiny_vision import write_pair
+
+    def tokens(model: Path, colour: str) -> list[int]:
+        PIL.Image.new("RGB", (64, 64), colour).save(image := model.with_name(f"{colour}.png"))
+        flags = ["--image", image, "-p", "What is this?", "--temp", "0", "-n", "8", "-c", "256", "--json"]
+        command = [*python, "-m", "edgespec", "run", model, *flags]
+        run = subprocess.run(command, capture_output=True, text=True, cwd=model.parent)
+        if run.returncode:
+            raise SystemExit(f"{name} failed on an image:\n{run.stderr}")
+        return json.loads(run.stdout)["tokens"]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        model, _ = write_pair(Path(scratch), "idefics3")
+        if tokens(model, "red") == tokens(model, "blue"):
+            raise SystemExit(f"{name} gave the same reply to two different images.")
+    print(f"{name}: two images gave two replies.", flush=True)
+
+
 def install(folder: Path, wheelhouse: Path) -> None:
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     started, environment = time.perf_counter(), os.environ | {"PATH": str(folder / "bin")}
     pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-cache-dir"]
     subprocess.run([*pip, *wheels(wheelhouse, "x86_64")], check=True, env=environment)
     print(f"Installed in {time.perf_counter() - started:.0f} s.")
+    describe([folder / "bin/python"], "This CPU")
 
 
 def x86(folder: Path, _: Path) -> None:
     for cpu, kernels in (("Haswell", "avx2"), ("Nehalem", "stock")):
-        answer(["qemu-x86_64", "-cpu", f"{cpu},check=off", folder / "bin/python"], cpu, kernels)
+        answer(python := ["qemu-x86_64", "-cpu", f"{cpu},check=off", folder / "bin/python"], cpu, kernels)
+        describe(python, cpu)
 
 
 def arm(folder: Path, wheelhouse: Path) -> None:
@@ -83,6 +108,7 @@ def arm(folder: Path, wheelhouse: Path) -> None:
     subprocess.run([*python("cortex-a72"), *pip, *wheels(wheelhouse, "aarch64")], check=True)
     for cpu, kernels in (("cortex-a72", "neon"), ("cortex-a76", "neon-dot")):
         answer(python(cpu), cpu, kernels)
+        describe(python(cpu), cpu)
 
 
 if __name__ == "__main__":
