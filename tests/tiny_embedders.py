@@ -49,7 +49,7 @@ FAMILIES = {
     "modern-reranker": (
         "modern-bert",
         MODERN_LAYER,
-        LAST_NORM | BERT_HEAD | {"token_embd_norm.weight": (WIDTH,), "cls.norm.weight": (WIDTH,)},
+        LAST_NORM | BERT_HEAD | {"token_embd_norm.weight": (WIDTH,), "cls.norm.weight": (WIDTH,), "cls.bias": None},
         ENCODER | WINDOWS,
     ),
 }
@@ -70,7 +70,6 @@ def write_embedder(path, family="bert", *, context=512, kind=Kind.Q8_0, settings
     if family == "qwen3-reranker":
         writer.add_chat_template([{"name": "rerank", "template": RERANK_TEMPLATE}])
     shapes = {f"blk.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
-    shapes |= {"blk.0.attn_norm.weight": None} if architecture == "modern-bert" else {}
     shapes |= {"position_embd.weight": (context, WIDTH)} if architecture == "bert" else {}
     shapes |= {"token_embd.weight": (len(tokens), WIDTH)} | outer | (tensors or {})
     for name, shape in shapes.items():

@@ -88,7 +88,7 @@ def properties(service: Service, _: bytes) -> Json:
         "eos_token": engine.special_tokens.eos,
         "chat_template": template or "",
         "chat_template_caps": dict.fromkeys(("supports_tools", "supports_tool_calls"), bool(template)),
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": engine.sees, "audio": False},
         "build_info": f"edgespec {version('edgespec')}",
     }
 
