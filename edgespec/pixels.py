@@ -166,10 +166,11 @@ def with_plain_channels(picture: Picture, name: str) -> Picture:
 def in_srgb(picture: Picture, profile: bytes | None) -> Picture:
     """A profile that is damaged, or is for other channels, is passed over, as viewers do."""
     if profile:
-        with suppress(ImageCms.PyCMSError, OSError, TypeError):
+        with suppress(ImageCms.PyCMSError, OSError, TypeError, ValueError):
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             if not ImageCms.getProfileDescription(source).startswith("sRGB IEC61966"):
-                return ImageCms.profileToProfile(picture, source, ImageCms.createProfile("sRGB"), outputMode="RGB")
+                transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), picture.mode, "RGB")
+                return transform.apply(picture)
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 

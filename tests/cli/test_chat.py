@@ -82,7 +82,7 @@ def test_wrong_commands_get_a_remedy_and_change_nothing(chat, tiny, tmp_path, ho
     terminal = chat(tiny(), "-n", 2, "-c", 256)
     terminal.say("hello")
     (tmp_path / "long.txt").write_text("word " * 500)
-    (tmp_path / "new.json").write_text('{"version": 2, "messages": []}')
+    (tmp_path / "new.json").write_text('{"version": 3, "messages": []}')
     (tmp_path / "tool.json").write_text('[{"role": "user", "content": "a"}, {"role": "tool", "content": "b"}]')
     wrong = {
         "/sav": "Did you mean /save?",
@@ -98,7 +98,7 @@ def test_wrong_commands_get_a_remedy_and_change_nothing(chat, tiny, tmp_path, ho
         "/file absent.txt": "Cannot read absent.txt",
         "/file long.txt": "does not fit",
         "/load long.txt": "not JSON",
-        "/load new.json": "version 2",
+        "/load new.json": "version 3",
         "/load tool.json": "no earlier tool call",
         "/save long.txt": "exists",
         "/save nowhere/chat.json": "Cannot write",

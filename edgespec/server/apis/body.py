@@ -31,7 +31,6 @@ from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
 from edgespec.settings import CodeCompletion
 
-MAX_BODY_BYTES = 4 << 20
 MAX_CHOICES = 128
 RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # llama.cpp's, with a sign and without
 LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict")
