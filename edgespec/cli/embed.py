@@ -25,7 +25,7 @@ LONG_JOB = 100  # texts. Without a terminal, only a longer one reports its progr
 
 @click.command(
     epilog=options.examples(
-        'embed hf.co/sentence-transformers/all-MiniLM-L6-v2 "A cat sat on the mat."',
+        'embed all-minilm:l6 "A cat sat on the mat."',
         "embed model.gguf -i passages.txt -o vectors.npy",
         "embed model.gguf -f a.md -f b.md --truncate",
     )
@@ -49,7 +49,6 @@ LONG_JOB = 100  # texts. Without a terminal, only a longer one reports its progr
 )
 @click.option(
     "--prefix",
-    default="",
     metavar="TEXT",
     callback=flag_values.check_text,
     help='Goes before each text, such as "passage: " for E5.',
@@ -98,7 +97,7 @@ def embed(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
         core.check_dimensions(flags["dimensions"])
         total = 0
         for passage in given:  # all are checked first, so that a long job does not fail near its end
-            text = core.prepare(flags["prefix"] + passage.text, passage.name, flags["truncate"])
+            text = core.prepare((flags["prefix"] or "") + passage.text, passage.name, flags["truncate"])
             pickle.dump((passage.source, text), spool)
             total += 1
         if not total:

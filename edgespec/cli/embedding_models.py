@@ -35,7 +35,8 @@ WITHOUT_EFFECT = "draft", "parallel", "cache_ram", "no_idle_prefill", "no_mmproj
 
 pooling = click.option(
     "--pooling",
-    type=click.Choice(["mean", "cls", "last", "rank"]),
+    type=click.Choice(["mean", "cls", "last", "rank"]),  # llama-server's rank asks for a reranker
+    metavar="mean|cls|last",
     help="How an embedding model's states become one vector.  [default: the file's]",
 )
 truncate = click.option("--truncate", is_flag=True, help="Cut a text that is too long to embed or rerank.")

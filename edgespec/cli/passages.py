@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from edgespec.chat.messages import is_text
 from edgespec.cli import files, terminal
 from edgespec.errors import EdgespecError
 
@@ -19,6 +20,8 @@ class Passage(NamedTuple):
 
 def gather(texts: Sequence[str], whole: Sequence[Path], by_line: Sequence[Path]) -> Iterator[Passage]:
     for number, text in enumerate(texts, 1):
+        if not is_text(text):
+            raise EdgespecError(f"Text {number} holds bytes that are not UTF-8. Set the terminal to UTF-8.")
         yield Passage(text, f"Text {number}", {})
     for path in whole:
         name = "The piped input" if path == files.PIPE else str(path)
@@ -43,7 +46,7 @@ def lines_of(file: BinaryIO, title: str, source: dict[str, Any], is_json: bool) 
         name, place = f"Line {number} of {title}", source | {"line": number}
         if len(line) > files.MAX_TEXT_BYTES:
             raise EdgespecError(f"{name} is larger than the limit of {files.MAX_TEXT_BYTES >> 20} MiB. Split it.")
-        if "\0" in line or line.encode(errors="ignore").decode() != line:
+        if "\0" in line or not is_text(line):
             raise EdgespecError(f"{name} is not UTF-8 text. Save it as UTF-8.")
         if not line.strip():
             blank += 1

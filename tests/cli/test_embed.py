@@ -48,6 +48,7 @@ def test_bad_input_is_refused(cli, model, tiny, tmp_path):
     (items := tmp_path / "items.jsonl").write_text('{"body": "a"}')
     check_refusal(cli("embed", model.model, "-i", items), 1, "Line 1 of", "has no text")
     check_refusal(cli("embed", model.model, stdin="é".encode("latin-1")), 1, "not UTF-8")
+    check_refusal(cli("embed", model.model, "caf\udce9"), 1, "not UTF-8")
     check_refusal(cli("embed", model.model), 1, "no text to embed")
     check_refusal(cli("embed", model.model, "-i", tmp_path / "none"), 1, "Cannot read")
     check_refusal(cli("embed", model.model, "a", "-o", "out.csv"), 2, ".npy or .jsonl")

@@ -5,11 +5,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import gguf
 import numpy as np
 import psutil
 import pytest
 from gguf import GGMLQuantizationType as Kind
 from tiny_embedders import CLS, LAST, MEAN, RANK, RERANK_TEMPLATE, llama_outputs, random_texts, write_embedder
+from tiny_models import finish
 
 import edgespec
 from edgespec import EdgespecError, Embedder, Loading, PromptTooLongError, Reranker, SettingsError
@@ -133,6 +135,19 @@ def test_a_long_context_takes_memory_only_as_it_is_used(opened):
     loaded = psutil.Process().memory_info().rss
     model.embed(LONG * 3)  # its logits would take 900 MB
     assert loaded - before < 300e6 and psutil.Process().memory_info().rss - loaded < 100e6
+
+
+def test_an_adapter_outlasts_the_growth_of_the_context(opened, tmp_path):
+    writer, rng = gguf.GGUFWriter(path := tmp_path / "adapter.gguf", "qwen3"), np.random.default_rng(0)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    for part, shape in (("a", (8, 256)), ("b", (256, 8))):
+        writer.add_tensor(f"blk.0.attn_output.weight.lora_{part}", rng.normal(0, 0.2, shape).astype(np.float32))
+    finish(writer)
+    model = opened("qwen3", Loading(lora={path: 1.0}), context=1024)
+    before = model.embed(TEXTS[0])
+    assert np.array_equal(model.embed([LONG, TEXTS[0]])[1], before)
+    assert cosine(before, opened("qwen3").embed(TEXTS[0])) < 0.9
 
 
 def test_callers_take_turns_and_one_that_leaves_costs_nothing(opened, monkeypatch):
