@@ -3,6 +3,7 @@
 //
 //   driver         lists the instruction sets that this CPU runs
 //   driver NAME    answers requests from stdin: a list of int32, then arrays, each in memory of exactly its size
+#include <array>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -14,6 +15,9 @@
 #include "compute/float_jobs.h"
 #include "compute/recurrent_job.h"
 #include "compute/schedule.h"
+#include "encoder/attention_jobs.h"
+#include "encoder/product_jobs.h"
+#include "encoder/row_jobs.h"
 
 using namespace edgespec;
 
@@ -224,6 +228,92 @@ void recur(const Isa& isa, int threads) {
     send(out);
 }
 
+// An encoder's product with a matrix that lies as the file has it.
+void multiply_unpacked(const Isa& isa, int threads) {
+    Request request;
+    const int tokens = request.tokens, columns = request.columns, format = format_of(request.type);
+    const FloatMatrix matrix = {request.type, request.rows, columns, request.file.data(), size_t(request.row_bytes)};
+    float* const out = request.product.data();
+    std::vector<uint32_t> words(RoundedTokens(isa, nullptr, tokens, columns).words());
+    std::vector<Activation> activations(tokens * columns / kBlock);
+    Schedule schedule;
+    if (format < 0) {
+        const RoundedTokens rounded(isa, words.data(), tokens, columns);
+        const auto input = rows_of<const uint8_t>(request.input, columns, tokens);
+        schedule.add(std::make_unique<RoundTokensJob>(isa, Type::F32, input, rounded), {{}, {rounded.bytes()}});
+        schedule.add(std::make_unique<RoundedProductJob>(isa, matrix, rounded, out, threads), {{rounded.bytes()}, {}});
+    } else {
+        const Quantized quantized = {activations.data(), tokens, columns / kBlock};
+        const auto input = rows_of<const float>(request.input, columns, tokens);
+        schedule.add(std::make_unique<QuantizeJob>(isa.matrix[format], isa.arrange, input, quantized, threads),
+                     {{}, {quantized.bytes()}});
+        schedule.add(std::make_unique<PackingProductJob>(isa, matrix, request.codebook.data(), quantized, out, threads),
+                     {{quantized.bytes()}, {}});
+    }
+    run(schedule, threads);
+    send(request.product);
+}
+
+// Attention without a cache. Keys and values are halves.
+void attend_in_texts(const Isa& isa, int threads) {
+    const int key_size = number(), value_size = number(), heads = number(), kv_heads = number(), queries = number();
+    const int columns = number(), has_mask = number(), has_sinks = number();
+    const auto scalars = receive<float>(3);
+    auto query = receive<float>(size_t(heads) * queries * key_size);
+    const auto keys = receive<uint8_t>(2 * columns * kv_heads * key_size);
+    const auto values = receive<uint8_t>(2 * columns * kv_heads * value_size);
+    auto mask = receive<uint16_t>(has_mask ? size_t(queries) * columns : 0);
+    const auto sinks = receive<float>(has_sinks ? heads : 0);
+    std::vector<float> out(size_t(queries) * heads * value_size, 1e9f);
+
+    const EncoderLayer layer = {
+        {Type::F16, keys.data(), size_t(2 * kv_heads * key_size), key_size},
+        {Type::F16, values.data(), size_t(2 * kv_heads * value_size), value_size},
+        size_t(2 * key_size),
+        size_t(2 * value_size),
+        kv_heads,
+        rows_of<const float>(query, key_size, queries, heads),
+        rows_of<float>(out, value_size, heads, queries),
+        scalars[0],
+        scalars[1],
+        scalars[2],
+        has_sinks ? sinks.data() : nullptr,
+    };
+    Schedule schedule;
+    const KeyRangesJob* ranges = nullptr;
+    if (has_mask) {
+        auto job = std::make_unique<KeyRangesJob>(rows_of<const uint16_t>(mask, columns, queries), columns, threads);
+        ranges = job.get();
+        schedule.add(std::move(job), {{}, {ranges->result()}});
+    }
+    auto job = std::make_unique<FindTextsJob>(ranges, queries, columns);
+    const FindTextsJob& texts = *job;
+    schedule.add(std::move(job), {{ranges ? ranges->result() : Bytes()}, {texts.result()}});
+    schedule.add(std::make_unique<TextAttentionJob>(isa, layer, texts, threads), {{texts.result()}, {}});
+    run(schedule, threads);
+    send(out);
+}
+
+// One step on rows. Halves are sent in pairs, so their number must be even.
+void take_step(const Isa& isa, int threads) {
+    const RowOperation operation = RowOperation(number());
+    const int rows = number(), columns = number(), has_other = number();
+    const float epsilon = receive<float>(1)[0];
+    auto input = receive<float>(rows * columns), other = receive<float>(has_other * rows * columns);
+    const size_t bytes = operation == RowOperation::ToHalves ? 2 : 4;
+    std::vector<float> out(rows * columns * bytes / 4);
+    const RowStep step = {operation,
+                          rows_of<const float>(input, columns, rows),
+                          rows_of<const float>(other, columns, rows),
+                          {reinterpret_cast<uint8_t*>(out.data()), {rows, 1, 1}, {columns * bytes, 0, 0}},
+                          columns,
+                          epsilon};
+    Schedule schedule;
+    schedule.add(std::make_unique<RowStepsJob>(isa, std::vector{step}, threads), {});
+    run(schedule, threads);
+    send(out);
+}
+
 int main(int count, char** arguments) {
     std::vector<const Isa*> sets;
     while (const Isa* isa = supported_isa(int(sets.size()))) sets.push_back(isa);
@@ -234,7 +324,7 @@ int main(int count, char** arguments) {
         if (count == 1) std::puts(isa->name);
         while (count > 1 && std::strcmp(isa->name, arguments[1]) == 0) {
             const int request = number(), threads = number();
-            (request == 0 ? multiply : request == 1 ? attend : recur)(*isa, threads);
+            std::array{multiply, attend, recur, multiply_unpacked, attend_in_texts, take_step}[request](*isa, threads);
         }
     }
 }

@@ -133,9 +133,31 @@ class Driver:
         self._send([2, threads, layer.kind, *shape, len(passes)], *inputs, *plans)
         return self._receive(rows, heads, values)
 
-    def _send_product(self, threads, kind, shape, *arrays):
+    def multiply_unpacked(self, kind, blocks, inputs, threads=1):
+        (tokens, columns), (rows, row_bytes) = inputs.shape, blocks.shape
+        self._send_product(threads, kind, [rows, columns, 1, row_bytes, tokens, 0, 1], blocks, inputs, request=3)
+        return self._receive(tokens, rows)
+
+    def attend_in_texts(self, case, threads=1):
+        """A mask of zeros is left out."""
+        (heads, queries, key_size), (columns, kv_heads, value_size) = case.queries.shape, case.values.shape
+        extras = case.mask if case.mask.any() else None, case.sinks
+        shape = [key_size, value_size, heads, kv_heads, queries, columns, *(array is not None for array in extras)]
+        scalars = np.float32([case.scale, case.softcap, case.max_bias])
+        optional = [array for array in extras if array is not None]
+        self._send([4, threads, *shape], scalars, case.queries, case.keys, case.values, *optional)
+        return self._receive(queries, heads, value_size)
+
+    def take_step(self, name, rows, other=None, threads=1):
+        numbers = [5, threads, list(kernel_reference.ROW_STEPS).index(name), *rows.shape, other is not None]
+        self._send(numbers, np.float32([kernel_reference.EPSILON]), rows, *[other] * (other is not None))
+        if name == "to_halves":
+            return self._receive(rows.size // 2).view(np.float16).reshape(rows.shape)
+        return self._receive(*rows.shape)
+
+    def _send_product(self, threads, kind, shape, *arrays, request=0):
         codebook = kernel_reference.codebook(kind)
-        self._send([0, threads, kind, *shape, codebook.size], codebook, *arrays)
+        self._send([request, threads, kind, *shape, codebook.size], codebook, *arrays)
 
     def _send(self, numbers, *arrays):
         self.process.stdin.write(b"".join(array.tobytes() for array in (np.int32(numbers), *arrays)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import gguf
 import numpy as np
+from scipy.special import expit, ndtr
 
 # The gguf package is older than llama.cpp, and lacks these two.
 Kind = enum.IntEnum("Kind", {**gguf.GGMLQuantizationType.__members__, "Q2_0": 42, "F8_E4M3": 43})
@@ -89,6 +90,7 @@ class Attention:
     is_rounded: bool = False  # whether the kernels write the cells again first, in their own form
     scale: float = 0.125
     softcap: float = 0.0
+    max_bias: float = 0.0  # of ALiBi, for a power of two of heads
 
     def decoded(self, cache):
         return gguf.dequantize(cache, self.kind).astype(np.float64)
@@ -102,8 +104,22 @@ def attend(case):
     scores = np.einsum("hqd,chd->qhc", case.queries, keys) * case.scale
     if case.softcap:
         scores = case.softcap * np.tanh(scores / case.softcap)
-    scores = scores + case.mask[:, None, :]
+    slopes = 2.0 ** (-case.max_bias * np.arange(1, len(case.queries) + 1) / len(case.queries))
+    scores = scores + case.mask[:, None, :] * slopes[:, None]
     sinks = np.full(len(case.queries), -1e30) if case.sinks is None else case.sinks
     peaks = np.maximum(scores.max(axis=2), sinks)
     weights = np.exp(scores - peaks[..., None])
     return np.einsum("qhc,chd->qhd", weights, values) / (weights.sum(axis=2) + np.exp(sinks - peaks))[..., None]
+
+
+EPSILON = 0.01
+# What an encoder does to rows, in the order of RowOperation.
+ROW_STEPS = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "norm": lambda x: (x - x.mean(axis=-1, keepdims=True)) / np.sqrt(x.var(axis=-1, keepdims=True) + EPSILON),
+    "gelu": lambda x, other=1: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2 * other,
+    "gelu_erf": lambda x, other=1: x * ndtr(x) * other,
+    "gelu_quick": lambda x, other=1: x * expit(1.702 * x) * other,
+    "to_halves": np.float16,
+}

@@ -150,7 +150,8 @@ class QueryBlock {
         if (!queries_.ranges) return {all, all};
         for (const KeyRange* range = queries_.ranges + first_; range < queries_.ranges + first_ + count_; range++) {
             const int begin = range->begin - head_.first_key, end = range->end - head_.first_key;
-            all = {begin > all.begin ? begin : all.begin, end < all.end ? end : all.end, all.is_plain && range->is_plain};
+            all = {begin > all.begin ? begin : all.begin, end < all.end ? end : all.end,
+                   all.is_plain && range->is_plain};
             if (begin < end) any = {begin < any.begin ? begin : any.begin, end > any.end ? end : any.end, false};
         }
         return {any, all};
@@ -160,7 +161,8 @@ class QueryBlock {
         uint32_t* const unturned = terms_ + rounded_.key_terms * kQueries;
         for (int w = 0; w < Width; w++) {
             const uint8_t* rows[kLanes];
-            const int count = point_at(queries_.rows.data, queries_.rows.stride, first_ + w * kLanes, queries_.count, rows);
+            const int count =
+                point_at(queries_.rows.data, queries_.rows.stride, first_ + w * kLanes, queries_.count, rows);
             scales_[w] = round_rows(Type::F32, rows, count, 0, head_.keys.size, unturned, rounded_.key_terms) *
                          (head_.scale * kLog2E);
             transpose_terms(unturned, rounded_.key_terms, rounded_.key_terms, terms_ + w * kLanes, kQueries);
@@ -218,7 +220,8 @@ class QueryBlock {
             repeat<Width>([&](int w) {
                 Floats weights[kTermDepth];
                 repeat<kTermDepth>([&](int k) {
-                    weights[k] = weight_of(load<Floats>(scores + (term * kTermDepth + k) * kQueries + w * kLanes) - peaks[w]);
+                    weights[k] =
+                        weight_of(load<Floats>(scores + (term * kTermDepth + k) * kQueries + w * kLanes) - peaks[w]);
                 });
                 const Words terms = to_lane_terms(weights);
                 sums[w] = add_terms(sums[w], terms, to_lane_terms(ones));
@@ -237,7 +240,8 @@ class QueryBlock {
     template <int N>
     EDGESPEC_LOOP void add_values(int span, int keys, int i) const {
         const LeftTerms values = {rounded_.values(span) + i, 1, size_t(rounded_.value_size)};
-        const uint32_t *const weights = reinterpret_cast<uint32_t*>(scores_), *const scales = rounded_.value_scales(span) + i;
+        const uint32_t *const weights = reinterpret_cast<uint32_t*>(scores_), *const scales =
+                                                                                  rounded_.value_scales(span) + i;
         float* const sums = sums_ + i * kQueries;
         multiply_rows<N, Width>(values, weights, (keys + kTermDepth - 1) / kTermDepth, [&](int d, int w, Floats dots) {
             float* const sum = sums + d * kQueries + w * kLanes;

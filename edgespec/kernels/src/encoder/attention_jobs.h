@@ -2,9 +2,8 @@
 //
 //              keys
 //   queries  | a a a . . . . |     Neighbouring queries whose ranges of keys overlap belong to one text.
-//            | a a a . . . . |     An item takes one text and one key-value head, so each text costs only its own square.
-//            | . . . b b b . |
-//            | . . . . b b b |
+//            | a a a . . . . |     An item takes one text and one key-value head, so each text costs only its own
+//            square. | . . . b b b . | | . . . . b b b |
 #pragma once
 
 #include "compute/jobs.h"

@@ -29,7 +29,7 @@ struct KeyRange {
 
 // One head of one text.
 struct TextHead {
-    FloatRows keys, values;   // from the text's first key on
+    FloatRows keys, values;  // from the text's first key on
     int first_key, key_count;
     float scale, softcap;
 };

@@ -20,12 +20,21 @@ inline int span_size(int64_t first, int64_t columns) {
     return columns - first < kSpanColumns ? int(columns - first) : kSpanColumns;
 }
 
+// The hardware does not follow so many rows at once.
+inline void prefetch_span(Type type, const uint8_t* const* rows, int count, int64_t first) {
+    for (int r = 0; r < count; r++) {
+        for (int i = 0; i < kSpanColumns * bytes_of(type); i += 64) prefetch<2>(rows[r], first * bytes_of(type) + i);
+    }
+}
+
 void round_tokens(Type type, const uint8_t* const* rows, int count, int64_t columns, uint32_t* rounded) {
     for (int t = 0; t < count; t += kLanes) {
+        const int some = count - t < kLanes ? count - t : kLanes;
         uint32_t* span = rounded;
         for (int64_t first = 0; first < columns; first += kSpanColumns, span += kTokenSpanWords) {
-            const Floats scales = round_rows(type, rows + t, count - t < kLanes ? count - t : kLanes, first,
-                                             span_size(first, columns), span + t * kSpanTerms, kSpanTerms);
+            prefetch_span(type, rows + t, some, first + kSpanColumns);
+            const Floats scales =
+                round_rows(type, rows + t, some, first, span_size(first, columns), span + t * kSpanTerms, kSpanTerms);
             store(span + kGroupTokens * kSpanTerms + t, scales);
         }
     }
@@ -40,11 +49,9 @@ void round_weights(const FloatMatrix& matrix, int64_t first_row, int rows, uint3
         for (int64_t first = 0; first < matrix.columns; first += kSpanColumns, span += kWeightSpanWords) {
             alignas(64) uint32_t terms[kLanes * kSpanTerms];
             const int size = span_size(first, matrix.columns);
-            for (int r = 0; r < count; r++) {
-                for (int at = 0; at < kSpanColumns * 2; at += 64)
-                    prefetch<2>(pointers[r], kLanes * matrix.row_stride + first * 2 + at);
-            }
-            store(span + kWideRows * kSpanTerms, round_rows(matrix.type, pointers, count, first, size, terms, kSpanTerms));
+            prefetch_span(matrix.type, pointers, count, first + kSpanColumns);
+            store(span + kWideRows * kSpanTerms,
+                  round_rows(matrix.type, pointers, count, first, size, terms, kSpanTerms));
             transpose_terms(terms, kSpanTerms, round_up(size, kStep) / kTermDepth, span, kWideRows);
         }
     }

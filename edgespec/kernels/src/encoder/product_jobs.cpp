@@ -1,5 +1,7 @@
 #include "encoder/product_jobs.h"
 
+#include <numeric>
+
 namespace edgespec {
 namespace {
 
@@ -51,7 +53,8 @@ void RoundedProductJob::run(int item, float* scratch) const {
     isa_.encoder->round_weights(matrix_, first_row, rows, weights);
     for (int64_t group = first_group; group < end_group; group++) {
         float* const out = out_ + group * kGroupTokens * matrix_.rows + first_row;
-        isa_.encoder->multiply(weights, rows, input_.at(group), input_.count(group), matrix_.columns, out, matrix_.rows);
+        isa_.encoder->multiply(weights, rows, input_.at(group), input_.count(group), matrix_.columns, out,
+                               matrix_.rows);
     }
 }
 
@@ -73,7 +76,9 @@ PackedMatrix PackingProductJob::panel(int rows, float* memory) const {
 void PackingProductJob::run(int item, float* scratch) const {
     const auto [first_row, rows, first_group, end_group] = panels_[item];
     const PackedMatrix packed = panel(rows, scratch);
-    pack(packed, matrix_.data + first_row * matrix_.row_stride, codebook_, 1);
+    const uint8_t* const file = matrix_.data + first_row * matrix_.row_stride;
+    for (size_t at = 0; at < rows * matrix_.row_stride; at += 64) __builtin_prefetch(file + at, 0, 2);
+    pack(packed, file, codebook_, 1);
     for (int64_t first = first_group * kMaxTokens; first < end_group * kMaxTokens; first += kMaxTokens) {
         const int width = input_.width(first);
         float* tokens[kMaxTokens];
@@ -84,6 +89,20 @@ void PackingProductJob::run(int item, float* scratch) const {
             isa_.matrix[packed.format].multiply(tile, tile, input_.blocks, input_.at(first), width, out);
         }
     }
+}
+
+PoolJob::PoolJob(Rows<const float> states, Rows<const float> weights, int64_t tokens, Rows<float> out)
+    : states_(states), weights_(weights), tokens_(tokens), out_(out) {
+    items = int(weights.size());
+}
+
+void PoolJob::run(int item, float*) const {
+    const float* const weights = weights_.row(item);
+    int64_t begin = 0, end = tokens_;
+    while (begin < end && weights[begin] == 0) begin++;
+    while (begin < end && weights[end - 1] == 0) end--;
+    for (int64_t i = 0; i < states_.size(); i++)
+        out_.row(item)[i] = std::inner_product(weights + begin, weights + end, states_.row(i) + begin, 0.0f);
 }
 
 }  // namespace edgespec

@@ -84,4 +84,18 @@ class PackingProductJob : public Job {
     Panels panels_;
 };
 
+// A weighted mean of each text's tokens, whose weights are zero outside it. They are added one after the other, so the
+// result does not depend on where the text lies.
+class PoolJob : public Job {
+  public:
+    // They are [dimension][token], [text][token] and [text][dimension].
+    PoolJob(Rows<const float> states, Rows<const float> weights, int64_t tokens, Rows<float> out);
+    void run(int item, float* scratch) const override;
+
+  private:
+    Rows<const float> states_, weights_;
+    int64_t tokens_;
+    Rows<float> out_;
+};
+
 }  // namespace edgespec

@@ -7,9 +7,17 @@ constexpr int kItemsPerThread = 4;
 
 }  // namespace
 
-RowStepsJob::RowStepsJob(const Isa& isa, std::vector<RowStep> steps, int threads) : isa_(isa), steps_(std::move(steps)) {
-    const int64_t rows = steps_[0].out.size(), pieces = std::min(rows, divide_up(rows * steps_[0].columns, kSoloFloats));
+RowStepsJob::RowStepsJob(const Isa& isa, std::vector<RowStep> steps, int threads)
+    : isa_(isa), steps_(std::move(steps)) {
+    const int64_t rows = steps_[0].out.size(),
+                  pieces = std::min(rows, divide_up(rows * steps_[0].columns, kSoloFloats));
     items = int(std::min<int64_t>(pieces, kItemsPerThread * threads));
+    // Keys and values come with their heads and tokens swapped. They are read in the order of their memory.
+    if (steps_[0].input.strides[0] <= steps_[0].input.strides[1]) return;
+    const auto turn = [](auto& rows) {
+        std::swap(rows.counts[0], rows.counts[1]), std::swap(rows.strides[0], rows.strides[1]);
+    };
+    for (RowStep& step : steps_) turn(step.input), turn(step.other), turn(step.out);
 }
 
 void RowStepsJob::run(int item, float*) const {

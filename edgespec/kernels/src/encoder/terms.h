@@ -1,8 +1,8 @@
 // Rounds rows of floats to the terms of compute/attention_terms.h, and multiplies them.
 //
 // On x86 a row becomes 16-bit integers, and its scale gives them a length of kRoundedLength as a vector. A dot product
-// is at most the product of two lengths, so it fits in 32 bits. The error is a 30,000th of the row's length at most,
-// which for 128 similar numbers is less than F16's. On ARM the terms are the floats themselves.
+// is at most the product of two lengths, so it fits in 32 bits. A number moves by a 65,000th of the length at most,
+// which among 128 similar numbers is less than F16 would move it. On ARM the terms are the floats themselves.
 #pragma once
 
 #include "compute/attention_terms.h"
@@ -36,8 +36,8 @@ inline Floats read_floats(const uint8_t* row, int64_t i, int64_t size) {
 
 // Rounds `size` numbers, from the first-th on, of up to kLanes rows. Returns their scales. The terms are padded with
 // zeros to a multiple of kStep numbers, and to kLanes rows.
-template <Type T>
-EDGESPEC_LOOP Floats round_rows_of(const uint8_t* const* rows, int count, int64_t first, int size, uint32_t* terms,
+template <Type T, class Size>
+EDGESPEC_LOOP Floats round_rows_of(const uint8_t* const* rows, int count, int64_t first, Size size, uint32_t* terms,
                                    size_t stride) {
     Floats scales = splat(1.0f);
     if constexpr (kRoundsTerms) {
@@ -67,7 +67,11 @@ EDGESPEC_LOOP Floats round_rows_of(const uint8_t* const* rows, int count, int64_
 inline Floats round_rows(Type type, const uint8_t* const* rows, int count, int64_t first, int size, uint32_t* terms,
                          size_t stride) {
     Floats scales;
-    with_float_type(type, [&](auto t) { scales = round_rows_of<t>(rows, count, first, size, terms, stride); });
+    with_float_type(type, [&](auto t) {
+        constexpr std::integral_constant<int, kSpanColumns> usual;  // for which the loops are unrolled
+        scales = size == usual ? round_rows_of<t>(rows, count, first, usual, terms, stride)
+                               : round_rows_of<t>(rows, count, first, size, terms, stride);
+    });
     return scales;
 }
 
@@ -109,7 +113,8 @@ inline void multiply_rows(LeftTerms left, const uint32_t* right, int terms, Fini
         });
         left.data += left.term_stride, right += Width * kLanes;
     } while (right != end);
-    unroll<N>([&](auto r) { unroll<Width>([&](auto w) { finish(r, w, __builtin_convertvector(sums[r][w], Floats)); }); });
+    unroll<N>(
+        [&](auto r) { unroll<Width>([&](auto w) { finish(r, w, __builtin_convertvector(sums[r][w], Floats)); }); });
 }
 
 }  // namespace

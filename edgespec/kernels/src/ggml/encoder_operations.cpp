@@ -1,6 +1,7 @@
 #include "ggml/encoder_operations.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace edgespec {
 namespace {
@@ -72,7 +73,13 @@ bool is_packing_product(const Tensor* node) {
     if (!is_single_product(node) || !has_plain_floats(node->src[1])) return false;
     const Tensor* matrix = node->src[0];
     const int format = format_of(matrix->type);
-    return format >= 0 && matrix->nb[1] == size_t(matrix->ne[0] / kFormats[format].columns() * kFormats[format].file_bytes);
+    return format >= 0 &&
+           matrix->nb[1] == size_t(matrix->ne[0] / kFormats[format].columns() * kFormats[format].file_bytes);
+}
+
+bool is_mean_pooling(const Tensor* node) {
+    return is_single_product(node) && has_plain_floats(node->src[0]) && has_plain_floats(node->src[1]) &&
+           std::strcmp(node->src[1]->name, "mean") == 0;
 }
 
 // See is_attention in operations.cpp for the parameters.

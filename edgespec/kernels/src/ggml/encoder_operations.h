@@ -13,6 +13,8 @@ namespace edgespec {
 bool is_rounded_product(const abi::Tensor* node);
 // One matrix that could have been packed, but was not, times tokens.
 bool is_packing_product(const abi::Tensor* node);
+// The product by which llama.cpp takes the mean of each text's tokens.
+bool is_mean_pooling(const abi::Tensor* node);
 
 // Attention whose keys and values were computed in the same pass.
 bool is_text_attention(const abi::Tensor* node);

@@ -76,7 +76,7 @@ class Program {
     std::vector<abi::Tensor*> nodes_;
     // By mask, list of cells and slice.
     std::map<std::tuple<const abi::Tensor*, const abi::Tensor*, int64_t>, const GroupQueriesJob*> groupings_;
-    std::map<std::pair<const abi::Tensor*, int64_t>, const RouteJob*> routings_;  // by ids and number of experts
+    std::map<std::pair<const abi::Tensor*, int64_t>, const RouteJob*> routings_;   // by ids and number of experts
     std::map<std::pair<const abi::Tensor*, int64_t>, const FindTextsJob*> texts_;  // by mask and slice
     Prepared prepared_;
 };

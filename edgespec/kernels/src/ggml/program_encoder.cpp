@@ -38,6 +38,10 @@ size_t Program::add_encoder_nodes(const std::vector<Tensor*>& nodes, size_t inde
         add_rounded_product(node);
     else if (is_packing_product(node))
         add_packing_product(node);
+    else if (is_mean_pooling(node))
+        add(std::make_unique<PoolJob>(rows_of<const float>(node->src[0]), rows_of<const float>(node->src[1]),
+                                      node->src[0]->ne[0], rows_of<float>(node)),
+            access_of(node));
     else if (is_text_attention(node))
         add_text_attention(node);
     else if (auto job = padding_job(node, team_.capacity()))
@@ -89,8 +93,9 @@ void Program::add_packing_product(const Tensor* node) {
     const Tensor *matrix = node->src[0], *input = node->src[1];
     const int format = format_of(matrix->type), threads = team_.capacity();
     const Quantized tokens = quantized_form(input, activations_.data());
-    prepare(input, format, tokens.bytes(),
-            std::make_unique<QuantizeJob>(isa.matrix[format], isa.arrange, rows_of<const float>(input), tokens, threads));
+    prepare(
+        input, format, tokens.bytes(),
+        std::make_unique<QuantizeJob>(isa.matrix[format], isa.arrange, rows_of<const float>(input), tokens, threads));
     add(std::make_unique<PackingProductJob>(isa, float_matrix(matrix), codebook_of(matrix->type), tokens,
                                             static_cast<float*>(node->data), threads),
         {{bytes_of(matrix), tokens.bytes()}, {bytes_of(node)}});
