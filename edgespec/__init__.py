@@ -9,7 +9,7 @@ from edgespec.chat.options import ChatOptions
 from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError
 from edgespec.image import Image
 from edgespec.message import Message, ToolCall
-from edgespec.replies import Chunk, Logprob, Reply, Stats
+from edgespec.replies import Chunk, Logprob, Reply, Score, Stats
 from edgespec.settings import Loading, Sampling, Speculation
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ __all__ = [
     "Reply",
     "Reranker",
     "Sampling",
+    "Score",
     "SettingsError",
     "Speculation",
     "Stats",

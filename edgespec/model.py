@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec.tiles import PlacedImage, last_cut
+from edgespec.tiles import PlacedImage
 
 Logits = NDArray[np.float32]
 States = NDArray[np.float32]  # hidden ones
@@ -210,7 +210,6 @@ class Slot:
 
     def reach(self, length: int) -> int:
         """How many tokens it would keep if it were cut to `length`."""
-        length = last_cut(self.tokens, length)
         return length if self.can_cut_to(length) else 0
 
     def would_lose(self, length: int, cells: int) -> bool:

@@ -25,6 +25,7 @@ from edgespec.tiles import piece_length
 log = logging.getLogger("edgespec")
 
 LEAST_FOR_A_DRAFT = 32  # tokens. Fewer add little to its first step, and would be timed as if they were one
+ENCODING_SECONDS = 0.1  # of an image's, at a time. A request that arrives must wait for that
 
 
 class Forecast:
@@ -134,9 +135,16 @@ class IdlePrefill:
         count = min(self._target.chunk, len(forecast.text) - start)
         count = self._cache.before_reading(slot, count, forecast.prompt.message_ends)
         count = count and piece_length(forecast.text, start, count)
+        if count and forecast.text[start] < 0:
+            if not (forecast.is_only_client and forecast.slots.make_room(count)):
+                return False
+            if slot.media != forecast.prompt.media:
+                slot.show(forecast.prompt.media)
+            if not slot.encode_image(forecast.text[start], ENCODING_SECONDS):
+                return True
         while count and not forecast.slots.make_room(count):
             count //= 2
-        if not count or forecast.text[start] < 0:  # an image is encoded only for a request
+        if not count:
             return False
         piece = forecast.text[start : start + count]
         try:

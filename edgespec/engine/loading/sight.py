@@ -47,5 +47,5 @@ def of(
     if has_projector:
         return lambda: "Memory was too short for its projector. Free some, or use a smaller model."
     if loading.mmproj is None:
-        return lambda: "It was loaded without a projector. Load it again with one, or leave the image out."
+        return lambda: "It was loaded without a projector. Leave out `mmproj=None`, or the image."
     return lambda: projectors.why_none(target.path)

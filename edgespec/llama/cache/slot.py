@@ -57,9 +57,9 @@ class LlamaSlot(Slot):
         return tokens[end:]
 
     def show(self, media: Sequence[PlacedImage]) -> None:
-        if self._images:
-            self._images.release(self)
         super().show(media)
+        if self._images:
+            self._images.follow(self)
 
     def encode_image(self, token: int, seconds: float) -> bool:
         assert self._images
@@ -112,7 +112,9 @@ class LlamaSlot(Slot):
         return length >= self._least and length == last_cut(self.tokens, length)
 
     def reach(self, length: int) -> int:
-        if self.can_cut_to(length := last_cut(self.tokens, length)):
+        if (cut := last_cut(self.tokens, length)) < length == len(self.tokens) and not self.is_unsettled:
+            return length  # it has begun a tile, and need not be cut
+        if self.can_cut_to(length := cut):
             return length
         checkpoint = self.last_checkpoint(length)
         return checkpoint.length if checkpoint and checkpoint.length >= self._least else 0

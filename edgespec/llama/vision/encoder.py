@@ -7,8 +7,9 @@ waits for it, and stops between two layers. Other requests then get their turn, 
 import math
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +84,16 @@ class Encoding:
             return self._is_stopped
 
 
+@dataclass
+class Job:
+    encoding: Encoding
+    slot: Slot  # that is reading its image
+    placed: PlacedImage
+    tiles: list[Tile]
+    salt: str
+    is_requested: bool = False  # or else the image is only expected, and gives way to any other
+
+
 class ImageEncoder:
     """For the thread that runs the scheduler. One image is encoded at a time, and the others wait for it."""
 
@@ -90,12 +101,12 @@ class ImageEncoder:
         self.projector = projector
         self.tiles_encoded = 0
         self._remembered: OrderedDict[tuple[str, Tile], Rows] = OrderedDict()  # by salt, the longest unused first
-        self._held: dict[Slot, dict[Tile, Rows]] = {}  # that each slot is reading, or is yet to
-        self._encoding: tuple[Slot, list[Tile], Encoding] | None = None
+        self._held: defaultdict[Slot, dict[Tile, Rows]] = defaultdict(dict)  # that each slot is reading, or is yet to
+        self._job: Job | None = None
 
     def rows(self, slot: Slot, tile: Tile, seconds: float = math.inf) -> Rows | None:
         """Of the tile at the slot's end. None if it is not ready after working for about that long."""
-        held = self._held.setdefault(slot, {})
+        held = self._held[slot]
         for earlier in [other for other in held if other.key != tile.key or other.number < tile.number]:
             del held[earlier]
         while tile not in held:
@@ -103,8 +114,10 @@ class ImageEncoder:
                 self._remembered.move_to_end(name)
                 held[tile] = self._remembered[name]
                 break
-            self._encoding = self._encoding or self._begin(slot, tile)
-            self._advance(slot, seconds)
+            if self._job and not self._job.is_requested and tile not in self._job.tiles:
+                self._stop()
+            self._job = self._job or self._begin(slot, tile)
+            self._advance(self._job, slot, seconds)
             if seconds < math.inf:
                 break
         return held.get(tile)
@@ -123,10 +136,10 @@ class ImageEncoder:
         piece = slice(index, index + len(tokens))
         return Cells(rows[piece], np.ascontiguousarray(places[:, piece]), tile.is_whole)
 
-    def release(self, slot: Slot) -> None:
-        """It will read no more of its images."""
+    def follow(self, slot: Slot) -> None:
+        """It has been shown other images, or none."""
         self._held.pop(slot, None)
-        if self._encoding and self._encoding[0] is slot:
+        if (job := self._job) and job.slot is slot and (job.placed not in slot.media or job.salt != slot.scope.salt):
             self._stop()
 
     def forget(self) -> None:
@@ -134,25 +147,26 @@ class ImageEncoder:
         self._remembered.clear()
         self._held.clear()
 
-    def _begin(self, slot: Slot, first: Tile) -> tuple[Slot, list[Tile], Encoding]:
+    def _begin(self, slot: Slot, first: Tile) -> Job:
         media = media_so_far(slot)
         with self.projector.chunks(shapes_of(media)) as by_image:
             chunks = enumerate(tiles_in(by_image[-1]))
         tiles = [first._replace(number=number, cells=one.cells, positions=one.positions) for number, one in chunks]
-        return slot, tiles, Encoding(self.projector, media, first.number)
+        return Job(Encoding(self.projector, media, first.number), slot, media[-1], tiles, slot.scope.salt)
 
-    def _advance(self, asking: Slot, seconds: float) -> None:
+    def _advance(self, job: Job, asking: Slot, seconds: float) -> None:
         """An error waits for the slot whose image it is, which then tries again."""
-        assert self._encoding
-        owner, tiles, encoding = self._encoding
+        encoding = job.encoding
+        job.is_requested |= asking is job.slot and asking.unsent_from is None
         encoding.advance(seconds)
+        is_over = encoding.is_over
         while encoding.rows:
             number, rows = encoding.rows.popitem()
-            self._held[owner][tiles[number]] = rows
-            self._remember(owner.scope.salt, tiles[number], rows)
-        if encoding.is_over:
+            self._held[job.slot][job.tiles[number]] = rows
+            self._remember(job.salt, job.tiles[number], rows)
+        if is_over:
             self._stop()
-            if encoding.error and owner is asking:
+            if encoding.error and asking is job.slot:
                 raise encoding.error
 
     def _remember(self, salt: str, tile: Tile, rows: Rows) -> None:
@@ -162,9 +176,9 @@ class ImageEncoder:
             self._remembered.popitem(last=False)
 
     def _stop(self) -> None:
-        if self._encoding:
-            self._encoding[2].stop()
-            self._encoding = None
+        if self._job:
+            self._job.encoding.stop()
+            self._job = None
 
 
 def media_so_far(slot: Slot) -> list[PlacedImage]:

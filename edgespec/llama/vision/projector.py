@@ -25,10 +25,7 @@ PROBES = (4096, 4096), (4096, 3072), (4096, 2304), (4096, 512), (512, 4096)  # s
 PROBE_MARGIN = 1.1  # for shapes between those
 ATTENTION = b"FLASH_ATTN_EXT", b"SOFT_MAX"  # after which an encoder can be paused, so once a layer
 MOST_NODES = 100  # between two such places
-NO_MTMD = (
-    "the installed llama-cpp-python was built without libmtmd. Build it again, without -DLLAVA_BUILD=OFF: "
-    f"pip install --force-reinstall --no-deps --no-cache-dir llama-cpp-python=={runtime.VERSION}"
-)
+NO_MTMD = "llama-cpp-python was built without libmtmd. `edgespec doctor` gives the command that builds it again."
 
 Rows = NDArray[np.float32]
 
