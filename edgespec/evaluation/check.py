@@ -42,10 +42,14 @@ def check(
     notify: Callable[[str], None],
     progress: Progress,
 ) -> tuple[list[Comparison], list[frequencies.Sampled]]:
-    models = Models(spec.target, spec.draft, replace(spec.loading, parallel=1), notify, progress, spec.with_mtp)
+    loading = replace(spec.loading, parallel=1)
+    models = Models(spec.target, spec.draft, loading, notify, progress, spec.with_mtp, spec.name)
     with Engine(EngineCore(models)) as engine:
         has_template = bool(spec.loading.chat_template or models.file.chat_template)
-        prompts = [(name, engine.prepare(m if has_template else m[-1].content)) for name, m in order.prompts]
+        prompts = [
+            (name, engine.prepare(m if has_template or any(one.images for one in m) else m[-1].content))
+            for name, m in order.prompts
+        ]
         ways = [Speculation(methods=order.methods)]
         if "lookahead" not in (order.methods or ()):
             ways.append(replace(ways[0], draft_length=CHAIN))

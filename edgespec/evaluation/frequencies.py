@@ -86,6 +86,7 @@ def sample(
     seed: int,
     progress: Callable[[int, int], None],
 ) -> list[Sampled]:
+    target.show(prompt.media)
     target.feed(rewind(target, text)[:-1], 0)
     target.checkpoint()  # every continuation returns here, and a recurrent state would read the whole text again
     model = remembered(target)

@@ -42,6 +42,7 @@ def find_difference(
     history = [*prompt.tokens, *plain.tokens[:position]]
     fresh_reply(engine, prompt, replace(sampling, max_tokens=position + 1), PLAIN)  # the same passes round alike
     slot = models.target.slots[0]
+    slot.show(prompt.media)  # a recurrent state may go back to before an image
     logits = slot.feed(rewind(slot, history), 1)[0]
     second, first = np.partition(logits, -2)[-2:].tolist()
     # Rounding can also let a token in at the edge of top-k, top-p or min-p, so none of them is applied.

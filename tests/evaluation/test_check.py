@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 from helpers import EIGHT, check_refusal
+from pictures import image_part, plain, text_part
 from scipy import stats
+from tiny_vision import write_pair
 from warm_python import PYTHON
 
 from edgespec import Reply, Sampling
@@ -43,6 +45,17 @@ def test_sampling_on_a_hybrid_fits_and_reads_the_text_only_once(tiny, engine, ke
     for sampled in frequencies.sample(loaded.slot, drafters, loaded.prepare(text), text, 200, 0, lambda *_: None):
         assert sampled.fit.passes and 0 < sampled.stats.accepted < sampled.stats.drafted
     assert widths[0] == len(text) - 1 and max(widths[1:]) <= frequencies.LENGTH
+
+
+def test_check_reads_a_prompts_image_and_never_drops_it(cli, tmp_path, kernels):
+    parts = [image_part(plain("red", (160, 160))), text_part("What?")]
+    lines = [{"messages": [{"role": "user", "content": content}]} for content in (parts, [parts[0], text_part("Eh?")])]
+    (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = "--draft", "none", "--prompts", prompts, "-n", 8, "--samples", 100
+    done = cli("check", write_pair(tmp_path, "qwen3.5-mtp")[0], *flags)
+    assert done.returncode == 0 and done.stdout.count(" fits\n") == 2, done
+    done = cli("check", write_pair(tmp_path, "qwen3vl", template=None)[0], *flags)
+    assert done.returncode == 1 and "has no chat template" in done.stderr, done
 
 
 @pytest.mark.parametrize("name", BREAKS)
