@@ -91,3 +91,15 @@ def test_echo_alone_scores_nothing(server):
 )
 def test_what_cannot_be_scored_is_refused(server, route, fields, word):
     check_error(server.http.post(route, json={"prompt": TEXT} | fields), 400, word)
+
+
+def test_offsets_pass_over_the_start_token_and_the_spaces_that_sentencepiece_adds(tiny):
+    cases = {
+        "a<|im_end|>b<|im_end|>c d": [0, 0, 1, 11, 12, 22, 23],
+        "<s>ab": [0, 3, 4],
+        " a é": [0, 0, 0, 2, 3, 4],
+        "a▁b": [0, 0, 1],
+    }
+    with serving(tiny(), "--draft", "none") as server:
+        choices = complete(server, prompt=list(cases), echo=True, logprobs=0, max_tokens=0).choices
+    assert [choice.logprobs.text_offset for choice in choices] == list(cases.values())

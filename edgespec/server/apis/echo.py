@@ -1,6 +1,5 @@
 """A text completion that tells of its prompt too: with `echo` as OpenAI has it, or `prompt_logprobs` as vLLM has."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -60,9 +59,14 @@ class EchoShape(CompletionShape):
 
 
 def offsets_in(text: str, entries: Sequence[Logprob]) -> list[int]:
-    """The tokenizer may have put a start token and a space before the text."""
-    *starts, length = itertools.accumulate(map(characters_in, entries), initial=0)
-    return [max(0, start - (length - len(text))) for start in starts]
+    """The tokenizer may have added a start token. SentencePiece adds a space after that and each control token."""
+    offsets, start = [], len(text)
+    for entry in reversed(entries):
+        start -= characters_in(entry)
+        if start >= 0 and entry.piece.startswith(b" ") and not (text[start].isspace() or text[start] == "▁"):
+            start += 1
+        offsets.append(max(0, start))
+    return offsets[::-1]
 
 
 def by_id(entry: Logprob, alternatives: int) -> Json:
