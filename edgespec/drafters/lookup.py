@@ -8,9 +8,8 @@ from edgespec.model import Slot, shared_length
 from edgespec.sampling.sampler import Sampler
 
 MAX_TOKENS = 32_768  # in one index, at about 500 bytes each
-BREAK = (
-    -1
-)  # stands between texts, so that no match runs from one into the next. Like an image's cell, it is never guessed
+# It stands between texts, so that no match runs from one into the next. Like an image's cell, it is never guessed.
+BREAK = -1
 OVERLAP = 16  # tokens indexed again where a text leaves the last one, so that matches can span the place
 CANDIDATES = 2
 # The odds that a match goes on as before grow with its length, and are shared among its different followers.

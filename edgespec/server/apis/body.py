@@ -157,7 +157,7 @@ class Body(Fields):
 
     @property
     def only_reads(self) -> bool:
-        """Whether it asks only to fill the cache. One token is generated then, and not shown."""
+        """Whether it asks for no token, but only to fill the cache or to score its prompt."""
         return False
 
     @property

@@ -112,21 +112,20 @@ class LlamaShape(Shape):
         event = {"index": index, "content": "".join(chunk.text for chunk in chunks), "tokens": tokens, "stop": False}
         event |= {"tokens_predicted": self._counts[index], "tokens_evaluated": len(self._prompt(index))}
         event |= self._probabilities([chunk.logprob for chunk in chunks if chunk.logprob])
-        events = [event] if chunks and not self._body.only_reads else []
+        events = [event] if chunks else []
         return events + ([self._result(index, reply, is_whole=False)] if has_ended else [])
 
     def _prompt(self, index: int) -> Sequence[int]:
         return self._prompts[index // self._body.choices].tokens
 
     def _result(self, index: int, reply: Reply, is_whole: bool) -> Json:
-        body, stats, engine = self._body, reply.stats, self._service.engine
-        is_shown, count = is_whole and not body.only_reads, 0 if body.only_reads else len(reply.tokens)
+        body, stats, engine, count = self._body, reply.stats, self._service.engine, len(reply.tokens)
         ending = "word" if reply.stop_string else "limit" if reply.finish_reason == "length" else "eos"
         result = {
             "index": index,
             "model": self._service.name,
-            "content": reply.text if is_shown else "",
-            "tokens": reply.tokens if is_shown and body.return_tokens else [],
+            "content": reply.text if is_whole else "",
+            "tokens": reply.tokens if is_whole and body.return_tokens else [],
             "stop": True,
             "stop_type": ending,
             "stopping_word": reply.stop_string or "",
@@ -144,7 +143,7 @@ class LlamaShape(Shape):
                 **timing("prompt", stats.prompt_tokens_read, stats.prompt_seconds, stats.prompt_tokens_per_second),
                 **timing("predicted", count, stats.seconds, stats.tokens_per_second),
             },
-        } | self._probabilities(reply.logprobs if is_shown else [])
+        } | self._probabilities(reply.logprobs if is_whole else [])
         if not body.response_fields:
             return result
         inner = {f"{key}/{k}": v for key, part in result.items() if isinstance(part, dict) for k, v in part.items()}
