@@ -47,14 +47,18 @@ def test_sampling_on_a_hybrid_fits_and_reads_the_text_only_once(tiny, engine, ke
     assert widths[0] == len(text) - 1 and max(widths[1:]) <= frequencies.LENGTH
 
 
-def test_check_reads_a_prompts_image_and_never_drops_it(cli, tmp_path, kernels):
-    parts = [image_part(plain("red", (160, 160))), text_part("What?")]
-    lines = [{"messages": [{"role": "user", "content": content}]} for content in (parts, [parts[0], text_part("Eh?")])]
-    (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    flags = "--draft", "none", "--prompts", prompts, "-n", 8, "--samples", 100
-    done = cli("check", write_pair(tmp_path, "qwen3.5-mtp")[0], *flags)
-    assert done.returncode == 0 and done.stdout.count(" fits\n") == 2, done
-    done = cli("check", write_pair(tmp_path, "qwen3vl", template=None)[0], *flags)
+def test_sampling_reads_an_image_that_the_slot_no_longer_has(tmp_path, engine, kernels):
+    loaded = engine(write_pair(tmp_path, "qwen3.5-mtp")[0], parallel=1, threads=1)
+    prompt = loaded.prepare([{"role": "user", "content": [image_part(plain("red")), text_part("What?")]}])
+    drafters = loaded.models.speculator.chosen(EIGHT)
+    for sampled in frequencies.sample(loaded.slot, drafters, prompt, list(prompt.tokens), 100, 0, lambda *_: None):
+        assert sampled.fit.passes and sampled.stats.drafted
+
+
+def test_check_drops_no_image_for_lack_of_a_template(cli, tmp_path):
+    message = {"role": "user", "content": [image_part(plain("red")), text_part("What?")]}
+    (prompts := tmp_path / "prompts.jsonl").write_text(json.dumps({"messages": [message]}))
+    done = cli("check", write_pair(tmp_path, "qwen3vl", template=None)[0], "--draft", "none", "--prompts", prompts)
     assert done.returncode == 1 and "has no chat template" in done.stderr, done
 
 
