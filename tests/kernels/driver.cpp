@@ -237,7 +237,7 @@ void multiply_unpacked(const Isa& isa, int threads) {
     std::vector<uint32_t> words(RoundedTokens(isa, nullptr, tokens, columns).words());
     std::vector<Activation> activations(tokens * columns / kBlock);
     Schedule schedule;
-    if (format < 0) {
+    if (format < 0 || (request.type == Type::Q8_0 && isa.encoder->rounds_q8_0)) {
         const RoundedTokens rounded(isa, words.data(), tokens, columns);
         const auto input = rows_of<const uint8_t>(request.input, columns, tokens);
         schedule.add(std::make_unique<RoundTokensJob>(isa, Type::F32, input, rounded), {{}, {rounded.bytes()}});

@@ -18,6 +18,13 @@ from edgespec.llama.placement import Placement
 from edgespec.llama.vision.projector import Projector, Shape, tiles_in
 
 
+@pytest.fixture(params=["fastest", "slowest"])
+def kernels(kernels, request, monkeypatch):
+    """On x86, the two multiply Q8_0 in different ways."""
+    monkeypatch.setenv("EDGESPEC_ISA", list(kernels.instruction_sets)[0 if request.param == "fastest" else -1])
+    return kernels
+
+
 @pytest.fixture
 def graphs(kernels):
     with ExitStack() as resources:

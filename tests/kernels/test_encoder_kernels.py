@@ -36,6 +36,17 @@ def test_products_of_any_shape_match_the_reference(driver, kind):
         check_product(driver, kind, normal(rng, rows, columns), normal(rng, tokens, columns), threads)
 
 
+def test_q8_0_is_rounded_as_floats_are_unless_bytes_multiply_faster(driver):
+    rng = np.random.default_rng(0)
+    matrix, inputs = normal(rng, 70, 288), normal(rng, 9, 288)
+    if driver.name in ("avx2", "avx512"):
+        check_product(driver, Kind.Q8_0, matrix, inputs)
+    else:
+        blocks = gguf.quantize(matrix, gguf.GGMLQuantizationType.Q8_0)
+        packed, _ = driver.multiply(Kind.Q8_0, blocks, inputs)
+        assert_array_equal(driver.multiply_unpacked(Kind.Q8_0, blocks, inputs), packed)
+
+
 def test_rounding_costs_less_than_halves_do(driver):
     """ggml rounds the inputs of such a product to F16."""
     rng = np.random.default_rng(1)
@@ -60,7 +71,7 @@ def test_a_token_has_the_same_products_in_any_pass(driver):
 
 @pytest.mark.parametrize(
     ("kind", "rows", "columns", "tokens"),
-    [(Kind.Q8_0, 70, 32, 270), (Kind.Q8_0, 130, 288, 3), (Kind.Q4_K, 65, 256, 17), (Kind.IQ2_XS, 5, 512, 2)],
+    [(Kind.Q5_0, 70, 32, 270), (Kind.Q4_0, 130, 288, 3), (Kind.Q4_K, 65, 256, 17), (Kind.IQ2_XS, 5, 512, 2)],
 )
 def test_packing_on_the_way_gives_the_bits_of_a_packed_matrix(driver, kind, rows, columns, tokens):
     rng = np.random.default_rng(3)

@@ -98,7 +98,7 @@ void round_head(const TextHead& head, float* scratch) {
             store(rounded.key_scales(span) + key,
                   round_rows(head.keys.type, rows, found, 0, head.keys.size, terms, rounded.key_terms));
         }
-        with_float_type(head.values.type, [&](auto type) {
+        with_type(head.values.type, [&](auto type) {
             round_values<type>(head.values, first, count, rounded.values(span), rounded.value_scales(span));
         });
     }

@@ -59,6 +59,8 @@ using RowFunction = void (*)(const float* input, const float* other, void* out, 
 
 struct EncoderKernels {
     int term_depth;  // numbers in a word of rounded rows
+    // Whether Q8_0 is best multiplied as floats are. It is where products of bytes cannot be summed in one instruction.
+    bool rounds_q8_0;
 
     // Rounds up to kGroupTokens rows of input.
     void (*round_tokens)(Type type, const uint8_t* const* rows, int count, int64_t columns, uint32_t* rounded);

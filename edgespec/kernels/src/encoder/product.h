@@ -1,4 +1,4 @@
-// A matrix of F16 or BF16 times many tokens. Both sides are rounded to terms, a span of kSpanColumns at a time:
+// A matrix of floats or Q8_0 times many tokens. Both sides are rounded to terms, a span of kSpanColumns at a time:
 //
 //   tokens    | span | span | ...     span: | token 0: terms | token 1: terms | ... | a scale for each token |
 //   weights   | tile | tile | ...     tile: | span | span | ...
@@ -23,7 +23,7 @@ inline int span_size(int64_t first, int64_t columns) {
 // The hardware does not follow so many rows at once.
 inline void prefetch_span(Type type, const uint8_t* const* rows, int count, int64_t first) {
     for (int r = 0; r < count; r++) {
-        for (int i = 0; i < kSpanColumns * bytes_of(type); i += 64) prefetch<2>(rows[r], first * bytes_of(type) + i);
+        for (int i = 0; i < bytes_of(type, kSpanColumns); i += 64) prefetch<2>(rows[r], bytes_of(type, first) + i);
     }
 }
 

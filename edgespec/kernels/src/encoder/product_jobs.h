@@ -50,7 +50,7 @@ struct Panels {
     int64_t parts;  // of the groups
 };
 
-// For a matrix of floats. The output is [token][row].
+// For a matrix of floats, or of Q8_0. The output is [token][row].
 class RoundedProductJob : public Job {
   public:
     RoundedProductJob(const Isa& isa, const FloatMatrix& matrix, const RoundedTokens& input, float* out, int threads);

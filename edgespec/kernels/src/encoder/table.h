@@ -8,8 +8,9 @@
 namespace edgespec {
 namespace {
 
-constexpr EncoderKernels make_encoder() {
+constexpr EncoderKernels make_encoder(bool rounds_q8_0) {
     return {kTermDepth,
+            rounds_q8_0,
             round_tokens,
             round_weights,
             multiply_rounded,

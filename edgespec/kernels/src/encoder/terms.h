@@ -17,21 +17,29 @@ constexpr float kShortestRow = 1e-12f;  // that is scaled for, so that products 
 
 // Calls body(the type, as a constant).
 template <class Body>
-inline void with_float_type(Type type, Body body) {
+inline void with_type(Type type, Body body) {
     if (type == Type::F16) return body(std::integral_constant<Type, Type::F16>());
     if (type == Type::BF16) return body(std::integral_constant<Type, Type::BF16>());
+    if (type == Type::Q8_0) return body(std::integral_constant<Type, Type::Q8_0>());
     body(std::integral_constant<Type, Type::F32>());
 }
 
-constexpr int bytes_of(Type type) { return type == Type::F32 ? 4 : 2; }
+// Of so many numbers, which are whole blocks.
+constexpr int64_t bytes_of(Type type, int64_t count) {
+    return type == Type::Q8_0 ? count / kBlock * (2 + kBlock) : count * (type == Type::F32 ? 4 : 2);
+}
 
 // kLanes numbers of a row from the i-th on. Those past its size are zeros.
 template <Type T>
 inline Floats read_floats(const uint8_t* row, int64_t i, int64_t size) {
-    if (__builtin_expect(i + kLanes <= size, true)) return from_floats<T>(row + i * bytes_of(T));
-    uint8_t padded[4 * kLanes] = {};
-    if (i < size) __builtin_memcpy(padded, row + i * bytes_of(T), (size - i) * bytes_of(T));
-    return from_floats<T>(padded);
+    if constexpr (T == Type::Q8_0) {  // whose rows are whole steps
+        return from_bytes(block_of(row, i) + 2 + size_t(i) % kBlock) * from_half(load<uint16_t>(block_of(row, i)));
+    } else {
+        if (__builtin_expect(i + kLanes <= size, true)) return from_floats<T>(row + bytes_of(T, i));
+        uint8_t padded[4 * kLanes] = {};
+        if (i < size) __builtin_memcpy(padded, row + bytes_of(T, i), bytes_of(T, size - i));
+        return from_floats<T>(padded);
+    }
 }
 
 // Rounds `size` numbers, from the first-th on, of up to kLanes rows. Returns their scales. The terms are padded with
@@ -45,7 +53,7 @@ EDGESPEC_LOOP Floats round_rows_of(const uint8_t* const* rows, int count, int64_
         for (int r = 0; r < kLanes; r++) {
             Floats sum = {};
             for (int i = 0; i < size && r < count; i += kLanes) {
-                const Floats numbers = read_floats<T>(rows[r] + first * bytes_of(T), i, size);
+                const Floats numbers = read_floats<T>(rows[r] + bytes_of(T, first), i, size);
                 sum = fma(numbers, numbers, sum);
             }
             squares[r] = sum;
@@ -56,7 +64,7 @@ EDGESPEC_LOOP Floats round_rows_of(const uint8_t* const* rows, int count, int64_
     float factors[kLanes];
     store(factors, 1 / scales);
     for (int r = 0; r < count; r++) {
-        const uint8_t* const row = rows[r] + first * bytes_of(T);
+        const uint8_t* const row = rows[r] + bytes_of(T, first);
         write_terms([&](int i) { return read_floats<T>(row, i, size); }, size, factors[r], terms + r * stride);
     }
     for (int r = count; r < kLanes; r++)
@@ -67,7 +75,7 @@ EDGESPEC_LOOP Floats round_rows_of(const uint8_t* const* rows, int count, int64_
 inline Floats round_rows(Type type, const uint8_t* const* rows, int count, int64_t first, int size, uint32_t* terms,
                          size_t stride) {
     Floats scales;
-    with_float_type(type, [&](auto t) {
+    with_type(type, [&](auto t) {
         constexpr std::integral_constant<int, kSpanColumns> usual;  // for which the loops are unrolled
         scales = size == usual ? round_rows_of<t>(rows, count, first, usual, terms, stride)
                                : round_rows_of<t>(rows, count, first, size, terms, stride);

@@ -63,10 +63,19 @@ bool keeps_to_its_row(const Tensor* written, const Tensor* other) {
 
 }  // namespace
 
-bool is_rounded_product(const Tensor* node) {
+bool is_rounded_product(const Isa& isa, const Tensor* node) {
     if (!is_single_product(node)) return false;
     const Tensor *matrix = node->src[0], *input = node->src[1];
-    return has_float_rows(matrix) && has_float_rows(input) && (matrix->type != Type::F32 || input->type != Type::F32);
+    if (!has_float_rows(input)) return false;
+    if (matrix->type == Type::Q8_0) return isa.encoder->rounds_q8_0;
+    return has_float_rows(matrix) && (matrix->type != Type::F32 || input->type != Type::F32);
+}
+
+// Embeddings that are also the output matrix are packed for their lookup, and would be kept twice.
+bool prefers_rounding(const Isa& isa, const Tensor* node) {
+    const Tensor* matrix = node->src[0];
+    return isa.encoder->rounds_q8_0 && node->op == Op::MulMat && matrix->type == Type::Q8_0 && matrix->ne[2] == 1 &&
+           std::strcmp(matrix->name, "token_embd.weight") != 0;
 }
 
 bool is_packing_product(const Tensor* node) {

@@ -10,7 +10,10 @@
 namespace edgespec {
 
 // One matrix of floats times floats, unless both are F32: such a file is expected to keep its precision.
-bool is_rounded_product(const abi::Tensor* node);
+// On some instruction sets the matrix may be Q8_0.
+bool is_rounded_product(const Isa& isa, const abi::Tensor* node);
+// Whether a weight that is on offer for this node is better left unpacked, for such a product.
+bool prefers_rounding(const Isa& isa, const abi::Tensor* node);
 // One matrix that could have been packed, but was not, times tokens.
 bool is_packing_product(const abi::Tensor* node);
 // The product by which llama.cpp takes the mean of each text's tokens.

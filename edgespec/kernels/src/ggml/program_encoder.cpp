@@ -12,6 +12,7 @@ namespace {
 using namespace abi;
 
 constexpr size_t kMostSteps = 8;  // in one job
+constexpr int kRoundedForm = -1;  // in place of a format
 
 RoundedTokens rounded_form(const Isa& isa, const Tensor* input, uint32_t* data) {
     return {isa, data, rows_of<float>(input).size(), input->ne[0]};
@@ -26,15 +27,17 @@ Quantized quantized_form(const Tensor* input, Activation* data) {
 void Program::reserve_for_encoder(const std::vector<Tensor*>& nodes) {
     for (const Tensor* node : nodes) {
         const Tensor* input = node->src[1];
-        if (is_rounded_product(node)) rounded_tokens_.reserve(rounded_form(*attachment_.isa, input, nullptr).words());
-        if (is_packing_product(node)) activations_.reserve(elements(input) / kBlock);
+        if (is_rounded_product(*attachment_.isa, node))
+            rounded_tokens_.reserve(rounded_form(*attachment_.isa, input, nullptr).words());
+        else if (is_packing_product(node))
+            activations_.reserve(elements(input) / kBlock);
     }
 }
 
 size_t Program::add_encoder_nodes(const std::vector<Tensor*>& nodes, size_t index) {
     if (!attachment_.is_encoder || attachment_.states) return 0;
     const Tensor* node = nodes[index];
-    if (is_rounded_product(node))
+    if (is_rounded_product(*attachment_.isa, node))
         add_rounded_product(node);
     else if (is_packing_product(node))
         add_packing_product(node);
@@ -81,7 +84,7 @@ void Program::add_rounded_product(const Tensor* node) {
     const Isa& isa = *attachment_.isa;
     const Tensor *matrix = node->src[0], *input = node->src[1];
     const RoundedTokens tokens = rounded_form(isa, input, rounded_tokens_.data());
-    prepare(input, format_of(matrix->type), tokens.bytes(),
+    prepare(input, kRoundedForm, tokens.bytes(),
             std::make_unique<RoundTokensJob>(isa, input->type, rows_of<const uint8_t>(input), tokens));
     add(std::make_unique<RoundedProductJob>(isa, float_matrix(matrix), tokens, static_cast<float*>(node->data),
                                             team_.capacity()),

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "ggml/codebooks.h"
-#include "ggml/operations.h"
+#include "ggml/encoder_operations.h"
 
 namespace edgespec {
 namespace {
@@ -98,7 +98,8 @@ struct Offer : ExtraBufferType {
         if (!loading || !is_packed(weight)) return false;
         // Packing the embeddings lets a model with a tied output matrix keep one copy.
         const bool is_embedding = is_packed_lookup(op) && std::strcmp(weight->name, "token_embd.weight") == 0;
-        if (format_of(weight->type) >= 0 && (is_packed_product(op) || is_embedding)) return true;
+        const bool is_rounded = loading->is_encoder && prefers_rounding(*loading->isa, op);
+        if (format_of(weight->type) >= 0 && !is_rounded && (is_packed_product(op) || is_embedding)) return true;
         loading->matrices += is_readable(weight->type) && (op->op == Op::MulMat || op->op == Op::MulMatId);
         return false;
     }

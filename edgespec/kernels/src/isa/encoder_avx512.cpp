@@ -7,4 +7,4 @@
 #include "isa/x86_512.h"
 #include "encoder/table.h"
 
-const edgespec::EncoderKernels edgespec::kAvx512Encoder = make_encoder();
+const edgespec::EncoderKernels edgespec::kAvx512Encoder = make_encoder(/*rounds_q8_0=*/true);

@@ -6,4 +6,4 @@
 #include "isa/x86.h"
 #include "encoder/table.h"
 
-const edgespec::EncoderKernels edgespec::kAvxVnniEncoder = make_encoder();
+const edgespec::EncoderKernels edgespec::kAvxVnniEncoder = make_encoder(/*rounds_q8_0=*/false);

@@ -6,4 +6,4 @@
 #include "isa/arm.h"
 #include "encoder/table.h"
 
-const edgespec::EncoderKernels edgespec::kNeonEncoder = make_encoder();
+const edgespec::EncoderKernels edgespec::kNeonEncoder = make_encoder(/*rounds_q8_0=*/false);
