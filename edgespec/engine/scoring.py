@@ -5,6 +5,7 @@ cached token could not be scored. The scores of recent prompts are therefore kep
 take its scores from there, and its cells from the prefix cache.
 """
 
+import numbers
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import numpy as np
 from edgespec.model import CacheScope, Logits, shared_length
 from edgespec.replies import Logprob, Piece
 from edgespec.sampling.sampler import top_ids
-from edgespec.settings import MAX_LOGPROBS, MAX_PARALLEL, check_count
+from edgespec.settings import MAX_LOGPROBS, MAX_PARALLEL, check_range, check_type
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Scoring:
     start: int = 1  # the first token to score. Nothing comes before token 0, so that has no probability
 
     def __post_init__(self) -> None:
-        check_count("`top`", self.top, 0, MAX_LOGPROBS)
+        check_type("top", self.top, numbers.Integral, "a whole number")
+        check_range("`top`", self.top, 0, MAX_LOGPROBS)
 
 
 def log_total(logits: Logits) -> float:

@@ -121,6 +121,7 @@ def test_what_cannot_be_scored(tiny, engine):
         loaded.score(TEXT[:40], after=TEXT[:40])
     for text, more, words in (
         ("a", {"top": 21}, "top"),
+        ("a", {"top": None}, "top"),
         (5, {"after": "a"}, "text"),
         ([Message("user", "a")], {}, "after"),
     ):
