@@ -114,8 +114,10 @@ def tapping_mismatch(target: Header, draft: Header) -> str | None:
     showing_more = architectures.WITH_LAST_OUTPUT if is_block else architectures.WITH_LAST_STATE
     shown = depth_of(target) + (target.architecture in showing_more)
     count = len(taps) if is_block else 3 if draft.architecture == EAGLE else 1
-    if len(taps) != count or not all(0 <= tap < shown for tap in taps):
-        return f"it reads the layers {list(taps)}, and the target shows 0 to {shown - 1}"
+    # With deepstack, the first layer's input is a view of wider rows, and llama.cpp aborts when it copies that.
+    first = int(bool(target.count("n_deepstack_layers")) or max(target.integers("deepstack_mapping"), default=-1) >= 0)
+    if len(taps) != count or not all(first <= tap < shown for tap in taps):
+        return f"it reads the layers {list(taps)}, and the target shows {first} to {shown - 1}"
     if draft.architecture != MEDUSA and not {"token_embd.weight", "output.weight"} <= set(draft.tensors):
         shapes = [(file.count("embedding_length"), file.vocab_size) for file in (target, draft)]
         if shapes[0] != shapes[1]:

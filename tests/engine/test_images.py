@@ -15,6 +15,7 @@ from gguf import GGMLQuantizationType as Kind
 from helpers import AUTO, PLAIN, OpenEngine, ask, logit_error
 from llama_cpp import mtmd_cpp as mtmd
 from pictures import file_of, plain, quarters
+from tiny_heads import write_block_head
 from tiny_vision import VISION, write_pair, write_projector, write_text_model
 
 from edgespec import EdgespecError, Image, Message, PromptTooLongError, Sampling, SettingsError, Speculation
@@ -154,6 +155,15 @@ def test_a_draft_gets_the_text_alone(tmp_path, files, engine, kernels, family):
     assert 0 < reply.stats.accepted < reply.stats.drafted
     text = list(loaded.prepare(chat).text_tokens)
     assert any(slot.tokens[: len(text)] == text for slot in loaded.models.draft.slots)
+
+
+def test_a_head_reads_the_states_of_an_image_but_not_the_first_layers_with_deepstack(tmp_path, files, engine, kernels):
+    target, padding, chat = files["qwen3vl"][0], len(VISION["qwen3vl"].controls), about(FIRST, "What?")
+    loaded = engine(target, write_block_head(tmp_path / "head.gguf", taps=(2, 1), padding=padding), context_size=256)
+    reply = loaded.chat(chat, GREEDY, Speculation(draft_length=4))
+    assert reply.stats.drafted and numbers(reply) == fresh(loaded, chat)
+    with pytest.raises(EdgespecError, match="the target shows 1 to"):
+        engine(target, write_block_head(tmp_path / "first.gguf", taps=(1, 0), padding=padding))
 
 
 def test_a_draft_of_another_vocabulary_and_a_function_get_the_text_alone(files, real, engine, kernels):
