@@ -16,6 +16,10 @@ from edgespec.server.errors import ApiError
 from edgespec.server.web.metrics import Meter, Metrics
 from edgespec.server.web.open_requests import STOPPING, OpenRequest, OpenRequests
 
+# Waking the event loop and a client takes a core from the model, for as long as a small model's whole pass. So a
+# stream's chunks are passed on no more often than this, which the eye does not notice.
+DELIVERY_SECONDS = 0.05
+
 
 class Choice(NamedTuple):
     job: "Job"
@@ -78,6 +82,8 @@ class Jobs(OpenRequests):
         super().__init__(parallel, max_waiting)
         self.metrics, self._prefill = metrics, prefill
         self._inbox: queue.SimpleQueue[tuple[Stream, Choice] | None] = queue.SimpleQueue()  # None only wakes the thread
+        self._held: dict[Choice, Update] = {}  # of streams
+        self._delivered = 0.0
         threading.Thread(target=self._run_model, name="model", daemon=True).start()
 
     def start(self, stream: Stream, choice: Choice) -> None:
@@ -110,15 +116,21 @@ class Jobs(OpenRequests):
                 self._pass_on(reader.fail(ApiError.of(error, is_the_requests_fault=False)))
 
     def _pass_on(self, updates: list[tuple[Choice, Update]]) -> None:
-        """All at once, because waking the event loop takes a core from the model."""
+        """All at once. A reply's first chunk and its end never wait."""
+        is_due = time.perf_counter() >= self._delivered + DELIVERY_SECONDS
         for choice, update in updates:
             choice.meter.count(update)
-        wanted = [(choice, update) for choice, update in updates if choice.is_streamed or update.has_ended]
+            if choice.is_streamed or update.has_ended:
+                earlier = self._held[choice].chunks if choice in self._held else []
+                self._held[choice] = update._replace(chunks=earlier + update.chunks)
+                is_due |= update.has_ended or len(update.stream.reply.tokens) == len(update.chunks)
+        if not (is_due and self._held):
+            return
+        wanted, self._held, self._delivered = list(self._held.items()), {}, time.perf_counter()
 
         def deliver() -> None:
             for choice, update in wanted:
                 choice.job.events.put_nowait((choice.number, update))
 
-        if wanted:
-            with suppress(RuntimeError):  # the loop has closed
-                wanted[0][0].job.loop.call_soon_threadsafe(deliver)
+        with suppress(RuntimeError):  # the loop has closed
+            wanted[0][0].job.loop.call_soon_threadsafe(deliver)
