@@ -26,6 +26,7 @@ from edgespec.engine.next_turn import NextTurn
 from edgespec.engine.stream import Multiplexer
 from edgespec.llama import libmtmd
 from edgespec.llama.vision import layout
+from edgespec.llama.vision.encoder import Encoding
 from edgespec.machine import memory
 from edgespec.tiles import Tile, last_cut, piece_length, tile_of
 
@@ -278,6 +279,20 @@ def test_others_decode_while_an_image_is_encoded_and_a_cancelled_one_stops(share
         seeing.cancel()
         list(reader.step())
     assert encoder.tiles_encoded == before and "encoder" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_stopping_waits_for_the_encoder_even_if_ctrl_c_has_spoiled_a_join(shared, monkeypatch):
+    """After such a join, Python returns from any other at once."""
+    engine = shared("gemma3")
+    encoding = Encoding(engine.models.target.images.projector, engine.prepare(about(FIRST, "What?")).media, 0)
+    encoding.advance(1e-9)
+    assert not encoding.is_over
+    with monkeypatch.context() as patch:
+        patch.setattr(encoding._thread, "join", lambda: None)
+        encoding.stop()
+    was_over = encoding.is_over
+    encoding.stop()
+    assert was_over
 
 
 @pytest.mark.parametrize("family", FAMILIES)

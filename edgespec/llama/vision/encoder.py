@@ -57,6 +57,8 @@ class Encoding:
         with self._changed:
             self._is_stopped = True
             self._changed.notify_all()
+            # Ctrl-C in a join marks the thread as ended. The projector could then be freed while it is in use.
+            self._changed.wait_for(lambda: self.is_over)
         self._thread.join()
 
     def _run(self, projector: Projector, media: Sequence[PlacedImage], first: int) -> None:
