@@ -10,12 +10,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from types import UnionType
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from edgespec.drafters.registry import METHODS, OF_A_DRAFT
 from edgespec.errors import SettingsError
 
 MAX_DRAFT_LENGTH = 32
+SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 MAX_IMAGE_TOKENS = 1 << 16
 MAX_THREADS = 512  # ggml's limit
 MAX_WORKERS = 16  # ggml's limit
@@ -86,9 +87,31 @@ def refuse_none(settings: "Sampling | Speculation | Loading", but: str = "") -> 
             raise SettingsError(f"`{entry.name}` cannot be None. Leave it out to get its default.")
 
 
+def seconds_to_keep(given: object) -> float:
+    """A `keep_alive` as Ollama takes it: seconds, or a text such as 10m or 1h30m. A negative one is for ever."""
+    text = given.strip() if isinstance(given, str) else str(given)
+    parts = re.findall(part := r"(\d{1,20}(?:\.\d*)?|\.\d+)(ns|us|µs|ms|s|m|h)", text[:64])
+    if re.fullmatch(r"[-+]?\d{1,20}(\.\d*)?(e[-+]?\d{1,2})?", text):
+        seconds = abs(float(text))
+    elif len(text) <= 64 and re.fullmatch(f"[-+]?(?:{part})+", text):
+        seconds = sum(float(number) * SECONDS_IN[unit] for number, unit in parts)
+    else:
+        raise SettingsError(f"`keep_alive` must be seconds, a time such as 10m or 1h30m, or -1, not {text[:64]!r}.")
+    return math.inf if seconds and text.startswith("-") else seconds
+
+
 def check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise SettingsError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+@runtime_checkable
+class SchemaClass(Protocol):
+    """A class of Pydantic's, or any with these two methods."""
+
+    def model_json_schema(self) -> dict[str, Any]: ...
+
+    def model_validate_json(self, json_data: str, /) -> object: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +130,7 @@ class Sampling:
     max_tokens: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # is added to these tokens' logits
     logprobs: int | None = None  # report each token's log-probability, with this many of the likeliest
-    json_schema: Mapping[str, Any] | None = None  # that the reply must follow
+    json_schema: Mapping[str, Any] | SchemaClass | None = None  # that the reply must follow
     grammar: str | None = None  # likewise, in GBNF
     repeat_last_n: int = 64  # tokens that the three penalties count; -1 is all
     ignore_eos: bool = False  # the model cannot end the reply
@@ -134,7 +157,7 @@ class Sampling:
                 raise SettingsError("`logit_bias` cannot hold None. Map token ids to numbers.")
             check_count("A token of `logit_bias`", token, 0)
             check_range("A bias of `logit_bias`", bias, -100, 100)
-        if self.json_schema is not None and not isinstance(self.json_schema, dict):
+        if self.json_schema is not None and not isinstance(self.json_schema, dict | SchemaClass):
             raise SettingsError(f"`json_schema` must be an object, not {type(self.json_schema).__name__}.")
         if self.json_schema is not None and self.grammar is not None:
             raise SettingsError("A reply can follow a JSON schema or a grammar, but not both. Leave one of them out.")

@@ -17,10 +17,9 @@ DIRECT = {"trust_env": False, "verify": False}  # no proxy; and plain HTTP needs
 
 
 @contextmanager
-def serving(*arguments, stop=signal.SIGINT, cold=False):
-    """Only a `cold` one has the server's own pid."""
-    command = [*(COLD_EDGESPEC if cold else EDGESPEC), "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ExitStack() as stack:
+def connected(process):
+    """Gives a server's process its address and two clients, once it has started."""
+    with ExitStack() as stack:
         stack.callback(process.kill)
         process.url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+(?=/v1)", line)))
         process.http = stack.enter_context(httpx.Client(base_url=process.url, timeout=120, **DIRECT))
@@ -28,11 +27,21 @@ def serving(*arguments, stop=signal.SIGINT, cold=False):
         process.client = stack.enter_context(
             openai.OpenAI(base_url=f"{process.url}/v1", api_key="-", max_retries=0, http_client=direct)
         )
+        yield
+
+
+@contextmanager
+def serving(*arguments, stop=signal.SIGINT, cold=False, notices=None):
+    """Only a `cold` one has the server's own pid. It must print nothing to stderr, unless `notices` takes the lines."""
+    command = [*(COLD_EDGESPEC if cold else EDGESPEC), "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, connected(process):
         yield process
         process.send_signal(stop)
-        assert process.communicate(timeout=60)[1] == "" and process.returncode == (
-            130 if stop == signal.SIGINT else -stop
-        )
+        said = process.communicate(timeout=60)[1]
+        if notices is not None:
+            notices += said.splitlines()
+        assert said == "" or (notices and all(line.startswith("Note: ") for line in said.splitlines())), said
+        assert process.returncode == (130 if stop == signal.SIGINT else -stop)
 
 
 def check_error(response, status, *words):

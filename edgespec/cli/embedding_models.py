@@ -27,6 +27,7 @@ COMMON = (
     "origins",
     "client_timeout",
     "max_queue",
+    "no_log",
     "requests",
     "replies",
 )
@@ -62,12 +63,15 @@ def is_asked_for(spec: "ModelSpec", flags: Mapping[str, Any]) -> bool:
 
 def open_core(flags: Mapping[str, Any], wanted: "Purpose | None") -> "closing[EmbeddingCore]":
     from edgespec.engine.embedding.core import EmbeddingCore
+    from edgespec.store import model_settings
 
     loading = options.settings_from(Loading, {name: flags[name] for name in LOADING_FLAGS})
     pooling = None if (flags["pooling"], wanted) == ("rank", "reranking") else flags["pooling"]
     aborts.report()
     with terminal.progress_bars(passing=True) as progress:
-        return closing(EmbeddingCore(flags["model"], loading, terminal.notify, progress, wanted, pooling))
+        return closing(
+            EmbeddingCore(model_settings.of(flags["model"]), None, loading, terminal.notify, progress, wanted, pooling)
+        )
 
 
 @contextmanager

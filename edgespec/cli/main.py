@@ -18,6 +18,7 @@ from edgespec.cli.inspection import inspect
 from edgespec.cli.make_draft import make_draft
 from edgespec.cli.models import list_models, pull, remove
 from edgespec.cli.run import run
+from edgespec.cli.running import ps, stop
 from edgespec.cli.serve import serve
 from edgespec.cli.simulate import simulate
 from edgespec.cli.train import train
@@ -30,6 +31,8 @@ from edgespec.errors import EdgespecError, SettingsError
     commands=[
         run,
         serve,
+        ps,
+        stop,
         embed,
         batch,
         pull,

@@ -19,6 +19,7 @@ from edgespec.engine.driver import Driver
 from edgespec.engine.engine_request import EngineRequest
 from edgespec.engine.idle_prefill import IdlePrefill
 from edgespec.engine.loading.loader import Models
+from edgespec.engine.loading.room import WHOLE_MACHINE, Room
 from edgespec.engine.loading.spec import ModelSpec
 from edgespec.engine.output import TextOutput
 from edgespec.engine.prompt_encoder import Promptable
@@ -73,6 +74,7 @@ class EngineCore:
         self.context_size: int = models.target.context_size
         self.parallel: int = len(models.target.slots)
         self.sees: bool = bool(models.target.images)
+        self.projector: Path | None = models.target.images.projector.path if models.target.images else None
         self._driver = Driver(Scheduler(models.prefix_cache, models.planner))
         self.idle_prefill = IdlePrefill(self._driver, models.prefix_cache, models.speculator, models.planner)
         self._scores = ScoreCache()
@@ -83,8 +85,12 @@ class EngineCore:
         self._free.atexit = False  # another thread may be in the middle of a pass
 
     @staticmethod
-    def load(spec: ModelSpec, notify: Callable[[str], None], progress: Progress = no_progress) -> "EngineCore":
-        return EngineCore(Models(spec.target, spec.draft, spec.loading, notify, progress, spec.with_mtp, spec.name))
+    def load(
+        spec: ModelSpec, notify: Callable[[str], None], progress: Progress = no_progress, room: Room = WHOLE_MACHINE
+    ) -> "EngineCore":
+        return EngineCore(
+            Models(spec.target, spec.draft, spec.loading, notify, progress, spec.with_mtp, spec.name, room)
+        )
 
     def __enter__(self) -> "EngineCore":
         return self

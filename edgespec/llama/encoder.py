@@ -67,6 +67,13 @@ class TokenTypes:
         return rows
 
 
+def bytes_for(file: Header, placement: Placement, cells: int, width: int, has_cache: bool) -> float:
+    """Roughly, for a text of so many cells in passes of that width: the KV cache, two masks, and a layer's states."""
+    cached = sum(head_formats.kv_heads(file)) * sum(head_formats.head_sizes(file)) if has_cache else 0
+    states = 8 * file.count("embedding_length") + 3 * file.count("feed_forward_length")
+    return cells * (cached * CACHE_BYTES[placement.cache_type] + 4 * width) + 4 * width * states
+
+
 class Encoder:
     """One thread at a time may run it. Any may tokenise."""
 
@@ -160,11 +167,8 @@ class Encoder:
         self._open_context(cells)
 
     def _bytes_for(self, cells: int) -> float:
-        """Roughly: the KV cache, two masks, and a layer's states."""
-        file, width = self._file, PASS_WIDTH if self._reads_pieces else cells
-        cached = sum(head_formats.kv_heads(file)) * sum(head_formats.head_sizes(file)) if self.has_cache else 0
-        states = 8 * file.count("embedding_length") + 3 * file.count("feed_forward_length")
-        return cells * (cached * CACHE_BYTES[self._placement.cache_type] + 4 * width) + 4 * width * states
+        width = PASS_WIDTH if self._reads_pieces else cells
+        return bytes_for(self._file, self._placement, cells, width, self.has_cache)
 
     def _open_context(self, cells: int) -> None:
         self._context_resources.close()
@@ -229,7 +233,8 @@ class Encoder:
             raise PassCancelledError
         if self._attached.refused:
             raise SetupError(
-                f"{self._file.path} uses its weights in a way that edgespec's kernels lack. Use --kernels stock."
+                f"{self._file.path} uses its weights in a way that edgespec's kernels lack. "
+                "Use `Loading.kernels` stock."
             )
         if status != 0:
             raise SetupError(f"llama.cpp could not run {self._file.path}: {call.reason} (status {status}).")

@@ -18,6 +18,7 @@ from edgespec.chat.options import ChatOptions
 from edgespec.cli import files
 from edgespec.engine.loading.defaults import defaults_of
 from edgespec.llama.files.model_file import ModelFile
+from edgespec.store.model_settings import ModelSettings
 from scripts.check.templates import CONVERSATIONS, SYSTEM, TURNS, differing_parts
 from scripts.llama_server import free_port, post, running
 
@@ -28,7 +29,7 @@ CASES = [*CONVERSATIONS, TURNS[:2], [TURNS[0], TURNS[2]], [SYSTEM, *TURNS[:2], S
 def compare(name: str, address: str) -> str:
     """The first difference, if there is one."""
     path, _ = files.find_models(name)
-    if (defaults := defaults_of(name, path)).left_out:
+    if (defaults := defaults_of(ModelSettings(name), path)).left_out:
         return f"not supported: {defaults.left_out}"
     with closing(ModelFile(path)) as file:
         template = file.vocabulary.template(defaults.loading.get("chat_template") or file.chat_template)

@@ -6,16 +6,21 @@ from pathlib import Path
 
 from edgespec.engine.embedding import classifier
 from edgespec.engine.loading.defaults import defaults_of
+from edgespec.engine.loading.room import Room
 from edgespec.errors import EdgespecError, SettingsError, SetupError
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import adapters, devices, runtime
+from edgespec.llama.encoder import bytes_for
 from edgespec.llama.files.header import Header
 from edgespec.llama.files.purpose import IN_WORDS, POOLINGS, Purpose, purpose_of
 from edgespec.llama.placement import Placement, weight_bytes
 from edgespec.machine import cpu, memory
 from edgespec.settings import Loading, check_choice
+from edgespec.store.model_settings import ModelSettings
 
 APPLICABLE = "context_size", "threads", "kernels", "cache_type", "gpu_layers", "mmap", "lora"
+RESERVED_CELLS = 2048  # of a text. A longer one takes its memory only when it comes
+OF_TEXT = "draft", "system"
 WAYS = {
     "generation": "`edgespec run` or edgespec.load",
     "embedding": "`edgespec embed` or edgespec.Embedder",
@@ -63,11 +68,13 @@ def pooling_of(file: Header, purpose: Purpose, given: str | None) -> str:
     return pooling
 
 
-def with_own_settings(name: str, file: Header, loading: Loading) -> Loading:
-    """Those of a Modelfile. Ollama too reads no more than a model was trained for, whatever its num_ctx says."""
-    defaults = defaults_of(name, file.path)
+def with_own_settings(own: ModelSettings, file: Header, loading: Loading) -> Loading:
+    """Of models.toml and a Modelfile. Whatever num_ctx says, Ollama too reads no more than a model was trained for."""
+    if unfit := [*own.sampling, *(own.loading.keys() - APPLICABLE), *(key for key in OF_TEXT if getattr(own, key))]:
+        raise SettingsError(f"{own.name} writes no text, so {unfit[0]} does not apply. Take it out of models.toml.")
+    defaults = defaults_of(own, file.path)
     defaults.loading.pop("chat_template", None)
-    if defaults.loading.get("context_size", 0) > file.trained_context:
+    if "context_size" not in own.loading and defaults.loading.get("context_size", 0) > file.trained_context:
         del defaults.loading["context_size"]
     return defaults.filled(loading)
 
@@ -82,7 +89,7 @@ def limit_of(file: Header, context_size: int | None) -> int:
     return context_size or most
 
 
-def placement_of(file: Header, loading: Loading, notify: Callable[[str], None]) -> Placement:
+def placement_of(file: Header, loading: Loading, notify: Callable[[str], None], room: Room) -> Placement:
     name, kernels = file.path.name, runtime.start()
     gpus = tuple(devices.gpus()) if loading.gpu_layers else ()
     if loading.gpu_layers and not gpus:
@@ -101,9 +108,11 @@ def placement_of(file: Header, loading: Loading, notify: Callable[[str], None]) 
         mapped=loading.mmap,
         adapters=[(adapters.check(Path(path), file).path, scale) for path, scale in (loading.lora or {}).items()],
     )
-    if not (loading.mmap or gpus) and (needed := weight_bytes(file, placement)) > (available := memory.available()):
+    if not (loading.mmap or gpus) and (needed := weight_bytes(file, placement)) > (available := room.available()):
         raise SetupError(
             f"{name} needs {memory.in_words(needed)}, and {memory.in_words(available)} is free. "
             "Use a smaller file, or leave the weights on disk with `mmap`."
         )
+    cells = min(placement.context_size, RESERVED_CELLS)
+    room.reserve(weight_bytes(file, placement) + int(bytes_for(file, placement, cells, cells, has_cache=True)))
     return placement

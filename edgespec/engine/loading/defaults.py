@@ -1,4 +1,4 @@
-"""The settings that a model brings with it: in its GGUF file, or in Ollama's Modelfile."""
+"""The settings that a model brings with it: in its GGUF file, in Ollama's Modelfile, or in models.toml."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from edgespec.message import Message
 from edgespec.settings import SAMPLERS, Loading, Sampling
 from edgespec.store import ollama
 from edgespec.store.model_files import read_header
+from edgespec.store.model_settings import ModelSettings
 
 SAME_NAMES = "top_k", "top_p", "min_p"
 # Fields of Sampling, by their names under general.sampling and in a Modelfile.
@@ -35,7 +36,7 @@ class Defaults:
 
     def filled(self, loading: Loading) -> Loading:
         """What `loading` sets stays, and its adapters are added to the model's own."""
-        own = {name: value for name, value in self.loading.items() if getattr(loading, name) is None}
+        own = {name: value for name, value in self.loading.items() if getattr(loading, name) == getattr(Loading, name)}
         own["lora"] = {**self.loading.get("lora", {}), **(loading.lora or {})} or None
         return replace(loading, **own)
 
@@ -49,11 +50,16 @@ class Defaults:
             self.left_out.append(f"{source} {value}")
 
 
-def defaults_of(name: str, path: Path) -> Defaults:
-    """`name` is what the model was called by, since one file may have several Modelfiles."""
+def defaults_of(own: ModelSettings, path: Path) -> Defaults:
+    """Those of models.toml come first. They also name the model, since one file may have several Modelfiles."""
     defaults = Defaults()
     read_file(defaults, header := read_header(path))
-    read_modelfile(defaults, ollama.modelfile_of(name, path), header)
+    read_modelfile(defaults, ollama.modelfile_of(own.runs, path), header)
+    defaults.sampling |= own.sampling
+    defaults.loading |= own.loading
+    if own.system is not None:
+        others = [message for message in defaults.messages if message.role != "system"]
+        defaults.messages = [Message("system", own.system)] * bool(own.system) + others
     return defaults
 
 

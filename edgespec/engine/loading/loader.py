@@ -13,6 +13,7 @@ from edgespec.engine.caching.disk_cache import DiskCache
 from edgespec.engine.caching.prefix_cache import PrefixCache
 from edgespec.engine.loading import sight
 from edgespec.engine.loading.memory_plan import MemoryPlanner, Plan, for_drafting
+from edgespec.engine.loading.room import WHOLE_MACHINE, Room
 from edgespec.engine.prompt_encoder import PromptEncoder, chat_template_of
 from edgespec.errors import SettingsError
 from edgespec.kernels.loader import LLAMA_CPP_VERSION, Kernels
@@ -21,7 +22,7 @@ from edgespec.llama.context import LlamaModel
 from edgespec.llama.files.header import Header
 from edgespec.llama.files.verdicts import REMARKS
 from edgespec.llama.placement import Placement
-from edgespec.machine import cpu, memory
+from edgespec.machine import cpu
 from edgespec.model import Model
 from edgespec.planner.cost_cache import CostCache
 from edgespec.planner.costs import DENSE, prior_of
@@ -70,6 +71,7 @@ class Models:
         progress: Progress = no_progress,
         with_mtp: bool = True,
         name: str = "",
+        room: Room = WHOLE_MACHINE,
     ) -> None:
         """`notify` is told what was chosen for the user, and whatever runs differently from what was asked for.
 
@@ -92,10 +94,12 @@ class Models:
             projector_files = WeightFiles(projector.path) if projector and loading.cache_dir is not None else None
             workers = rpc.connect(loading.rpc)
             remote = [device for worker in workers for device in worker.devices]
-            plan = MemoryPlanner(self.file, loading, remote, with_mtp).plan(draft_file, notify, projector)
+            plan = MemoryPlanner(self.file, loading, remote, with_mtp, room).plan(draft_file, notify, projector)
+            spare = room.share * max(0, room.available() - plan.needs.total)
+            room.reserve(plan.needs.total + (saved_bytes := min(loading.saved_cache_bytes, int(spare / 2))))
             self._warn(plan.target)
             self._load_target(plan.target, resources)
-            self._load_drafters(plan, draft_file if plan.draft else None, resources)
+            self._load_drafters(plan, draft_file if plan.draft else None, saved_bytes, resources)
             for worker in workers:
                 worker.notice_silence()
             slot, size = self.target.slots[0], self.target.context_size
@@ -129,9 +133,7 @@ class Models:
                 "That needs a model that runs wholly on edgespec's kernels."
             )
 
-    def _load_drafters(self, plan: Plan, draft_file: Header | None, resources: ExitStack) -> None:
-        saved_bytes = min(self._loading.saved_cache_bytes, max(0, memory.available() - plan.needs.cache) // 2)
-
+    def _load_drafters(self, plan: Plan, draft_file: Header | None, saved_bytes: int, resources: ExitStack) -> None:
         def cache_of(model: Model, files: WeightFiles, share: float) -> PrefixCache:
             disk = self._disk_cache(model, files) if isinstance(model, LlamaModel) else None
             cache = PrefixCache(model, int(saved_bytes * share), disk, self.notify_once, plan.checkpoints)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from edgespec.drafters.draft_view import LARGEST_CONTEXT
 from edgespec.engine.caching import checkpoints
+from edgespec.engine.loading.room import WHOLE_MACHINE, Room
 from edgespec.errors import EdgespecError
 from edgespec.kernels.loader import Kernels
 from edgespec.llama import adapters, devices, long_rope, runtime
@@ -25,7 +26,7 @@ from edgespec.llama.files.model_file import ModelFile
 from edgespec.llama.heads.head_formats import ASSISTANT, MEDUSA, is_head, is_mtp_file
 from edgespec.llama.heads.trace import LAST_STATE
 from edgespec.llama.placement import Footprint, Placement, footprint, state_bytes
-from edgespec.machine import cpu, memory
+from edgespec.machine import cpu
 from edgespec.machine.memory import in_words
 from edgespec.model import CacheTraits
 from edgespec.settings import MAX_CONTEXT, Loading
@@ -70,10 +71,15 @@ class Plan:
 
 class MemoryPlanner:
     def __init__(
-        self, target: ModelFile, loading: Loading, remote: Sequence[Device] = (), with_mtp: bool = True
+        self,
+        target: ModelFile,
+        loading: Loading,
+        remote: Sequence[Device] = (),
+        with_mtp: bool = True,
+        room: Room = WHOLE_MACHINE,
     ) -> None:
         """`remote` are the workers' devices, which only the target uses. `with_mtp` allows its layer for MTP."""
-        self._with_mtp = with_mtp
+        self._with_mtp, self._room = with_mtp, room
         self._projector: Header | None = None
         own_context = min(target.trained_context or DEFAULT_CONTEXT, MAX_CONTEXT)
         if loading.context_size == 0:
@@ -95,7 +101,7 @@ class MemoryPlanner:
         """`notify` hears how it differs from the defaults. A projector that the user did not name may be left out."""
         if self._lacks_gpu:
             notify(f"This build of llama.cpp finds no GPU, so the CPU runs those layers. To use one, {GPU_BUILDS}.")
-        available, self._projector = memory.available(), projector
+        available, self._projector = self._room.available(), projector
         first, alone = self._first_and_fitting(available)
         if projector and alone.needs.total > available and self._loading.mmproj == "auto":
             notify(f"Memory is short, so {projector.path.name} is not loaded, and the model cannot see images.")
@@ -110,6 +116,8 @@ class MemoryPlanner:
             first, alone = self._first_and_fitting(available)
         if alone.needs.total > available:
             raise EdgespecError(self._refusal(alone, available))
+        least = alone.needs.total + (DRAFT_BYTES + draft.size if draft else 0)
+        available -= int((1 - self._room.share) * max(0, available - least))
         if alone is first:
             alone = first = self._with_room_to_grow(alone, available)
         if long_rope.is_long(self._target, alone.target.context_size):
@@ -124,7 +132,7 @@ class MemoryPlanner:
         if changes := list(differences(first, fullest, plan)):
             needed = first.needs.total + fullest.needs.total - alone.needs.total
             sizes = f"{in_words(needed)} is needed and {in_words(available)} is available"
-            remedy = " A lower --ctx-size would leave more for the draft." * (plan.draft != fullest.draft)
+            remedy = " A lower `Loading.context_size` would leave more for the draft." * (plan.draft != fullest.draft)
             notify(f"Memory is short: {sizes}, so {', and '.join(changes)}.{remedy}")
         draft = draft if plan.draft else None
         if plan.target.rollback_states and self._traits(plan.target).max_rollback is not None:
@@ -183,8 +191,8 @@ class MemoryPlanner:
         placement, here, _ = self._offload(self._target, placement, self._loading.gpu_layers, self._shared, 1.0)
         if self._remote and not placement.offloaded_layers:
             raise EdgespecError(
-                f"The workers of --rpc have {in_words(sum(map(self._free, self._remote)))} to spare, which holds no "
-                f"layer of {self._target.path.name}. Free some memory there, or say how many with --gpu-layers."
+                f"The workers of `Loading.rpc` have {in_words(sum(map(self._free, self._remote)))} to spare, which holds no "
+                f"layer of {self._target.path.name}. Free some memory there, or say how many with `Loading.gpu_layers`."
             )
         return Plan(placement, None, here + self._reserve)
 
@@ -218,13 +226,13 @@ class MemoryPlanner:
             placement = for_drafting(placement, draft)
         on_gpus = self._gpus if draft.architecture != MEDUSA else []
         if self._loading.draft_gpu_layers and not on_gpus:
-            raise EdgespecError("Medusa's heads run only on the CPU. Leave out --draft-gpu-layers.")
+            raise EdgespecError("Medusa's heads run only on the CPU. Leave out `Loading.draft_gpu_layers`.")
         if draft.architecture == ASSISTANT and plan.target.may_round_cache:  # which it reads
             on_gpus = []
             if self._loading.draft_gpu_layers:
                 raise EdgespecError(
                     "An assistant reads its target's KV cache, so it runs on the CPU when all of the target does. "
-                    "Leave out --draft-gpu-layers."
+                    "Leave out `Loading.draft_gpu_layers`."
                 )
         left = max(0.0, 1 - away / max(1, sum(map(self._free, self._shared))))
         placement, beside, _ = self._offload(draft, placement, self._loading.draft_gpu_layers, on_gpus, left)
@@ -238,7 +246,7 @@ class MemoryPlanner:
         if (count := min(wanted := checkpoints.count_for(1), spare // size)) < wanted:
             notify(
                 f"Memory is short, so the prefix cache keeps {count} checkpoints of the recurrent state instead of "
-                f"{wanted}, and later turns may read more again. A lower --ctx-size would leave more for them."
+                f"{wanted}, and later turns may read more again. A lower `Loading.context_size` would leave more for them."
             )
         return replace(plan, state_size=size).with_checkpoints(count)
 
@@ -257,7 +265,7 @@ class MemoryPlanner:
         if (longest := plan.target.rollback_states) < needed:
             notify(
                 f"Memory is short, so a round tries {longest} of the head's guesses instead of {needed}. "
-                "A lower --ctx-size would leave more for them."
+                "A lower `Loading.context_size` would leave more for them."
             )
         return plan
 
@@ -289,7 +297,7 @@ class MemoryPlanner:
             slots = 1 + bisect.bisect(range(2, asked), left, key=lambda slots: growth(slots, 0))
             notify(
                 f"Memory is short: each request needs {in_words(plan.state_size)} for its recurrent state, so {slots} "
-                f"can run at once instead of {asked}. A lower --ctx-size would leave more for them."
+                f"can run at once instead of {asked}. A lower `Loading.context_size` would leave more for them."
             )
         else:
             slots = asked

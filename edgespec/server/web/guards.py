@@ -1,6 +1,7 @@
 """What a request must pass before it is looked at."""
 
 import ipaddress
+import re
 import secrets
 import socket
 from collections.abc import Callable
@@ -14,6 +15,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from edgespec.server.apis.body_limits import limit_for, too_large
 from edgespec.server.errors import ApiError
+
+# Pages on this machine, and desktop apps' own. No site on the web can give itself such an origin.
+LOCAL_ORIGINS = re.compile(
+    r"https?://(localhost|tauri\.localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?"
+    r"|(app|tauri|vscode-webview|vscode-file)://[^/\s]*"
+)
+WITHOUT_KEY = re.compile(r"/|(/v1)?/health|/page/.*")  # the chat page holds no secret, and asks for the key
 
 
 @dataclass(frozen=True)
@@ -34,13 +42,18 @@ class Access:
         except ValueError:
             return False
 
+    def knows_origin(self, origin: str, host: str) -> bool:
+        """The server's own page has the `host` by which it was called."""
+        is_own = origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}")
+        return is_own or bool(LOCAL_ORIGINS.fullmatch(origin) or {origin, "*"} & set(self.origins))
+
     def check(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
         if not self.knows_host(host := headers.get("host", "")):
             raise ApiError(403, f"This server does not answer to {host!r}. Start it with --allow-host for that name.")
-        if (origin := headers.get("origin")) is not None and not {origin, "*"} & set(self.origins):
+        if (origin := headers.get("origin")) is not None and not self.knows_origin(origin, host):
             raise ApiError(403, f"Pages from {origin!r} may not call this server. Start it with --allow-origin.")
-        if self.api_key and scope["path"] not in ("/health", "/v1/health"):
+        if self.api_key and not WITHOUT_KEY.fullmatch(scope["path"]):
             scheme, _, key = headers.get("authorization", "").partition(" ")
             keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
             if not any(secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in keys):
@@ -50,6 +63,8 @@ class Access:
 
 def response_to(error: ApiError, path: str) -> JSONResponse:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
+    if path.removeprefix("/v1").startswith("/api/"):
+        return JSONResponse(error.ollama_body(), error.status, headers)
     is_anthropics = path.removeprefix("/v1").startswith("/messages")
     return JSONResponse(error.anthropic_body() if is_anthropics else error.body(), error.status, headers)
 

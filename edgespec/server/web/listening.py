@@ -101,3 +101,4 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._jobs.close()  # uvicorn would wait for every reply to end
         await super().shutdown(sockets)
+        await self._jobs.closed()

@@ -120,6 +120,9 @@ class OpenRequests:
         for request in self.open:
             request.cancel(STOPPING)
 
+    async def closed(self) -> None:
+        """After `close`, once the responses are sent."""
+
     def _give_turns(self) -> None:
         for request in itertools.islice(self._line, self.parallel + READY_AHEAD):
             request.turn.set()

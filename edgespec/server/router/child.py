@@ -1,0 +1,144 @@
+"""The process of one model: a server like that of `edgespec serve MODEL`, which only the router can call."""
+
+import json
+import logging
+import os
+import pickle
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from typing import BinaryIO
+
+import psutil
+
+from edgespec import Loading
+from edgespec.engine.core import EngineCore
+from edgespec.engine.embedding.core import EmbeddingCore
+from edgespec.engine.loading.room import Room
+from edgespec.engine.loading.spec import ModelSpec
+from edgespec.errors import EdgespecError
+from edgespec.llama import runtime
+from edgespec.llama.files.purpose import purpose_of
+from edgespec.machine import ports
+from edgespec.server.log_entry import Entry
+from edgespec.server.router.launch import GO, Launch, ResponsesManager
+from edgespec.server.service import EmbeddingService, Service
+from edgespec.server.web import app, guards, listening
+from edgespec.store.model_files import read_header
+
+SHARE = 1 / 3  # so that three small models fit beside each other, with long contexts
+
+
+class Link(Room):
+    """To the router. Any thread may use it."""
+
+    share = SHARE
+
+    def __init__(self, commands: BinaryIO) -> None:
+        self._reports, self._lock = os.fdopen(os.dup(1), "w", encoding="utf-8"), threading.Lock()
+        os.dup2(2, 1)  # whatever else is printed must not pass for a report
+        self.launch: Launch = pickle.load(commands)
+        self.stop: Callable[[], None] = lambda: os._exit(0)
+        self._may_load, self._percent = threading.Event(), 0
+        threading.Thread(target=self._obey, args=(commands,), name="link", daemon=True).start()
+
+    def available(self) -> int:
+        return max(0, self.launch.budget - psutil.Process().memory_info().rss)
+
+    def reserve(self, size: int) -> None:
+        self.report(needs=min(self.launch.budget, size + psutil.Process().memory_info().rss))
+        self._may_load.wait()
+
+    def report(self, **fields: object) -> None:
+        with self._lock:
+            try:
+                print(json.dumps(fields), file=self._reports, flush=True)
+            except BrokenPipeError:
+                os._exit(1)
+
+    def notify(self, notice: str) -> None:
+        self.report(notice=notice)
+
+    def progress(self, _stage: str, done: int, total: int) -> None:
+        if (percent := 100 * done // max(1, total)) != self._percent:
+            self._percent = percent
+            self.report(progress=percent / 100)
+
+    def log(self, entry: Entry) -> None:
+        self.report(entry=asdict(entry))
+
+    def fail(self, message: str) -> None:
+        self.report(error=message)
+        os._exit(1)
+
+    def _obey(self, commands: BinaryIO) -> None:
+        for command in commands:
+            self._may_load.set() if command == GO else self.stop()
+        os._exit(1)
+
+
+def open_generating(link: Link, resources: ExitStack) -> Service:
+    """What models.toml says of this model comes before the flags, which are for all."""
+    launch, flags, own = link.launch, link.launch.flags, link.launch.offered.settings
+    loading = replace(flags.loading, **own.loading)
+    loading = replace(loading, context_size=launch.context_size or loading.context_size)
+    draft, path = own.draft or flags.draft, launch.offered.path
+    spec = ModelSpec.of(own, path, draft, loading, link.progress, flags.speculation)
+    if spec.defaults.left_out:
+        link.notify(f"These of its settings are not supported: {'; '.join(spec.defaults.left_out)}.")
+    sampling = spec.sampling(flags.sampling, flags.stated - own.sampling.keys())
+    engine = resources.enter_context(EngineCore.load(spec, link.notify, link.progress, link))
+    engine.check(sampling, flags.speculation)
+    ResponsesManager.register("responses")
+    (manager := ResponsesManager(("127.0.0.1", launch.responses_port), launch.key.encode())).connect()
+    settings = sampling, flags.speculation, flags.options, flags.reasoning_format, spec.defaults.messages
+    return Service(engine, own.name, *settings, manager.responses())  # type: ignore[attr-defined]
+
+
+def open_embedding(link: Link, resources: ExitStack) -> EmbeddingService:
+    """Of the flags, only those about the machine apply to it."""
+    flags, offered = link.launch.flags, link.launch.offered
+    loading = Loading(threads=flags.loading.threads, kernels=flags.loading.kernels)
+    core = EmbeddingCore(offered.settings, offered.path, loading, link.notify, link.progress, room=link)
+    return EmbeddingService(resources.enter_context(closing(core)), offered.settings.name, flags.truncates)
+
+
+def serve(link: Link) -> None:
+    flags, access = link.launch.flags, guards.Access(link.launch.key)
+    listening.allow_connections(flags.max_queue)
+    with ports.listen("127.0.0.1", 0, socket.AF_INET) as listener, ExitStack() as resources:
+        if purpose_of(read_header(link.launch.offered.path)) == "generation":
+            service = open_generating(link, resources)
+            served = app.generating(service, access, link.log, flags.max_queue, flags.reads_ahead)
+            context_size, draft = service.engine.context_size, service.engine.draft
+        else:
+            encoder = open_embedding(link, resources)
+            served = app.embedding(encoder, access, link.log, flags.max_queue)
+            context_size, draft = encoder.core.context_size, None
+        server = listening.Server(*served, flags.client_timeout)
+        link.stop = lambda: setattr(server, "should_exit", True)
+        link.report(ready=[listener.getsockname()[1], context_size, draft and draft.name])
+        server.run([listener])
+
+
+def main() -> None:
+    link = Link(sys.stdin.buffer)
+    if link.launch.flags.is_verbose:
+        logging.StreamHandler.terminator = ""
+        logging.getLogger("edgespec.llama").addHandler(logging.StreamHandler())
+        logging.getLogger("edgespec.llama").setLevel(logging.DEBUG)
+    runtime.on_abort(lambda reason: link.fail(f"llama.cpp stopped: {reason}. The file is damaged or not supported."))
+    try:
+        serve(link)
+    except (EdgespecError, OSError) as error:
+        link.fail(str(error))
+    except MemoryError:
+        link.fail("Memory ran out. Lower its context, or use a smaller model.")
+    os._exit(0)  # the link's thread has stdin, which Python would wait for
+
+
+if __name__ == "__main__":
+    main()

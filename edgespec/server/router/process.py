@@ -1,0 +1,173 @@
+"""The router's side of one model's process."""
+
+import asyncio
+import json
+import math
+import os
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import edgespec
+from edgespec.server.errors import ApiError
+from edgespec.server.log_entry import Entry
+from edgespec.server.offered import Offered, Running
+from edgespec.server.router.launch import GO, STOP, Launch
+
+STOP_SECONDS = 60.0  # that it has to write its cached prefixes, before it is killed
+A_DAY = 86_400
+LONGEST_REPORT = 1 << 20
+
+
+class Signal:
+    """Wakes the tasks that wait for it at that moment."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def give(self) -> None:
+        self._event.set()
+        self._event.clear()
+
+    async def wait(self, seconds: float = math.inf) -> None:
+        timer = asyncio.get_running_loop().call_later(min(seconds, A_DAY), self.give)
+        try:
+            await self._event.wait()
+        finally:
+            timer.cancel()
+
+
+class ModelProcess:
+    """It is used on the event loop's thread alone, from its first request until its process has ended."""
+
+    def __init__(self, offered: Offered, context_size: int | None, keep_alive: float) -> None:
+        self.offered, self.asked_context, self.keep_alive = offered, context_size, keep_alive
+        self.name, self.stamp = offered.settings.name, stamp_of(offered.path)
+        self.requests, self.asked_at = 0, time.monotonic()
+        self.idle_since = self.asked_at
+        self.reserved = 0  # bytes
+        self.needs: int | None = None  # likewise, once it has planned
+        self.port = self.context_size = 0  # once it is ready
+        self.is_leaving = False  # it takes no further request
+        self.failure: ApiError | None = None  # once it has ended
+        self.changed = Signal()
+        self._process: asyncio.subprocess.Process | None = None
+        self._progress, self._draft, self._speed = 0.0, None, 0.0
+        self._error = ""
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self.keep_alive - (0 if self.requests else time.monotonic() - self.idle_since))
+
+    @property
+    def memory_in_use(self) -> int:
+        with suppress(psutil.Error):
+            return psutil.Process(self._process.pid).memory_info().rss if self._process else 0
+        return 0
+
+    def status(self) -> Running:
+        return Running(
+            self.offered,
+            "leaving" if self.is_leaving else "ready" if self.port else "loading" if self._progress else "waiting",
+            1.0 if self.port else self._progress,
+            self.reserved,
+            self.memory_in_use,
+            self.context_size,
+            self._draft,
+            self.requests,
+            self._speed or None,
+            self.seconds_left,
+        )
+
+    async def until(self, is_so: Callable[[], object]) -> None:
+        """Raises its failure if it ends first."""
+        while not (self.failure or is_so()):
+            await self.changed.wait()
+        if self.failure:
+            raise self.failure
+
+    async def run(self, launch: Launch, log: Callable[[Entry], None], notify: Callable[[str], None]) -> None:
+        """Until the process has ended."""
+        self._process = process = await asyncio.create_subprocess_exec(
+            sys.executable,
+            "-m",
+            "edgespec.server.router.child",
+            cwd=Path(edgespec.__file__).parents[1],  # Python imports from there, and a user's folder may hold code
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            limit=LONGEST_REPORT,
+            start_new_session=True,  # Ctrl-C is for the router, which then stops its models in order
+        )
+        assert process.stdout
+        try:
+            self._send(pickle.dumps(launch))
+            if self.failure:  # it was ended while it started
+                self.stop()
+            async for line in process.stdout:
+                if line.endswith(b"\n"):
+                    self._hear(json.loads(line), log, notify)
+            await process.wait()
+        finally:
+            self.kill()
+        killed = "its process was killed, perhaps for lack of memory" if process.returncode == -signal.SIGKILL else ""
+        cause = self._error.rstrip(".") or killed or f"its process ended with the status {process.returncode}"
+        if not self.port:
+            self.end(ApiError(500, f"{self.name} did not load: {cause}.", "model", "model_failed"))
+        elif process.returncode:
+            self.end(ApiError(502, f"{self.name} stopped: {cause}. The next request loads it again.", code="crashed"))
+
+    def go(self) -> None:
+        self._progress = 0.01
+        self._send(GO)
+
+    def stop(self) -> None:
+        if self._process:
+            self._send(STOP)
+            asyncio.get_running_loop().call_later(STOP_SECONDS, self.kill)
+
+    def kill(self) -> None:
+        if self._process and self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+
+    def end(self, failure: ApiError) -> None:
+        """Only the first cause counts."""
+        self.failure, self.is_leaving = self.failure or failure, True
+        self.changed.give()
+
+    def _send(self, data: bytes) -> None:
+        assert self._process and self._process.stdin
+        if not self._process.stdin.is_closing():
+            self._process.stdin.write(data)
+
+    def _hear(self, report: dict[str, Any], log: Callable[[Entry], None], notify: Callable[[str], None]) -> None:
+        ((kind, value),) = report.items()
+        if kind == "entry":
+            log(entry := Entry(**value))
+            self._speed = entry.tokens_per_second or self._speed
+        elif kind == "notice":
+            notify(f"{self.name}: {value}")
+        elif kind == "progress":
+            self._progress = max(self._progress, value) if self._progress else 0.0
+        elif kind == "needs":
+            self.needs = value
+        elif kind == "ready":
+            self.port, self.context_size, self._draft = value
+        else:
+            self._error = value
+        self.changed.give()
+
+
+def stamp_of(path: Path) -> object:
+    """It changes when a model is pulled again."""
+    with suppress(OSError):
+        found = os.stat(path)
+        return found.st_ino, found.st_size, found.st_mtime_ns
+    return None
