@@ -112,7 +112,8 @@ class Jinja:
             self._template = environment.from_string(tree)
         except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:
             raise EdgespecError(
-                f"The chat template is not valid ({error}). Give another with --chat-template-file, or use --raw."
+                f"The chat template is not valid ({error}). Give another with `Loading.chat_template`, or use "
+                "`Engine.generate`."
             ) from error
 
     def fill(self, messages: Sequence[Json], variables: Mapping[str, object]) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
+from edgespec.errors import with_flags
 from edgespec.progress import Progress, no_progress
 
 if TYPE_CHECKING:  # rich is imported where it is used, so that --help and completion do not wait for it
@@ -55,7 +56,7 @@ def tell(message: str, style: str = "dim") -> None:
 
 
 def notify(message: str) -> None:
-    tell(f"Note: {message}", "yellow")
+    tell(f"Note: {with_flags(message)}", "yellow")
 
 
 def complain(message: str) -> None:

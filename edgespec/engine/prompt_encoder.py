@@ -30,12 +30,14 @@ MAX_CHARACTERS = 1 << 24  # of a conversation that is only rendered or counted, 
 
 def chat_template_of(file: ModelFile, own_source: str | None) -> ChatTemplate:
     if not (source := own_source or file.chat_template):
-        problem = f"{file.path} has no chat template. Give one with --chat-template-file, or use --raw."
+        problem = f"{file.path} has no chat template. Give one with `Loading.chat_template`, or use `Engine.generate`."
         raise SetupError(ollama.why_no_template(file.path) or problem)
     if not (template := file.vocabulary.template(source)).shows_messages:
         template.render([Message("user", "Hello")])  # it may have a reason to give
-        whose = "--chat-template-file" if own_source else f"The chat template of {file.path}"
-        raise SetupError(f"{whose} leaves the messages out. Give --chat-template-file a Jinja template that has them.")
+        whose = "`Loading.chat_template`" if own_source else f"The chat template of {file.path}"
+        raise SetupError(
+            f"{whose} leaves the messages out. Give `Loading.chat_template` a Jinja template that has them."
+        )
     return template
 
 
@@ -233,7 +235,7 @@ class PromptEncoder:
     def _too_long(self, problem: str, tokens: int) -> PromptTooLongError:
         error = PromptTooLongError(
             f"{problem}, which leaves no room for a reply in a context of {self._context_size:,} tokens. "
-            "Shorten it, or raise --ctx-size."
+            "Shorten it, or raise `Loading.context_size`."
         )
         error.sizes = tokens, self._context_size
         return error

@@ -157,7 +157,9 @@ class LlamaModel:
         for slot, feed, start in zip(slots, feeds, starts, strict=True):
             drops_tree = feed.branches and not self.batch_invariant
             if drops_tree and not self._sequences.cut_branches(slot.number, start):
-                raise EdgespecError(f"llama.cpp could not take a tree back from {self.path}. Use --draft-length.")
+                raise EdgespecError(
+                    f"llama.cpp could not take a tree back from {self.path}. Use `Speculation.draft_length`."
+                )
             if slot.trace and states is not None:
                 slot.trace.record(len(slot.tokens), feed, states[first : first + feed.width])
             slot.record(feed.tokens)
@@ -250,12 +252,12 @@ class LlamaModel:
         if self.attached.refused:
             raise SetupError(
                 f"{self.path} uses its weights or its KV cache in a way that edgespec's kernels lack. "
-                "Use --kernels stock."
+                "Use `Loading.kernels` stock."
             )
         if status != 0:
             raise SetupError(
                 f"llama.cpp could not run {self.path}: {call.reason} (status {status}). "
-                "If memory is short, lower --ctx-size."
+                "If memory is short, lower `Loading.context_size`."
             )
 
     def _watched_pass(self, batch: object, should_stop: Callable[[], bool]) -> int:

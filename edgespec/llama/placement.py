@@ -114,7 +114,7 @@ def make_context(file: Header, model: int, params: Any) -> tuple[int, runtime.Na
     if not context:
         raise EdgespecError(
             f"Cannot make a context of {params.n_ctx:,} tokens for {file.path}: {call.reason}. "
-            "Lower --ctx-size, or try another --cache-type."
+            "Lower `Loading.context_size`, or try another `Loading.cache_type`."
         )
     return context, call
 

@@ -99,7 +99,7 @@ def connect(names: Sequence[str]) -> list[Worker]:
     workers: dict[tuple[str, int], Worker] = {}
     for worker in map(Worker, names):
         if (first := workers.setdefault(worker.address, worker)) is not worker:
-            raise EdgespecError(f"{first.name} and {worker.name} are the same worker. Name it once in --rpc.")
+            raise EdgespecError(f"{first.name} and {worker.name} are the same worker. Name it once in `Loading.rpc`.")
     return list(workers.values())
 
 

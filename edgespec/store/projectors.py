@@ -40,11 +40,11 @@ def why_none(model: Path) -> str:
             try:
                 ours, theirs = Header(model), Header(place / file)
                 if not projector_fit.why_not(ours, theirs) and not is_of_other_weights(ours, theirs):
-                    return f"Nothing shows that {file} beside it is its own. If it is, name it with --mmproj."
+                    return f"Nothing shows that {file} beside it is its own. If it is, name it with `Loading.mmproj`."
             except EdgespecError as error:
                 return f"A projector beside it cannot be read. {error}"
     pull = "`edgespec pull` of its name fetches that, or " * bool(copies_of_repository(model))
-    return f"No vision projector was found for it. If it has one, {pull}--mmproj names its file."
+    return f"No vision projector was found for it. If it has one, {pull}`Loading.mmproj` names its file."
 
 
 def names_in(folder: Path) -> list[str]:

@@ -286,7 +286,7 @@ def test_a_head_that_is_flawed_or_for_another_model_is_refused(tiny, engine, tmp
 
 
 def test_a_head_is_no_model(engine, pair):
-    with pytest.raises(EdgespecError, match=r"is a head.*--draft"):
+    with pytest.raises(EdgespecError, match=r"is a head.*`draft`"):
         engine(pair[2])
 
 

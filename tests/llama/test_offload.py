@@ -162,7 +162,7 @@ def test_an_assistant_stays_with_a_kv_cache_that_only_our_kernels_can_read(kerne
 
     with closing(target), closing(draft):
         assert placed().is_all_on_cpu and not placed(kernels="stock").is_all_on_cpu
-        with pytest.raises(EdgespecError, match="Leave out --draft-gpu-layers"):
+        with pytest.raises(EdgespecError, match=r"Leave out `Loading.draft_gpu_layers`"):
             placed(draft_gpu_layers=1)
 
 

@@ -94,7 +94,7 @@ def test_a_nameless_projector_is_taken_only_where_no_other_pairing_is_possible(h
     assert found_for(tmp_path / "eye-Q4_0.gguf") == "mmproj-model-f16.gguf"
     lay_out(tmp_path, {rival: "gemma3"})
     assert found_for(tmp_path / "eye-Q4_0.gguf") is None
-    assert "name it with --mmproj" in projectors.why_none(tmp_path / "eye-Q4_0.gguf")
+    assert "name it with `Loading.mmproj`" in projectors.why_none(tmp_path / "eye-Q4_0.gguf")
 
 
 def test_a_truncated_projector_is_not_used_and_is_named_as_the_cause(home, tmp_path):

@@ -39,7 +39,7 @@ def load_model(path: Path, params: Any, progress: Callable[[float], None] = lamb
     if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
         remedy = TOO_NEW
     elif "allocate" in reason:
-        remedy = "Free some memory, lower --gpu-layers, or use a smaller model."
+        remedy = "Free some memory, lower `Loading.gpu_layers`, or use a smaller model."
     else:
         remedy = DAMAGED
     raise EdgespecError(f"Cannot load {path}: {reason}. {remedy}")
@@ -50,7 +50,7 @@ class ModelFile(Header):
         super().__init__(path)
         is_head = head_formats.is_head(self)
         if is_head and not may_be_head:
-            raise EdgespecError(f"{path} is a head that drafts for another model. Run that one, with this as --draft.")
+            raise EdgespecError(f"{path} is a head that drafts for another model. Run that one, with this as `draft`.")
         if is_head and (flaw := head_formats.flaw(self)):
             raise EdgespecError(f"{path} is a head that cannot run: {flaw}. Download or convert it again.")
         check_generates(self)

@@ -95,7 +95,9 @@ class HeadContext:
 
     def _check_width(self, is_taken: bool) -> None:
         if not is_taken:
-            raise EdgespecError(f"The head in {self.path} takes states of another width. Use --spec to leave it out.")
+            raise EdgespecError(
+                f"The head in {self.path} takes states of another width. Use `Speculation.methods` to leave it out."
+            )
 
     def _place(self, index: int, position: int, wanted: bool) -> None:
         llama_cpp.llama_batch_ext_set_pos(self._batch, index, (llama_cpp.llama_pos * 4)(*[position] * 4))
@@ -106,12 +108,13 @@ class HeadContext:
             status = llama_cpp.llama_process(self._context, kind, self._batch)
         if self._attached.refused:
             raise EdgespecError(
-                f"The head in {self.path} uses its weights in a way that edgespec's kernels lack. Use --kernels stock, "
-                "or --spec to leave it out."
+                f"The head in {self.path} uses its weights in a way that edgespec's kernels lack. "
+                "Use `Loading.kernels` stock, or `Speculation.methods` to leave it out."
             )
         if status != 0:
             raise (CacheFullError if status == NO_FREE_CELL else EdgespecError)(
-                f"llama.cpp could not run the head in {self.path}: {call.reason}. Use --spec to leave it out."
+                f"llama.cpp could not run the head in {self.path}: {call.reason}. "
+                "Use `Speculation.methods` to leave it out."
             )
 
     def _logits(self, rows: int) -> Logits:

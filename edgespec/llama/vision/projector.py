@@ -106,7 +106,7 @@ class Projector:
         if status:
             raise SetupError(
                 f"llama.cpp could not encode an image with {self.path}: {call.reason}. "
-                "If memory is short, send a smaller image, or lower --image-max-tokens."
+                "If memory is short, send a smaller image, or lower `Loading.image_max_tokens`."
             )
         return np.ctypeslib.as_array(self._mtmd.mtmd_get_output_embd(self._context), (tile.cells, self.width)).copy()
 
