@@ -106,10 +106,9 @@ def read_file_or_pipe(path: Path) -> str:
 
 def find_models(target: str, *drafts: str | None) -> tuple[Path, list[Path]]:
     """Their files, pulled if need be. A draft may be None or "none"."""
-    from edgespec.store import names
+    from edgespec.store import model_settings, names
 
+    named = [model_settings.of(target).runs, *(name for name in drafts if name is not None and name != "none")]
     with terminal.progress_bars() as progress:
-        first, *rest = names.fetch(
-            [target, *(name for name in drafts if name is not None and name != "none")], progress
-        )
+        first, *rest = names.fetch(named, progress)
     return first, rest

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from edgespec.cli import aborts, options, terminal
-from edgespec.errors import EdgespecError
+from edgespec.cli import aborts, model_parts, options, terminal
+from edgespec.errors import EdgespecError, SettingsError, with_flags
 from edgespec.settings import Loading
 
 if TYPE_CHECKING:
+    from edgespec.engine.loading.spec import ModelSpec
     from edgespec.llama.files.header import Header
+    from edgespec.store.model_settings import ModelSettings
 
 Rows = Iterator[tuple[str, str]]
 
@@ -21,24 +23,45 @@ Rows = Iterator[tuple[str, str]]
 @click.command(epilog=options.examples("inspect smollm2:1.7b", "inspect model.gguf --draft small.gguf"))
 @click.argument("model", shell_complete=options.complete_model)
 @click.option("--draft", metavar="MODEL", shell_complete=options.complete_model, help="Judge this as its draft.")
-def inspect(model: str, draft: str | None) -> None:
-    """Describe MODEL, and say which draft fits it. Nothing is loaded or downloaded.
+@click.option("--parameters", is_flag=True, help="Print only the settings that it brings with it.")
+@click.option("--system", is_flag=True, help="Print only its own system prompt.")
+@click.option("--template", is_flag=True, help="Print only its chat template.")
+@click.option("--license", is_flag=True, help="Print only its license.")
+@click.option("-v", "--verbose", is_flag=True, help="Also list its file's metadata.")
+def inspect(model: str, draft: str | None, verbose: bool, **parts: bool) -> None:
+    """Describe MODEL, and say which draft fits it. Nothing is loaded or downloaded. `show` is the same command.
 
     With --draft, the exit status is 1 if that file cannot draft for it.
     """
+    from edgespec.engine.loading.defaults import defaults_of
+    from edgespec.engine.loading.spec import ModelSpec
     from edgespec.llama.files.purpose import purpose_of
-    from edgespec.store import drafts
+    from edgespec.store import drafts, model_settings
     from edgespec.store.model_files import read_header
 
+    asked = [part for part in parts if parts[part]]
+    if asked and len(given := asked + ["draft"] * bool(draft) + ["verbose"] * verbose) > 1:
+        raise SettingsError(f"--{given[0]} prints nothing else, and --{given[1]} is given too. Leave one of them out.")
     aborts.report()
-    target = read_header(local_file(model))
-    rows, fits, is_draft_named = [*describe(target), *uses(model, target)], True, draft not in (None, "auto")
+    own = model_settings.of(model)
+    target = read_header(local_file(own.runs))
+    defaults = defaults_of(own, target.path)
+    spec = ModelSpec(own.runs, target.path, loading=defaults.filled(Loading(parallel=1)), defaults=defaults)
+    if asked:
+        return model_parts.show(model_parts.PARTS[asked[0]](spec), model, asked[0])
+    rows = [*describe(target), *uses(own.runs, target), *own_settings(own, spec)]
+    fits, is_draft_named = True, draft not in (None, "auto")
     if target.architecture != "clip" and purpose_of(target) == "generation":
         fits, verdict = judge(target, draft) if draft and is_draft_named else (True, drafts.advice(target))
-        rows += [*outlook(model, target.path), ("draft", verdict)]
+        is_set = own.draft and not is_draft_named
+        rows += [*outlook(spec), ("draft", f"{own.draft}, as models.toml says" if is_set else verdict)]
     elif is_draft_named:
         rows, fits = [*rows, ("draft", f"{draft} does not fit. Only a model that generates text has a draft.")], False
-    terminal.write(terminal.wrapped(terminal.columns(rows), sys.stdout) + "\n")
+    table = terminal.columns((name, with_flags(text)) for name, text in rows)
+    terminal.write(terminal.wrapped(table, sys.stdout) + "\n")
+    if verbose:
+        single = {key: value for key, value in target.typed_metadata(with_lists=False).items() if value is not None}
+        terminal.write(f"\n{model_parts.as_table(single)}\n")
     if not fits:
         raise click.exceptions.Exit(1)
 
@@ -100,14 +123,22 @@ def uses(name: str, model: "Header") -> Rows:
             yield "sees images", f"no. {projectors.why_none(model.path)}"
 
 
-def outlook(name: str, path: Path) -> Rows:
-    """How it would run here, alone and with the default settings."""
+def own_settings(own: "ModelSettings", spec: "ModelSpec") -> Rows:
+    if others := [own.name] * bool(own.model) + list(own.aliases):
+        yield "also called", f"{', '.join(others)}, in models.toml"
+    if settings := model_parts.parameters(spec):
+        yield "own settings", ", ".join(" ".join(line.split(maxsplit=1)) for line in settings.split("\n"))
+    if system := model_parts.system(spec):
+        yield "system prompt", f"{system[:200]}{'…' * (len(system) > 200)}"
+
+
+def outlook(spec: "ModelSpec") -> Rows:
+    """How it would run here, alone and with its own settings."""
     from edgespec.engine.loading.assessment import assess
-    from edgespec.engine.loading.spec import ModelSpec
     from edgespec.machine import memory
 
     try:
-        found = assess(ModelSpec(name, path, loading=Loading(parallel=1)))
+        found = assess(spec)
     except EdgespecError as error:
         yield "runs here", f"no. {error}"
         return

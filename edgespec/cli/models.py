@@ -13,7 +13,9 @@ from edgespec.llama.files.parts import paths_of
 
 
 @click.command(
-    epilog=options.examples("pull smollm2:1.7b-q4_k_m", "pull hf.co/Qwen/Qwen3-8B-GGUF:Q4_K_M", "pull ./my-model:Q8_0")
+    epilog=options.examples(
+        "pull llama3.2", "pull smollm2:1.7b-q4_k_m", "pull Qwen/Qwen3-8B-GGUF:Q4_K_M", "pull ./my-model:Q8_0"
+    )
 )
 @click.argument("name", shell_complete=options.complete_model)
 @click.option(
@@ -29,14 +31,15 @@ from edgespec.llama.files.parts import paths_of
 def pull(name: str, head: bool | None, mmproj: bool | None) -> None:
     """Fetch a model, and print its file's path.
 
-    NAME is hf.co/OWNER/REPO[:QUANT], FOLDER[:QUANT], or a name from `edgespec list --catalog`, which a type may
-    follow. Safetensors are converted to GGUF; for all but SmolLM2, that needs the convert extra. The download of a
-    GGUF file goes on where it was stopped.
+    NAME is [hf.co/]OWNER/REPO[:QUANT], FOLDER[:QUANT], or a name from `edgespec list --catalog`. That may lack its
+    size, and a type may follow it. Safetensors are converted to GGUF; for all but SmolLM2, that needs the convert
+    extra. The download of a GGUF file goes on where it was stopped.
     """
     from edgespec.llama.files.header import Header
     from edgespec.llama.files.purpose import purpose_of
-    from edgespec.store import folders, local, names
+    from edgespec.store import folders, local, model_settings, names
 
+    name = model_settings.of(name).runs
     present = {model.path for model in local.models()}
     with terminal.progress_bars() as progress:
         path = names.pull(name, progress)
@@ -49,6 +52,10 @@ def pull(name: str, head: bool | None, mmproj: bool | None) -> None:
         if model.path == path and model.name.startswith(folders.PREFIX):
             command = {"generation": "run", "embedding": "embed", "reranking": "serve"}[purpose_of(Header(path))]
             terminal.tell(f"Run it with: edgespec {command} {model.name}", "")
+    if not names.folder_of_weights(name) and (full := names.full_name(name)).lower() != name.lower():
+        other = names.find_named(name, local.models())
+        taken = f" {name} alone still means {other.owner}'s copy." if other and other.path != path else ""
+        terminal.tell(f"Its full name is {full}.{taken}", "")
     terminal.write(f"{path}\n")
 
 
@@ -89,16 +96,28 @@ def pull_head(name: str, model: Path, is_asked: bool) -> None:
 
 
 @click.command("list", epilog=options.examples("list", "list --catalog"))
+@click.argument("start", required=False, default="")
 @click.option("--catalog", "of_catalog", is_flag=True, help="List the models that can be pulled by name instead.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-def list_models(of_catalog: bool, as_json: bool) -> None:
-    """List the models on this machine: edgespec's, Ollama's, LM Studio's and those in the Hugging Face cache."""
-    from edgespec.machine.memory import in_words
+def list_models(start: str, of_catalog: bool, as_json: bool) -> None:
+    """List the models on this machine: edgespec's, Ollama's, LM Studio's and those in the Hugging Face cache.
 
+    With START, only names that begin so are listed. `ls` is the same command.
+    """
     rows = catalog_rows() if of_catalog else local_rows()
+    rows = [row for row in rows if str(row["name"]).lower().startswith(start.lower())]
     if as_json:
         terminal.write(json.dumps(rows) + "\n")
-    elif not rows:
+    elif start and not rows:
+        terminal.tell(f"No name begins with {start}. Leave that out to list all.")
+    else:
+        show_rows(rows)
+
+
+def show_rows(rows: list[dict[str, object]]) -> None:
+    from edgespec.machine.memory import in_words
+
+    if not rows:
         terminal.tell("There are no models yet. `edgespec list --catalog` shows some to pull.")
     else:
         shown = [key for key in rows[0] if key != "path" and any(row[key] is not None for row in rows)]
@@ -145,6 +164,7 @@ def catalog_rows() -> list[dict[str, object]]:
             "type": entry.kind,
             "use": entry.use,
             "draft": None if drafts[name] == name else drafts[name],
+            "usual": catalog.look_up(entry.model) == entry,
             "tried": entry.tried,
             "repository": entry.repository,
         }
@@ -159,8 +179,15 @@ def remove(models: tuple[str, ...]) -> None:
 
     A head or a vision projector goes with the last model that it was published for.
     """
-    from edgespec.store import names
+    from edgespec.store import local, model_settings, names
 
+    for name in models:
+        own = model_settings.of(name)
+        if own.runs != name and not model_settings.stored(name, local.models()):
+            raise EdgespecError(
+                f"{name} is another name for {own.runs}. Take it out of {model_settings.path()}, or remove the model "
+                "by its own name."
+            )
     for name, parts in [(name, names.removable_files(name)) for name in models]:  # none goes if any name is wrong
         additions = [*names.heads_left_by(parts), *names.projectors_left_by(parts)]
         names.remove([*parts, *additions])

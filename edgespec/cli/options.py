@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
-from edgespec import settings
+from edgespec import errors, settings
 from edgespec.chat.options import EFFORTS, ChatOptions
 from edgespec.cli import flag_values as values
 from edgespec.cli import llama_flags, terminal
@@ -66,8 +66,12 @@ def with_flags(error: EdgespecError) -> str:
     flags |= {"temperature": "--temp", "context_size": "--ctx-size", "methods": "--spec", "methods=()": "--spec off"}
     flags |= {name: f"--{name.replace('_', '-')}" for name in ("draft", "reasoning_budget", "chat_template_kwargs")}
     flags |= {"cache_dir_bytes": "--cache-dir-size", "dry_sequence_breakers": "--dry-sequence-breaker"}
-    flags |= {name: f"--{name}" for name in ("pooling", "truncate", "dimensions")} | {"mmproj=None": "--no-mmproj"}
-    return re.sub("`([^` ]+)`", lambda match: flags.get(match[1], match[0]), str(error))
+    flags |= (
+        {name: f"--{name}" for name in ("pooling", "truncate", "dimensions")}
+        | {"keep_alive": "--keep-alive"}
+        | {"mmproj=None": "--no-mmproj"}
+    )
+    return re.sub("`([^` ]+)`", lambda match: flags.get(match[1], match[0]), errors.with_flags(str(error)))
 
 
 def examples(*commands: str) -> str:
@@ -76,11 +80,10 @@ def examples(*commands: str) -> str:
 
 def complete_model(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[CompletionItem]:
     """Names if any begin like this; otherwise the shell completes a path."""
-    from edgespec.store import catalog, local
+    from edgespec.store import local, names
 
-    known = dict.fromkeys([*(model.name for model in local.models()), *catalog.entries()])
-    names = [CompletionItem(name) for name in known if name.startswith(typed)]
-    return names or [CompletionItem(typed, type="file")]
+    fitting = [CompletionItem(name) for name in names.known(local.models()) if name.startswith(typed)]
+    return fitting or [CompletionItem(typed, type="file")]
 
 
 TEXT_FILE = click.Path(path_type=Path, readable=False)  # files.py reads it, and explains what goes wrong

@@ -81,6 +81,14 @@ def parse(name: str) -> HubName | None:
     return HubName(match[1], None if match[2] == "latest" else match[2])
 
 
+def parse_bare(name: str) -> HubName | None:
+    """OWNER/REPO[:QUANT], as the hub's own tools take it. What ends with .gguf is meant as a path."""
+    match = re.fullmatch(r"(\w[\w-]*/\w[\w.-]*)(?::([^\s:]+))?", name, re.ASCII)
+    if not match or match[1].lower().endswith(".gguf"):
+        return None
+    return HubName(match[1], None if match[2] == "latest" else match[2])
+
+
 def is_model(file: str) -> bool:
     return not is_projector(file) and not any(word in PurePosixPath(file).name for word in NOT_MODELS)
 

@@ -1,5 +1,6 @@
 """The GGUF models on this machine: in edgespec's store, and in other programs' folders, which are only read."""
 
+import functools
 import itertools
 import json
 import os
@@ -95,16 +96,19 @@ def from_repositories(folder: Path, owner: str) -> Iterator[LocalModel]:
         yield from from_repository(repository, folder / repository, files, owner)
 
 
-def in_store() -> Iterator[LocalModel]:
+@functools.cache
+def catalog_names() -> dict[str, str]:
+    """By the name of a converted file, or else by the name on the hub."""
     names = {}
     for entry in catalog.entries().values():
-        for kind in WEIGHT_TYPES:
-            name = entry.name if kind == entry.kind else f"{entry.name}-{kind}"
-            names[
-                replace(entry, kind=kind).path.name
-                if entry.pre_tokenizer
-                else f"hf.co/{entry.repository}:{kind.upper()}"
-            ] = name
+        for typed in (replace(entry, kind=kind) for kind in (*WEIGHT_TYPES, entry.kind)):
+            key = typed.path.name if entry.pre_tokenizer else f"hf.co/{entry.repository}:{typed.kind.upper()}"
+            names[key] = typed.full_name
+    return names
+
+
+def in_store() -> Iterator[LocalModel]:
+    names = catalog_names()
     for file in gguf_files(models_folder()):
         if not file.startswith("hf.co/"):
             yield LocalModel(folders.name_of(file) or names.get(file, file), models_folder() / file, OWN)

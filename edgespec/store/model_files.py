@@ -31,8 +31,9 @@ def explaining(path: Path) -> Iterator[None]:
         if not names or not str(error).endswith((DAMAGED, TOO_NEW)):
             raise
         source = "hf.co/OWNER/REPO"
-        with suppress(EdgespecError):
-            source = next((name for name in names if catalog.look_up(name)), source)
+        for name in reversed(names):
+            with suppress(EdgespecError):
+                source = entry.full_name if (entry := catalog.look_up(name)) else source
         cause = str(error).removesuffix(DAMAGED).removesuffix(TOO_NEW).partition(f"{path}: ")[2].rstrip(". ")
         if has_own_encoder(path):
             raise SetupError(

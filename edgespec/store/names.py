@@ -3,7 +3,7 @@
 import difflib
 import os
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,66 +16,135 @@ from edgespec.store.catalog import Entry, models_folder
 from edgespec.store.hub_names import HubName
 from edgespec.store.local import LocalModel
 
+LONGEST_GUESSED = 256  # characters of a name
+
 
 def source_of(name: str) -> Entry | HubName | None:
-    """Where a name can be pulled from."""
+    """Where a name can be pulled from. It is never taken for a path."""
     entry = catalog.look_up(name)
     if entry and not entry.pre_tokenizer:
         return HubName(entry.repository, entry.kind.upper())
-    return entry or hub_names.parse(name)
+    if entry or (plain := catalog.plain(name)) != name.lower() or plain.startswith(folders.PREFIX):
+        return entry
+    return hub_names.parse(name) or hub_names.parse_bare(name)
+
+
+def full_name(name: str) -> str:
+    """With the size that a catalog name means, or with hf.co/ before a repository. Any other name stays."""
+    with suppress(EdgespecError):
+        if entry := catalog.look_up(name):
+            return entry.full_name
+        return str(source_of(name) or name)
+    return name
+
+
+def called(name: str, models: Iterable[LocalModel]) -> list[LocalModel]:
+    """Those that are listed under this very name."""
+    spellings = (plain := catalog.plain(name)), f"{plain}:latest"
+    return [model for model in models if model.name.lower() in spellings]
 
 
 def find_named(name: str, models: list[LocalModel]) -> LocalModel | None:
-    """The first of `models` that has this name, or is what it would pull."""
-    exact = [model for model in models if model.name.lower() in (name.lower(), f"{name.lower()}:latest")]
-    if exact and exact[0].owner == local.OWN:
+    """The one of `models` that has this name, or is what it would pull. It looks at no path and asks no server."""
+    exact, full = called(name, models), full_name(name)
+    # Where Ollama has a name in its full form too, a copy from the hub comes first: it may have been pulled because
+    # Ollama's does not load.
+    if exact and (exact[0].owner == local.OWN or (full.lower() != name.lower() and not hub_names.PREFIX.match(name))):
         return exact[0]
-    try:
+    source, same = None, []
+    with suppress(EdgespecError):  # Ollama has tags that the catalog lacks
         source = source_of(name)
-    except EdgespecError:
-        if not exact:  # Ollama's tags go on where ours have a type
-            raise
-        source = None
-    same = []
     if isinstance(source, HubName):
         copies = [model for model in models if (model.repository or "").lower() == source.repository.lower()]
-        same = [model for model in copies if model.file == source.choose(copy.file for copy in copies)]
-    elif source:
-        same = [model for model in models if model.path == source.path]
+        chosen = source.choose(copy.file for copy in copies)
+        same = [model for model in copies if model.file == chosen]
+    elif path := source and source.path:
+        same = [model for model in models if model.path == path]
     elif name.lower().startswith(folders.PREFIX):  # without a type, it means the latest conversion
         copies = [m for m in models if m.owner == local.OWN and m.name.lower().startswith(f"{name.lower()}:")]
         same = sorted(copies, key=lambda model: -os.path.getmtime(model.path))
-    return next(iter(same + exact), None)
+    return next(iter(same or exact or called(full, models)), None)
+
+
+def folder_of_weights(name: str) -> folders.FolderName | None:
+    """A folder of safetensors that is meant by FOLDER[:TYPE]. A folder called qwen3 is not meant by qwen3:8b."""
+    folder = folders.parse(name)
+    if not folder or not checkpoints.has_safetensors(folder.files):
+        return None
+    is_of_catalog = any(entry.model == str(folder.path).lower() for entry in catalog.entries().values())
+    return None if is_of_catalog and folder.tag and folder.tag.lower() not in WEIGHT_TYPES else folder
+
+
+def is_meant_as_path(name: str) -> bool:
+    """A mistyped runs/my-model must not be asked of the hub."""
+    return bool(hub_names.parse_bare(name)) and os.path.isdir(name.partition("/")[0])
 
 
 def find(name: str) -> Path | None:
     """The file, if it is on this machine; None if it can be pulled. Raises for any other name."""
-    folder = folders.parse(name)
-    needs_pull = folder and checkpoints.has_safetensors(folder.files)
-    if os.path.exists(path := Path(os.path.expanduser(name))) and name and not (needs_pull and path.is_dir()):
+    path, needs_pull = Path(os.path.expanduser(name)), folder_of_weights(name)
+    is_path = bool(name) and os.path.exists(path)
+    if is_path and not (path.is_dir() and (needs_pull or ("/" not in name and full_name(name) != name))):
         return path
     if model := find_named(name, models := local.models()):
         return model.path
-    if source_of(name):
-        return None
     if needs_pull:
         raise EdgespecError(
             f"{name} is a folder of safetensors. `edgespec pull {shlex.quote(name)}` converts it, and tells you the "
             "name to run."
         )
-    known = [*(model.name for model in models), *catalog.entries()]
-    guess = "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(name, known, 1, 0.7))
+    if source_of(name) and not is_meant_as_path(name):
+        return None
     raise EdgespecError(
-        f"{name} does not exist. {guess}Give the path of a GGUF file, hf.co/OWNER/REPO, or a name from "
-        "`edgespec list` or `edgespec list --catalog`."
+        f"{name} does not exist. {guess(name, known(models))}Give the path of a GGUF file, hf.co/OWNER/REPO, or a "
+        "name from `edgespec list` or `edgespec list --catalog`."
     )
 
 
+def known(models: Iterable[LocalModel]) -> list[str]:
+    """All names: those of `models`, of models.toml and of the catalog."""
+    from edgespec.store import model_settings  # which imports this
+
+    further = []
+    with suppress(EdgespecError):
+        further = [name for table in model_settings.read() for name in (table.name, *table.aliases)]
+    return list(dict.fromkeys([*(model.name for model in models), *further, *catalog.entries()]))
+
+
+def guess(name: str, names: Collection[str]) -> str:
+    """A sentence that suggests the nearest of `names`, if one is near."""
+    spellings = {one.lower(): one for one in names}
+    if ":" not in name:
+        usual = {entry.model for entry in catalog.entries().values() if entry.name in names}
+        spellings |= {one: one for one in usual} | {one.lower().removesuffix(":latest"): one for one in names}
+    close = difflib.get_close_matches(name.lower()[:LONGEST_GUESSED], spellings, 1, 0.7)
+    return "".join(f"Did you mean {spellings[one]}? " for one in close)
+
+
 def pull(name: str, progress: Progress) -> Path:
-    """Downloads nothing that this machine has from the same repository."""
-    source = source_of(name)
-    own_or_hub = [model for model in local.models() if model.owner == local.OWN or model.repository]
-    if source and (model := find_named(name, own_or_hub)):
+    """As `pull_named`, but `name` may also be a folder of safetensors."""
+    folder = folder_of_weights(name)
+    if not folder and (is_meant_as_path(name) or not source_of(name)) and not (folder := folders.parse(name)):
+        raise EdgespecError(
+            f"{name} is neither a folder nor in the catalog. {guess(name, catalog.entries())}Give a name from "
+            "`edgespec list --catalog`, hf.co/OWNER/REPO, or a folder of safetensors."
+        )
+    if not folder:
+        return pull_named(name, progress)
+
+    from edgespec.store import conversions  # slow to import
+
+    return conversions.pull_folder(folder, progress)
+
+
+def pull_named(name: str, progress: Progress) -> Path:
+    """From the catalog or the hub. Downloads nothing that this machine has from the same repository."""
+    if not (source := source_of(name)):
+        raise EdgespecError(
+            f"{name} is not in the catalog. {guess(name, catalog.entries())}Give a name from "
+            "`edgespec list --catalog`, or hf.co/OWNER/REPO."
+        )
+    if model := find_named(name, [model for model in local.models() if model.owner == local.OWN or model.repository]):
         return model.path
 
     from edgespec.store import conversions, downloads, hub  # slow to import
@@ -91,21 +160,14 @@ def pull(name: str, progress: Progress) -> Path:
         if not may_see:
             pins.note_projector(path, None)
         return path
-    if source:
-        return conversions.pull(source, progress)
-    if folder := folders.parse(name):
-        return conversions.pull_folder(folder, progress)
-    raise EdgespecError(
-        f"{name} is neither a folder nor in the catalog. Give a folder of safetensors, hf.co/OWNER/REPO, or one of "
-        f"{', '.join(catalog.entries())}."
-    )
+    return conversions.pull(source, progress)
 
 
 def pull_projector(name: str, model: Path, progress: Progress, asks_again: bool = False) -> Path | None:
     from edgespec.store import projector_pulls  # slow to import
 
     try:
-        return projector_pulls.pull(name, model, progress, asks_again)
+        return projector_pulls.pull(name if folder_of_weights(name) else full_name(name), model, progress, asks_again)
     except EdgespecError as error:
         raise EdgespecError(
             f"{name} is here and runs on text, but its vision projector could not be fetched, if it has one. {error} "
@@ -159,7 +221,9 @@ def removable_files(name: str) -> list[Path]:
     models, path = local.models(), Path(os.path.expanduser(name)).absolute()
     own = [model for model in models if model.owner == local.OWN]
     model = next((model for model in own if model.path == path), None) or find_named(name, own)
-    source, files = None if model else source_of(name), []
+    source, files = None, []
+    with suppress(EdgespecError):
+        source = source_of(name)
     if model:
         files = paths_of(model.path)
     elif isinstance(source, HubName):
@@ -170,7 +234,8 @@ def removable_files(name: str) -> list[Path]:
         return files
     if other := find_named(name, models):
         raise EdgespecError(f"{name} belongs to {other.owner}, and edgespec never changes it. Remove it there.")
-    raise EdgespecError(f"{name} is not in edgespec's store, {models_folder()}. See `edgespec list`.")
+    near = guess(name, [model.name for model in own])
+    raise EdgespecError(f"{name} is not in edgespec's store, {models_folder()}. {near}See `edgespec list`.")
 
 
 def heads_left_by(files: Collection[Path]) -> list[Path]:

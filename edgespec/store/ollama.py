@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.errors import SetupError
-from edgespec.store import local
+from edgespec.store import local, names
 from edgespec.store.local import UNREADABLE
 
 
@@ -20,12 +20,13 @@ class Modelfile:
     messages: list[Any] = field(default_factory=list)
     adapters: list[Path] = field(default_factory=list)
     projector: Path | None = None
+    licenses: list[Path] = field(default_factory=list)
 
 
 def modelfile_of(name: str, path: Path) -> Modelfile:
     """Empty unless `name` is one of Ollama's, and was found at `path`."""
-    names = name.lower(), f"{name.lower()}:latest"
-    manifest = next((m.manifest for m in local.in_ollama() if m.path == path and m.name.lower() in names), None)
+    tag = names.find_named(name, [model for model in local.in_ollama() if model.path == path])
+    manifest = tag and tag.manifest
     found = Modelfile()
     try:
         parts = json.loads(manifest.read_bytes()) if manifest else {}
@@ -48,19 +49,25 @@ def modelfile_of(name: str, path: Path) -> Modelfile:
                     found.adapters.append(blob)
                 case "projector":
                     found.projector = blob
+                case "license":
+                    found.licenses.append(blob)
     except (*UNREADABLE, AttributeError) as error:
         raise SetupError(f"Cannot read a part of Ollama's {name}: {error}. Pull or create it again there.") from error
     return found
 
 
+def licenses_of(name: str, path: Path) -> list[str]:
+    return [blob.read_text("utf-8", "replace") for blob in modelfile_of(name, path).licenses if blob.is_file()]
+
+
 def projector_of(path: Path, name: str) -> Path | None:
     """That of the tag `name`. For any other name, the one that the tags with these weights agree on."""
-    tags = [model.name for model in local.in_ollama() if model.path == path]
-    named = [tag for tag in tags if tag.lower() in (name.lower(), f"{name.lower()}:latest")]
+    tags = [model for model in local.in_ollama() if model.path == path]
+    named = names.find_named(name, tags)
     found = set()
-    for tag in named or tags:
+    for tag in [named] if named else tags:
         with suppress(SetupError):
-            found.add(modelfile_of(tag, path).projector)
+            found.add(modelfile_of(tag.name, path).projector)
     found.discard(None)
     return found.pop() if len(found) == 1 else None
 
@@ -71,6 +78,7 @@ def why_no_template(path: Path) -> str | None:
         if model.path == path and (built_in := modelfile_of(model.name, path).built_in):
             return (
                 f"Ollama's {model.name} has no chat template, only the {built_in}, which is code inside Ollama. Give a "
-                "template with --chat-template-file, or pull a GGUF file of the model from the hub, or use --raw."
+                "template with `Loading.chat_template`, or pull a GGUF file of the model from the hub, or use "
+                "`Engine.generate`."
             )
     return None

@@ -162,7 +162,7 @@ def test_a_refusal_by_the_hub_a_damaged_download_and_an_unknown_name(cli, hub):
         :-500
     ]
     check_refusal(cli("pull", "smollm2:360m"), 1, "Cannot convert")
-    check_refusal(cli("pull", "gpt:9"), 1, "gpt:9", "smollm2:1.7b")
+    check_refusal(cli("pull", "gpt:9"), 1, "gpt:9", "list --catalog")
 
 
 def test_an_importance_matrix_spares_the_columns_that_matter(tiny, tmp_path, user_home):
