@@ -1,4 +1,4 @@
-"""Reads a command line before click does, and respells llama.cpp's flags as edgespec's.
+"""Reads a command line before click does, and respells llama.cpp's and Ollama's flags as edgespec's.
 
 click takes a flag that it does not know, such as -hf or -fa, for a cluster of short ones. None gets that far.
 """
@@ -14,7 +14,7 @@ from typing import NoReturn
 import click
 
 from edgespec import settings
-from edgespec.cli import llama_flags, terminal
+from edgespec.cli import llama_flags, ollama_flags, terminal
 
 ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 WITH_ESCAPES = "prompt", "system_prompt", "stop"  # the options whose values -e applies to
@@ -23,9 +23,18 @@ MODEL_NAME = re.compile(r"\S+\.gguf|hf\.co/\S+|[a-z][\w.-]*:(\d[\d.]*[bm]\S*|lat
 
 class Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args[:1] == ["help"] and not ctx.resilient_parsing:
+            args = [*args[1:2], "--help"]
+        if args == ["-v"]:
+            args = ["--version"]
         if args and re.fullmatch("-[a-zA-Z].*", args[0]) and args[0] != "-h" and not ctx.resilient_parsing:
             ctx.fail(f"A command comes first, as in `edgespec run {args[0]} ...` or `edgespec serve {args[0]} ...`.")
         return super().parse_args(ctx, args)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in ollama_flags.COMMAND_REMEDIES and not ctx.resilient_parsing:
+            ctx.fail(f"Ollama's command {cmd_name} is not supported. {ollama_flags.COMMAND_REMEDIES[cmd_name]}")
+        return super().get_command(ctx, ollama_flags.COMMANDS.get(cmd_name, cmd_name))
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -53,6 +62,8 @@ class CommandLine:
         self._samplers: str | None = None
         self._has_escapes = False
         self._without_effect: list[str] = []
+        self._ollamas_without_effect: list[str] = []
+        self._of_ollama: dict[str, ollama_flags.Flag] = {}  # ours, for its --think and --format
 
     def respelled(self) -> list[str]:
         while self._unread:
@@ -63,21 +74,26 @@ class CommandLine:
                 self._read_flag(word)
             else:
                 self._arguments.append(word)
+        self._add_ollamas()
         self._add_cache_type()
         self._switch_samplers_off()
         words = [word for flag, value in self._flags for word in self._spelled(flag, value)]
         if self._without_effect:
             terminal.notify(f"These flags of llama.cpp have no effect: {', '.join(self._without_effect)}.")
+        if self._ollamas_without_effect:
+            terminal.notify(f"These flags of Ollama have no effect: {', '.join(self._ollamas_without_effect)}.")
         return [*words, "--", *self._model(), *self._arguments]
 
     def _read_flag(self, word: str) -> None:
         flag, equals, value = word.partition("=")
         flag, attached = flag.replace("_", "-") if flag.startswith("--") else flag, value if equals else None
-        ours = flag if flag in self._own else llama_flags.RENAMED.get(flag)
+        ours = flag if flag in self._own else (llama_flags.RENAMED | ollama_flags.RENAMED).get(flag)
         if flag in llama_flags.CACHE_TYPES and self._runs_a_model:
             self._cache_types[llama_flags.CACHE_TYPES[flag]] = flag, self._value(flag, attached)
         elif self._has_value_attached(word):
             self._flags.append((word[:2], word[2:]))
+        elif ours == flag and flag in ollama_flags.SWITCHES and value.lower() in ollama_flags.BOOLEANS:
+            self._flags += [(flag, None)] * ollama_flags.BOOLEANS[value.lower()]
         elif ours in self._own and self._own[ours].is_flag:
             self._refuse_value(flag, attached)
             self._flags.append((ours, None))
@@ -89,6 +105,8 @@ class CommandLine:
                 self._flags.append((ours, value))
         elif flag in llama_flags.SOURCES and self._takes_a_model:
             self._sources[llama_flags.SOURCES[flag]] = flag, self._value(flag, attached)
+        elif self._read_ollamas_flag(flag, attached):
+            pass
         elif not (self._runs_a_model and self._read_their_flag(flag, attached)):
             self._refuse_unknown(flag)
 
@@ -96,6 +114,34 @@ class CommandLine:
         """As in -c2048 or -fnotes.txt. More letters, as in -fa or -ngl99, make a name."""
         takes_value = word[:2] in self._own and not self._own[word[:2]].is_flag
         return takes_value and not re.fullmatch(r"-.([a-z][a-z_-]*[\d.]*)?(=.*)?", word, re.DOTALL)
+
+    def _read_ollamas_flag(self, flag: str, attached: str | None) -> bool:
+        """Whether it is one of Ollama's."""
+        command = str(self._context.command.name)
+        try:
+            if flag == "--think" and "--reasoning" in self._own:
+                if attached is None and self._unread and (word := self._unread[0]) in ollama_flags.THINKING:
+                    raise ValueError(f"Write --think={word}. If {word} begins the prompt, write --think=true.")
+                self._of_ollama[flag] = ollama_flags.for_think(attached)
+            elif flag == "--format" and "--json-schema" in self._own:
+                self._of_ollama[flag] = ollama_flags.for_format(self._value(flag, attached))
+            elif flag in ollama_flags.WITHOUT_EFFECT.get(command, ()):
+                if flag in ollama_flags.WITH_A_VALUE:
+                    self._value(flag, attached)
+                self._ollamas_without_effect.append(flag)
+            elif remedy := ollama_flags.REMEDIES.get(command, {}).get(flag):
+                raise ValueError(f"Ollama's {flag} is not supported. {remedy}")
+            else:
+                return False
+        except ValueError as error:
+            self._context.fail(str(error))
+        return True
+
+    def _add_ollamas(self) -> None:
+        for theirs, (ours, value) in self._of_ollama.items():
+            if same := next((flag for flag, _ in self._flags if self._own[flag] is self._own[ours]), None):
+                self._context.fail(f"{theirs} and {same} are both given. Leave one of them out.")
+            self._flags.append((ours, value))
 
     def _read_their_flag(self, flag: str, attached: str | None) -> bool:
         """Whether it is one of llama.cpp's."""

@@ -91,10 +91,12 @@ class Pane:
 class Display:
     """Of one reply: a bar while its prompt is read, then its reasoning on stderr, and its answer on stdout.
 
-    If it `is_inline`, stdout gets all that the model wrote, with the marks around the reasoning.
+    If it `is_inline`, stdout gets all that the model wrote, with the marks around the reasoning. If it
+    `hides_reasoning`, a terminal gets only a heading in its place.
     """
 
-    def __init__(self, markdown: bool, is_inline: bool, by_source: bool = False) -> None:
+    def __init__(self, markdown: bool, is_inline: bool, by_source: bool = False, hides_reasoning: bool = False) -> None:
+        self._hides_reasoning = hides_reasoning
         self._is_inline, self._by_source = is_inline, by_source and terminal.is_styled(sys.stdout)
         self._answer = Pane(sys.stdout, Highlighter().style if markdown and not by_source else None)
         self._reasoning = Pane(sys.stderr, dimmed)
@@ -139,7 +141,7 @@ class Display:
         thoughts, answer = ("", chunk.text) if self._is_inline else (chunk.reasoning_content, chunk.content)
         if thoughts:
             self._turn_to(is_reasoning=True)
-        if self._is_reasoning:  # also without text, so that the end of a round is drawn
+        if self._is_reasoning and not self._hides_reasoning:  # also without text, so that the end of a round is drawn
             self._reasoning.write(thoughts, not chunk.ends_round)
         if answer:
             self._turn_to(is_reasoning=False)
@@ -151,7 +153,10 @@ class Display:
         if is_reasoning != self._is_reasoning:
             self._is_reasoning = is_reasoning
             self.make_way()
-            terminal.tell("[reasoning]" if is_reasoning else "[end of reasoning]")
+            if not self._hides_reasoning:
+                terminal.tell("[reasoning]" if is_reasoning else "[end of reasoning]")
+            elif is_reasoning and sys.stderr.isatty():
+                terminal.tell("[reasoning, hidden]")
 
     def _hide_bar(self) -> None:
         if self._bar:

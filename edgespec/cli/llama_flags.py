@@ -52,7 +52,7 @@ WITHOUT_EFFECT = flags_in("""
     --log-disable --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps
 """)
 WITHOUT_EFFECT_OF_A_VALUE = flags_in("""
-    -b --batch-size -ub --ubatch-size -tb --threads-batch --threads-http -np --parallel
+    -b --batch-size -ub --ubatch-size -tb --threads-batch --threads-http -np --parallel -a --alias
     -C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict --cpu-strict-batch
     --prio --prio-batch --poll --poll-batch --numa -lm --load-mode -lzm --lazy-mode
     -dev --device -sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor
@@ -124,7 +124,7 @@ REMEDIES = each(
         "--api-key-file": "Put one key in the environment, as EDGESPEC_API_KEY.",
         "--ssl-key-file --ssl-cert-file --api-prefix --path": "Put a reverse proxy in front of the server.",
         "--cors-origins --cors-methods --cors-headers --cors-credentials": "Give each origin with --allow-origin.",
-        "--models-dir --models-preset --models-max": "A server has one model. Start one for each.",
+        "--models-dir --models-preset --models-max": "`edgespec serve` without a model offers all, within --memory.",
         "--lora-init-without-apply": "Adapters cannot be switched later. Leave out those that you do not want.",
     }
 )

@@ -56,6 +56,7 @@ NEED_THE_TEMPLATE = {
 @options.constraints
 @options.reasoning
 @options.reasoning_format
+@click.option("--hidethinking", "hides_reasoning", is_flag=True, help="Let the model reason, but show only its answer.")
 @options.cache_dir
 @options.idle_prefill
 @options.generation
@@ -65,7 +66,8 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     """Chat with MODEL, or answer one prompt. Files and piped input come first, and then the words of PROMPT.
 
     MODEL is the path of a GGUF file, a name from `edgespec list`, a catalog name or hf.co/OWNER/REPO[:QUANT].
-    llama-cli's flags, such as -m, -hf and -ctk, are taken too.
+    llama-cli's flags, such as -m, -hf and -ctk, are taken too. So are Ollama's, such as --format json and
+    --think=false.
     """
     sampling, speculation = options.settings_from(Sampling, flags), options.settings_from(Speculation, flags)
     loading = options.settings_from(Loading, flags | {"parallel": 1})
@@ -92,26 +94,33 @@ def run(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by name
     if system_prompt is not None:
         system = [Message("system", system_prompt), *(message for message in system if message.role != "system")]
     system = [] if flags["raw"] else system
-    wants_inline = flags["reasoning_format"] == "none"
+    wants_inline, hides = flags["reasoning_format"] == "none", flags["hides_reasoning"]
     with opening.open_engine(spec) as engine:
         if prompt is None:
             from edgespec.chat.conversation import Conversation
             from edgespec.cli.chat.loop import converse
-            from edgespec.cli.chat.state import Chat
+            from edgespec.cli.chat.state import Chat, Models
 
             chat = Chat(engine, Conversation(system), sampling, speculation, flags["raw"], chat_options, wants_inline)
+            chat.models = Models(spec, spec, loading, flags["draft"], sampling.logit_bias)
+            chat.hides_reasoning, chat.stated = hides, options.given_flags()
+            chat.stated |= {"system_prompt"} if system_prompt is not None else set()
             for image in images:
                 chat.attach(image, image.name)
-            converse(chat, loading.rpc, prefills=not flags["no_idle_prefill"])
+            try:
+                converse(chat, loading.rpc, prefills=not flags["no_idle_prefill"])
+            finally:
+                chat.engine.close()  # it may be another by now
             return
         question = Message("user", prompt, images=images)
         prepared = engine.prepare(prompt if flags["raw"] else [*system, question], chat_options)
         request = EngineRequest(prepared, sampling, speculation)
         is_inline = wants_inline and display.can_be_inline(prepared, sampling)
         if flags["as_json"]:
-            terminal.write(json.dumps(display.as_json(whole_reply(engine.submit(request)), is_inline)) + "\n")
+            fields = display.as_json(whole_reply(engine.submit(request)), is_inline)
+            terminal.write(json.dumps(fields | ({"reasoning_content": ""} if hides else {})) + "\n")
         else:
-            shown = display.Display(not flags["raw"], is_inline)
+            shown = display.Display(not flags["raw"], is_inline, hides_reasoning=hides)
             shown.show(stream := engine.submit(replace(request, on_reading=shown.reading)))
             terminal.tell(display.summary(stream.reply))
 
@@ -130,6 +139,9 @@ def check_usage(flags: dict[str, Any], sampling: Sampling, speculation: Speculat
             raise SettingsError(f"{option} needs the chat template, which --raw turns off. Leave one of them out.")
     if flags["raw"] and flags["images"]:
         raise SettingsError("--image needs the chat template, which --raw turns off. Leave one of them out.")
+    if flags["hides_reasoning"] and (flags["raw"] or flags["reasoning_format"] == "none"):
+        other = "--raw" if flags["raw"] else "--reasoning-format none"
+        raise SettingsError(f"{other} leaves the reasoning in the answer, so --hidethinking cannot hide it. Give one.")
     timed = speculation.draft_length is None and speculation.methods != ()
     if timed and speculation.verify == "rejection" and sampling.seed is not None and sampling.temperature:
         terminal.notify("With --verify rejection, --seed repeats a text only with a fixed --draft-length.")

@@ -4,26 +4,26 @@ import dataclasses
 import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from edgespec import settings
 from edgespec.chat.conversation import Conversation
 from edgespec.chat.options import EFFORTS, NO_OPTIONS, ChatOptions
-from edgespec.cli import display, files, flag_values, terminal
-from edgespec.cli.chat import saved
+from edgespec.cli import display, flag_values, model_parts, ollama_flags, terminal
+from edgespec.cli.chat import clipboard, model_commands, saved, switching
+from edgespec.cli.chat.attachments import attach
 from edgespec.cli.chat.dropped import path_from
-from edgespec.cli.chat.editor import without_block_quotes
+from edgespec.cli.chat.editor import Words, edited_outside, without_block_quotes
 from edgespec.cli.chat.state import Chat
 from edgespec.cli.flag_values import SWITCHES
 from edgespec.drafters.registry import METHODS
 from edgespec.errors import EdgespecError
-from edgespec.image import Image
 from edgespec.message import Message
 
 KEYS = """\
 Enter sends. Alt-Enter, or \\ and Enter, begins a new line; \"\"\" encloses several.
-Tab completes, Up and Ctrl-R recall, Ctrl-C stops a reply, and Ctrl-D leaves."""
+Tab completes, Up and Ctrl-R recall, Ctrl-G opens your editor, Ctrl-C stops a reply, and Ctrl-D leaves."""
 
 
 def parse_stops(text: str) -> tuple[str, ...]:
@@ -46,13 +46,18 @@ SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "stop": ("stop", parse_stops),
 }
 OTHER_NAMES = {"temperature": "temp", "num-predict": "max-tokens"}  # Ollama's
+NO_SUCH_MODES = {
+    **dict.fromkeys(("verbose", "quiet"), "Each reply ends with its speed, and /stats has more."),
+    **dict.fromkeys(("wordwrap", "nowordwrap"), "The terminal itself wraps a reply's lines."),
+    **dict.fromkeys(("history", "nohistory"), "EDGESPEC_NO_HISTORY=1 starts a chat that keeps no history."),
+}
 
 
 class Command(NamedTuple):
     run: Callable[[Chat, str], None]
     usage: str  # of its argument; empty if it takes none
     purpose: str
-    words: Sequence[str] | None = ()  # that complete its argument; None for a path
+    words: Words = ()  # that complete its argument
 
 
 def show_help(chat: Chat, _: str) -> None:
@@ -72,13 +77,51 @@ def retry(chat: Chat, _: str) -> None:
         raise EdgespecError("There is nothing to retry. Type a message first.")
     if len(turn) > 1 and (chat.sampling.seed is not None or not chat.sampling.temperature):
         terminal.tell("With a seed, or at temperature 0, the same settings give the same reply; /set changes them.")
+    answer_again(chat, turn, turn[0])
+
+
+def answer_again(chat: Chat, turn: list[Message], question: Message) -> None:
+    """`turn` has been taken back. It returns if no new reply comes."""
     try:
         chat.replaced = turn[1:]
-        chat.reply_to(turn[0])
+        chat.reply_to(question)
     finally:
         chat.replaced = []
-        if chat.conversation.turns[-1] is turn[0]:  # no new reply came, so the old one stays
-            chat.conversation.turns += turn[1:]
+        if chat.conversation.turns[-1] is question:
+            chat.conversation.turns[-1:] = turn
+
+
+def edit(chat: Chat, text: str) -> None:
+    if text not in ("", "last"):
+        raise EdgespecError("Write /edit for a new message, or /edit last to change your last one.")
+    if text and not chat.conversation.questions():
+        raise EdgespecError("There is no message to change. /edit alone writes a new one.")
+    last = chat.conversation.turns[chat.conversation.questions()[-1]] if text else None
+    if not (written := edited_outside(last.content if last else "")):
+        return terminal.tell("Nothing was saved, so nothing is sent.")
+    terminal.tell(f"{written[:300]}{'…' * (len(written) > 300)}")
+    if last:
+        answer_again(chat, chat.conversation.take_back(), dataclasses.replace(last, content=written, image_offsets=()))
+    else:
+        chat.ask(written)
+
+
+def copy(chat: Chat, text: str) -> None:
+    if text not in ("", "code"):
+        raise EdgespecError("Write /copy for the last reply, or /copy code for its last block of code.")
+    replies = [message.content for message in chat.conversation.turns if message.role == "assistant"]
+    if not (copied := "".join(replies[-1:])):
+        raise EdgespecError("There is no reply to copy. Type a message first.")
+    if text:
+        from markdown_it import MarkdownIt
+
+        if not (blocks := [token.content for token in MarkdownIt().parse(copied) if token.type == "fence"]):
+            raise EdgespecError("The last reply has no block of code. /copy alone copies all of it.")
+        copied = blocks[-1]
+    size = display.counted(len(copied), "character")
+    # A control character could end a shell's paste early, and have the rest run.
+    is_sure = clipboard.copy(copied.translate(terminal.VISIBLE))
+    terminal.tell(f"Copied {size}." if is_sure else f"The terminal was asked to copy {size}. Some need OSC 52 allowed.")
 
 
 def undo(chat: Chat, _: str) -> None:
@@ -96,6 +139,7 @@ def system(chat: Chat, text: str) -> None:
         raise EdgespecError("A system prompt needs the chat template, which --raw turns off.")
     if text:
         chat.conversation.system = None if text == "none" else Message("system", text)
+        chat.stated.add("system_prompt")
     shown = None if chat.conversation.system is None else saved.text_of(chat.conversation.system)
     terminal.tell("There is no system prompt but the template's own." if shown is None else f"System prompt: {shown}")
 
@@ -108,6 +152,12 @@ def change_setting(chat: Chat, text: str) -> None:
         return think(chat, "off" if name == "nothink" else value.strip() or "on")
     if name == "system":
         return system(chat, without_block_quotes(value.strip()))
+    if name in ("format", "noformat"):
+        return set_format(chat, "none" if name == "noformat" else value.strip())
+    if name in ("num-ctx", "ctx-size"):
+        return model_commands.set_context(chat, value.strip())
+    if name in NO_SUCH_MODES:
+        raise EdgespecError(f"There is no mode {name}. {NO_SUCH_MODES[name]}")
     if text and name not in SETTINGS:
         raise EdgespecError(f"There is no setting {name!r}. Choose one of {', '.join(SETTINGS)}.")
     if value := value.strip():
@@ -120,8 +170,22 @@ def change_setting(chat: Chat, text: str) -> None:
             raise EdgespecError(f"{name} takes {wanted}, or `default`, and not {value!r}.") from None
         change: dict[str, Any] = {field: flag_values.as_in_llama_cpp(field, parsed)}
         chat.sampling = dataclasses.replace(chat.sampling, **change)
+        chat.stated.add(field)
     values = ((key, getattr(chat.sampling, field)) for key, (field, _) in SETTINGS.items() if name in ("", key))
     terminal.tell(terminal.columns((key, "none" if value in (None, ()) else str(value)) for key, value in values))
+
+
+def set_format(chat: Chat, text: str) -> None:
+    if text:
+        try:
+            schema: Any = None if text == "none" else flag_values.json_object(str(ollama_flags.for_format(text)[1]))
+        except ValueError as error:
+            raise EdgespecError("Write /set format json, /set format and a JSON schema, or /set noformat.") from error
+        sampling = dataclasses.replace(chat.sampling, json_schema=schema, grammar=None)
+        chat.engine.check(sampling, chat.speculation)
+        chat.sampling = sampling
+    is_json, has_grammar = chat.sampling.json_schema is not None, chat.sampling.grammar is not None
+    terminal.tell(f"Replies are {'JSON' if is_json else 'held to a grammar' if has_grammar else 'free text'}.")
 
 
 def think(chat: Chat, text: str) -> None:
@@ -144,17 +208,6 @@ def think(chat: Chat, text: str) -> None:
     terminal.tell(f"Reasoning: {', '.join([switch, *limits])}.")
 
 
-def attach(chat: Chat, argument: str) -> None:
-    if not argument:
-        raise EdgespecError("Give the file's path, as in /file notes.txt")
-    if files.is_image_file(path := path_from(argument)):
-        return chat.attach(Image(path), str(path))
-    if not (text := files.as_prompt(files.read_text_file(path))):
-        raise EdgespecError(f"{path} is empty. Give another file.")
-    quoted = text if chat.raw else files.quoted(path.name, text)
-    chat.attach(quoted, str(path), display.counted(text.count("\n") + 1, "line"))
-
-
 def save(chat: Chat, argument: str) -> None:
     path = saved.place_for(path_from(argument), argument) if argument else saved.new_path()
     known = path.absolute() in chat.replaceable
@@ -166,6 +219,8 @@ def save(chat: Chat, argument: str) -> None:
 
 
 def load(chat: Chat, argument: str) -> None:
+    if argument and not saved.is_chat(path_from(argument)) and switching.is_model(str(path_from(argument))):
+        return model_commands.change_model(chat, argument)  # as in Ollama
     path = saved.find(path_from(argument)) if argument else saved.latest()
     messages = saved.messages_in(stored := saved.read(path), path)
     if any(message.images for message in messages) and not chat.sees:
@@ -173,6 +228,7 @@ def load(chat: Chat, argument: str) -> None:
     chat.sampling, chat_options = saved.settings_in(stored, path, chat.sampling, chat.options)
     chat.conversation, chat.options = Conversation(messages), NO_OPTIONS if chat.raw else chat_options
     chat.replaceable = {path.absolute()}
+    chat.stated |= {"system_prompt", *(stored.get("settings", ()) if isinstance(stored, dict) else ())}
     terminal.tell(f"Loaded {display.counted(len(messages), 'message')} from {path}")
     for message in chat.conversation.turns[-2:]:
         text = saved.text_of(message)
@@ -238,13 +294,18 @@ COMMANDS = {
     "/help": Command(show_help, "", "Show this."),
     "/clear": Command(clear, "", "Start again. The system prompt stays."),
     "/retry": Command(retry, "", "Answer the last message again."),
+    "/edit": Command(edit, "[last]", "Write a message in your editor, or change the last one.", ["last"]),
     "/undo": Command(undo, "", "Remove the last turn."),
+    "/copy": Command(copy, "[code]", "Copy the last reply, or its last block of code.", ["code"]),
+    "/model": Command(model_commands.change_model, "[NAME]", "Go on with another model.", model_commands.model_names),
+    "/list": Command(model_commands.list_models, "", "List the models on this machine."),
+    "/show": Command(model_commands.show, "[PART]", "Describe the model, or a part.", ["info", *model_parts.PARTS]),
     "/system": Command(system, "[TEXT|none]", "Show or set the system prompt.", ["none"]),
     "/set": Command(change_setting, "[NAME [VALUE]]", "Show or set sampling, as in /set temp 0.2", list(SETTINGS)),
     "/think": Command(think, "[on|off|EFFORT|N]", "Switch reasoning, or limit it.", [*SWITCHES, *EFFORTS]),
-    "/file": Command(attach, "PATH", "Send a text file or an image with the next message.", None),
+    "/file": Command(attach, "PATH...", "Send text files or images with the next message, as in /file *.py", None),
     "/save": Command(save, "[NAME|PATH]", "Save the chat as JSON.", None),
-    "/load": Command(load, "[NAME|PATH]", "Load a saved chat.", None),
+    "/load": Command(load, "[NAME|PATH]", "Load a saved chat, or else a model.", None),
     "/stats": Command(stats, "", "Show the context and the last reply's figures."),
     "/spec": Command(
         speculate,

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+import click
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.auto_suggest import AutoSuggest, Suggestion
@@ -19,10 +20,13 @@ from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
+from edgespec.cli import files
+from edgespec.errors import EdgespecError
 from edgespec.store.catalog import home
 
 PROMPT, CONTINUATION, BLOCK = ">>> ", "... ", '"""'
-Arguments = Mapping[str, Sequence[str] | None]  # for each command, the words that may follow; None for a path
+Words = Sequence[str] | Callable[[], Sequence[str]] | None  # that may follow a command; None for a path
+Arguments = Mapping[str, Words]
 
 
 def as_text(typed: str) -> str:
@@ -54,7 +58,7 @@ class Commands(Completer, AutoSuggest):
         if words is None:
             yield from PathCompleter(expanduser=True).get_completions(Document(typed), complete_event)
         elif command.startswith("/"):
-            start = typed if space else command
+            start, words = typed if space else command, words() if callable(words) else words
             yield from (Completion(word, -len(start)) for word in words if word.startswith(start))
 
     def get_suggestion(self, buffer: Buffer, document: Document) -> Suggestion | None:
@@ -80,6 +84,10 @@ def key_bindings() -> KeyBindings:
     @keys.add("escape", "enter", filter=~is_searching)
     def go_on(event: KeyPressEvent) -> None:
         event.current_buffer.newline(copy_margin=False)
+
+    @keys.add("c-g", filter=~is_searching)
+    def edit_outside(event: KeyPressEvent) -> None:
+        event.current_buffer.open_in_editor()
 
     return keys
 
@@ -111,7 +119,18 @@ def editor(arguments: Arguments, on_change: Callable[[str], None] | None) -> Ite
         )
         if on_change:
             session.default_buffer.on_text_changed += lambda buffer: on_change(as_text(buffer.text))
-        yield lambda: as_text(session.prompt())
+        # The editor of Ctrl-G may save Windows' line endings, of which prompt_toolkit drops the last line feed.
+        yield lambda: as_text(session.prompt()).replace("\r\n", "\n").removesuffix("\r")
+
+
+def edited_outside(text: str) -> str:
+    """By the user's own editor. Empty if that was left without saving."""
+    try:
+        return files.as_prompt((click.edit(text, extension=".md") or "").replace("\r", "\n"))
+    except click.ClickException as error:
+        raise EdgespecError(f"{error.message.rstrip('.')}. Set VISUAL or EDITOR to your editor.") from error
+    except UnicodeDecodeError as error:
+        raise EdgespecError("The editor did not save the message as UTF-8. Set it to that.") from error
 
 
 def without_block_quotes(text: str) -> str:

@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from edgespec import EdgespecError, Image, Message, PromptTooLongError
 from edgespec.cli import aborts, options, terminal
-from edgespec.cli.chat import dropped, saved
+from edgespec.cli.chat import dropped
 from edgespec.cli.chat.commands import ALIASES, COMMANDS
 from edgespec.cli.chat.editor import editor, without_block_quotes
 from edgespec.cli.chat.prefill import Prefiller
+from edgespec.cli.chat.rescue import rescue
 from edgespec.cli.chat.state import Chat
 
 
@@ -30,22 +31,6 @@ def converse(chat: Chat, workers: Sequence[str], prefills: bool) -> None:
         pass
     finally:
         aborts.report(workers)
-
-
-def rescue(chat: Chat, problem: str) -> None:
-    """Saves the chat, with the reply so far, when llama.cpp aborts."""
-    if chat.answer:
-        chat.answer.display.make_way()
-    terminal.complain(problem)
-    messages = chat.conversation.messages + ((chat.answer and chat.answer.messages) or chat.replaced)
-    try:
-        saved.save(path := saved.new_path(), messages, saved.settings_of(chat.sampling, chat.options))
-    except (EdgespecError, OSError) as error:
-        terminal.complain(f"The chat could not be saved, so here it is. {error}")
-        terminal.tell("\n".join(f"{message.role}: {saved.text_of(message)}" for message in messages), "")
-    else:
-        terminal.tell(f"The chat is saved in {path}", "")
-        terminal.tell("To go on, start it again and type /load. Then /retry answers the last message again.", "")
 
 
 def take_line(chat: Chat, read: Callable[[], str]) -> None:

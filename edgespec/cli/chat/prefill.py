@@ -11,6 +11,7 @@ from edgespec.chat.conversation import Conversation
 from edgespec.chat.prompt import Prompt
 from edgespec.cli.chat.editor import BLOCK
 from edgespec.cli.chat.state import Chat
+from edgespec.engine.idle_prefill import IdlePrefill
 from edgespec.engine.next_turn import NextTurn
 
 LONGEST_WORD = 16  # characters at the end that are held back, at most. Some languages have no spaces
@@ -55,10 +56,15 @@ class Prefiller:
     """Its thread lives only while there is something to read. OpenMP spins less while a second thread has a team."""
 
     def __init__(self, chat: Chat) -> None:
-        self._chat, self._prefill = chat, chat.engine.idle_prefill
+        self._chat = chat
         self._settled: str | None = None
         self._lock = threading.Lock()
         self._has_news = self._is_running = False
+
+    @property
+    def _prefill(self) -> IdlePrefill:
+        """The chat may get another engine."""
+        return self._chat.engine.idle_prefill
 
     def during(self, read: Callable[[], str]) -> str:
         """Reads a line. Each change of it must be passed to `follow`."""

@@ -50,12 +50,21 @@ def place_for(path: Path, typed: str) -> Path:
     return folder() / f"{path}.json"
 
 
+def is_chat(path: Path) -> bool:
+    """Whether /load means a chat by it, and not a model."""
+    if is_file_here(path):
+        return path.suffix.lower() != ".gguf"
+    return path.suffix.lower() == ".json" or any(map(os.path.isfile, [folder() / f"{path}.json", folder() / path]))
+
+
 def find(path: Path) -> Path:
     if len(path.parts) != 1 or is_file_here(path):
         return path
     if found := next(filter(os.path.isfile, [folder() / f"{path}.json", folder() / path]), None):
         return found
-    raise EdgespecError(f"There is no chat {path}, here or in {folder()}. Give a name that /save took, or a path.")
+    raise EdgespecError(
+        f"There is no chat {path}, here or in {folder()}. Give a name that /save took, a path, or a model of /list."
+    )
 
 
 def latest() -> Path:

@@ -1,11 +1,11 @@
 """A chat's state, and the taking of one turn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from edgespec import ChatOptions, Message, Reply, Sampling, Speculation
+from edgespec import ChatOptions, Loading, Message, Reply, Sampling, Speculation
 from edgespec.chat.conversation import Conversation
 from edgespec.chat.prompt import Prompt
 from edgespec.cli import display, terminal
@@ -13,6 +13,7 @@ from edgespec.cli.chat import dropped
 from edgespec.cli.display import Display
 from edgespec.engine.core import EngineCore
 from edgespec.engine.engine_request import EngineRequest
+from edgespec.engine.loading.spec import ModelSpec
 from edgespec.errors import EdgespecError, PromptTooLongError
 from edgespec.image import Image
 from edgespec.message import Part
@@ -32,6 +33,17 @@ class Answer(NamedTuple):
 
 
 @dataclass
+class Models:
+    """Which model a chat has, and what the command line asked for, so that another can be loaded."""
+
+    spec: ModelSpec
+    first: ModelSpec
+    loading: Loading  # without any model's own settings
+    draft: str
+    logit_bias: Mapping[int, float]
+
+
+@dataclass
 class Chat:
     engine: EngineCore
     conversation: Conversation
@@ -47,6 +59,14 @@ class Chat:
     replaceable: set[Path] = field(default_factory=set)  # files that /save may write over
     answer: Answer | None = None  # while one is being given
     last_reply: Reply | None = None
+    hides_reasoning: bool = False
+    models: Models | None = None
+    stated: set[str] = field(default_factory=set)  # what the user has set: fields of Sampling, and system_prompt
+
+    @property
+    def known_models(self) -> Models:
+        assert self.models
+        return self.models
 
     @property
     def sees(self) -> bool:
@@ -77,12 +97,15 @@ class Chat:
             )
         return [Image(part) if isinstance(part, Path) else part for part in parts]
 
-    def attach(self, part: Part, name: str, size: str = "") -> None:
-        """Refuses what could not be sent."""
+    def check_fit(self, parts: Sequence[Part], name: str) -> None:
+        """Refuses files that could not be sent."""
         try:
-            self.encode([*self.conversation.window(len(self.conversation.turns)), self.question([part])])
+            self.encode([*self.conversation.window(len(self.conversation.turns)), self.question(parts)])
         except PromptTooLongError as error:
             raise EdgespecError(f"{name} does not fit. {error}") from error
+
+    def attach(self, part: Part, name: str, size: str = "") -> None:
+        self.check_fit([part], name)
         self.attached.append(part)
         size = "{} x {} pixels".format(*part.size) if isinstance(part, Image) else size
         terminal.tell(f"{Path(name).name} ({size}) goes with your next message.")
@@ -112,8 +135,9 @@ class Chat:
         try:
             terminal.hold_typing(True)
             prompt = self._prompt(self.reply_room)
-            is_inline = (self.wants_inline or self.by_source) and display.can_be_inline(prompt, self.sampling)
-            shown = Display(not self.raw, is_inline, self.by_source)
+            wants_inline = self.wants_inline or (self.by_source and not self.hides_reasoning)
+            is_inline = wants_inline and display.can_be_inline(prompt, self.sampling)
+            shown = Display(not self.raw, is_inline, self.by_source, self.hides_reasoning)
             request = EngineRequest(
                 prompt, self.sampling, self.speculation, on_reading=shown.reading, make_room=self._make_room
             )
