@@ -15,10 +15,12 @@ from edgespec.settings import Loading, Sampling, Speculation
 if TYPE_CHECKING:
     from edgespec.chat.prompt import Prompt
     from edgespec.engine.api import Engine, load
+    from edgespec.engine.awaiting import AsyncStream
     from edgespec.engine.embedding.api import Embedder, Reranker
     from edgespec.engine.stream import Stream
 
 __all__ = [
+    "AsyncStream",
     "ChatOptions",
     "Chunk",
     "EdgespecError",

@@ -1,12 +1,13 @@
 """What a conversation offers the model, beside its messages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from edgespec.chat.messages import as_json_text, parse_text
 from edgespec.chat.tools import Tool, parse_tools
 from edgespec.errors import SettingsError
+from edgespec.message import ToolCall
 from edgespec.settings import check_choice, check_count, check_type
 
 CHOICES = ("auto", "none", "required")
@@ -19,7 +20,7 @@ OWN_VARIABLES = ("messages", "tools")
 class ChatOptions:
     """Tools and reasoning. The fields are named as in OpenAI's Chat Completions, or else as in llama-server."""
 
-    tools: Sequence[Mapping[str, Any] | Tool] = ()
+    tools: Sequence[Mapping[str, Any] | Callable[..., object] | Tool] = ()  # a function needs type hints
     tool_choice: str | Mapping[str, Any] = "auto"  # or "none", "required", or the name of a tool
     parallel_tool_calls: bool = True
     reasoning: bool | None = None  # None leaves it to the template
@@ -42,6 +43,16 @@ class ChatOptions:
         if self.tool_choice not in CHOICES and not self.callable_tools:
             names = ", ".join([*CHOICES, *(tool.name for tool in self.listed_tools)])
             raise SettingsError(f"`tool_choice` must be or name one of {names}, not {self.tool_choice!r}.")
+
+    def call(self, call: ToolCall) -> Any:  # noqa: ANN401 - whatever the function returns
+        """Runs the function among `tools` that a reply calls, and returns its result. Await that of an async one.
+
+        The arguments are checked, and converted to the types of its hints.
+        """
+        check_type("call", call, ToolCall, "an edgespec.ToolCall")
+        if not (function := next((tool.function for tool in self.listed_tools if tool.name == call.name), None)):
+            raise SettingsError(f"`tools` has no Python function {call.name}. Give it there, or run the call yourself.")
+        return function.call(call.arguments)
 
     @property
     def listed_tools(self) -> list[Tool]:

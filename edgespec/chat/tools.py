@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from edgespec.chat.messages import as_json_text, parse_text
 from edgespec.errors import EdgespecError
 
 if TYPE_CHECKING:
+    from edgespec.chat.function_tools import Function
     from edgespec.sampling.json_schema.compiled import Compiled
 
 MAX_TOOLS = 256
@@ -28,6 +29,7 @@ class Tool:
     parameters: dict[str, Any]  # the JSON schema of its arguments
     strict: bool = False  # whether a keyword that cannot be enforced is a reason to refuse it
     place: str = field(default="parameters", compare=False)  # of the schema in the request, for errors
+    function: "Function | None" = field(default=None, compare=False, repr=False)  # if it was given as one
 
     @property
     def compiled(self) -> "Compiled":
@@ -65,6 +67,12 @@ def parse_tools(items: object, schema_key: str = "parameters") -> tuple[Tool, ..
 def parse_tool(item: object, place: str, schema_key: str) -> Tool:
     if isinstance(item, Tool):
         return item
+    if callable(item):
+        from edgespec.chat.function_tools import Function  # Pydantic is slow to import
+
+        given = Function(item, place)
+        described = {"name": given.name, "description": given.description, "parameters": given.schema}
+        return replace(parse_tool(described, place, "parameters"), function=given)
     if not isinstance(item, Mapping) or not isinstance(function := item.get("function", item), Mapping):
         raise EdgespecError(f"`{place}` must be an object that describes a function.")
     # Anthropic calls a function "custom". For OpenAI that is a tool whose input is free text.

@@ -1,13 +1,18 @@
 """The library: `load`, and the Engine that it returns."""
 
+import functools
 import logging
 import os
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
+from edgespec.cancellation import check_cancelled
 from edgespec.chat.options import NO_OPTIONS, ChatOptions
 from edgespec.chat.prompt import Prompt
+from edgespec.engine.awaiting import AsyncStream, Waiters, off_the_loop, read_all
 from edgespec.engine.core import EngineCore
 from edgespec.engine.engine_request import EngineRequest
 from edgespec.engine.loading.spec import ModelSpec
@@ -15,7 +20,7 @@ from edgespec.engine.prompt_encoder import Messages, Promptable
 from edgespec.engine.scoring import Scoring
 from edgespec.engine.stream import Multiplexer, Stream
 from edgespec.engine.token_lists import TokenLists, restored
-from edgespec.errors import PromptTooLongError, SettingsError
+from edgespec.errors import EdgespecError, PromptTooLongError, SettingsError, SetupError
 from edgespec.message import Message
 from edgespec.progress import Progress, no_progress
 from edgespec.replies import Reply, Score
@@ -26,6 +31,15 @@ LOADING, SAMPLING, SPECULATION = Loading(), Sampling(), Speculation()
 Samplings = Sampling | Sequence[Sampling]  # for all prompts, or one for each
 Scorable = str | Sequence[int]
 NO_GUESSES = Speculation(methods=())
+Made = TypeVar("Made")
+
+
+class Work(NamedTuple):
+    """The requests of one call. Each has been checked as far as can be done without opening it."""
+
+    size: int
+    open: Callable[[int], Stream]
+    is_list: bool
 
 
 def load(
@@ -58,10 +72,11 @@ class Engine:
     """A loaded model; `load` makes one. Close it, or use it in a `with` block.
 
     Any thread may call it. Up to `parallel` replies are generated at once, and share each pass of the model.
+    Coroutines share passes too, through `achat`, `agenerate`, `astream` and `ascore`. Cancelling one cancels its reply.
     """
 
     def __init__(self, core: EngineCore) -> None:
-        self._core, self._token_lists = core, TokenLists()
+        self._core, self._token_lists, self._waiters = core, TokenLists(), Waiters()
         self.model: Path = core.model
         self.draft: Path | None = core.draft
         self.context_size: int = core.context_size
@@ -89,7 +104,7 @@ class Engine:
         self, prompt: Sequence[Any] | Prompt, sampling: Samplings = SAMPLING, speculation: Speculation = SPECULATION
     ) -> Reply | list[Reply]:
         """Continues a text, a list of token ids or a Prompt, without the chat template. A list of those gets a list."""
-        return self._answer(prompt, is_list_of_prompts(prompt), sampling, speculation, NO_OPTIONS)
+        return self._replies(self._answering("prompt", prompt, sampling, speculation, NO_OPTIONS))
 
     @overload
     def chat(  # type: ignore[overload-overlap]
@@ -118,13 +133,7 @@ class Engine:
         options: ChatOptions = NO_OPTIONS,
     ) -> Reply | list[Reply]:
         """Answers a conversation, or one message from the user. A list of those gets a list."""
-
-        def conversation(given: Sequence[Any]) -> Sequence[Any]:
-            return [Message("user", given)] if isinstance(given, str) else given
-
-        is_list = is_list_of_prompts(messages)
-        prompt = list(map(conversation, messages)) if is_list else conversation(messages)
-        return self._answer(prompt, is_list, sampling, speculation, options)
+        return self._replies(self._answering("messages", as_conversations(messages), sampling, speculation, options))
 
     def stream(
         self,
@@ -177,21 +186,86 @@ class Engine:
         `after` is a text or a conversation that each follows, and is not scored. `top` of the likeliest tokens are
         given at each position.
         """
-        check_type("options", options, ChatOptions, "an edgespec.ChatOptions")
+        work = self._scoring(text, after, top, options)
+        return scores_of(self._read_all(work), work.is_list)
 
-        def request_for(one: Any) -> EngineRequest:  # noqa: ANN401 - it is checked
-            if after is not None:
-                prompt, start = self._core.prepare_continued(restored(after), one, options)
-            elif (prompt := self.prepare(one, options=options)).messages is None:
-                start = 1
-            else:
-                raise SettingsError("A conversation cannot be scored. Give it as `after`, and its reply as the text.")
-            return EngineRequest(prompt, speculation=NO_GUESSES, scoring=Scoring(top, start), only_reads=True)
+    @overload
+    async def agenerate(  # type: ignore[overload-overlap]
+        self, prompt: str | Sequence[int] | Prompt, sampling: Sampling = ..., speculation: Speculation = ...
+    ) -> Reply: ...
+    @overload
+    async def agenerate(
+        self, prompt: Sequence[str | Sequence[int] | Prompt], sampling: Samplings = ..., speculation: Speculation = ...
+    ) -> list[Reply]: ...
+    async def agenerate(
+        self, prompt: Sequence[Any] | Prompt, sampling: Samplings = SAMPLING, speculation: Speculation = SPECULATION
+    ) -> Reply | list[Reply]:
+        """As `generate`, for `await`."""
+        return await self._areplies(lambda: self._answering("prompt", prompt, sampling, speculation, NO_OPTIONS))
 
-        requests = list(map(request_for, text if (is_list := is_list_of_prompts(text)) else [text]))
-        replies = self._read_all(len(requests), lambda index: self._core.submit(requests[index]))
-        scores = [Score(tuple(reply.prompt_logprobs), reply.stats.prompt_tokens_read) for reply in replies]
-        return scores if is_list else scores[0]
+    @overload
+    async def achat(  # type: ignore[overload-overlap]
+        self,
+        messages: str | Messages,
+        sampling: Sampling = ...,
+        speculation: Speculation = ...,
+        *,
+        options: ChatOptions = ...,
+    ) -> Reply: ...
+    @overload
+    async def achat(
+        self,
+        messages: Sequence[str | Messages],
+        sampling: Samplings = ...,
+        speculation: Speculation = ...,
+        *,
+        options: ChatOptions = ...,
+    ) -> list[Reply]: ...
+    async def achat(
+        self,
+        messages: Sequence[Any],
+        sampling: Samplings = SAMPLING,
+        speculation: Speculation = SPECULATION,
+        *,
+        options: ChatOptions = NO_OPTIONS,
+    ) -> Reply | list[Reply]:
+        """As `chat`, for `await`."""
+        conversations = as_conversations(messages)
+        return await self._areplies(lambda: self._answering("messages", conversations, sampling, speculation, options))
+
+    def astream(
+        self,
+        prompt: Promptable,
+        sampling: Sampling = SAMPLING,
+        speculation: Speculation = SPECULATION,
+        *,
+        options: ChatOptions = NO_OPTIONS,
+        on_reading: Callable[[int, int], None] | None = None,
+        make_room: Callable[[int], Promptable | None] | None = None,
+    ) -> AsyncStream:
+        """As `stream`, for `async for`. Bad input is refused when it is entered, or first read."""
+        callbacks = functools.partial(self.stream, on_reading=on_reading, make_room=make_room)
+        return AsyncStream(self._waiters, lambda: callbacks(prompt, sampling, speculation, options=options))
+
+    @overload
+    async def ascore(  # type: ignore[overload-overlap]
+        self, text: Scorable, *, after: Promptable | None = ..., top: int = ..., options: ChatOptions = ...
+    ) -> Score: ...
+    @overload
+    async def ascore(
+        self, text: Sequence[Scorable], *, after: Promptable | None = ..., top: int = ..., options: ChatOptions = ...
+    ) -> list[Score]: ...
+    async def ascore(
+        self,
+        text: Sequence[Any],
+        *,
+        after: Promptable | None = None,
+        top: int = 0,
+        options: ChatOptions = NO_OPTIONS,
+    ) -> Score | list[Score]:
+        """As `score`, for `await`."""
+        work = await off_the_loop(lambda: self._scoring(text, after, top, options))
+        return scores_of(await read_all(self._waiters, work.size, work.open, self.parallel), work.is_list)
 
     def prepare(self, prompt: Promptable, *, options: ChatOptions = NO_OPTIONS) -> Prompt:
         """What the model would read, for `generate` or `stream`. Raises PromptTooLongError if no reply would fit."""
@@ -217,16 +291,18 @@ class Engine:
         """Seconds for a pass of the "target" over 1 to `widest` tokens, and of a "draft" model (no head) over one."""
         return self._core.time_passes(widest)
 
-    def _answer(
+    def _answering(
         self,
+        argument: str,
         prompt: Any,  # noqa: ANN401 - one prompt, or a list of them
-        is_list: bool,
         sampling: Samplings,
         speculation: Speculation,
         options: ChatOptions,
-    ) -> Reply | list[Reply]:
-        # A bad one is refused before any work.
-        prompts = [self.prepare(one, options=options) for one in (prompt if is_list else [prompt])]
+    ) -> Work:
+        """`argument` names the prompt in errors. A bad one is refused before any work."""
+        check_type("options", options, ChatOptions, "an edgespec.ChatOptions")
+        is_list = is_list_of_prompts(prompt)
+        prompts = for_each(argument, prompt, lambda one: self.prepare(one, options=options))
         samplings: Sequence[Any] = (
             sampling if is_list and isinstance(sampling, list | tuple) else [sampling] * len(prompts)
         )
@@ -234,20 +310,86 @@ class Engine:
             raise SettingsError(
                 f"`sampling` has {len(samplings)} entries for {len(prompts)} prompts. Give one for each."
             )
-        replies = self._read_all(len(prompts), lambda index: self.stream(prompts[index], samplings[index], speculation))
-        return replies if is_list else replies[0]
 
-    def _read_all(self, count: int, open_stream: Callable[[int], Stream]) -> list[Reply]:
+        def open_stream(index: int) -> Stream:
+            with naming("sampling", index) if samplings is sampling else nullcontext():
+                return self.stream(prompts[index], samplings[index], speculation)
+
+        return Work(len(prompts), open_stream, is_list)
+
+    def _scoring(self, text: Sequence[Any], after: Promptable | None, top: int, options: ChatOptions) -> Work:
+        check_type("options", options, ChatOptions, "an edgespec.ChatOptions")
+        scoring = Scoring(top)
+
+        def request_for(one: Any) -> EngineRequest:  # noqa: ANN401 - it is checked
+            if after is not None:
+                prompt, start = self._core.prepare_continued(restored(after), one, options)
+            elif (prompt := self.prepare(one, options=options)).messages is None:
+                start = 1
+            else:
+                raise SettingsError("A conversation cannot be scored. Give it as `after`, and its reply as the text.")
+            return EngineRequest(prompt, speculation=NO_GUESSES, scoring=replace(scoring, start=start), only_reads=True)
+
+        requests = for_each("text", text, request_for)
+        return Work(len(requests), lambda index: self._core.submit(requests[index]), is_list_of_prompts(text))
+
+    def _replies(self, work: Work) -> Reply | list[Reply]:
+        replies = self._read_all(work)
+        return replies if work.is_list else replies[0]
+
+    async def _areplies(self, prepare: Callable[[], Work]) -> Reply | list[Reply]:
+        work = await off_the_loop(prepare)
+        replies = await read_all(self._waiters, work.size, work.open, self.parallel)
+        return replies if work.is_list else replies[0]
+
+    def _read_all(self, work: Work) -> list[Reply]:
         replies: list[Reply] = []
         with Multiplexer[None]() as reader:
-            while len(replies) < count or reader.streams:
-                while len(replies) < count and len(reader.streams) < self.parallel:
-                    reader.add(stream := open_stream(len(replies)), None)
+            while len(replies) < work.size or reader.streams:
+                while len(replies) < work.size and len(reader.streams) < self.parallel:
+                    reader.add(stream := work.open(len(replies)), None)
                     replies.append(stream.reply)
                 for _, update in reader.step():
                     if update.error:
                         raise update.error
         return replies
+
+
+def as_conversations(messages: Sequence[Any]) -> Sequence[Any]:
+    """A text is one message from the user."""
+
+    def conversation(given: Sequence[Any]) -> Sequence[Any]:
+        return [Message("user", given)] if isinstance(given, str) else given
+
+    return list(map(conversation, messages)) if is_list_of_prompts(messages) else conversation(messages)
+
+
+def scores_of(replies: list[Reply], is_list: bool) -> Score | list[Score]:
+    scores = [Score(tuple(reply.prompt_logprobs), reply.stats.prompt_tokens_read) for reply in replies]
+    return scores if is_list else scores[0]
+
+
+def for_each(argument: str, given: Sequence[Any], make: Callable[[Any], Made]) -> list[Made]:
+    """Of one prompt, or of a list of them."""
+    if not is_list_of_prompts(given):
+        return [make(given)]
+    made = []
+    for index, one in enumerate(given):
+        check_cancelled()
+        with naming(argument, index):
+            made.append(make(one))
+    return made
+
+
+@contextmanager
+def naming(argument: str, index: int) -> Iterator[None]:
+    """An error says which entry of a list it is about, unless the model or the machine is at fault."""
+    try:
+        yield
+    except EdgespecError as error:
+        if not isinstance(error, SetupError):
+            error.args, error.index = (f"In `{argument}[{index}]`: {error}",), index
+        raise
 
 
 def is_list_of_prompts(given: object) -> bool:

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from edgespec.cancellation import check_cancelled
-from edgespec.errors import SetupError
+from edgespec.errors import SettingsError, SetupError
 from edgespec.sampling.json_schema.compiled import Compiled, SchemaCache
 from edgespec.sampling.json_schema.shapes import parse_exactly
 from edgespec.sampling.json_schema.writer import json_rule
@@ -73,7 +73,30 @@ def enforceable(
 
 
 def reply_schema(sampling: Sampling) -> Compiled:
-    return enforceable(sampling.json_schema or {}, "JSON schema")
+    schema: Any = sampling.json_schema or {}
+    if not isinstance(schema, dict):
+        try:
+            schema = schema.model_json_schema()
+        except Exception as error:  # Pydantic has several kinds, and the class may have code of its own
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise SettingsError(f"`json_schema` is a class that has no JSON schema: {reason}. Change it.") from error
+    return enforceable(schema, "JSON schema")
+
+
+def parsed_answer(answer: str, sampling: Sampling) -> Any:  # noqa: ANN401 - whatever the schema describes
+    """A finished answer as an object of the schema's class, or else as JSON's value. Raises as `check_answer` does."""
+    check_answer(answer, reply_schema(sampling))
+    kind: Any = sampling.json_schema
+    try:
+        return json.loads(answer) if isinstance(kind, dict) else kind.model_validate_json(answer)
+    except RecursionError:
+        return None
+    except ValueError as error:
+        reason = " ".join(line.strip() for line in str(error).splitlines()[:3])[:300]
+        raise InvalidReplyError(
+            f"The reply does not pass its class's own checks: {reason}. State the rule in the prompt, or try another "
+            "seed."
+        ) from error
 
 
 def check_answer(answer: str, schema: Compiled) -> None:

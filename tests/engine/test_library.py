@@ -39,7 +39,8 @@ def small(real):
 def test_the_public_names_and_fields():
     """Programs are written against these, so one may be added but none may go."""
     assert all(getattr(edgespec, name) for name in edgespec.__all__)
-    members = {"Engine": "chat close decode encode forget generate prepare stream time_passes", "Stream": "cancel"}
+    of_engine = "achat agenerate ascore astream chat close decode encode forget generate prepare score stream"
+    members = {"Engine": f"{of_engine} time_passes", "Stream": "cancel", "AsyncStream": "cancel reply"}
     assert {name: " ".join(m for m in dir(getattr(edgespec, name)) if m[0] != "_") for name in members} == members
     documented = (ROOT / "docs/library.md").read_text("utf-8")
     for kind in (Sampling, Speculation, Loading, edgespec.Reply, edgespec.Stats, edgespec.Chunk, edgespec.Logprob):
@@ -51,8 +52,12 @@ def test_the_public_names_and_fields():
     ("page", "outputs"),
     [
         ("README.md", [r"Paris.*\n 4, 5, 6"]),
-        ("docs/tools.md", [r"\w+"]),
-        ("docs/library.md", [r"(stop|length) [\d.]+\n.*[a-z]\.", r"6, 7, 8, .* [23]\d\n"]),
+        ("docs/tools.md", [r"Rain in Oslo\n\w+"]),
+        ("docs/schemas.md", [r"name='.*Lovelace.*' born=\d+"]),
+        (
+            "docs/library.md",
+            [r"(stop|length) [\d.]+\n.*[a-z]\.", r"Paris.*Tokyo.* 4, 5.*Cancelled", r"6, 7, 8, .* [23]\d\n"],
+        ),
     ],
 )
 def test_the_examples_in_the_docs(real, home, page, outputs):

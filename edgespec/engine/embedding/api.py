@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +18,29 @@ from edgespec.llama.encoder import Encoded, Floats
 from edgespec.llama.files.purpose import Purpose
 from edgespec.progress import Progress, no_progress
 from edgespec.settings import Loading, check_function, check_type
+from edgespec.store import model_settings
 
 log = logging.getLogger("edgespec")
 LOADING = Loading()
 Self = TypeVar("Self", bound="LoadedModel")
+Result = TypeVar("Result")
+
+
+@dataclass
+class Job(Generic[Result]):
+    """One call's texts, and what becomes of their outputs."""
+
+    stage: str
+    texts: Iterable[Encoded]
+    size: int
+    put: Callable[[slice, Floats], None]
+    result: Callable[[], Result]
+    done: int = 0
+
+    def take(self, outputs: Floats, on_progress: Progress | None) -> None:
+        self.put(slice(self.done, self.done + len(outputs)), outputs)
+        self.done += len(outputs)
+        (on_progress or no_progress)(self.stage, self.done, self.size)
 
 
 class LoadedModel:
@@ -38,7 +58,9 @@ class LoadedModel:
         check_function("on_notice", on_notice)
         check_function("on_progress", on_progress)
         notify, progress = on_notice or log.warning, on_progress or no_progress
-        self._core = EmbeddingCore(os.fspath(model), loading, notify, progress, purpose, pooling)
+        self._core = EmbeddingCore(
+            model_settings.of(os.fspath(model)), None, loading, notify, progress, purpose, pooling
+        )
         self.model: Path = self._core.model
         self.context_size: int = self._core.context_size
 
@@ -52,14 +74,19 @@ class LoadedModel:
         """Frees the model. Calls that other threads are waiting for end with an error."""
         self._core.close()
 
-    def _outputs(
-        self, texts: Iterable[Encoded], count: int, stage: str, on_progress: Progress | None
-    ) -> Generator[tuple[slice, Floats], None, None]:
+    def _finished(self, job: Job[Result], on_progress: Progress | None) -> Result:
         check_function("on_progress", on_progress)
-        done = 0
-        for outputs in self._core.outputs(texts):
-            yield slice(done, done := done + len(outputs)), outputs
-            (on_progress or no_progress)(stage, done, count)
+        with closing(self._core.outputs(job.texts)) as parts:
+            for outputs in parts:
+                job.take(outputs, on_progress)
+        return job.result()
+
+    async def _awaited(self, job: Job[Result], on_progress: Progress | None) -> Result:
+        check_function("on_progress", on_progress)
+        async with aclosing(self._core.awaited_outputs(job.texts)) as parts:
+            async for outputs in parts:
+                job.take(outputs, on_progress)
+        return job.result()
 
 
 class Embedder(LoadedModel):
@@ -97,6 +124,28 @@ class Embedder(LoadedModel):
         A text longer than `context_size` raises PromptTooLongError, unless it is to be cut with `truncate`.
         `dimensions` keeps the first numbers of each vector. `normalize` overrides what the file says.
         """
+        return self._finished(self._embedding(texts, truncate, dimensions, normalize), on_progress)
+
+    async def aembed(
+        self,
+        texts: str | Iterable[str | Sequence[int]],
+        *,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        on_progress: Progress | None = None,
+    ) -> NDArray[np.float32]:
+        """As `embed`, for `await`. Cancelling it drops the texts that are left."""
+        return await self._awaited(self._embedding(texts, truncate, dimensions, normalize), on_progress)
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens that the model would read, with its marks, however many they are."""
+        check_type("text", text, str, "a text")
+        return self._core.marks.start + self._core.tokenize(text) + self._core.marks.end
+
+    def _embedding(
+        self, texts: str | Iterable[str | Sequence[int]], truncate: bool, dimensions: int | None, normalize: bool | None
+    ) -> Job[NDArray[np.float32]]:
         check_type("truncate", truncate, bool, "True or False")
         check_type("normalize", normalize, bool | None, "True, False or None")
         core, given = self._core, [texts] if isinstance(texts, str) else listed("texts", texts)
@@ -106,15 +155,11 @@ class Embedder(LoadedModel):
             for index, text in enumerate(given)
         )
         vectors = np.empty((len(given), dimensions or self.dimensions), np.float32)
-        with closing(self._outputs(prepared, len(given), "Embedding", on_progress)) as parts:
-            for rows, outputs in parts:
-                vectors[rows] = core.vectors(outputs, dimensions, normalize)
-        return vectors[0] if isinstance(texts, str) else vectors
 
-    def encode(self, text: str) -> list[int]:
-        """The tokens that the model would read, with its marks, however many they are."""
-        check_type("text", text, str, "a text")
-        return self._core.marks.start + self._core.tokenize(text) + self._core.marks.end
+        def put(rows: slice, outputs: Floats) -> None:
+            vectors[rows] = core.vectors(outputs, dimensions, normalize)
+
+        return Job("Embedding", prepared, len(given), put, lambda: vectors[0] if isinstance(texts, str) else vectors)
 
 
 class Reranker(LoadedModel):
@@ -140,15 +185,19 @@ class Reranker(LoadedModel):
         on_progress: Progress | None = None,
     ) -> NDArray[np.float64]:
         """Each document's relevance from 0 to 1, in their order. `raw` gives the logits of those numbers."""
-        check_type("query", query, str, "a text")
-        check_type("truncate", truncate, bool, "True or False")
-        check_type("raw", raw, bool, "True or False")
-        logits = np.empty(len(given := listed("documents", documents)))
-        pairs = self._core.prepare_pairs(query, given, truncate)
-        with closing(self._outputs(pairs, len(given), "Scoring", on_progress)) as parts:
-            for rows, outputs in parts:
-                logits[rows] = outputs[:, 0]
-        return logits if raw else sigmoid(logits)
+        return self._finished(self._scoring(query, documents, truncate, raw), on_progress)
+
+    async def ascore(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        raw: bool = False,
+        on_progress: Progress | None = None,
+    ) -> NDArray[np.float64]:
+        """As `score`, for `await`. Cancelling it drops the documents that are left."""
+        return await self._awaited(self._scoring(query, documents, truncate, raw), on_progress)
 
     def rank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False, on_progress: Progress | None = None
@@ -156,6 +205,25 @@ class Reranker(LoadedModel):
         """The documents' indices, the most relevant first."""
         logits = self.score(query, documents, truncate=truncate, raw=True, on_progress=on_progress)
         return np.argsort(-logits, kind="stable")
+
+    async def arank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False, on_progress: Progress | None = None
+    ) -> NDArray[np.intp]:
+        """As `rank`, for `await`."""
+        logits = await self.ascore(query, documents, truncate=truncate, raw=True, on_progress=on_progress)
+        return np.argsort(-logits, kind="stable")
+
+    def _scoring(self, query: str, documents: Iterable[str], truncate: bool, raw: bool) -> Job[NDArray[np.float64]]:
+        check_type("query", query, str, "a text")
+        check_type("truncate", truncate, bool, "True or False")
+        check_type("raw", raw, bool, "True or False")
+        logits = np.empty(len(given := listed("documents", documents)))
+
+        def put(rows: slice, outputs: Floats) -> None:
+            logits[rows] = outputs[:, 0]
+
+        pairs = self._core.prepare_pairs(query, given, truncate)
+        return Job("Scoring", pairs, len(given), put, lambda: logits if raw else sigmoid(logits))
 
 
 Item = TypeVar("Item")

@@ -1,19 +1,23 @@
 """A loaded embedding model or reranker. The library, the command line and the server all use this."""
 
+import asyncio
+import functools
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 
+from edgespec.engine.awaiting import off_the_loop
 from edgespec.engine.embedding import loading as rules
 from edgespec.engine.embedding.classifier import Classifier
 from edgespec.engine.embedding.inputs import Inputs
 from edgespec.engine.embedding.packer import CLOSED, Packer
+from edgespec.engine.loading.room import WHOLE_MACHINE, Room
 from edgespec.errors import EdgespecError, SettingsError
 from edgespec.llama.encoder import Encoded, Encoder, Floats
 from edgespec.llama.files import blanks
@@ -22,6 +26,7 @@ from edgespec.progress import Progress
 from edgespec.settings import Loading, check_count
 from edgespec.store import names
 from edgespec.store.model_files import explaining, read_header
+from edgespec.store.model_settings import ModelSettings
 
 SLICE = 64  # texts of a long job that are submitted together. Two slices are under way at a time
 
@@ -31,23 +36,26 @@ class EmbeddingCore:
 
     def __init__(
         self,
-        model: str,
+        own: ModelSettings,
+        path: Path | None,
         loading: Loading,
         notify: Callable[[str], None],
         progress: Progress,
         wanted: Purpose | None = None,
         pooling: str | None = None,
+        room: Room = WHOLE_MACHINE,
     ) -> None:
-        """`model` is a path or a name, and is pulled if need be. A file without the `wanted` purpose is refused."""
+        """Without a `path`, the model is found or pulled. A file without the `wanted` purpose is refused."""
         rules.check_options(loading, pooling)
-        (path,) = names.fetch([model], progress)
+        self._notify_once = functools.lru_cache(1024)(notify)
+        path = path or names.fetch([own.runs], progress)[0]
         with closing(read_header(path)) as file, ExitStack() as resources:
             self.model: Path = file.path
             self.purpose = rules.checked_purpose(file, wanted, pooling)
             self.pooling = rules.pooling_of(file, self.purpose, pooling)
             self.normalizes = file.setting("embedding.normalize") != "false"
             blanks.check(file)
-            placement = rules.placement_of(file, rules.with_own_settings(model, file, loading), notify)
+            placement = rules.placement_of(file, rules.with_own_settings(own, file, loading), notify, room)
             self.context_size, reranks = placement.context_size, self.purpose == "reranking"
 
             def show(share: float) -> None:
@@ -69,6 +77,10 @@ class EmbeddingCore:
             self._is_closed = True
             self._idle.wait_for(lambda: not self._users)
             self._resources.close()
+
+    def notify(self, notice: str) -> None:
+        """Tells the user, unless that was done lately."""
+        self._notify_once(notice)
 
     def tokenize(self, text: str) -> list[int]:
         """Without marks, and of any length."""
@@ -100,7 +112,7 @@ class EmbeddingCore:
         """A row of outputs for each text. Cancel it to drop those that are left."""
         return self._packer.submit(texts).future
 
-    def outputs(self, texts: Iterable[Encoded]) -> Iterator[Floats]:
+    def outputs(self, texts: Iterable[Encoded]) -> Generator[Floats, None, None]:
         """Some rows at a time, in order. It holds only a few texts, however many there are."""
         unread, futures = iter(texts), deque[Future[Floats]]()
         try:
@@ -110,6 +122,21 @@ class EmbeddingCore:
                 if not futures:
                     return
                 yield futures[0].result()
+                futures.popleft()
+        finally:
+            for future in futures:
+                future.cancel()
+
+    async def awaited_outputs(self, texts: Iterable[Encoded]) -> AsyncGenerator[Floats, None]:
+        """The same for a coroutine. The texts are tokenised on another thread."""
+        unread, futures = iter(texts), deque[Future[Floats]]()
+        try:
+            while True:
+                while len(futures) < 2 and (part := await off_the_loop(lambda: list(itertools.islice(unread, SLICE)))):
+                    futures.append(self.submit(part))
+                if not futures:
+                    return
+                yield await asyncio.wrap_future(futures[0])
                 futures.popleft()
         finally:
             for future in futures:
