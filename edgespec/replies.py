@@ -120,6 +120,9 @@ class Reply:
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # if the prompt was to be scored
     end_logprob: Logprob | None = None  # of the end token, if one came and Sampling.logprobs is set
 
+    def __post_init__(self) -> None:
+        self.parsed: Any = None  # under a schema, the finished answer as an object. No field, so `asdict` stays JSON
+
     @property
     def message(self) -> Message:
         """To add to the conversation."""

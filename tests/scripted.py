@@ -14,7 +14,7 @@ from tiny_models import CONTROLS, TOKENS, write_model
 
 from edgespec import Sampling, Speculation
 from edgespec.server.service import Service
-from edgespec.server.web import app, guards, jobs, listening, metrics
+from edgespec.server.web import app, guards, listening
 
 TURN = "<|im_start|>assistant\n"
 MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -99,11 +99,11 @@ class Scripted(OpenEngine):
 
 
 @contextmanager
-def serving_in_process(engine, api_key=None, client_timeout=30, **settings):
+def serving_in_process(engine, api_key=None, client_timeout=30, beyond_loopback=False, **settings):
     settings = {"sampling": Sampling(temperature=0, max_tokens=400), "speculation": Speculation()} | settings
     service = Service(engine.core, "scripted", **settings)
-    queue = jobs.Jobs(engine.parallel, 64, metrics.Metrics(engine.core), engine.core.idle_prefill)
-    server = listening.Server(app.make_app(service, queue, guards.Access(api_key)), queue, client_timeout)
+    access = guards.Access(api_key, beyond_loopback=beyond_loopback)
+    server = listening.Server(*app.generating(service, access, (log := []).append, 64), client_timeout)
     with listening.listen("127.0.0.1", 0) as socket, ExitStack() as stack:
         url, key = f"http://127.0.0.1:{socket.getsockname()[1]}", api_key or "-"
         (thread := threading.Thread(target=server.run, args=([socket],))).start()
@@ -122,6 +122,7 @@ def serving_in_process(engine, api_key=None, client_timeout=30, **settings):
             engine=engine,
             url=url,
             listener=socket,
+            log=log,
             **{name: stack.enter_context(client) for name, client in clients.items()},
         )
 

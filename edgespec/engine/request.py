@@ -120,7 +120,9 @@ class Request:
             self.scope = self.scope._replace(reuses=True)
 
     def report_reading(self) -> None:
-        if self.on_reading and self.slot and self._to_read > self.slot.model.chunk:
+        """Of a prompt that takes several passes: a long one, or one with an image that the cache lacked."""
+        has_image = any(placed.end > len(self.text) - self._to_read for placed in self.prompt.media)
+        if self.on_reading and self.slot and (self._to_read > self.slot.model.chunk or has_image):
             with self.failing_alone(Exception):
                 self.on_reading(self._to_read - self.unread, self._to_read)
 

@@ -7,7 +7,7 @@ from edgespec.engine.driver import Driver
 from edgespec.engine.output import TextOutput
 from edgespec.engine.request import Request
 from edgespec.replies import Chunk, Reply
-from edgespec.sampling.grammar import InvalidReplyError, check_answer, reply_schema
+from edgespec.sampling.grammar import InvalidReplyError, parsed_answer
 
 Tag = TypeVar("Tag")
 
@@ -86,7 +86,7 @@ class Stream:
             return
         begun = form.begun if form and not form.is_thinking else None
         try:
-            check_answer((begun or "") + reply.content, reply_schema(sampling))
+            reply.parsed = parsed_answer((begun or "") + reply.content, sampling)
         except InvalidReplyError:
             reply.finish_reason = None
             raise

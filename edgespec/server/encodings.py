@@ -5,6 +5,7 @@ from edgespec.server.apis.embeddings import EitherEmbeddings, Embeddings, LlamaE
 from edgespec.server.apis.encoding import Encoding
 from edgespec.server.apis.rerank import Rerank
 from edgespec.server.errors import ApiError
+from edgespec.server.ollama.embeddings import Embed, OldEmbed
 
 ENCODINGS: dict[str, type[Encoding]] = {
     "/v1/embeddings": Embeddings,
@@ -13,15 +14,19 @@ ENCODINGS: dict[str, type[Encoding]] = {
     "/v1/rerank": Rerank,
     "/v2/rerank": Rerank,
     "/v1/reranking": Rerank,
+    "/api/embed": Embed,
+    "/api/embeddings": OldEmbed,
 }
 MAIN_ROUTES = {
     "generation": "/v1/chat/completions or /v1/completions",
     "embedding": "/v1/embeddings",
     "reranking": "/v1/rerank",
 }
+OLLAMAS_ROUTES = MAIN_ROUTES | {"generation": "/api/chat or /api/generate", "embedding": "/api/embed"}
 
 
 def wrong_model(name: str, purpose: Purpose, route: str) -> ApiError:
     needed = ENCODINGS[route].purpose if route in ENCODINGS else "generation"
     message = f"{name} is {IN_WORDS[purpose]}, and {route} needs {IN_WORDS[needed]}."
-    return ApiError(400, f"{message} Use {MAIN_ROUTES[purpose]}, or load another model.", "model", "wrong_model")
+    others = (OLLAMAS_ROUTES if route.startswith("/api/") else MAIN_ROUTES)[purpose]
+    return ApiError(400, f"{message} Use {others}, or load another model.", "model", "wrong_model")

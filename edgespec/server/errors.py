@@ -1,9 +1,10 @@
-"""The one place where a failure becomes an error, in OpenAI's shape or Anthropic's."""
+"""The one place where a failure becomes an error, in OpenAI's shape, Anthropic's or Ollama's."""
 
 import logging
 import re
 
 from edgespec import EdgespecError, PromptTooLongError
+from edgespec.errors import with_flags
 from edgespec.sampling.grammar import GrammarError
 
 log = logging.getLogger("edgespec.server")
@@ -20,7 +21,7 @@ ANTHROPIC_TYPES = {
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(message := with_flags(message))
         self.status, self.param, self.code = status, param, code
         self.message = message.encode(errors="replace").decode()  # it may quote half a character from the request
         self.sizes: tuple[int, int] | None = None  # of a prompt that is too long, and of the context
@@ -35,7 +36,7 @@ class ApiError(Exception):
             return too_long
         if isinstance(error, EdgespecError):
             status = 400 if is_the_requests_fault or isinstance(error, GrammarError) else 500
-            field = re.search(r"`(\w+)", str(error))
+            field = re.search(r"`(\w+)", with_flags(str(error)))
             return ApiError(status, str(error), field[1] if field and status == 400 else None)
         log.error("A request failed", exc_info=error)
         return ApiError(500, "The server failed; its log has the cause.")
@@ -58,3 +59,6 @@ class ApiError(Exception):
         # Anthropic's tool runner asks for a thread by default. Told this, it sends whole conversations instead.
         details = {"details": {"error_code": "thread_unsupported_request"}} if self.param == "thread" else {}
         return {"type": "error", "error": {"type": kind, "message": lead + self.message, **details}}
+
+    def ollama_body(self) -> dict[str, object]:
+        return {"error": self.message}

@@ -101,6 +101,11 @@ class Parsed:
         keys = (self._get("key", c_char_p, i).decode(errors="replace") for i in range(self._get("n_kv", c_int64)))
         return {key: self._value(key, index) for index, key in enumerate(keys)}
 
+    def typed_metadata(self, with_lists: bool) -> dict[str, object]:
+        """Each value in its own type. Without `with_lists`, an array is None."""
+        keys = (self._get("key", c_char_p, i).decode(errors="replace") for i in range(self._get("n_kv", c_int64)))
+        return {key: self._typed_value(index, with_lists) for index, key in enumerate(keys)}
+
     def count_tokens(self) -> int:
         index = self._find(TOKENS)
         if index < 0 or self._get("kv_type", c_int, index) != ARRAY or self._get("arr_type", c_int, index) != STRING:
@@ -120,6 +125,18 @@ class Parsed:
             return []
         values = self._get("arr_data", POINTER(INTEGERS[kind]), index)
         return list(map(int, values[: self._get("arr_n", c_size_t, index)]))
+
+    def _typed_value(self, index: int, with_lists: bool) -> object:
+        if (kind := self._get("kv_type", c_int, index)) == STRING:
+            return self._get("val_str", c_char_p, index).decode(errors="replace")
+        if kind != ARRAY:
+            return self._get("val_data", POINTER(SCALARS[kind]), index)[0]
+        if not with_lists:
+            return None
+        count = self._get("arr_n", c_size_t, index)
+        if (kind := self._get("arr_type", c_int, index)) == STRING:
+            return [self._get("arr_str", c_char_p, index, at).decode(errors="replace") for at in range(count)]
+        return self._get("arr_data", POINTER(SCALARS[kind]), index)[:count] if count else []
 
     def _find(self, key: bytes) -> int:
         return int(function("gguf_find_key", c_int64, c_void_p, c_char_p)(self._gguf, key))
@@ -188,6 +205,9 @@ class Header:
 
     def metadata(self, key: str) -> str | None:
         return value if isinstance(value := self._metadata.get(key), str) else None
+
+    def typed_metadata(self, with_lists: bool) -> dict[str, object]:
+        return (self._parsed or Parsed(self.path)).typed_metadata(with_lists)
 
     def setting(self, key: str) -> str | None:
         """A value under the architecture's own prefix."""

@@ -98,6 +98,8 @@ class Body(Fields):
     """What all routes that generate have in common. Each API's subclass translates the rest."""
 
     shape_type: ClassVar[type[Shape]] = CompletionShape  # for a failure before the shape is made
+    streams_by_default: ClassVar[bool] = False
+    most_stops: ClassVar[int] = MAX_STOPS
 
     model: str | None = None  # any name gets the one model
     stream: bool | None = None
@@ -170,6 +172,9 @@ class Body(Fields):
     def chat_options(self, service: Service) -> ChatOptions:
         return NO_OPTIONS
 
+    def prepare(self, given: Promptable, options: ChatOptions, service: Service) -> Prompt:
+        return service.engine.prepare(given, options)
+
     def shape(self, service: Service, sampling: Sampling, prompts: Sequence[Prompt]) -> Shape:
         raise NotImplementedError
 
@@ -196,7 +201,7 @@ class Body(Fields):
         given |= {"seed": None, "logprobs": None}
         if not self.dry_multiplier and not service.sampling.dry_multiplier:  # idle values vary
             given = {name: value for name, value in given.items() if not name.startswith("dry_")}
-        given |= {"top_k": self.top_k and max(0, self.top_k), "stop": stops_of(self.stop, "stop")}
+        given |= {"top_k": self.top_k and max(0, self.top_k), "stop": stops_of(self.stop, "stop", self.most_stops)}
         given |= {"max_tokens": self._limit(), "grammar": self._grammar(), "json_schema": self._schema()}
         given["logit_bias"] = None if self.logit_bias is None else biases_of(self.logit_bias, service)
         given |= self.own_settings(service.sampling) | settings_of_samplers(self.samplers)

@@ -9,7 +9,8 @@ from edgespec.server.errors import ApiError
 
 MAX_BODY_BYTES = 4 << 20
 MAX_BYTES_WITH_IMAGES = 64 << 20
-ROUTES_WITH_IMAGES = "/chat/completions", "/responses", "/messages", "/apply-template"  # and those below them
+# These, and those below them.
+ROUTES_WITH_IMAGES = "/chat/completions", "/responses", "/messages", "/apply-template", "/api/chat", "/api/generate"
 BASE64 = f"{string.ascii_letters}{string.digits}+/-_=\\".encode()  # JSON may escape some of it
 
 

@@ -12,7 +12,7 @@ from edgespec.chat.prompt import Prompt
 from edgespec.server.apis.body import Choices
 from edgespec.server.apis.chat_body import ConversationBody, Verbosity
 from edgespec.server.apis.fields import Fields, check_keys, check_text_parts, validated
-from edgespec.server.apis.openai_shapes import ChatShape, ReasoningPlace
+from edgespec.server.apis.openai_shapes import ChatShape, ReasoningPlace, Reports
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
 
@@ -71,6 +71,10 @@ class ChatBody(ConversationBody):
     thinking: Any = None
     think: bool | str | None = None
     add_generation_prompt: bool | None = None
+    return_progress: bool | None = None
+    timings_per_token: bool | None = None
+    # Our own.
+    return_sources: bool | None = None
 
     @property
     def choices(self) -> int:
@@ -109,7 +113,10 @@ class ChatBody(ConversationBody):
         form, place = prompts[0].form, self._reasoning_place(service.reasoning_format)
         if place == "inline" and not (form and form.keeps_reasoning_inline(sampling)):
             place = "apart"
-        return ChatShape(service.name, self.choices, sampling.logprobs is not None, self.streams_usage, place)
+        if self.return_sources and not self.stream:
+            raise ApiError(400, "return_sources needs stream to be true.", "return_sources")
+        reports = Reports(bool(self.return_progress), bool(self.timings_per_token), bool(self.return_sources))
+        return ChatShape(service.name, self.choices, sampling.logprobs is not None, self.streams_usage, place, reports)
 
     def _reasoning_place(self, default: str) -> ReasoningPlace:
         format, is_excluded = self.reasoning_format, self.reasoning and self.reasoning.exclude

@@ -13,7 +13,7 @@ from edgespec.engine.scoring import Scoring
 from edgespec.server.apis.body import MAX_CHOICES, Body, Choices
 from edgespec.server.apis.echo import Echo, EchoShape
 from edgespec.server.apis.fields import with_whole_numbers
-from edgespec.server.apis.infill import can_infill, infill_prompt
+from edgespec.server.apis.infill import around_gap
 from edgespec.server.apis.openai_shapes import CompletionShape
 from edgespec.server.apis.shape import Shape
 from edgespec.server.errors import ApiError
@@ -47,7 +47,7 @@ class CompletionBody(Body):
         if len(prompts) * self.choices > MAX_CHOICES:
             raise ApiError(400, f"n times the number of prompts may be at most {MAX_CHOICES}. Ask for fewer.", "n")
         if self.suffix:
-            return [self._before_suffix(prompt, service) for prompt in prompts]
+            return [around_gap(service, with_whole_numbers(prompt), self.suffix) for prompt in prompts]
         return [prompt_of(with_whole_numbers(prompt), service) for prompt in prompts]
 
     def own_settings(self, defaults: Sampling) -> dict[str, Any]:
@@ -80,17 +80,6 @@ class CompletionBody(Body):
     def _scoring(self) -> Scoring | None:
         counts = [count for count in (self.logprobs if self.echo else None, self.prompt_logprobs) if count is not None]
         return Scoring(max(counts)) if counts else None
-
-    def _before_suffix(self, prompt: object, service: Service) -> list[int]:
-        engine = service.engine
-        if not can_infill(engine):
-            message = f"suffix needs a model with tokens for filling in the middle, and {service.name} has none."
-            raise ApiError(400, f"{message} Leave it out, or serve a model for code.", "suffix")
-        prefix, suffix = engine.tokenize(with_whole_numbers(prompt), "prompt"), engine.tokenize(self.suffix, "suffix")
-        tokens, is_truncated = infill_prompt(engine, prefix, suffix)
-        if is_truncated:
-            engine.notify("Of a long prompt and suffix, only the text near the gap is read, as in /infill.")
-        return tokens
 
 
 def echo_of(given: object, prompt: Prompt, service: Service) -> Echo:

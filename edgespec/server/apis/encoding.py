@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from edgespec.llama.encoder import Encoded, Floats
 from edgespec.llama.files.purpose import Purpose
+from edgespec.server.apis.arrival import Arrival
 from edgespec.server.apis.fields import Fields
 from edgespec.server.apis.other_fields import WITHOUT_EFFECT
 from edgespec.server.apis.shape import Json
@@ -40,6 +41,7 @@ class Encoding(ABC):
     """One call of such a route. Making one tokenises its texts, so the server uses another thread."""
 
     purpose: ClassVar[Purpose]
+    arrival: Arrival  # of its request. The web layer sets it
 
     def __init__(self, service: EmbeddingService, data: bytes) -> None:
         self._service, self.tokens = service, 0

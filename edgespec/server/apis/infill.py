@@ -3,12 +3,26 @@
 from collections.abc import Sequence
 
 from edgespec.engine.core import EngineCore
+from edgespec.server.errors import ApiError
+from edgespec.server.service import Service
 
 NEAR_THE_CURSOR = 2048  # tokens of the file itself, three quarters of them before the cursor, as in llama-server
 
 
 def can_infill(engine: EngineCore) -> bool:
     return engine.special_tokens.infill.keys() >= {"pre", "suf", "mid"}
+
+
+def around_gap(service: Service, prompt: object, suffix: str) -> list[int]:
+    """For the routes that take a suffix beside their prompt."""
+    engine = service.engine
+    if not can_infill(engine):
+        message = f"suffix needs a model with tokens for filling in the middle, and {service.name} has none."
+        raise ApiError(400, f"{message} Leave it out, or serve a model for code.", "suffix")
+    tokens, is_truncated = infill_prompt(engine, engine.tokenize(prompt, "prompt"), engine.tokenize(suffix, "suffix"))
+    if is_truncated:
+        engine.notify("Of a long prompt and suffix, only the text near the gap is read, as in /infill.")
+    return tokens
 
 
 def infill_prompt(

@@ -13,7 +13,8 @@ from edgespec.server.apis.completions import CompletionBody
 from edgespec.server.apis.fields import check_keys, with_whole_numbers
 from edgespec.server.apis.infill import can_infill, infill_prompt
 from edgespec.server.apis.openai_shapes import LEAST_LOGPROB, text_of
-from edgespec.server.apis.shape import Json, Shape, cached_tokens
+from edgespec.server.apis.shape import Json, Shape
+from edgespec.server.apis.timings import timings
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
 
@@ -119,7 +120,7 @@ class LlamaShape(Shape):
         return self._prompts[index // self._body.choices].tokens
 
     def _result(self, index: int, reply: Reply, is_whole: bool) -> Json:
-        body, stats, engine, count = self._body, reply.stats, self._service.engine, len(reply.tokens)
+        body, engine, count = self._body, self._service.engine, len(reply.tokens)
         ending = "word" if reply.stop_string else "limit" if reply.finish_reason == "length" else "eos"
         result = {
             "index": index,
@@ -136,13 +137,7 @@ class LlamaShape(Shape):
             "tokens_cached": reply.prompt_tokens + count,
             "prompt": engine.decode(self._prompt(index)),
             "generation_settings": settings_of(self._sampling, engine.context_size),
-            "timings": {
-                "cache_n": cached_tokens(reply),
-                "draft_n": stats.drafted,
-                "draft_n_accepted": stats.accepted,
-                **timing("prompt", stats.prompt_tokens_read, stats.prompt_seconds, stats.prompt_tokens_per_second),
-                **timing("predicted", count, stats.seconds, stats.tokens_per_second),
-            },
+            "timings": timings(reply),
         } | self._probabilities(reply.logprobs if is_whole else [])
         if not body.response_fields:
             return result
@@ -156,8 +151,3 @@ class LlamaShape(Shape):
 
         listed = [fields(entry) | {"top_logprobs": list(map(fields, entry.top))} for entry in entries]
         return {"completion_probabilities": listed} if listed else {}
-
-
-def timing(name: str, tokens: int, seconds: float, rate: float) -> Json:
-    figures = {"n": tokens, "ms": 1000 * seconds, "per_second": rate, "per_token_ms": 1000 / rate if rate else 0}
-    return {f"{name}_{key}": figure for key, figure in figures.items()}

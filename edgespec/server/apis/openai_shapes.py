@@ -4,11 +4,12 @@ import time
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from edgespec import Chunk, Logprob, Reply, ToolCall
 from edgespec.chat.messages import call_as_json
-from edgespec.server.apis.shape import Json, Shape, new_id
+from edgespec.server.apis.shape import Json, Reading, Shape, new_id
+from edgespec.server.apis.timings import prompt_progress, timings
 
 LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot come; JSON has no infinity
 ReasoningPlace = Literal["inline", "apart", "hidden"]
@@ -95,17 +96,55 @@ class ChoicesShape(Shape):
     def _logprobs(self, index: int, entries: Sequence[Logprob]) -> Json: ...
 
 
+class Reports(NamedTuple):
+    """What a chat's stream tells beside its text."""
+
+    progress: bool  # of reading the prompt
+    timings: bool  # in every event, and not only at the end
+    sources: bool  # of its tokens
+
+
 class ChatShape(ChoicesShape):
     prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, n: int, with_logprobs: bool, with_usage: bool, reasoning: ReasoningPlace) -> None:
+    def __init__(
+        self, model: str, n: int, with_logprobs: bool, with_usage: bool, reasoning: ReasoningPlace, reports: Reports
+    ) -> None:
         super().__init__(model, n, with_logprobs, with_usage)
+        self._reports, self.shows_reading = reports, reports.progress
+        self._begun: set[int] = set()  # the choices whose prompts have been read
         self._is_inline, self._is_apart = reasoning == "inline", reasoning == "apart"
         self._call_ids: defaultdict[int, list[str]] = defaultdict(list)  # of each choice
 
     def opening(self, choices: int, first: Reply) -> list[Json]:
         role: Json = {"delta": {"role": "assistant", "content": ""}}
         return [self._event([self._choice(index, role, (), None)]) for index in range(choices)]
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        return super().whole(replies) | {"timings": timings(replies[0])}
+
+    def reading(self, index: int, reading: Reading, reply: Reply) -> list[Json]:
+        if index in self._begun:  # a reply that was set aside is read again
+            return []
+        event = self._event([self._choice(index, {"delta": {}}, (), None)])
+        return [event | {"prompt_progress": prompt_progress(reading, reply)}]
+
+    def pieces(self, index: int, chunks: Sequence[Chunk], reply: Reply, has_ended: bool) -> list[Json]:
+        events, read = super().pieces(index, chunks, reply, has_ended), reply.stats.prompt_tokens_read
+        for event in events:
+            (choice,) = event["choices"]
+            if choice["finish_reason"] or self._reports.timings:
+                event["timings"] = timings(reply)
+            if self._reports.sources and not choice["finish_reason"]:
+                parts = ((chunk.source, self._parts([chunk], [])) for chunk in chunks)
+                choice["sources"] = [{"source": source, **texts} for source, texts in parts if texts]
+        if self.shows_reading:
+            events[:0] = self.reading(index, Reading(read, read, reply.stats.prompt_seconds), reply)
+            self._begun.add(index)
+        return events
+
+    def closing(self, replies: Sequence[Reply]) -> list[Json]:
+        return [event | {"timings": timings(replies[0])} for event in super().closing(replies)]
 
     def _entries(self, source: Reply | Chunk) -> Sequence[Logprob]:
         return super()._entries(source) if self._is_inline else source.content_logprobs

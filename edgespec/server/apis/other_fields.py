@@ -30,7 +30,7 @@ WITHOUT_EFFECT = frozenset({
     # How llama-server goes about its work, and what it reports on the way.
     "id_slot", "slot_id", "n_cache_reuse", "n_keep", "n_discard", "backend_sampling", "verbose",
     "timings_per_token", "return_progress", "sse_ping_interval", "t_max_prompt_ms",
-    # Ollama's and OpenRouter's. A prompt is never cut to fit, so num_ctx and transforms could not change a reply.
+    # Ollama's and OpenRouter's. The router reads keep_alive and num_ctx. Only Ollama's routes cut a prompt to fit.
     "keep_alive", "num_ctx", "num_keep", "num_batch", "num_thread", "num_gpu", "main_gpu", "use_mmap", "use_mlock",
     "numa", "low_vram", "transforms",
     # Which model or machine serves a request, and when: OpenRouter's, vLLM's and LM Studio's.

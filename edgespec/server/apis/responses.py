@@ -17,7 +17,7 @@ from edgespec.server.apis.responses_shape import ResponsesShape
 from edgespec.server.apis.shape import Json, Shape
 from edgespec.server.errors import ApiError
 from edgespec.server.service import Service
-from edgespec.server.stored_responses import Stored
+from edgespec.server.stored_responses import Stored, StoredResponses
 
 PAGE, LONGEST_PAGE = 20, 100  # items in a list
 
@@ -132,29 +132,29 @@ class ResponsesBody(ConversationBody):
                 raise ApiError(400, f"{name} holds NaN or an infinity. Give finite numbers.", name) from error
 
 
-def stored(service: Service, id: str) -> Stored:
-    if not (found := service.responses.get(id)):
+def stored(store: StoredResponses, id: str) -> Stored:
+    if not (found := store.get(id)):
         message = "No stored response has this id. Only the latest are kept, and none outlasts the server."
         raise ApiError(404, message, "response_id", "response_not_found")
     return found
 
 
-def retrieve(service: Service, id: str, query: Mapping[str, str]) -> Json:
-    found = stored(service, id)
+def retrieve(store: StoredResponses, id: str, query: Mapping[str, str]) -> Json:
+    found = stored(store, id)
     if query.get("stream", "false") != "false":
         raise ApiError(400, "A stored response cannot be streamed again. Leave out stream.", "stream")
     response: Json = json.loads(found.response)
     return response
 
 
-def delete(service: Service, id: str, query: Mapping[str, str]) -> Json:
-    stored(service, id)
-    service.responses.delete(id)
+def delete(store: StoredResponses, id: str, query: Mapping[str, str]) -> Json:
+    stored(store, id)
+    store.delete(id)
     return {"id": id, "object": "response", "deleted": True}
 
 
-def input_items(service: Service, id: str, query: Mapping[str, str]) -> Json:
-    items, limit, order = stored(service, id).input_items(), query.get("limit", str(PAGE)), query.get("order", "desc")
+def input_items(store: StoredResponses, id: str, query: Mapping[str, str]) -> Json:
+    items, limit, order = stored(store, id).input_items(), query.get("limit", str(PAGE)), query.get("order", "desc")
     if limit not in map(str, range(1, LONGEST_PAGE + 1)) or order not in ("asc", "desc"):
         raise ApiError(400, f"limit must be from 1 to {LONGEST_PAGE}, and order must be asc or desc.")
     items = items if order == "asc" else items[::-1]

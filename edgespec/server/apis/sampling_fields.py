@@ -36,10 +36,10 @@ def settings_of_samplers(given: object) -> dict[str, Any]:
     return {field: value for name in SAMPLERS if name not in names for field, value in SAMPLERS[name].items()}
 
 
-def stops_of(given: object, name: str) -> tuple[str, ...] | None:
+def stops_of(given: object, name: str, most: int = MAX_STOPS) -> tuple[str, ...] | None:
     stops: list[Any] = given if isinstance(given, list) else [given]
-    if len(stops) > MAX_STOPS:
-        raise ApiError(400, f"{name} has {len(stops):,} texts, and the limit is {MAX_STOPS}. Send fewer.", name)
+    if len(stops) > most:
+        raise ApiError(400, f"{name} has {len(stops):,} texts, and the limit is {most}. Send fewer.", name)
     if given is not None and not all(isinstance(stop, str) for stop in stops):
         raise ApiError(400, f"{name} must be a text, or a list of texts.", name)
     return None if given is None else tuple(filter(None, stops))  # an empty one is a form's blank line

@@ -5,9 +5,10 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from edgespec import Chunk, Reply, ToolCall
+from edgespec.server.apis.arrival import Arrival
 from edgespec.server.errors import ApiError
 
 Json = dict[str, Any]
@@ -21,15 +22,31 @@ def cached_tokens(reply: Reply) -> int:
     return reply.prompt_tokens - reply.stats.prompt_tokens_read
 
 
+class Reading(NamedTuple):
+    """How far a prompt has been read."""
+
+    done: int
+    total: int  # without the tokens that were in the cache
+    seconds: float
+
+
 class Shape(ABC):
     """Serves one response, with all its choices."""
 
+    media_type = "text/event-stream; charset=utf-8"  # of a stream
+    separator = b"\n\n"  # that ends each of its events
+    comment = b": ping\n\n"  # which clients pass over. Empty if its format has none
     last_line = b""  # of a stream that did not fail
+    shows_reading = False  # whether its stream tells how far a prompt has been read
+    arrival: Arrival  # of its request. The web layer sets it
 
     @abstractmethod
     def whole(self, replies: Sequence[Reply]) -> Json | list[Json]: ...
 
     def opening(self, choices: int, first: Reply) -> list[Json]:
+        return []
+
+    def reading(self, index: int, reading: Reading, reply: Reply) -> list[Json]:
         return []
 
     @abstractmethod

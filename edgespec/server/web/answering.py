@@ -9,26 +9,27 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from edgespec.server.apis.arrival import LOADING_HEADER, Arrival
 from edgespec.server.apis.fields import read_json
 from edgespec.server.apis.lookups import Answer
-from edgespec.server.apis.shape import Shape
+from edgespec.server.apis.shape import Reading, Shape
 from edgespec.server.completion import ROUTES, Completion
 from edgespec.server.errors import ApiError
+from edgespec.server.log_entry import HUNG_UP
 from edgespec.server.service import Service
 from edgespec.server.web.guards import read_body, response_to
 from edgespec.server.web.jobs import Job, Jobs
 from edgespec.server.web.open_requests import Opened, OpenRequest, OpenRequests
+from edgespec.server.web.request_log import entry_of
 
 PING_SECONDS = 10.0  # of silence in a stream. Proxies and clients give up on one that stays silent for long
-PING = b": ping\n\n"
-EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 @contextmanager
-def meanwhile(work: Coroutine[Any, Any, None]) -> Iterator[None]:
+def meanwhile(work: Coroutine[Any, Any, None]) -> Iterator["asyncio.Task[None]"]:
     task = asyncio.create_task(work)
     try:
-        yield
+        yield task
     finally:
         task.cancel()
 
@@ -39,9 +40,11 @@ class Answering(Response, Generic[Opened]):
         self._requests, self._job, self._route = requests, job, route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        self.entry, self.arrival = entry_of(scope), Arrival.after(request.headers.get(LOADING_HEADER, ""))
         try:
             with self._requests.join(self._job) as job:
-                data = await read_body(Request(scope, receive), job.hold)
+                data = await read_body(request, job.hold)
                 with meanwhile(self._watch(job, receive)):
                     rest = await self._answer(job, data, send)
         except ClientDisconnect:
@@ -53,6 +56,7 @@ class Answering(Response, Generic[Opened]):
     async def _watch(self, job: Opened, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        self.entry.failure = HUNG_UP
         self._requests.leave(job)
 
     async def _answer(self, job: Opened, data: bytes, send: Send) -> ASGIApp:
@@ -78,8 +82,8 @@ class LookingUp(Answering[OpenRequest]):
 class EventStream:
     """Its status is sent with its first bytes, so that a request which fails before those still gets its own."""
 
-    def __init__(self, send: Send) -> None:
-        self._send, self._sending = send, asyncio.Lock()
+    def __init__(self, send: Send, kind: type[Shape]) -> None:
+        self._send, self._sending, self._kind = send, asyncio.Lock(), kind
         self._clock = asyncio.get_running_loop().time
         self._last_sent = self._clock()
         self.has_begun = False
@@ -91,7 +95,8 @@ class EventStream:
         async with self._sending:
             if not self.has_begun:
                 self.has_begun = True
-                await self._send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+                headers = [(b"content-type", self._kind.media_type.encode()), (b"cache-control", b"no-cache")]
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
             self._last_sent = self._clock()
 
@@ -101,11 +106,11 @@ class EventStream:
     async def keep_alive(self, body: bytes) -> None:
         """A request may still wait to be parsed, so this looks for itself whether it asks for a stream."""
         await asyncio.sleep(PING_SECONDS)
-        if not self.has_begun and not asks_for_stream(body):
+        if not self._kind.comment or (not self.has_begun and not asks_for_stream(body)):
             return
         while True:
             if self._clock() - self._last_sent >= PING_SECONDS:
-                await self.write(PING + (self.shape.encode(self.shape.ping()) if self.shape else b""))
+                await self.write(self._kind.comment + (self.shape.encode(self.shape.ping()) if self.shape else b""))
             await asyncio.sleep(self._last_sent + PING_SECONDS - self._clock())
 
 
@@ -134,10 +139,12 @@ class Generating(Answering[Job]):
             self._jobs.expect_after(self._answered)
 
     async def _answer(self, job: Job, data: bytes, send: Send) -> ASGIApp:
-        stream = EventStream(send)
+        stream = EventStream(send, kind := ROUTES[self._route].shape_type)
+        completion: Completion | None = None
         try:
             with meanwhile(stream.keep_alive(data)):
                 completion = await job.take_turn(lambda: Completion(self._service, self._route, data))
+                completion.shape.arrival = self.arrival
                 rest = await (
                     self._stream(job, completion, stream) if completion.is_streamed else whole(job, completion)
                 )
@@ -146,16 +153,23 @@ class Generating(Answering[Job]):
         except Exception as error:
             if not stream.has_begun:
                 raise
-            failure, kind = ApiError.of(error), ROUTES[self._route].shape_type
+            failure = ApiError.of(error)
+            self.entry.failure = self.entry.failure or failure.status
             return stream.ending(
                 kind.encode(stream.shape.failure(failure) if stream.shape else [kind.refusal(failure)])
             )
+        finally:
+            self.entry.count(completion.replies if completion else ())
 
     async def _stream(self, job: Job, completion: Completion, stream: EventStream) -> ASGIApp:
         shape, replies = completion.shape, completion.replies
         await stream.write(shape.encode(shape.opening(completion.choices, replies[0])))
         stream.shape = shape
         async for index, update in job.updates(completion):
-            await stream.write(shape.encode(shape.pieces(index, update.chunks, replies[index], update.has_ended)))
+            if isinstance(update, Reading):
+                events = shape.reading(index, update, replies[index])
+            else:
+                events = shape.pieces(index, update.chunks, replies[index], update.has_ended)
+            await stream.write(shape.encode(events))
             await asyncio.sleep(0)  # with rounds queued up nothing else yields, and a hang-up would go unnoticed
         return stream.ending(shape.encode(shape.closing(replies)) + shape.last_line)

@@ -25,10 +25,12 @@ class Encodes(Answering[OpenRequest]):
         self._requests.line_up(job)
         await job.unless_cancelled(job.turn.wait)
         call = await job.prepare(lambda: ENCODINGS[self._route](self._service, data))
+        call.arrival = self.arrival
         try:
             outputs = await job.unless_cancelled(lambda: asyncio.wrap_future(self._service.core.submit(call.texts)))
         except Exception as error:
             raise ApiError.of(error, is_the_requests_fault=False) from error
+        self.entry.prompt_tokens = call.tokens
         self._metrics.texts.inc(len(call.texts))
         self._metrics.prompt_tokens.inc(call.tokens)
         return await job.prepare(lambda: Response(to_json(call.response(outputs)), media_type="application/json"))

@@ -6,11 +6,13 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from edgespec import Stream
 from edgespec.engine.idle_prefill import IdlePrefill
 from edgespec.engine.stream import Multiplexer, Update, announce
+from edgespec.server.apis.shape import Reading
 from edgespec.server.completion import Completion
 from edgespec.server.errors import ApiError
 from edgespec.server.web.metrics import Meter, Metrics
@@ -19,6 +21,7 @@ from edgespec.server.web.open_requests import STOPPING, OpenRequest, OpenRequest
 # Waking the event loop and a client takes a core from the model, for as long as a small model's whole pass. So a
 # stream's chunks are passed on no more often than this, which the eye does not notice.
 DELIVERY_SECONDS = 0.05
+Event = tuple[int, Update | Reading]  # of the choice with that number
 
 
 class Choice(NamedTuple):
@@ -34,7 +37,7 @@ class Job(OpenRequest):
     def __init__(self, jobs: "Jobs") -> None:
         super().__init__(jobs)
         self._jobs, self._arrived = jobs, time.perf_counter()
-        self.events: asyncio.Queue[tuple[int, Update] | ApiError] = asyncio.Queue()  # no longer than its replies
+        self.events: asyncio.Queue[Event | ApiError] = asyncio.Queue()  # no longer than its prompts and replies
         self._streams: dict[int, Stream] = {}  # that are open, by choice
 
     def cancel(self, reason: ApiError) -> None:
@@ -57,24 +60,39 @@ class Job(OpenRequest):
     async def open_choices(self, completion: Completion) -> None:
         """No more than could run at once, so that other requests can get a turn between them."""
         while completion.has_unopened and len(self._streams) < self._jobs.parallel:
-            number, stream = await self.prepare(completion.open_next)
+            is_watched = completion.is_streamed and completion.shape.shows_reading
+            watcher = self._watcher(len(completion.replies)) if is_watched else None
+            number, stream = await self.prepare(partial(completion.open_next, watcher))
             self._streams[number] = stream
             meter = Meter(self._jobs.metrics, self._arrived)
             self._jobs.start(stream, Choice(self, number, meter, completion.is_streamed))
 
-    async def updates(self, completion: Completion) -> AsyncIterator[tuple[int, Update]]:
+    async def updates(self, completion: Completion) -> AsyncIterator[Event]:
         """Until every choice has ended. Raises ApiError if one fails."""
         while self._streams:
             event = await self.events.get()
             if self._failure or isinstance(event, ApiError):
                 raise self._failure or STOPPING
             number, update = event
-            if update.error:
+            if isinstance(update, Update) and update.error:
                 raise ApiError.of(update.error, is_the_requests_fault=False)
             yield event
-            if update.has_ended:
+            if isinstance(update, Update) and update.has_ended:
                 del self._streams[number]
                 await self.open_choices(completion)
+
+    def _watcher(self, number: int) -> Callable[[int, int], None]:
+        """The model's thread calls it before each pass that reads a choice's prompt."""
+        began = 0.0
+
+        def tell(done: int, total: int) -> None:
+            nonlocal began
+            began = began or time.perf_counter()
+            event = number, Reading(done, total, time.perf_counter() - began)
+            with suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self.events.put_nowait, event)
+
+        return tell
 
 
 class Jobs(OpenRequests):
