@@ -51,7 +51,7 @@ export async function* streamChat(request, signal) {
 
 async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  for (let rest = ""; ;) {
     const { done, value } = await reader.read().catch(() => ({ done: true }));
     if (done) return;
     const lines = (rest + value).split("\n");

@@ -18,7 +18,11 @@ export function copyButton(label, textOf) {
 
 /** A page on plain HTTP has no navigator.clipboard, unless its server is on the same machine. */
 async function copy(text) {
-  if (navigator.clipboard) return navigator.clipboard.writeText(text).then(() => true, () => false);
+  if (navigator.clipboard)
+    return navigator.clipboard.writeText(text).then(
+      () => true,
+      () => false,
+    );
   const focused = document.activeElement;
   const field = document.body.appendChild(element("textarea", { class: "unseen", readonly: "" }, text));
   field.select();

@@ -101,7 +101,10 @@ function attach([...given]) {
 function showImages() {
   const images = imagesOf(conversation);
   const remove = (index) => {
-    conversation.keepDraft("images", images.filter((_, at) => at !== index));
+    conversation.keepDraft(
+      "images",
+      images.filter((_, at) => at !== index),
+    );
     showImages();
     focusComposer();
   };

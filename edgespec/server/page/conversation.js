@@ -11,6 +11,8 @@ const NEW = "new"; // what the drafts of a conversation without messages are kep
 /** Not crypto.randomUUID, which a page on plain HTTP lacks. */
 const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
+const byAge = (a, b) => a.created - b.created;
+
 /** Has the event "change", with a conversation's id as its `detail`, whenever one is saved or deleted. */
 export const saved = new EventTarget();
 
@@ -32,27 +34,33 @@ export class Conversation extends EventTarget {
 
   static async begin() {
     const { model = "", settings = {} } = storage.preferences;
-    return new Conversation({ id: newId(), title: "", model, settings, last: null }).load();
+    return new Conversation({ id: newId(), title: "", model, settings, last: null }).#open();
   }
 
   /** Gives null if there is no such conversation. */
   static async open(id) {
     const chat = await storage.get("chats", id);
-    return chat ? new Conversation(chat).load() : null;
+    return chat ? new Conversation(chat).#open() : null;
   }
 
-  /** Takes in what the storage has, to which another tab may have added. */
-  async load() {
-    for (const message of await storage.getAll("messages", storage.within(this.chat.id))) {
-      if (message.id === this.running?.message.id) continue;
-      this.#messages.set(message.id, Object.assign(this.#messages.get(message.id) ?? {}, message));
-    }
-    this.chat.last = this.#newestBelow(this.#messages.has(this.chat.last) ? this.chat.last : null);
-    for (const { name, value } of await storage.getAll("drafts", storage.within(this.#draftsKey))) {
-      this.drafts.set(name, value);
-    }
-    this.notify("change");
+  async #open() {
+    const drafts = await storage.getAll("drafts", storage.within(this.#draftsKey));
+    this.drafts = new Map(drafts.map(({ name, value }) => [name, value]));
+    await this.load();
     return this;
+  }
+
+  /** Takes in the messages that the storage has, to which another tab may have added. */
+  async load() {
+    const stored = (await storage.getAll("messages", storage.within(this.chat.id))).sort(byAge);
+    stored.forEach((message, index) => {
+      // A full disk may have refused its parent. What came before must still be shown.
+      if (message.parent && !this.#messages.has(message.parent)) message.parent = stored[index - 1]?.id ?? null;
+      if (message.id === this.running?.message.id) return;
+      this.#messages.set(message.id, Object.assign(this.#messages.get(message.id) ?? {}, message));
+    });
+    this.chat.last = this.#newestBelow(this.#messages.has(this.chat.last) ? this.chat.last : null);
+    this.notify("change");
   }
 
   get isNew() {
@@ -72,7 +80,9 @@ export class Conversation extends EventTarget {
   }
 
   add(fields, parent = this.chat.last) {
-    const message = { ...fields, chat: this.chat.id, id: newId(), parent, created: Date.now() };
+    // Always the latest, even if the clock has gone back.
+    const created = Math.max(Date.now(), ...[...this.#messages.values()].map((one) => one.created + 1));
+    const message = { ...fields, chat: this.chat.id, id: newId(), parent, created };
     this.#messages.set(message.id, message);
     this.saveMessage(message);
     const title = this.chat.title || message.content.trim().slice(0, TITLE_LENGTH).replace(/\s+/g, " ") || "An image";
@@ -139,11 +149,11 @@ export class Conversation extends EventTarget {
   }
 
   #childrenOf(id) {
-    return [...this.#messages.values()].filter(({ parent }) => parent === id).sort((a, b) => a.created - b.created);
+    return [...this.#messages.values()].filter(({ parent }) => parent === id).sort(byAge);
   }
 
   #newestBelow(id) {
-    for (let child; (child = this.#childrenOf(id).at(-1)); ) id = child.id;
+    for (let child; (child = this.#childrenOf(id).at(-1));) id = child.id;
     return id;
   }
 }

@@ -9,7 +9,7 @@ const OWN = {
   plain: "the model's own, with no guess",
 };
 
-const isGuess = (source) => !Object.hasOwn(OWN, source);
+export const isGuess = (source) => !Object.hasOwn(OWN, source);
 
 function token(source, text) {
   const [kind, title] = isGuess(source) ? ["guess", `guessed by ${source}`] : ["own", `${source}: ${OWN[source]}`];
@@ -60,7 +60,9 @@ export class Legend {
     const sorted = [...this.#counts].sort(([a, ofA], [b, ofB]) => isGuess(b) - isGuess(a) || ofB - ofA);
     const label = (source) => (isGuess(source) ? `guessed by ${source}` : source);
     this.element.replaceChildren(
-      ...sorted.map(([source, count]) => element("li", {}, token(source, `${count.toLocaleString("en")} ${label(source)}`))),
+      ...sorted.map(([source, count]) =>
+        element("li", {}, token(source, `${count.toLocaleString("en")} ${label(source)}`)),
+      ),
     );
   }
 }

@@ -8,7 +8,8 @@ const MAX_MIB = 32; // in base64, that leaves room in a request of 64 MiB
 /** Gives a data URL, or throws an Error whose message is for the user. */
 export async function readImage(file) {
   if (!TYPES.includes(file.type)) throw new Error(`${file.name} is not a PNG, JPEG, WebP, GIF or BMP image.`);
-  if (file.size > MAX_MIB * 2 ** 20) throw new Error(`${file.name} is over the limit of ${MAX_MIB} MiB. Save it smaller.`);
+  if (file.size > MAX_MIB * 2 ** 20)
+    throw new Error(`${file.name} is over the limit of ${MAX_MIB} MiB. Save it smaller.`);
   return new Promise((resolve, reject) => {
     const [reader, image] = [new FileReader(), new Image()];
     reader.onload = () => (image.src = reader.result);

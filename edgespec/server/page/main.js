@@ -15,9 +15,9 @@ const answering = new Map(); // conversations by id. A reply goes on while anoth
 let shown = null;
 
 const actions = {
-  async resend(message, content) {
+  async resend(message, content, images) {
     if (!(await maySend()) || shown.running) return false;
-    answer(shown.add({ role: "user", content, images: message.images }, message.parent).id);
+    answer(shown.add({ role: "user", content, images }, message.parent).id);
     return true;
   },
   async retry(message) {
@@ -100,7 +100,11 @@ otherTabs.addEventListener("message", async ({ data: id }) => {
   refreshList();
   const own = id === shown.chat.id ? shown : answering.get(id);
   if (!own) return;
-  if (await get("chats", id)) return own.load();
+  const stored = await get("chats", id);
+  if (stored) {
+    own.chat.settings = stored.settings;
+    return own.load();
+  }
   own.forget();
   if (own === shown) beginAnew();
 });

@@ -1,7 +1,7 @@
 // Turns Markdown into elements that run nothing and fetch nothing. Whatever Markdown would hide is shown.
 //
-// There are three guards, of which each would do alone: markdown-it writes no raw HTML and no image, DOMPurify lets only
-// some tags through, and the server's Content-Security-Policy forbids the rest.
+// There are three guards, one behind the other: markdown-it writes no raw HTML and no image, DOMPurify lets only some
+// tags through, and the server's Content-Security-Policy forbids the rest.
 
 import { copyButton } from "./clipboard.js";
 import { element } from "./dom.js";
@@ -11,7 +11,9 @@ import MarkdownIt from "./libraries/markdown-it/markdown-it.esm.min.mjs";
 
 const LINKS = /^(https?:\/\/|mailto:)/i;
 const ALLOWED = {
-  ALLOWED_TAGS: "p br hr h3 h4 h5 h6 blockquote ul ol li pre code em strong s a span table thead tbody tr th td".split(" "),
+  ALLOWED_TAGS: "p br hr h3 h4 h5 h6 blockquote ul ol li pre code em strong s a span table thead tbody tr th td".split(
+    " ",
+  ),
   ALLOWED_ATTR: ["href", "class", "value"],
   ADD_URI_SAFE_ATTR: ["value"],
   ALLOW_DATA_ATTR: false,
@@ -38,8 +40,15 @@ parser.block.ruler.before("table", "too_deep", (state, start, end) => {
   return true;
 });
 
+const TEX_FORMS = [
+  /\\\((?:(?!\\\()[^]){1,2000}?\\\)/, // \( ... \)
+  /\\\[(?:(?!\\\[)[^]){1,2000}?\\\]/, // \[ ... \]
+  /\$\$[^$]{1,2000}\$\$/,
+  /\$(?!\s)[^$\n`]{0,200}[^$\s`]\$(?![\w*])/, // $ ... $, but not what lies between two prices
+];
+const TEX = new RegExp(TEX_FORMS.map(({ source }) => source).join("|"), "y");
+
 /** TeX stays as it was written, with its backslashes, stars and underscores. */
-const TEX = /\\\((?:(?!\\\()[^]){1,2000}?\\\)|\\\[(?:(?!\\\[)[^]){1,2000}?\\\]|\$\$[^$]{1,2000}\$\$|\$(?!\s)[^$\n`]{1,200}(?<!\s)\$(?![\w*])/y;
 parser.inline.ruler.before("escape", "tex", (state, isSilent) => {
   TEX.lastIndex = state.pos;
   const [found] = TEX.exec(state.src) ?? [];
@@ -59,7 +68,11 @@ parser.core.ruler.after("block", "further_cells", ({ src, tokens }) => {
     if (token.type !== "tr_close" || !isBody) return;
     const line = (lines ??= src.split("\n"))[row.map[0]].replace(/^[\s>]*\|?/, "").trimEnd();
     const cells = line.replace(/(?<!\\)\|$/, "").split(/(?<!\\)\|/);
-    if (cells.length > columns) tokens[index - 2].content = cells.slice(columns - 1).join("|").trim();
+    if (cells.length > columns)
+      tokens[index - 2].content = cells
+        .slice(columns - 1)
+        .join("|")
+        .trim();
   });
 });
 
@@ -104,9 +117,10 @@ export function render(text) {
   for (const pre of fragment.querySelectorAll("pre")) {
     const button = copyButton("Copy the code", () => button.closest(".code").lastChild.textContent.replace(/\n$/, ""));
     const info = pre.querySelector(":scope > span") ?? element("span");
+    pre.tabIndex = 0; // so that the keyboard can scroll it
     wrap(pre, element("div", { class: "code" }, element("div", { class: "code-head" }, info, button)));
   }
-  for (const table of fragment.querySelectorAll("table")) wrap(table, element("div", { class: "table" }));
+  for (const table of fragment.querySelectorAll("table")) wrap(table, element("div", { class: "table", tabindex: 0 }));
   return fragment;
 }
 

@@ -4,7 +4,7 @@ import { byId, element, iconButton } from "./dom.js";
 
 const shown = new Map(); // by their topics
 
-/** Shows a problem above the composer, in place of any on the same topic. `remedy` is a button's label and its action. */
+/** Shows a problem above the composer, in place of any on its topic. `remedy` has a button's `label` and `action`. */
 export function warn(topic, text, remedy = null) {
   if (shown.get(topic)?.firstChild.textContent === text) return;
   withdraw(topic);

@@ -8,16 +8,23 @@ import { Versions } from "./versions.js";
 export class QuestionView {
   #edit = iconButton("edit", "Edit", () => this.edit());
   #editor = null;
+  #field = null;
 
-  /** `actions` has `resend`, which gets the message and its new text, and `showVersion`. */
+  /** `actions` has `resend`, which gets the message with its new text and images, and `showVersion`. */
   constructor(conversation, message, actions) {
     Object.assign(this, { conversation, message, actions });
     this.versions = new Versions(conversation, message, actions.showVersion);
     this.text = element("p", { class: "bubble verbatim", dir: "auto" }, message.content);
-    this.footer = element("footer", {}, this.versions.element, copyButton("Copy", () => message.content), this.#edit);
-    const images = element("ul", { class: "images" }, ...thumbnails(message.images));
+    this.footer = element(
+      "footer",
+      {},
+      this.versions.element,
+      copyButton("Copy", () => message.content),
+      this.#edit,
+    );
+    this.images = element("ul", { class: "images" }, ...thumbnails(message.images));
     const heading = element("h2", { class: "unseen" }, "You");
-    this.element = element("article", { class: "question" }, heading, images, this.text, this.footer);
+    this.element = element("article", { class: "question" }, heading, this.images, this.text, this.footer);
     if (conversation.drafts.has(message.id)) this.#openEditor();
   }
 
@@ -25,20 +32,27 @@ export class QuestionView {
     const isBusy = Boolean(this.conversation.running);
     this.versions.update();
     this.#edit.disabled = isBusy;
-    this.text.hidden = this.footer.hidden = Boolean(this.#editor);
+    this.images.hidden = this.text.hidden = this.footer.hidden = Boolean(this.#editor);
     if (!this.#editor) return;
     this.#editor.querySelector(".primary").disabled = isBusy;
-    fit(this.#editor.firstChild);
+    fit(this.#field);
   }
 
   edit() {
     if (!this.#editor) this.#openEditor();
     this.update();
-    this.#editor.firstChild.focus();
+    this.#field.focus();
   }
 
   #openEditor() {
     const { conversation, message } = this;
+    const [images, list] = [[...message.images], element("ul", { class: "images" })];
+    const remove = (index) => {
+      images.splice(index, 1);
+      list.replaceChildren(...thumbnails(images, remove));
+      field.focus();
+    };
+    list.append(...thumbnails(images, remove));
     const oninput = () => {
       conversation.keepDraft(message.id, field.value);
       fit(field);
@@ -51,14 +65,16 @@ export class QuestionView {
     };
     const onsubmit = async (event) => {
       event.preventDefault();
-      const isEmpty = !field.value.trim() && !message.images.length;
-      if (!isEmpty && (await this.actions.resend(message, field.value))) conversation.keepDraft(message.id, null);
+      const isEmpty = !field.value.trim() && !images.length;
+      if (!isEmpty && (await this.actions.resend(message, field.value, images)))
+        conversation.keepDraft(message.id, null);
     };
     const field = element("textarea", { rows: 1, dir: "auto", "aria-label": "Edited message", oninput, onkeydown });
     field.value = conversation.drafts.get(message.id) ?? message.content;
     const cancel = element("button", { type: "button", onclick: () => this.#closeEditor() }, "Cancel");
     const buttons = element("div", { class: "buttons" }, cancel, element("button", { class: "primary" }, "Send again"));
-    this.#editor = this.element.appendChild(element("form", { class: "editor", onsubmit }, field, buttons));
+    this.#field = field;
+    this.#editor = this.element.appendChild(element("form", { class: "editor", onsubmit }, list, field, buttons));
   }
 
   #closeEditor() {

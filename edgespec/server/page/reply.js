@@ -3,12 +3,14 @@
 //   model             its name
 //   reasoning         and `reasoningSeconds`, once the answer has begun
 //   tokens            for each, its source and the lengths of what it added: [source, reasoning, content]
+//   guessed           how many of those a drafter guessed
 //   timings           as the server gives them
 //   finish            "stop" or "length", or null if it was cut short
 //   error             why it failed, if it did
 
 import { listRunning, streamChat } from "./api.js";
 import { counted } from "./dom.js";
+import { isGuess } from "./guesses.js";
 import { samplingOf } from "./settings.js";
 
 const POLL_MS = 300;
@@ -17,7 +19,7 @@ const WAITING = { label: "Waiting for the model" };
 
 /** Answers the message whose id is `parent`. */
 export async function reply(conversation, model, parent) {
-  const blank = { role: "assistant", model, content: "", reasoning: "", tokens: [], finish: null };
+  const blank = { role: "assistant", model, content: "", reasoning: "", tokens: [], guessed: 0, finish: null };
   const running = { message: null, controller: new AbortController(), wait: WAITING };
   const message = (running.message = conversation.add(blank, parent));
   conversation.running = running;
@@ -68,7 +70,10 @@ function take(chunk, running) {
   running.hasBegun = true;
   if (chunk.prompt_progress) {
     const { total, cache, processed } = chunk.prompt_progress;
-    running.wait = { label: `Reading ${counted(total - cache, "token")}`, share: (processed - cache) / (total - cache) };
+    running.wait = {
+      label: `Reading ${counted(total - cache, "token")}`,
+      share: (processed - cache) / (total - cache),
+    };
   }
   const [choice] = chunk.choices;
   for (const { source, reasoning_content: reasoning = "", content = "" } of choice?.sources ?? []) {
@@ -78,6 +83,7 @@ function take(chunk, running) {
     message.reasoning += reasoning;
     message.content += content;
     message.tokens.push([source, reasoning.length, content.length]);
+    if (isGuess(source)) message.guessed++;
   }
   message.timings = chunk.timings ?? message.timings;
   message.finish = choice?.finish_reason ?? message.finish;

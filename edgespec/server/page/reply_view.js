@@ -6,7 +6,11 @@ import { Legend, Tokens } from "./guesses.js";
 import { StreamedMarkdown } from "./streamed_markdown.js";
 import { Versions } from "./versions.js";
 
+// The browser's own layout takes longer as a text grows, so a text is shown anew only once it has grown by this share.
+const LEAST_GROWTH = 1 / 1000;
+
 export class ReplyView {
+  #shown = { reasoning: 0, content: 0 }; // characters
   #waitLabel = element("span", { role: "status" });
   #waitBar = element("progress");
   #wait = element("label", { class: "wait" }, this.#waitLabel, this.#waitBar);
@@ -64,11 +68,18 @@ export class ReplyView {
     this.#fold.hidden = !message.reasoning;
     this.#summary.classList.toggle("busy", isThinking);
     setText(this.#summary, isThinking ? "Thinking" : thoughtFor(message.reasoningSeconds));
-    if (this.#fold.open) this.reasoning.update(!isThinking);
-    this.answer.update(!isRunning);
+    if (this.#fold.open) this.#show(this.reasoning, !isThinking);
+    this.#show(this.answer, !isRunning);
     this.legend?.update();
     setText(this.#speed, wait ? "" : speedOf(message));
     this.#speed.title = detailsOf(message.timings);
+  }
+
+  #show(text, isWhole) {
+    const { length } = this.message[text.part];
+    if (!isWhole && length < this.#shown[text.part] * (1 + LEAST_GROWTH)) return;
+    this.#shown[text.part] = length;
+    text.update(isWhole);
   }
 }
 
@@ -82,16 +93,17 @@ const thoughtFor = (seconds) => (seconds >= 1 ? `Thought for ${counted(Math.roun
 /** Empty for a reply that ended as it should, or with an error. */
 export function endingOf({ finish, error, content }) {
   if (error) return "";
-  if (finish === "length") return `Cut off${content ? "" : " before the answer"} by the limit on tokens, or a full context.`;
+  if (finish === "length")
+    return `Cut off${content ? "" : " before the answer"} by the limit on tokens, or a full context.`;
   if (!finish) return "Stopped.";
   return content ? "" : "The model gave no answer.";
 }
 
-function speedOf({ model, timings }) {
+function speedOf({ model, timings, guessed }) {
   if (!timings?.predicted_n) return model;
   const parts = [model, counted(timings.predicted_n, "token")];
   if (timings.predicted_per_second) parts.push(`${timings.predicted_per_second.toFixed(1)} tokens/s`);
-  if (timings.draft_n) parts.push(`${Math.round((100 * Math.min(1, timings.draft_n_accepted / timings.predicted_n)))}% guessed`);
+  if (guessed) parts.push(`${Math.round((100 * guessed) / timings.predicted_n)}% guessed`);
   return parts.map((part) => part.replaceAll(" ", "\u00a0")).join(" · ");
 }
 

@@ -4,7 +4,12 @@ import { ask, byId, element, iconButton } from "./dom.js";
 import { getAll } from "./storage.js";
 
 const DAY_MS = 24 * 60 * 60 * 1000;
-const AGES = [[0, "Today"], [1, "Yesterday"], [7, "This week"], [Infinity, "Earlier"]]; // by days before today
+const AGES = [
+  [0, "Today"],
+  [1, "Yesterday"],
+  [7, "This week"],
+  [Infinity, "Earlier"],
+]; // by days before today
 
 const [list, opener] = ["chats", "open-sidebar"].map(byId);
 let listed = ""; // what the list was last made from
@@ -14,7 +19,12 @@ export async function listConversations(shownId, onDelete) {
   const chats = (await getAll("chats")).sort((a, b) => b.updated - a.updated);
   const midnight = new Date().setHours(0, 0, 0, 0);
   const ageOf = ({ updated }) => AGES.find(([days]) => updated >= midnight - days * DAY_MS)[1];
-  const rows = chats.map((chat) => ({ id: chat.id, title: chat.title, age: ageOf(chat), isShown: chat.id === shownId }));
+  const rows = chats.map((chat) => ({
+    id: chat.id,
+    title: chat.title,
+    age: ageOf(chat),
+    isShown: chat.id === shownId,
+  }));
   if (listed === (listed = JSON.stringify(rows))) return; // and it keeps its focus
   const items = rows.flatMap(({ id, title, age, isShown }, index) => {
     const link = element("a", { href: `#${id}`, title, dir: "auto", onclick: () => setDrawer(false) }, title);

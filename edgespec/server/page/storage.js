@@ -33,7 +33,10 @@ async function transact(name, mode, work) {
     });
   } catch (error) {
     const remedy = "Allow this site to store data, or delete some conversations.";
-    warn("storage", `The browser could not keep this conversation (${error?.name}), so a reload may lose it. ${remedy}`);
+    warn(
+      "storage",
+      `The browser could not keep this conversation (${error?.name}), so a reload may lose it. ${remedy}`,
+    );
   }
 }
 

@@ -1,13 +1,15 @@
 // Shows Markdown that grows, in time that is linear in its length.
 //
 // Finished blocks are rendered once. The rest is rendered again at each update, while it is short. A long rest, such as
-// one big block of code, is rendered only when it has grown by a share of itself, and gets plain text in between.
+// one big block of code, is rendered when it has grown by a share of itself, or when the page has been idle for far
+// longer than that takes. In between, it gets plain text.
 
 import { element } from "./dom.js";
 import { finishedLength, render } from "./markdown.js";
 
 const SHORT = 3000; // characters
 const GROWTH = 1 / 16;
+const IDLE = 10; // times what the last rendering took
 
 /** Of a message's `part`, which is "reasoning" or "content". */
 export class StreamedMarkdown {
@@ -16,6 +18,7 @@ export class StreamedMarkdown {
   #lastFinished = null; // the last node of those
   #rendered = 0; // characters that were shown as Markdown
   #shown = 0;
+  #idleAt = 0; // by performance.now()
 
   constructor(message, part) {
     this.message = message;
@@ -26,12 +29,14 @@ export class StreamedMarkdown {
     const text = this.message[this.part];
     if (text.length === (isWhole ? this.#rendered : this.#shown)) return;
     const rest = this.#rendered - this.#finished;
-    if (isWhole || rest < SHORT || text.length - this.#rendered > rest * GROWTH) this.#render(text);
+    const hasGrown = text.length - this.#rendered > rest * GROWTH;
+    if (isWhole || rest < SHORT || hasGrown || performance.now() > this.#idleAt) this.#render(text);
     else this.#end().append(text.slice(this.#shown));
     this.#shown = text.length;
   }
 
   #render(text) {
+    const began = performance.now();
     const rest = text.slice(this.#finished);
     const length = finishedLength(rest);
     const finished = length ? [...render(rest.slice(0, length)).children] : [];
@@ -40,6 +45,7 @@ export class StreamedMarkdown {
     this.#lastFinished = nodes[finished.length - 1] ?? this.#lastFinished;
     this.#finished += length;
     this.#rendered = text.length;
+    this.#idleAt = performance.now() + IDLE * (performance.now() - began);
   }
 
   /** The innermost block at the end of the text. */

@@ -28,7 +28,10 @@ export function editLast() {
 }
 
 export function focusVersionsOf(message) {
-  views.find((view) => view.message === message).versions.element.querySelector("button:enabled").focus();
+  views
+    .find((view) => view.message === message)
+    .versions.element.querySelector("button:enabled")
+    .focus();
 }
 
 export function follow() {
