@@ -3,7 +3,6 @@
 import dataclasses
 import ipaddress
 import logging
-import os
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -149,8 +148,6 @@ def for_all_models(
     from edgespec.store import model_settings
 
     tables = model_settings.read()  # a mistake is told at once
-    if loading.cache_dir is not None:
-        loading = dataclasses.replace(loading, cache_dir=os.path.abspath(loading.cache_dir))
     for_all = launch.Flags(
         loading,
         flags["draft"],

@@ -189,7 +189,7 @@ def test_a_killed_model_fails_only_its_own_requests_each_in_its_apis_form(server
     last = [json.loads(end[-1].removeprefix("data: ")) for end in ends]
     assert "was killed" in last[0]["error"]["message"] and "was killed" in last[3]["error"]
     assert ends[1][0] == ends[2][0] == "event: error" and last[1]["error"]["type"] == "api_error"
-    check_error(whole.result(), 502, "a.gguf stopped")
+    check_error(whole.result(), 500, "a.gguf stopped")
     assert chat(server, "a.gguf").is_success
 
 

@@ -13,7 +13,7 @@ from edgespec.store import model_settings
 GOOD = '''version = 1
 
 # Mine.
-[café]
+["café"]
 model = "~/my models/é.gguf"
 alias = "chat"
 context = 128

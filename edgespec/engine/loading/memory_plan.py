@@ -191,8 +191,9 @@ class MemoryPlanner:
         placement, here, _ = self._offload(self._target, placement, self._loading.gpu_layers, self._shared, 1.0)
         if self._remote and not placement.offloaded_layers:
             raise EdgespecError(
-                f"The workers of `Loading.rpc` have {in_words(sum(map(self._free, self._remote)))} to spare, which holds no "
-                f"layer of {self._target.path.name}. Free some memory there, or say how many with `Loading.gpu_layers`."
+                f"The workers of `Loading.rpc` have {in_words(sum(map(self._free, self._remote)))} to spare, which "
+                f"holds no layer of {self._target.path.name}. Free some memory there, or say how many with "
+                "`Loading.gpu_layers`."
             )
         return Plan(placement, None, here + self._reserve)
 
@@ -246,7 +247,8 @@ class MemoryPlanner:
         if (count := min(wanted := checkpoints.count_for(1), spare // size)) < wanted:
             notify(
                 f"Memory is short, so the prefix cache keeps {count} checkpoints of the recurrent state instead of "
-                f"{wanted}, and later turns may read more again. A lower `Loading.context_size` would leave more for them."
+                f"{wanted}, and later turns may read more again. A lower `Loading.context_size` would leave more "
+                "for them."
             )
         return replace(plan, state_size=size).with_checkpoints(count)
 

@@ -138,7 +138,3 @@ def main() -> None:
     except MemoryError:
         link.fail("Memory ran out. Lower its context, or use a smaller model.")
     os._exit(0)  # the link's thread has stdin, which Python would wait for
-
-
-if __name__ == "__main__":
-    main()

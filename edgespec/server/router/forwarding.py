@@ -126,4 +126,4 @@ async def cause_of_silence(process: ModelProcess) -> ApiError:
             await asyncio.wait_for(process.until(lambda: False), LAST_WORDS)
     except ApiError as failure:
         return failure
-    return ApiError(502, f"The connection to {process.name} broke. Send the request again.", code="crashed")
+    return ApiError(500, f"The connection to {process.name} broke. Send the request again.", code="crashed")

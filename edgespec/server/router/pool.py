@@ -123,7 +123,7 @@ class Pool(Directory):
                 await process.until(lambda: process.port)
             await self._stay(process)
         except ApiError as error:
-            if error.status in (500, 502):
+            if error.status == 500:
                 self._notify(error.message)
         finally:
             process.end(STOPPING)

@@ -15,13 +15,14 @@ from typing import Any
 
 import psutil
 
-import edgespec
 from edgespec.server.errors import ApiError
 from edgespec.server.log_entry import Entry
 from edgespec.server.offered import Offered, Running
 from edgespec.server.router.launch import GO, STOP, Launch
 
 STOP_SECONDS = 60.0  # that it has to write its cached prefixes, before it is killed
+# Python would import from the current folder too, and a folder of models may hold code.
+START = "import sys; sys.path[:] = filter(None, sys.path); from edgespec.server.router import child; child.main()"
 A_DAY = 86_400
 LONGEST_REPORT = 1 << 20
 
@@ -97,9 +98,9 @@ class ModelProcess:
         """Until the process has ended."""
         self._process = process = await asyncio.create_subprocess_exec(
             sys.executable,
-            "-m",
-            "edgespec.server.router.child",
-            cwd=Path(edgespec.__file__).parents[1],  # Python imports from there, and a user's folder may hold code
+            "-c",
+            START,
+            self.name,  # for whoever lists the processes
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             limit=LONGEST_REPORT,
@@ -121,7 +122,7 @@ class ModelProcess:
         if not self.port:
             self.end(ApiError(500, f"{self.name} did not load: {cause}.", "model", "model_failed"))
         elif process.returncode:
-            self.end(ApiError(502, f"{self.name} stopped: {cause}. The next request loads it again.", code="crashed"))
+            self.end(ApiError(500, f"{self.name} stopped: {cause}. The next request loads it again.", code="crashed"))
 
     def go(self) -> None:
         self._progress = 0.01

@@ -101,7 +101,7 @@ class Routes:
 
         self.add("GET", "/health", health)
         self.add("GET", "/metrics", self.metrics)
-        for route in (*listing.routes_for(self._models), *ollama.routes_for(self._models, access)):
+        for route in (*listing.routes_for(self._models), *ollama.routes_for(self._models, access, self._requests)):
             self.add(*route)
         for method, path, endpoint in page.routes():
             app.add_route(path, endpoint, [method])
