@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 import threading
+from contextlib import ExitStack
 from datetime import datetime, timezone
 
+import httpx
 import numpy as np
 import ollama
 import psutil
@@ -201,3 +203,13 @@ def test_beyond_loopback_a_pull_needs_the_key(server, tiny, key):
         if key:
             exposed.http.headers["Authorization"] = f"Bearer {key}"
             assert pull(exposed, "hf.co/maker/two", stream=False).json() == {"status": "success"}
+
+
+def test_a_server_that_stops_ends_its_pulls(server, tiny):
+    server.hub.repositories["maker/late"], server.hub.stalls = {"late-Q8_0.gguf": bytes(9999)}, "late-Q8_0.gguf"
+    with Scripted(tiny()) as engine, httpx.Client(timeout=120, **DIRECT) as client, ExitStack() as reading:
+        with serving_in_process(engine) as own:
+            asked = client.stream("POST", f"{own.url}/api/pull", json={"model": "hf.co/maker/late"})
+            lines = reading.enter_context(asked).iter_lines()
+            assert any("Downloading" in line for line in lines)
+        assert json.loads(list(lines)[-1]) == {"error": "The server is stopping."}

@@ -2,7 +2,6 @@
 
 import json
 import time
-from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
@@ -66,8 +65,8 @@ class LinesShape(Shape):
     def encode(events: Sequence[Json]) -> bytes:
         return "".join(f"{json.dumps(event)}\n" for event in events).encode()
 
-    @abstractmethod
-    def _said(self, content: str, thinking: str, calls: list[Json]) -> Json: ...
+    def _said(self, content: str, thinking: str, calls: list[Json]) -> Json:
+        raise NotImplementedError
 
     def _line(self, sources: Sequence[Reply | Chunk], calls: list[Json], logprobs: Sequence[Logprob]) -> Json:
         content, thinking = "".join(one.content for one in sources), "".join(one.reasoning_content for one in sources)

@@ -8,13 +8,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from edgespec.errors import EdgespecError
-from edgespec.server.apis.fields import Fields, parse
+from edgespec.server.apis.fields import parse
 from edgespec.server.errors import ApiError
 from edgespec.server.offered import Models
 from edgespec.server.ollama import descriptions
+from edgespec.server.ollama.named import Named
 from edgespec.server.web.endpoints import Route
 from edgespec.server.web.guards import Access, read_body
-from edgespec.server.web.pulling import Pulls
+from edgespec.server.web.open_requests import OpenRequests
+from edgespec.server.web.pulling import Pulling, Pulls
 
 VERSION = "0.24.0"  # of the Ollama whose API this follows. Apps choose their features by it
 SETTINGS = "Give a model another name or settings of its own in models.toml, or put a GGUF file in the store."
@@ -34,31 +36,11 @@ NOT_OFFERED = {
 }
 
 
-class Named(Fields):
-    model: str | None = None
-    name: str | None = None  # as older clients have it
-    verbose: bool | None = None
-    stream: bool | None = None
-
-    def takes(self, name: str, value: object) -> bool:
-        return True  # no other key bears on which model is meant
-
-    @property
-    def meant(self) -> str:
-        if not (name := self.model or self.name):
-            raise ApiError(400, "model is required. Give a name from /api/tags.", "model")
-        return name
-
-
-async def named(request: Request) -> Named:
-    return await run_in_threadpool(parse, Named, await read_body(request, lambda _: None))
-
-
 async def refuse(action: str, remedy: str, _: Request) -> Response:
     raise ApiError(501, f"This server does not {action}. {remedy}")
 
 
-def routes_for(models: Models, access: Access) -> Iterator[Route]:
+def routes_for(models: Models, access: Access, requests: OpenRequests) -> Iterator[Route]:
     pulls = Pulls(models, access)
 
     async def version(_: Request) -> Response:
@@ -71,7 +53,8 @@ def routes_for(models: Models, access: Access) -> Iterator[Route]:
         return JSONResponse(await run_in_threadpool(descriptions.loaded, models.running()))
 
     async def show(request: Request) -> Response:
-        body, running = await named(request), models.running()
+        body = await run_in_threadpool(parse, Named, await read_body(request, lambda _: None))
+        running = models.running()
         try:
             return await run_in_threadpool(
                 lambda: JSONResponse(descriptions.shown(models.find(body.meant), running, bool(body.verbose)))
@@ -79,9 +62,8 @@ def routes_for(models: Models, access: Access) -> Iterator[Route]:
         except EdgespecError as error:
             raise ApiError.of(error, is_the_requests_fault=False) from error
 
-    async def pull(request: Request) -> Response:
-        body = await named(request)
-        return pulls.response(body.meant, body.stream is not False)
+    async def pull(_: Request) -> Response:
+        return Pulling(pulls, requests)
 
     yield Route("GET", "/api/version", version)
     yield Route("GET", "/api/tags", tags)

@@ -5,24 +5,24 @@ import json
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from starlette.concurrency import run_in_threadpool
-from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Send
 
 import edgespec
 from edgespec.errors import EdgespecError
+from edgespec.server.apis.fields import parse
 from edgespec.server.apis.shape import Json
 from edgespec.server.errors import ApiError
-from edgespec.server.log_entry import HUNG_UP
 from edgespec.server.offered import LONGEST_NAME, Models
 from edgespec.server.ollama.descriptions import tagged
+from edgespec.server.ollama.named import Named
 from edgespec.server.ollama.shapes import LinesShape
-from edgespec.server.web.answering import EventStream, meanwhile
-from edgespec.server.web.guards import Access, response_to
-from edgespec.server.web.request_log import entry_of
+from edgespec.server.web.answering import Answering, EventStream
+from edgespec.server.web.guards import Access
+from edgespec.server.web.open_requests import OpenRequest, OpenRequests
 from edgespec.store import catalog, names
 
 MOST_AT_ONCE = 4
@@ -35,10 +35,7 @@ class Pulls:
     def __init__(self, models: Models, access: Access) -> None:
         self._models, self._access, self._places = models, access, asyncio.Semaphore(MOST_AT_ONCE)
 
-    def response(self, name: str, is_streamed: bool) -> Response:
-        return Pulling(partial(self._pull, name), is_streamed)
-
-    async def _pull(self, name: str, tell: Tell) -> None:
+    async def pull(self, name: str, tell: Tell) -> None:
         """Apps pull their model at every start, so one that the server has is a success at once."""
         if await run_in_threadpool(self._is_offered, name):
             return
@@ -96,35 +93,25 @@ async def pull_process(name: str) -> AsyncIterator[asyncio.StreamReader]:
             await process.wait()
 
 
-class Pulling(Response):
-    def __init__(self, pull: Callable[[Tell], Awaitable[None]], is_streamed: bool) -> None:
-        super().__init__()
-        self._pull, self._is_streamed = pull, is_streamed
+class Pulling(Answering[OpenRequest]):
+    def __init__(self, pulls: Pulls, requests: OpenRequests) -> None:
+        super().__init__(requests, OpenRequest(requests), "/api/pull")
+        self._pulls = pulls
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream, entry = EventStream(send, LinesShape), entry_of(scope)
+    async def _answer(self, job: OpenRequest, data: bytes, send: Send) -> ASGIApp:
+        body, stream = await job.prepare(lambda: parse(Named, data)), EventStream(send, LinesShape)
 
         async def tell(line: Json) -> None:
-            if self._is_streamed:
+            if body.stream is not False:
                 await stream.write(LinesShape.encode([line]))
 
-        async def pull() -> None:
-            await self._pull(tell)
-            await tell(SUCCESS)
-
-        async def watch(pulling: "asyncio.Task[None]") -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            pulling.cancel()
-
-        with meanwhile(pull()) as pulling, meanwhile(watch(pulling)):
-            await asyncio.wait([pulling])
-        if pulling.cancelled():
-            entry.failure = HUNG_UP
-            return
-        rest = stream.ending(b"") if stream.has_begun else JSONResponse(SUCCESS)
-        if cause := pulling.exception():
-            entry.failure = (error := ApiError.of(cause)).status
-            last = LinesShape.encode([error.ollama_body()])
-            rest = stream.ending(last) if stream.has_begun else response_to(error, scope["path"])
-        await rest(scope, receive, send)
+        try:
+            await job.unless_cancelled(lambda: self._pulls.pull(body.meant, tell))
+        except Exception as error:
+            if not stream.has_begun:
+                raise
+            failure = ApiError.of(error)
+            self.entry.failure = self.entry.failure or failure.status
+            return stream.ending(LinesShape.encode([failure.ollama_body()]))
+        await tell(SUCCESS)
+        return stream.ending(b"") if stream.has_begun else JSONResponse(SUCCESS)
