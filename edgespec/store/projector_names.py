@@ -1,5 +1,6 @@
 """Which projectors go with a model, as far as the files' names tell. As in llama.cpp, theirs have `mmproj` in them."""
 
+import functools
 import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
@@ -22,6 +23,7 @@ def type_of(file: str) -> str:
     return quantisation_of(as_published(file))
 
 
+@functools.lru_cache(4096)
 def bare(name: str) -> str:
     """The letters and digits that tell one model from another, in a file's name or a header's. There may be none."""
     name = without_part(as_published(PurePosixPath(name).name)).lower().removesuffix(".gguf")
@@ -34,19 +36,23 @@ def rank_of_type(model: str, projector: str) -> int:
     return (*order, kind := type_of(projector)).index(kind)
 
 
+@functools.lru_cache(16)  # a listing asks about one folder for each of its models
+def sorted_out(files: tuple[str, ...]) -> tuple[list[str], set[str]]:
+    """The projectors, and the bare names of the models."""
+    whole = [file for file in files if file.lower().endswith(".gguf") and parts_of(file)[0] == file]
+    return list(filter(is_projector, whole)), {bare(file) for file in whole if is_model(file)}
+
+
 def projectors_for(model: str, files: Collection[str]) -> list[str]:
     """Those of `files` in the model's folder or above it, best first. One that bears another model's name is left out.
 
     The model's own name counts most, then the nearest folder, and then the type.
     """
     folders, own = PurePosixPath(model).parents, bare(model)
-    whole = [file for file in files if file.lower().endswith(".gguf") and parts_of(file)[0] == file]
-    found = [file for file in whole if is_projector(file) and PurePosixPath(file).parent in folders]
-    if not found:
-        return []
-    others = {bare(file) for file in whole if is_model(file)} - {own, ""}
+    projectors, models = sorted_out(tuple(files))
+    found = [file for file in projectors if PurePosixPath(file).parent in folders]
 
     def rank(file: str) -> tuple[object, ...]:
         return bare(file) != own, folders.index(PurePosixPath(file).parent), rank_of_type(model, file), file
 
-    return sorted((file for file in found if bare(file) not in others), key=rank)
+    return sorted((file for file in found if bare(file) in (own, "") or bare(file) not in models), key=rank)
