@@ -1,5 +1,6 @@
 """Reads models.toml, in which a person gives models other names and settings of their own. See docs/all-models.md."""
 
+import bisect
 import difflib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -157,11 +158,13 @@ def if_a_file(name: str | None, locate: Callable[[str], str]) -> str | None:
 
 def line_of(text: str, keys: Sequence[str]) -> int:
     """TOML's parsers keep no places. So this finds the shortest start of the text that has the key."""
-    lines, whole = text.splitlines(keepends=True), 0
-    for count in range(1, len(lines) + 1):
-        with suppress(tomli.TOMLDecodeError):
-            found = tomli.loads("".join(lines[:count]))
-            if keys[0] in found and all(key in found[keys[0]] for key in keys[1:]):
-                break
-            whole = count
-    return whole + 1
+    lines = [f"{line}\n" for line in text.split("\n")]
+
+    def has_begun(line: int) -> bool:
+        for count in range(line, len(lines)):  # a value may go on for several lines
+            with suppress(tomli.TOMLDecodeError):
+                found = tomli.loads("".join(lines[:count]))
+                return keys[0] in found and all(key in found[keys[0]] for key in keys[1:])
+        return True
+
+    return bisect.bisect_left(range(len(lines)), True, key=has_begun)

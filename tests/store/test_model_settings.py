@@ -1,6 +1,7 @@
 """models.toml: its settings, and its mistakes."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 from tiny_models import write_model
@@ -68,6 +69,7 @@ def test_a_table_serves_every_spelling_of_its_model(write, home):
         ("context = 9", 15, "overwrite"),
         ("\n[other]\ncontext = -5", 17, "`context`"),
         ("\n[other]\nalias = [\n  'x',\n  'CHAT',\n]", 17, "CHAT already names"),
+        ("# \u2028\ntop_p = 7", 16, "top_p"),
         ("\n[qwen3:4b]", 16, "in quotes"),
         ("\n[llama3.2]\nseed = 1", 16, '"llama3.2"'),
     ],
@@ -93,6 +95,14 @@ def test_a_file_that_cannot_be_read_says_why(write, text, encoding, words):
     write(text, encoding)
     with pytest.raises(EdgespecError, match=words):
         model_settings.read()
+
+
+def test_a_mistake_in_a_long_file_is_found_with_few_readings(write, monkeypatch):
+    write(GOOD + "# A remark.\n" * 500 + "top_p = 7")
+    monkeypatch.setattr(model_settings.tomli, "loads", loads := Mock(wraps=model_settings.tomli.loads))
+    with pytest.raises(EdgespecError, match="line 515:"):
+        model_settings.read()
+    assert loads.call_count < 20
 
 
 def test_keep_alive_is_read_as_ollama_reads_it():
