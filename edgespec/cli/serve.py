@@ -97,7 +97,7 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
             "The server needs its extra. Install it: pip install fastapi uvicorn llguidance prometheus-client"
         ) from error
 
-    listening.allow_connections(flags["max_queue"] * (1 if flags["model"] else 2))
+    listening.allow_connections(flags["max_queue"] * (2 if flags["model"] is None else 1))
     with listening.listen(flags["host"], flags["port"]) as socket, ExitStack() as model:
         address, port = socket.getsockname()[:2]
         exposed = not ipaddress.ip_address(address).is_loopback
@@ -106,7 +106,7 @@ def serve(**flags: Any) -> None:  # noqa: ANN401 - click passes the flags by nam
         origins = tuple(origin.rstrip("/") for origin in flags["origins"])
         access = guards.Access(flags["api_key"], (flags["host"], *flags["hosts"]), origins, exposed)
         log = (lambda _: None) if flags["no_log"] else model.enter_context(request_lines.writer())
-        if not flags["model"]:
+        if flags["model"] is None:
             served, what = for_all_models(flags, loading, settings, access, log)
         else:
             spec = opening.find_spec(flags["model"], flags["draft"], loading, settings.speculation)
@@ -135,9 +135,9 @@ def check_flags(flags: Mapping[str, Any]) -> None:
     given = options.given_flags() - ({"draft"} if flags["draft"] in ("auto", "none") else set())
     for option in click.get_current_context().command.params:
         flag = max(option.opts, key=len)
-        if option.name in given and option.name in FOR_ALL_MODELS and flags["model"]:
+        if option.name in given and option.name in FOR_ALL_MODELS and flags["model"] is not None:
             raise SettingsError(f"{flag} is for a server of all models. Leave it out, or leave out MODEL.")
-        if option.name in given and option.name in FOR_ONE_MODEL and not flags["model"]:
+        if option.name in given and option.name in FOR_ONE_MODEL and flags["model"] is None:
             raise SettingsError(f"{flag} is for one model. Name that model, or give it settings in models.toml.")
 
 
