@@ -21,6 +21,7 @@ MAX_IMAGE_TOKENS = 1 << 16
 MAX_THREADS = 512  # ggml's limit
 MAX_WORKERS = 16  # ggml's limit
 MAX_LOGPROBS = 20
+DEFAULT_CONTEXT = 4096  # it grows if memory allows
 MAX_CONTEXT = 1 << 24
 MAX_PARALLEL = 32
 MAX_BREAKERS, LONGEST_BREAKER = 64, 40

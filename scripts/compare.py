@@ -23,7 +23,6 @@ from edgespec.chat.messages import as_json
 from edgespec.chat.template import Rendered
 from edgespec.cli import bench_report, bench_runs, files, terminal
 from edgespec.drafters.registry import WITHOUT_DRAFT
-from edgespec.engine.loading.memory_plan import DEFAULT_CONTEXT
 from edgespec.engine.loading.spec import ModelSpec
 from edgespec.evaluation.bench import Prompt, Runner, alternate, speed
 from edgespec.llama.files.header import Header
@@ -32,7 +31,7 @@ from edgespec.llama.tokens.vocabulary_match import is_shared
 from edgespec.machine import cpu
 from edgespec.message import Message
 from edgespec.replies import Reply, Stats
-from edgespec.settings import KERNELS, Loading, Sampling, Speculation
+from edgespec.settings import DEFAULT_CONTEXT, KERNELS, Loading, Sampling, Speculation
 from edgespec.store.draft_kinds import method_of
 from scripts import head_guesses
 from scripts.check.speculation import SAMPLINGS

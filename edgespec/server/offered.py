@@ -17,7 +17,7 @@ from edgespec.errors import EdgespecError
 from edgespec.llama.files.header import Header
 from edgespec.server.errors import ApiError
 from edgespec.server.log_entry import Entry
-from edgespec.store import local, model_settings
+from edgespec.store import local, model_settings, ollama, projectors
 from edgespec.store.header_cache import HeaderCache
 from edgespec.store.local import LocalModel
 from edgespec.store.model_settings import ModelSettings
@@ -34,6 +34,7 @@ class Offered:
     name: str
     path: Path
     settings: ModelSettings  # whose own name all aliases have in common
+    companions: object = None  # its projector and its Modelfile, once `Directory.find` has looked them up
 
 
 @dataclass(frozen=True)
@@ -114,14 +115,14 @@ class Directory:
         self._listed = -math.inf
 
     def offered(self) -> list[Offered]:
-        return list(self._list(local.models()))
+        return list(self._by_name(local.models()).values())
 
     def find(self, name: str, exactly: bool = False) -> Offered:
         with self._lock:
             if time.monotonic() > self._listed + FRESH_SECONDS:
                 self._found, self._listed = {}, time.monotonic()
             if name not in self._found:
-                self._found[name] = self._look_up(name)
+                self._found[name] = with_companions(self._look_up(name))
             return self._found[name]
 
     def trained_context(self, offered: Offered) -> int:
@@ -131,19 +132,26 @@ class Directory:
         return 0
 
     def _look_up(self, name: str) -> Offered:
-        offered = list(self._list(models := local.models()))
-        by_name = {model_settings.plain(one.name): one for one in reversed(offered)}
-        if found := by_name.get(model_settings.plain(name)):
+        offered = self._by_name(models := local.models())
+        loosely = {model_settings.plain(one.name): one for one in reversed(offered.values())}
+        if found := offered.get(name) or loosely.get(model_settings.plain(name)):
             return found
         model = model_settings.stored(name, models) if len(name) <= LONGEST_NAME and name.isprintable() else None
-        if model and (found := by_name.get(model_settings.plain(model.name))):
+        if model and (found := loosely.get(model_settings.plain(model.name))):
             return found
-        name, known = name[:LONGEST_NAME], [one.name for one in offered]
+        name, known = name[:LONGEST_NAME], list(offered)
         near = [one for one in known if one.lower().startswith(f"{name.lower().partition(':')[0]}:")]
         near = list(dict.fromkeys([*near, *difflib.get_close_matches(name, known, 3, 0.5)]))[:5]
         guess = f" Did you mean {' or '.join(near)}?" * bool(near)
         remedy = "`edgespec list` shows the models, and `edgespec pull` fetches another."
         raise ApiError(404, f"model '{name}' not found.{guess} {remedy}", "model", "model_not_found")
+
+    def _by_name(self, models: list[LocalModel]) -> dict[str, Offered]:
+        """Several stores may have one name. The first counts."""
+        offered: dict[str, Offered] = {}
+        for one in self._list(models):
+            offered.setdefault(one.name, one)
+        return offered
 
     def _list(self, models: list[LocalModel]) -> Iterator[Offered]:
         try:
@@ -165,3 +173,10 @@ class Directory:
                     if (outline := outlines.of(model.path)) and (outline.is_head or not outline.purpose):
                         continue
                 yield Offered(model.name, model.path, own.get(model) or ModelSettings(model.name))
+
+
+def with_companions(offered: Offered) -> Offered:
+    name, path = offered.settings.runs, offered.path
+    with suppress(EdgespecError):  # loading it says what is wrong
+        return replace(offered, companions=(projectors.find(path, name), ollama.modelfile_of(name, path)))
+    return offered

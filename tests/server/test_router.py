@@ -40,7 +40,7 @@ def store(tmp_path_factory):
     (models := (home := tmp_path_factory.mktemp("Zoë's store")) / "models").mkdir()
     for seed, name in enumerate("abc"):
         write_model(models / f"{name}.gguf", seed=seed, context=32_768)
-    write_embedder(models / "vectors.gguf")
+    write_embedder(models / "vectors.gguf", settings={"embedding.max_length": 64})
     write_eagle(models / "head.gguf")
     (models / "broken.gguf").write_bytes((models / "a.gguf").read_bytes()[:-5000])
     (home / "models.toml").write_text(SETTINGS)
@@ -145,6 +145,18 @@ def test_a_larger_num_ctx_or_a_changed_setting_loads_it_again(server, store):
         (store / "models.toml").write_text(SETTINGS)
 
 
+def test_num_ctx_shortens_no_other_requests_context_and_loads_an_embedding_model_once(server):
+    unload_all(server)
+    assert chat(server, "bee", options={"num_ctx": 64}).is_success and running(server)["b.gguf"]["context_size"] == 64
+    assert chat(server, "bee").is_success and running(server)["b.gguf"]["context_size"] == 512
+    unload_all(server)
+    body, processes = {"model": "vectors.gguf", "input": "a", "options": {"num_ctx": 4096}}, set()
+    for _ in range(2):
+        assert server.http.post("/api/embed", json=body).is_success
+        processes |= set(psutil.Process(server.pid).children())
+    assert len(processes) == 1 and running(server)["vectors.gguf"]["context_size"] == 512
+
+
 def test_a_stored_response_outlasts_its_model_and_serves_another(server):
     first = server.client.responses.create(model="a.gguf", input="Remember this.")
     unload_all(server)
@@ -237,7 +249,12 @@ def test_no_model_outlives_the_router(store, ending):
 
 @pytest.mark.parametrize(
     ("flags", "word"),
-    [(["--alias", "x"], "--alias"), (["--draft", "a.gguf"], "--draft"), (["a.gguf", "--memory", "9"], "--memory")],
+    [
+        (["--alias", "x"], "--alias"),
+        (["--draft", "a.gguf"], "--draft"),
+        (["a.gguf", "--memory", "9"], "--memory"),
+        (["", "--memory", "9"], "--memory"),
+    ],
 )
 def test_a_flag_for_the_other_kind_of_server_is_refused(cli, flags, word):
     check_refusal(cli("serve", "--port", 0, *flags), 2, word)

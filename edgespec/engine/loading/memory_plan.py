@@ -29,10 +29,9 @@ from edgespec.llama.placement import Footprint, Placement, footprint, state_byte
 from edgespec.machine import cpu
 from edgespec.machine.memory import in_words
 from edgespec.model import CacheTraits
-from edgespec.settings import MAX_CONTEXT, Loading
+from edgespec.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Loading
 from edgespec.store import draft_kinds
 
-DEFAULT_CONTEXT = 4096
 # Of the memory that is left, the share that the context may grow into. It is less for a KV cache that is taken at once.
 GROWTH_SHARE, EAGER_GROWTH_SHARE = 0.5, 0.1
 DRAFT_BYTES, DRAFT_SHARE = 500_000_000, 0.25  # and of the target's size: what is kept for a draft before that

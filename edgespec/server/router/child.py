@@ -17,6 +17,7 @@ import psutil
 from edgespec import Loading
 from edgespec.engine.core import EngineCore
 from edgespec.engine.embedding.core import EmbeddingCore
+from edgespec.engine.embedding.loading import limit_of, with_own_settings
 from edgespec.engine.loading.room import Room
 from edgespec.engine.loading.spec import ModelSpec
 from edgespec.errors import EdgespecError
@@ -27,6 +28,7 @@ from edgespec.server.log_entry import Entry
 from edgespec.server.router.launch import GO, Launch, ResponsesManager
 from edgespec.server.service import EmbeddingService, Service
 from edgespec.server.web import app, guards, listening
+from edgespec.settings import DEFAULT_CONTEXT
 from edgespec.store.model_files import read_header
 
 SHARE = 1 / 3  # so that three small models fit beside each other, with long contexts
@@ -42,6 +44,7 @@ class Link(Room):
         os.dup2(2, 1)  # whatever else is printed must not pass for a report
         self.launch: Launch = pickle.load(commands)
         self.stop: Callable[[], None] = lambda: os._exit(0)
+        self.usual_context = 0  # that it would have at least, had no request asked for another
         self._may_load, self._percent = threading.Event(), 0
         threading.Thread(target=self._obey, args=(commands,), name="link", daemon=True).start()
 
@@ -84,9 +87,13 @@ def open_generating(link: Link, resources: ExitStack) -> Service:
     """What models.toml says of this model comes before the flags, which are for all."""
     launch, flags, own = link.launch, link.launch.flags, link.launch.offered.settings
     loading = replace(flags.loading, **own.loading)
-    loading = replace(loading, context_size=launch.context_size or loading.context_size)
     draft, path = own.draft or flags.draft, launch.offered.path
     spec = ModelSpec.of(own, path, draft, loading, link.progress, flags.speculation)
+    if launch.context_size:
+        with closing(read_header(path)) as file:
+            usual, trained = spec.loading.context_size, file.trained_context or DEFAULT_CONTEXT
+        link.usual_context = min(trained, DEFAULT_CONTEXT) if usual is None else usual or trained
+        spec = spec.with_loading(context_size=launch.context_size)
     if spec.defaults.left_out:
         link.notify(f"These of its settings are not supported: {'; '.join(spec.defaults.left_out)}.")
     sampling = spec.sampling(flags.sampling, flags.stated - own.sampling.keys())
@@ -102,6 +109,10 @@ def open_embedding(link: Link, resources: ExitStack) -> EmbeddingService:
     """Of the flags, only those about the machine apply to it."""
     flags, offered = link.launch.flags, link.launch.offered
     loading = Loading(threads=flags.loading.threads, kernels=flags.loading.kernels)
+    if asked := link.launch.context_size:
+        with closing(read_header(offered.path)) as file:
+            link.usual_context = limit_of(file, with_own_settings(offered.settings, file, loading).context_size)
+        loading = replace(loading, context_size=asked)
     core = EmbeddingCore(offered.settings, offered.path, loading, link.notify, link.progress, room=link)
     return EmbeddingService(resources.enter_context(closing(core)), offered.settings.name, flags.truncates)
 
@@ -120,7 +131,7 @@ def serve(link: Link) -> None:
             context_size, draft = encoder.core.context_size, None
         server = listening.Server(*served, flags.client_timeout)
         link.stop = lambda: setattr(server, "should_exit", True)
-        link.report(ready=[listener.getsockname()[1], context_size, draft and draft.name])
+        link.report(ready=[listener.getsockname()[1], context_size, link.usual_context, draft and draft.name])
         server.run([listener])
 
 

@@ -77,11 +77,12 @@ class Forwarding(Answering[OpenRequest]):
             if not stream.has_begun:
                 raise
             failure = ApiError.of(error)
-            self.entry.failure = 0 if self.entry.is_logged_elsewhere else failure.status
+            self.entry.failure = self.entry.failure or failure.status
             return stream.ending(self._kind.encode([self._kind.refusal(failure)]))
 
     async def _forward(self, wish: Wish, data: bytes, stream: EventStream) -> ASGIApp:
-        with meanwhile(stream.keep_alive(data)) as pinging:
+        # Other routes never stream, although they may be given the body of a chat that does.
+        with meanwhile(stream.keep_alive(data if self._route in ROUTES else b"")) as pinging:
             async with self._pool.using(wish.offered, wish.keep_alive, wish.context_size) as process:
                 self.entry.is_logged_elsewhere = True
                 try:

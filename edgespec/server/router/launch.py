@@ -5,7 +5,7 @@ router has died. The process writes a JSON object on each line of its stdout, wi
 
     needs     the bytes that it will take at most. It then waits for GO
     progress  the share of its loading that is done
-    ready     its port, its context and its draft
+    ready     its port, its context, its usual context if it was asked for another, and its draft
     entry     of the log of requests
     notice    for the user
     error     after which it ends

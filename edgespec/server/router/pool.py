@@ -11,9 +11,8 @@ import secrets
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
-from edgespec.llama.files.parts import paths_of
 from edgespec.machine import memory
 from edgespec.server.errors import ApiError
 from edgespec.server.log_entry import Entry
@@ -58,14 +57,13 @@ class Pool(Directory):
     async def using(
         self, offered: Offered, keep_alive: float | None, context_size: int | None
     ) -> AsyncIterator[ModelProcess]:
-        """The model, once it is ready, with at least that context. It stays while the block runs."""
+        """The model, once it is ready, with at least that context or its usual one. It stays while the block runs."""
         while True:
             process = self._process_for(offered, context_size)
             process.keep_alive = process.keep_alive if keep_alive is None else keep_alive
             process.requests += 1
             try:
-                await process.until(lambda: process.port)  # noqa: B023 - it is called at once
-                if process.context_size >= (context_size or 0) or process.asked_context == context_size:
+                if await process.has_loaded_for(context_size):
                     yield process
                     return
                 process.is_leaving = True
@@ -94,13 +92,13 @@ class Pool(Directory):
             await asyncio.wait(self._lives.values())
 
     def _process_for(self, offered: Offered, context_size: int | None) -> ModelProcess:
-        """A process whose file or settings have changed makes way for a new one."""
+        """A process whose files or settings have changed makes way for a new one."""
         if self._is_closed:
             raise STOPPING
         own, keep_alive = offered.settings, offered.settings.keep_alive
         for process in (one for one in self._lives if one.name == own.name and not one.is_leaving):
-            is_same = (process.offered.settings, process.stamp) == (own, stamp_of(offered.path))
-            if is_same and (not process.port or process.context_size >= (context_size or 0)):
+            is_same = (process.offered.settings, process.stamp) == (own, stamp_of(offered))
+            if is_same and (not process.port or process.serves(context_size)):
                 return process
             self._dismiss(process)
         process = ModelProcess(offered, context_size, self._keep_alive if keep_alive is None else keep_alive)
@@ -111,7 +109,7 @@ class Pool(Directory):
         running: asyncio.Task[None] | None = None
         try:
             async with self._loading:
-                await self._make_room(process, PROCESS_BYTES + size_of(process.offered))
+                await self._make_room(process, PROCESS_BYTES)  # no more until it knows that it can load
                 launch = Launch(
                     process.offered, self._flags, process.asked_context, self._limit(), self.key, self._responses_port
                 )
@@ -182,12 +180,6 @@ def to_dismiss(loaded: list[ModelProcess], short: int, may_wait: bool) -> list[M
         chosen.append(process)
         short -= process.reserved
     return chosen
-
-
-def size_of(offered: Offered) -> int:
-    with suppress(OSError):
-        return sum(path.stat().st_size for path in paths_of(offered.path))
-    return 0
 
 
 def failure_of(running: "asyncio.Task[None]") -> ApiError:

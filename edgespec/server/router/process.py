@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -50,12 +49,12 @@ class ModelProcess:
 
     def __init__(self, offered: Offered, context_size: int | None, keep_alive: float) -> None:
         self.offered, self.asked_context, self.keep_alive = offered, context_size, keep_alive
-        self.name, self.stamp = offered.settings.name, stamp_of(offered.path)
+        self.name, self.stamp = offered.settings.name, stamp_of(offered)
         self.requests, self.asked_at = 0, time.monotonic()
         self.idle_since = self.asked_at
         self.reserved = 0  # bytes
         self.needs: int | None = None  # likewise, once it has planned
-        self.port = self.context_size = 0  # once it is ready
+        self.port = self.context_size = self._usual_context = 0  # once it is ready
         self.is_leaving = False  # it takes no further request
         self.failure: ApiError | None = None  # once it has ended
         self.changed = Signal()
@@ -72,6 +71,10 @@ class ModelProcess:
         with suppress(psutil.Error):
             return psutil.Process(self._process.pid).memory_info().rss if self._process else 0
         return 0
+
+    def serves(self, context_size: int | None) -> bool:
+        """Once it is ready. If it gave less than it was asked for, so would another process."""
+        return max(self.context_size, self.asked_context or 0) >= (context_size or self._usual_context)
 
     def status(self) -> Running:
         return Running(
@@ -93,6 +96,16 @@ class ModelProcess:
             await self.changed.wait()
         if self.failure:
             raise self.failure
+
+    async def has_loaded_for(self, context_size: int | None) -> bool:
+        """Waits for its loading. A failure may be due to another request's longer context, and is then not raised."""
+        try:
+            await self.until(lambda: self.port)
+        except ApiError:
+            if (self.asked_context or 0) > (context_size or 0):
+                return False
+            raise
+        return self.serves(context_size)
 
     async def run(self, launch: Launch, log: Callable[[Entry], None], notify: Callable[[str], None]) -> None:
         """Until the process has ended."""
@@ -160,15 +173,15 @@ class ModelProcess:
         elif kind == "needs":
             self.needs = value
         elif kind == "ready":
-            self.port, self.context_size, self._draft = value
+            self.port, self.context_size, self._usual_context, self._draft = value
         else:
             self._error = value
         self.changed.give()
 
 
-def stamp_of(path: Path) -> object:
-    """It changes when a model is pulled again."""
+def stamp_of(offered: Offered) -> object:
+    """It changes when a model is pulled again, or gets another projector or Modelfile."""
     with suppress(OSError):
-        found = os.stat(path)
-        return found.st_ino, found.st_size, found.st_mtime_ns
+        found = os.stat(offered.path)
+        return found.st_ino, found.st_size, found.st_mtime_ns, offered.companions
     return None
