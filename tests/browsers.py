@@ -27,28 +27,62 @@ def browser():
         yield opened
 
 
+def new_tab(browser, **device):
+    profile = browser.new_context(reduced_motion="reduce", **device)
+    profile.set_default_timeout(PATIENCE)
+    return profile.new_page()
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    """Tests share it, since a window is slow to open."""
+    return new_tab(browser)
+
+
 @contextmanager
-def visiting(browser, url, **device):
-    """With a new profile. The page must throw nothing."""
-    with closing(browser.new_context(reduced_motion="reduce", **device)) as profile:
-        profile.set_default_timeout(PATIENCE)
-        errors = []
-        profile.on("weberror", lambda thrown: errors.append(thrown.error))
-        yield Visitor(profile.new_page(), url)
-        assert not errors
+def visiting(page, url):
+    """The page must throw nothing. What it has stored is cleared afterwards."""
+    user, thrown = Visitor(page), []
+    listeners = {
+        "request": lambda request: user.requests.append(request),
+        "console": lambda message: message.type == "error" and user.complaints.append(message.text),
+        "pageerror": lambda error: thrown.append(error),
+    }
+    with ExitStack() as stack:
+        stack.callback(forget, page, url)
+        for event, listener in listeners.items():
+            page.on(event, listener)
+            stack.callback(page.remove_listener, event, listener)
+        page.goto(url)
+        yield user
+    assert not thrown
+
+
+def forget(page, origin):
+    for other in set(page.context.pages) - {page}:
+        other.close()
+    page.unroute_all()
+    page.goto("about:blank")
+    session = page.context.new_cdp_session(page)
+    session.send("Storage.clearDataForOrigin", {"origin": origin, "storageTypes": "indexeddb"})
+    session.detach()
 
 
 @pytest.fixture
-def visit(browser):
+def visit(tab):
+    """A device, such as PHONE, gets a tab of its own."""
     with ExitStack() as stack:
-        yield lambda url, **device: stack.enter_context(visiting(browser, url, **device))
+
+        def open_page(url, **device):
+            page = stack.enter_context(closing(new_tab(tab.context.browser, **device))) if device else tab
+            return stack.enter_context(visiting(page, url))
+
+        yield open_page
 
 
 class Visitor:
-    def __init__(self, page, url):
+    def __init__(self, page):
         self.page, self.requests, self.complaints = page, [], []
-        page.on("request", lambda request: self.requests.append(request))
-        page.on("console", lambda message: message.type == "error" and self.complaints.append(message.text))
         self.field = page.get_by_role("textbox", name="Message", exact=True)
         self.picker = page.get_by_role("combobox", name="Model")
         self.questions, self.replies = page.locator(".bubble"), page.locator(".reply")
@@ -56,7 +90,6 @@ class Visitor:
         self.answers = page.locator(".reply > .markdown")
         self.conversations = page.get_by_role("navigation").get_by_role("link")
         self.notice = page.locator("#notices").get_by_role("alert")
-        page.goto(url)
 
     def button(self, name, within=None):
         return (within or self.page).get_by_role("button", name=name, exact=True)

@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from browsers import OTHER_DEVICE, PHONE, Visitor, browser, visit, visiting  # noqa: F401 - two are fixtures
+from browsers import OTHER_DEVICE, PHONE, Visitor, browser, new_tab, tab, visit, visiting  # noqa: F401 - fixtures
 from pictures import BLUE, GREEN, RED, data_url, image_part, plain, text_part
 from playwright.sync_api import expect
 from scripted import Scripted, serving_in_process, write_agent
@@ -224,13 +224,14 @@ def test_conversations_and_drafts_outlast_a_reload_reach_other_tabs_and_can_be_d
     expect(user.field).to_have_value("not sent yet")
     expect(user.answers).to_have_text(model.turns)
 
-    tab = Visitor(user.page.context.new_page(), user.page.url)
-    tab.ask("From another tab")
+    other = Visitor(user.page.context.new_page())
+    other.page.goto(user.page.url)
+    other.ask("From another tab")
     expect(user.questions).to_have_text(["First", "From another tab"])
-    tab.conversations.first.hover()
-    tab.button('Delete "First"').click()
-    tab.button("Delete").click()
-    for one in (tab, user):
+    other.conversations.first.hover()
+    other.button('Delete "First"').click()
+    other.button("Delete").click()
+    for one in (other, user):
         expect(one.conversations).to_have_text(["Second"])
         expect(one.questions).to_have_count(0)
     assert "First" not in str([user.stored(name) for name in ("chats", "messages")]) and not user.stored("drafts")
@@ -377,7 +378,7 @@ STREAM = """async ([text, step]) => {
 @pytest.fixture(scope="module")
 def stream(browser, server):
     """Runs the renderer alone, for texts that a scripted model would be slow to write."""
-    with visiting(browser, server.url) as user:
+    with visiting(new_tab(browser), server.url) as user:
         yield lambda text, step: user.page.evaluate(STREAM, [text, step])
 
 
