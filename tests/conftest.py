@@ -45,6 +45,7 @@ SLOWEST = [
     "test_published_heads",
     "test_library",
 ]
+SLOWEST += ["test_router", "test_page", "test_images"]
 SLOWEST += ["test_training", "test_scheduler", "test_families", "test_kernels", "test_bridge", "test_check"]
 
 

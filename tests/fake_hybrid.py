@@ -105,7 +105,7 @@ class FakeHybrid(FakeModel):
         super().__init__(*arguments, **options)
         count = len(self.slots)
         self.states, self.cells = FakeStates(count), FakeCells(count)
-        self.slots = [FakeSlot(self, number, 0, self.cells, 0, None, self.states) for number in range(count)]
+        self.slots = [FakeSlot(self, number, 0, self.cells, 0, None, self.states, None) for number in range(count)]
         self.failure = None  # that stops the next pass halfway
 
     @property

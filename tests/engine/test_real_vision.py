@@ -35,8 +35,8 @@ def test_it_describes_pictures_and_remembers_them():
 @pytest.mark.extended
 @pytest.mark.peer
 def test_its_prompt_and_first_logits_are_those_of_llama_server():
-    (model,) = names.fetch([NAME], no_progress)
+    """At F16. At Q8_0, either server is as far from those logits as from the other's."""
+    (model,) = names.fetch([f"{NAME}-f16"], no_progress)
     with images.server(images.OURS, model) as ours, images.server("plain-flash", model) as theirs:
         seen = images.difference([ours, theirs], images.asking(images.QUESTION, images.sign("OPEN", WIDE)))
-        read = [images.difference([ours, theirs], images.asking(text)) for text in images.TEXTS]
-    assert seen < 2 * max(read) < 1
+    assert seen < 0.03

@@ -7,6 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 from tiny_families import ATTENTIONS, sparse
 
+from edgespec import Loading
 from edgespec.cli.inspection import outlook
 from edgespec.engine.loading.assessment import assess
 from edgespec.engine.loading.spec import ModelSpec
@@ -96,7 +97,8 @@ def test_a_file_is_assessed_as_it_then_runs(tiny, family, kind, choice, is_exact
 
 
 def test_inspect_speaks_of_further_states_only_if_there_can_be_any(tiny):
-    ours, stock = (dict(outlook("tiny", tiny(families.mamba2(1, 256, Scan(8, 2, 64, size))))) for size in (32, 24))
+    paths = (tiny(families.mamba2(1, 256, Scan(8, 2, 64, size))) for size in (32, 24))
+    ours, stock = (dict(outlook(ModelSpec("tiny", path, loading=Loading(parallel=1)))) for path in paths)
     assert ours["states"].endswith("each further request adds a state and two checkpoints")
     assert stock["states"].endswith("1 recurrent state and up to 6 checkpoints, of under 1 MB each")
 
@@ -104,7 +106,7 @@ def test_inspect_speaks_of_further_states_only_if_there_can_be_any(tiny):
 def test_inspect_gives_the_cause_of_each_no(tiny, tmp_path, monkeypatch):
     def said_after(measured):
         verdicts.DATA.write_text(json.dumps({"llama": measured | {"cause": "of this"}}))
-        return dict(outlook("tiny", tiny()))
+        return dict(outlook(ModelSpec("tiny", tiny())))
 
     monkeypatch.setattr(verdicts, "DATA", tmp_path / "verdicts.json")
     assert said_after({"runs": False})["runs here"].endswith("cannot run (llama): of this. Choose another model.")

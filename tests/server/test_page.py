@@ -47,7 +47,7 @@ HOSTILE_MARKDOWN = [
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    with Scripted(write_agent(tmp_path_factory.mktemp("model") / "agent.gguf")) as engine:
+    with Scripted(write_agent(tmp_path_factory.mktemp("model") / "agent.gguf"), always_plans=True) as engine:
         yield engine
 
 
