@@ -7,7 +7,6 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 from tiny_families import ATTENTIONS, sparse
 
-from edgespec import Loading
 from edgespec.cli.inspection import outlook
 from edgespec.engine.loading.assessment import assess
 from edgespec.engine.loading.spec import ModelSpec

@@ -18,6 +18,7 @@ from tiny_models import write_model
 from tiny_vision import write_pair
 
 from edgespec import Sampling
+from edgespec.server.web.jobs import DELIVERY_SECONDS
 from edgespec.server.web.page import FOLDER, MEDIA_TYPES
 
 # ruff: noqa: F811 - the imported fixtures are the tests' arguments
@@ -70,7 +71,7 @@ def held(model, after=None):
     def watching(tokens):
         if model._text_of(tokens).endswith(after.encode()) and vars(model).pop("_next", None):
             model.may_run.clear()
-            time.sleep(0.1)  # the server gathers chunks, and sends them after a pass that ends late enough
+            time.sleep(2 * DELIVERY_SECONDS)  # the server sends its chunks after a pass that ends late enough
         return Scripted._next(model, tokens)
 
     if after:

@@ -20,7 +20,7 @@ from edgespec.server.web.open_requests import STOPPING, OpenRequest, OpenRequest
 
 # Waking the event loop and a client takes a core from the model, for as long as a small model's whole pass. So a
 # stream's chunks are passed on no more often than this, which the eye does not notice.
-DELIVERY_SECONDS = 0.05
+DELIVERY_SECONDS = 0.1
 Event = tuple[int, Update | Reading]  # of the choice with that number
 
 
