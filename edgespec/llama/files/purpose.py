@@ -13,14 +13,15 @@ IN_WORDS = {"generation": "a model that generates text", "embedding": "an embedd
 
 
 def purpose_of(file: Header) -> Purpose:
-    """Many published rerankers name no pooling, and are known only by their classifier."""
+    """Many published rerankers name no pooling, and are known by their classifier. A causal model may have one too."""
     if head_formats.is_head(file):  # one that drafts a block attends both ways too
         return "generation"
     if (pooling := file.count("pooling_type")) in POOLINGS:
         return "embedding"
-    if pooling == RANK or "cls.weight" in file.tensors or "cls.output.weight" in file.tensors:
-        return "reranking"
-    return "embedding" if pooling or file.setting("attention.causal") == "false" else "generation"
+    if not pooling and file.setting("attention.causal") != "false":
+        return "generation"
+    has_classifier = "cls.weight" in file.tensors or "cls.output.weight" in file.tensors
+    return "reranking" if pooling == RANK or has_classifier else "embedding"
 
 
 def check_generates(file: Header) -> None:
