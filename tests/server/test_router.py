@@ -97,6 +97,7 @@ def test_a_request_gets_the_model_that_it_names(server, store, engine):
         expected = engine(store / "models" / name).chat(ASK, Sampling(temperature=0, max_tokens=6, ignore_eos=True))
         assert (reply["model"], reply["choices"][0]["message"]["content"]) == (name, expected.content)
     assert len(server.client.embeddings.create(model="vectors.gguf", input=["a", "b"]).data) == 2
+    assert all(model["memory_in_use"] < model["memory"] for model in running(server).values())
     check_error(chat(server, "vectors.gguf"), 400, "an embedding model")
     assert server.http.post("/tokenize", json={"model": "a.gguf", "content": "a"}).json()["tokens"]
     assert server.http.get("/props", params={"model": "a.gguf"}).json()["model_alias"] == "a.gguf"

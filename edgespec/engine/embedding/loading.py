@@ -6,6 +6,7 @@ from pathlib import Path
 
 from edgespec.engine.embedding import classifier
 from edgespec.engine.loading.defaults import defaults_of
+from edgespec.engine.loading.memory_plan import RESERVE
 from edgespec.engine.loading.room import Room
 from edgespec.errors import EdgespecError, SettingsError, SetupError
 from edgespec.kernels.loader import Kernels
@@ -114,5 +115,6 @@ def placement_of(file: Header, loading: Loading, notify: Callable[[str], None], 
             "Use a smaller file, or leave the weights on disk with `mmap`."
         )
     cells = min(placement.context_size, RESERVED_CELLS)
-    room.reserve(weight_bytes(file, placement) + int(bytes_for(file, placement, cells, cells, has_cache=True)))
+    scratch = RESERVE + int(bytes_for(file, placement, cells, cells, has_cache=True))
+    room.reserve(weight_bytes(file, placement) + scratch)
     return placement
