@@ -94,7 +94,8 @@ class Request:
 
     def begin(self, slot: Slot, now: float) -> None:
         rewind(slot, self.reusable_text)
-        self.slot, self._to_read = slot, len(self.text) - len(slot.tokens)
+        self.slot = slot
+        self._to_read = self.unread
         slot.show(self.prompt.media)
         self.drafting.begin(slot)
         self.drafting.follow(self.prompt)

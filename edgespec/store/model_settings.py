@@ -3,7 +3,7 @@
 import bisect
 import difflib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -142,7 +142,7 @@ def settings_of(name: str, table: Mapping[str, Any]) -> ModelSettings:
         Loading(**loading)
     except SettingsError as error:
         raise SettingsError(str(error).replace("context_size", "context")) from error
-    model, draft = (if_a_file(table.get(key), beside_the_file) for key in ("model", "draft"))
+    model, draft = (if_a_file(table.get(key)) for key in ("model", "draft"))
     keep_alive = seconds_to_keep(table["keep_alive"]) if "keep_alive" in table else None
     return ModelSettings(name, model, tuple(aliases), draft, table.get("system"), keep_alive, sampling, loading)
 
@@ -152,8 +152,8 @@ def beside_the_file(given: str) -> str:
     return str(home() / os.path.expanduser(given))
 
 
-def if_a_file(name: str | None, locate: Callable[[str], str]) -> str | None:
-    return locate(name) if name and os.path.isfile(locate(name)) else name
+def if_a_file(name: str | None) -> str | None:
+    return beside_the_file(name) if name and os.path.isfile(beside_the_file(name)) else name
 
 
 def line_of(text: str, keys: Sequence[str]) -> int:
